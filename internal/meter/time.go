@@ -1,0 +1,33 @@
+package meter
+
+import (
+	"math"
+	"time"
+)
+
+// Time is an instant, as the time since an epoch that the caller picks. It is
+// one word, and the monotonic clock alone yields it.
+type Time = time.Duration
+
+// Never is later than every other Time.
+const Never Time = math.MaxInt64
+
+// Add returns t+d, or Never if that overflows.
+func Add(t Time, d time.Duration) Time {
+	if d > 0 && t > Never-d {
+		return Never
+	}
+	return t + d
+}
+
+// Seconds converts s to the nearest nanosecond, and holds it within ±Never.
+func Seconds(s float64) time.Duration {
+	ns := math.Round(s * float64(time.Second))
+	switch {
+	case ns >= float64(Never):
+		return Never
+	case ns <= -float64(Never):
+		return -Never
+	}
+	return time.Duration(ns)
+}
