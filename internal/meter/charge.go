@@ -2,7 +2,7 @@ package meter
 
 import "slices"
 
-// MaxAmount bounds every limit, cost and count of units, so that sums over a
+// MaxAmount bounds the cost and the units of one call, so that sums over a
 // full queue fit in 64 bits and single amounts are exact in Redis's floats.
 const MaxAmount int64 = 1 << 46
 

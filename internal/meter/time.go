@@ -31,3 +31,11 @@ func Seconds(s float64) time.Duration {
 	}
 	return time.Duration(ns)
 }
+
+// times returns n×d, or Never if that overflows. Neither may be negative.
+func times(d time.Duration, n int64) time.Duration {
+	if n > 0 && d > Never/time.Duration(n) {
+		return Never
+	}
+	return d * time.Duration(n)
+}

@@ -1,0 +1,136 @@
+package meter
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+)
+
+// Kind says how a Rule counts.
+type Kind uint8
+
+// The kinds of Rule. Daily and Monthly are the caps.
+const (
+	Leaky Kind = iota
+	Token
+	Window
+	Daily
+	Monthly
+)
+
+func (k Kind) String() string {
+	return [...]string{"Leaky", "Token", "Window", "Daily", "Monthly"}[k]
+}
+
+// A Rule is one bound on calls or units.
+type Rule struct {
+	Kind  Kind
+	N     int64
+	Per   time.Duration  // not for caps
+	Burst int64          // Token only
+	Loc   *time.Location // caps only
+	Unit  string         // empty for calls
+}
+
+// IsCap reports whether r counts by the calendar.
+func (r Rule) IsCap() bool { return r.Kind >= Daily }
+
+// Rate returns the amount a second that r sustains. It is not for caps.
+func (r Rule) Rate() float64 { return float64(r.N) / r.Per.Seconds() }
+
+// Most returns the largest amount that one call may take.
+func (r Rule) Most() int64 {
+	switch r.Kind {
+	case Leaky:
+		return MaxAmount
+	case Token:
+		return r.Burst
+	default:
+		return r.N
+	}
+}
+
+func (r Rule) validate() error {
+	switch {
+	case r.N <= 0:
+		return fmt.Errorf("n is %d; make it at least 1, or leave the limit out to have none", r.N)
+	case r.IsCap() && r.Loc == nil:
+		return errors.New("the location is nil; give the provider's time zone, such as time.UTC")
+	case !r.IsCap() && r.Per <= 0:
+		return fmt.Errorf("the period is %v; make it positive, such as time.Second", r.Per)
+	case r.Kind == Token && r.Burst <= 0:
+		return fmt.Errorf("the burst is %d; make it at least 1", r.Burst)
+	}
+	return nil
+}
+
+// A Limit is an immutable list of rules that all apply at once.
+type Limit struct{ rules []Rule }
+
+// NewLimit returns the Limit made of rules, which it keeps.
+func NewLimit(rules ...Rule) Limit { return Limit{rules} }
+
+// Rules returns l's rules. The caller must not change them.
+func (l Limit) Rules() []Rule { return l.rules }
+
+// IsZero reports whether l limits nothing.
+func (l Limit) IsZero() bool { return len(l.rules) == 0 }
+
+// HasCap reports whether any rule counts by the calendar.
+func (l Limit) HasCap() bool { return slices.ContainsFunc(l.rules, Rule.IsCap) }
+
+// Validate says what is wrong with l, and how to mend it.
+func (l Limit) Validate() error {
+	for _, r := range l.rules {
+		if err := r.validate(); err != nil {
+			return fmt.Errorf("%v: %w", r.Kind, err)
+		}
+	}
+	return nil
+}
+
+// Fits reports whether c could ever pass l.
+func (l Limit) Fits(c Charge) bool {
+	for i := range l.rules {
+		if r := &l.rules[i]; c.Of(r.Unit) > r.Most() {
+			return false
+		}
+	}
+	return true
+}
+
+// Rate returns the calls a second that l sustains, or 0 if it sets no rate.
+func (l Limit) Rate() float64 {
+	var least float64
+	for _, r := range l.rules {
+		if r.Unit == "" && !r.IsCap() && (least == 0 || r.Rate() < least) {
+			least = r.Rate()
+		}
+	}
+	return least
+}
+
+// Weight returns how many seconds of allowance c takes, under the rule that it
+// weighs on most.
+func (l Limit) Weight(c Charge) float64 {
+	var most float64
+	for _, r := range l.rules {
+		if !r.IsCap() {
+			most = max(most, float64(c.Of(r.Unit))/r.Rate())
+		}
+	}
+	return most
+}
+
+// Share returns one process's part of l, when n of them cannot coordinate. It
+// is evenly spaced, since nobody knows what the others have saved or spent.
+func (l Limit) Share(n int) Limit {
+	var share Limit
+	for _, r := range l.rules {
+		if !r.IsCap() {
+			share.rules = append(share.rules, Rule{Kind: Leaky, N: r.N, Per: times(r.Per, int64(n)), Unit: r.Unit})
+		}
+	}
+	return share
+}

@@ -1,0 +1,77 @@
+// Package throttle describes how much a downstream allows.
+//
+// Most callers want [Leaky] for a costly or strict downstream and [Token] for
+// one that tolerates bursts. A [Limit] is only a description: give it to
+// package transport or package queue to have calls held to it. Limits govern
+// departures, and a network can bunch arrivals, so leave a little headroom.
+//
+// A [Store] shares one allowance among processes and across restarts.
+package throttle
+
+import (
+	"slices"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+// A Limit is an immutable description of an allowance. The zero Limit is no
+// limit. The functions that make one never fail: a bad argument is reported by
+// the New or Update that is given the Limit.
+type Limit meter.Limit
+
+// Leaky spaces n calls evenly over each period, and saves nothing while idle.
+// The first call goes at once, and a call of cost c holds the next for c
+// intervals. It makes up for a late timer by 2 ms at most, so any span T passes
+// at most 1 + rate × (T + 2 ms).
+func Leaky(n int, per time.Duration) Limit {
+	return limitOf(meter.Rule{Kind: meter.Leaky, N: int64(n), Per: per})
+}
+
+// Token allows n calls per period, and saves up to burst of them while idle.
+// It starts full. Any span T passes at most burst + rate × T.
+func Token(n int, per time.Duration, burst int) Limit {
+	return limitOf(meter.Rule{Kind: meter.Token, N: int64(n), Per: per, Burst: int64(burst)})
+}
+
+// Window never passes more than n calls in any span of the given length,
+// whereas Token(n, per, n) passes 2n in its first period. Its memory is
+// bounded: for n above a thousand it may leave a thousandth unused.
+func Window(n int, per time.Duration) Limit {
+	return limitOf(meter.Rule{Kind: meter.Window, N: int64(n), Per: per})
+}
+
+// Daily is a spending cap of n calls per calendar day in loc. A spent cap
+// refuses at once and says when it reopens. It needs a [Store], since a cap
+// that a restart forgets is none.
+func Daily(n int, loc *time.Location) Limit {
+	return limitOf(meter.Rule{Kind: meter.Daily, N: int64(n), Loc: loc})
+}
+
+// Monthly is like [Daily], per calendar month.
+func Monthly(n int, loc *time.Location) Limit {
+	return limitOf(meter.Rule{Kind: meter.Monthly, N: int64(n), Loc: loc})
+}
+
+// All applies every one of the limits. A call is charged to all of them at
+// once, or to none.
+func All(limits ...Limit) Limit {
+	var rules []meter.Rule
+	for _, l := range limits {
+		rules = append(rules, meter.Limit(l).Rules()...)
+	}
+	return limitOf(rules...)
+}
+
+// Of returns l counting a unit, such as "tokens" or "cents", instead of calls.
+// Calls state their units with queue.WithUnits and correct them with
+// queue.Receipt.Settle.
+func (l Limit) Of(unit string) Limit {
+	rules := slices.Clone(meter.Limit(l).Rules())
+	for i := range rules {
+		rules[i].Unit = unit
+	}
+	return limitOf(rules...)
+}
+
+func limitOf(rules ...meter.Rule) Limit { return Limit(meter.NewLimit(rules...)) }

@@ -1,0 +1,98 @@
+package throttle
+
+import (
+	"context"
+	"time"
+)
+
+// A Store keeps allowances and pauses where several processes can share them.
+// Packages redisstore and filestore have one each. To write your own, keep a
+// [Ledger] for each Request.Key, and in Spend lock it, apply the request, and
+// save it before you return.
+//
+// A Store must be safe for concurrent use.
+type Store interface {
+	// Spend applies one request atomically. What it grants must be stored before
+	// it returns. Any error counts as an outage.
+	Spend(ctx context.Context, req Request) (Reply, error)
+	// Policy says how to treat this store's outages. It is read once.
+	Policy() Policy
+}
+
+// A Policy says how long to wait for a [Store] and what to do without it.
+type Policy struct {
+	// Timeout bounds each Spend, whether or not it heeds its context.
+	// Zero means 500 ms.
+	Timeout time.Duration
+	// Processes is how many processes divide a rate among them in an outage.
+	// Zero means as many as were last seen; with none seen, calls are refused.
+	Processes int
+	// Strict refuses every limited call in an outage.
+	Strict bool
+}
+
+// A Request is one round trip to a [Store], for one queue of one process.
+// Pauses and settlements apply first, then the calls in order.
+type Request struct {
+	// Key names the allowance: a host, and a hash of the caller's key if there is one.
+	Key string
+	// Member names the process, and Seq its request. A request that arrives
+	// twice must not refund twice.
+	Member string
+	Seq    uint64
+	// Scopes holds the whole queue first, and then any of its routes.
+	Scopes []Scope
+	// Calls may be empty.
+	Calls []Call
+}
+
+// A Scope is a queue or one of its routes, with what a process has to report on it.
+type Scope struct {
+	Route       string        // the route's pattern; empty for the whole queue
+	Limit       Limit         // may be zero, to share only pauses
+	Pause       time.Duration // pause for at least this much longer
+	Settlements []Settlement
+}
+
+// A Settlement corrects an earlier grant.
+type Settlement struct {
+	At    time.Time // the moment of the grant: its Reply.Now plus its Decision.Wait
+	Unit  string    // empty for calls
+	Delta int64     // negative for a refund, positive for a debt
+}
+
+// A Call asks for allowance from Scopes[0] and Scopes[Scope] together.
+type Call struct {
+	Scope  int
+	Cost   int64
+	Units  map[string]int64
+	Within time.Duration // the longest that it can wait
+}
+
+// A Reply answers a [Request].
+type Reply struct {
+	// Now is the store's own time.
+	Now time.Time
+	// Decisions answers the leading calls. The rest are not charged.
+	Decisions []Decision
+	// If calls are left, Turn says how long this process should wait before it
+	// asks again for calls that spend Scopes[TurnScope]. Each process is given a
+	// turn of its own, so that none polls and none starves.
+	Turn      time.Duration
+	TurnScope int
+	// Paused says, for each scope, how much longer it is paused.
+	Paused []time.Duration
+	// Members is how many processes have lately used this key, or 0 if unknown.
+	Members int
+}
+
+// A Decision grants a call or refuses it.
+type Decision struct {
+	// Granted means that the call is charged, and may go after Wait, which is
+	// short. Otherwise it could go only after Wait, which is more than its
+	// Call.Within or is when a spent cap reopens.
+	Granted bool
+	Wait    time.Duration
+	Scope   int  // for a refusal, the scope that caused it
+	Capped  bool // for a refusal, whether that was a spent cap
+}
