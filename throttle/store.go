@@ -36,8 +36,8 @@ type Policy struct {
 type Request struct {
 	// Key names the allowance: a host, and a hash of the caller's key if there is one.
 	Key string
-	// Member names the process, and Seq its request. A request that arrives
-	// twice must not refund twice.
+	// Member names the process, and Seq rises with each of its requests. A
+	// request that arrives twice must not refund twice.
 	Member string
 	Seq    uint64
 	// Scopes holds the whole queue first, and then any of its routes.
@@ -52,6 +52,7 @@ type Scope struct {
 	Limit       Limit         // may be zero, to share only pauses
 	Pause       time.Duration // pause for at least this much longer
 	Settlements []Settlement
+	Leave       bool // no call of this process waits here any more, so it gives up its turn
 }
 
 // A Settlement corrects an earlier grant.
@@ -77,7 +78,8 @@ type Reply struct {
 	Decisions []Decision
 	// If calls are left, Turn says how long this process should wait before it
 	// asks again for calls that spend Scopes[TurnScope]. Each process is given a
-	// turn of its own, so that none polls and none starves.
+	// turn of its own, so that none polls and none starves. Asking sooner does
+	// not lose it.
 	Turn      time.Duration
 	TurnScope int
 	// Paused says, for each scope, how much longer it is paused.
@@ -89,8 +91,8 @@ type Reply struct {
 // A Decision grants a call or refuses it.
 type Decision struct {
 	// Granted means that the call is charged, and may go after Wait, which is
-	// short. Otherwise it could go only after Wait, which is more than its
-	// Call.Within or is when a spent cap reopens.
+	// 30 ms at most. Otherwise it could go only after Wait, which is more than
+	// its Call.Within or is when a spent cap reopens.
 	Granted bool
 	Wait    time.Duration
 	Scope   int  // for a refusal, the scope that caused it

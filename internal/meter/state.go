@@ -1,0 +1,207 @@
+package meter
+
+import (
+	"fmt"
+	"slices"
+	"sort"
+	"strings"
+	"time"
+)
+
+// This file is what a store needs of a Meter: to save it between requests, and
+// to charge calls that leave a little later. redisstore's Lua mirrors it.
+
+// Tick is the resolution of a store's clock, which is that of Redis's.
+const Tick = time.Microsecond
+
+// Far stands for Never in a store, where times must stay exact as floats.
+const Far = 100 * 365 * 24 * time.Hour
+
+// noise is how far past a tick rounding errors may carry a time that is on it.
+const noise = 50 * time.Nanosecond
+
+// Ticks rounds d up to whole ticks, and holds it between zero and Far.
+func Ticks(d time.Duration) time.Duration {
+	return (min(max(d, 0), Far) + Tick - noise).Truncate(Tick)
+}
+
+// IDs returns the name under which a store keeps each rule. It leaves out n and
+// the burst, so that a change to those keeps what was spent.
+func (l Limit) IDs() []string {
+	ids := make([]string, len(l.rules))
+	for i, r := range l.rules {
+		twins := 0
+		for _, o := range l.rules[:i] {
+			if o.Kind == r.Kind && o.Per == r.Per && o.Unit == r.Unit {
+				twins++
+			}
+		}
+		ids[i] = fmt.Sprintf("%s/%v/%d/%s", kindIDs[r.Kind], r.Per, twins, strings.ToValidUTF8(r.Unit, "\uFFFD"))
+	}
+	return ids
+}
+
+var kindIDs = [...]string{Leaky: "leaky", Token: "token", Window: "window", Daily: "daily", Monthly: "monthly"}
+
+// A State is what one rule has spent. Its JSON is part of a stored format.
+type State struct {
+	Rest  Time  `json:"rest"` // when it becomes as good as new
+	N     int64 `json:"n"`
+	Burst int64 `json:"burst,omitempty"`
+
+	Next Time   `json:"next,omitempty"` // Leaky
+	Frac uint64 `json:"frac,omitempty"`
+	Last Time   `json:"last,omitempty"`
+
+	Level float64     `json:"level,omitempty"` // Token: Level at From
+	From  Time        `json:"from,omitempty"`
+	Peaks []savedPeak `json:"peaks,omitempty"`
+
+	Log [][3]int64 `json:"log,omitempty"` // Window: first, last, amount
+}
+
+type savedPeak struct {
+	At    Time    `json:"at"`
+	Level float64 `json:"level"`
+}
+
+// A storedGauge is a gauge that a store can keep.
+type storedGauge interface {
+	save(now Time, s *State)
+	load(now Time, s State)
+	// book charges n for a call that leaves at the time at, which is a whole tick
+	// no earlier than now. Later bookings may be for earlier times.
+	book(now, at Time, n int64)
+}
+
+// Restore returns a Meter for l that carries on from the states that Save wrote.
+func Restore(now Time, l Limit, states map[string]State) Meter {
+	m := Meter{limit: l}
+	for i, id := range l.IDs() {
+		r := &l.rules[i]
+		if r.IsCap() {
+			continue
+		}
+		s, ok := states[id]
+		was := *r
+		if ok {
+			was.N, was.Burst = s.N, s.Burst
+		}
+		g := newGauge(now, &was, nil)
+		if ok {
+			g.(storedGauge).load(now, s)
+		} else if fresh, isLeaky := g.(*leaky); isLeaky {
+			fresh.last = now // the intervals of forgotten charges are over, so none can be refunded
+		}
+		if was != *r {
+			g = newGauge(now, r, g)
+		}
+		m.parts = append(m.parts, part{r, g})
+	}
+	return m
+}
+
+// Save writes the state of each rule to states, or removes it if it is at rest.
+func (m *Meter) Save(now Time, states map[string]State) {
+	parts := m.parts
+	for i, id := range m.limit.IDs() {
+		if m.limit.rules[i].IsCap() {
+			continue
+		}
+		p := parts[0]
+		parts = parts[1:]
+		s := State{Rest: now + Ticks(p.restAt(now)-now), N: p.N, Burst: p.Burst}
+		if delete(states, id); s.Rest > now {
+			p.gauge.(storedGauge).save(now, &s)
+			states[id] = s
+		}
+	}
+}
+
+// Book charges c for a call that leaves at the time at, shortly after now.
+func (m *Meter) Book(now, at Time, c Charge) {
+	for _, p := range m.parts {
+		if n := c.Of(p.Unit); n > 0 {
+			p.gauge.(storedGauge).book(now, at, n)
+		}
+	}
+}
+
+// SettleBooked is Settle for a Meter that is charged by Book.
+func (m *Meter) SettleBooked(now, at Time, unit string, delta int64) {
+	for _, p := range m.parts {
+		if p.Unit != unit || delta == 0 {
+			continue
+		}
+		if w, ok := p.gauge.(*window); ok && delta > 0 {
+			w.book(now, now, delta) // its log may run past now
+		} else {
+			p.settle(now, at, delta)
+		}
+	}
+}
+
+func (l *leaky) save(_ Time, s *State) { s.Next, s.Frac, s.Last = l.next, l.frac, l.last }
+
+func (l *leaky) load(_ Time, s State) { l.next, l.frac, l.last = s.Next, s.Frac, s.Last }
+
+func (l *leaky) book(_, at Time, n int64) {
+	since := at
+	if at-l.next <= Tick-noise {
+		since = l.next // only rounding made it late, and that must not slow the pace
+	}
+	l.spend(max(at, l.last), since, n)
+}
+
+func (b *bucket) save(now Time, s *State) {
+	s.Level, s.From = b.level(now), max(now, b.from)
+	for _, p := range b.peaks {
+		s.Peaks = append(s.Peaks, savedPeak{p.at, p.level})
+	}
+}
+
+func (b *bucket) load(_ Time, s State) {
+	b.from = s.From
+	b.set(s.From, s.Level)
+	for _, p := range s.Peaks {
+		b.peaks = append(b.peaks, peak{p.At, p.Level})
+	}
+}
+
+// book takes the tokens now, with those that will spill over the brim meanwhile.
+func (b *bucket) book(now, at Time, n int64) {
+	refill := max(0, at-max(now, b.from)).Seconds() * b.rule.Rate()
+	spill := max(0, b.level(now)+refill-float64(b.rule.Burst))
+	b.spend(now, now, n)
+	if spill > 0 {
+		b.set(now, b.level(now)-spill)
+	}
+}
+
+func (w *window) save(_ Time, s *State) {
+	for _, e := range w.log[w.head:] {
+		s.Log = append(s.Log, [3]int64{int64(e.first), int64(e.last), e.n})
+	}
+}
+
+func (w *window) load(now Time, s State) {
+	w.log = slices.Grow(w.log, len(s.Log)+1)
+	for _, e := range s.Log {
+		w.log = append(w.log, entry{Time(e[0]), Time(e[1]), e[2]})
+		w.used += e[2]
+	}
+	w.expire(now)
+}
+
+// book keeps the log in order: a charge joins the next entry if there is one.
+func (w *window) book(_, at Time, n int64) {
+	live := w.log[w.head:]
+	i := sort.Search(len(live), func(i int) bool { return live[i].last >= at })
+	if i == len(live) {
+		w.spend(at, at, n)
+		return
+	}
+	live[i].first = min(live[i].first, at)
+	live[i].n += n
+	w.used += n
+}

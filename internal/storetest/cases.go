@@ -1,0 +1,169 @@
+package storetest
+
+import (
+	"slices"
+	"time"
+
+	"github.com/sluice/sluice/throttle"
+)
+
+type settled = map[time.Duration]int64
+
+func rateTimelines() []timeline {
+	return []timeline{
+		{name: "a bucket starts full and refills to its burst", host: throttle.Token(2, sec, 6), steps: []step{
+			{calls: hurried(7), want: "6 go 0s; 1 refused 500ms"},
+			{at: sec, calls: hurried(3), want: "2 go 0s; 1 refused 500ms"},
+			{at: hour, calls: hurried(7), want: "6 go 0s; 1 refused 500ms"},
+		}},
+		{name: "a window passes no more than n in its period", host: throttle.Window(100, sec), steps: []step{
+			{calls: waiting(101), want: "100 go 0s; turn 990ms"},
+			{at: 990 * ms, calls: waiting(1), want: "1 go 10ms"},
+		}},
+		{name: "a fast pace is granted a slice at a time", host: throttle.Leaky(500, sec), steps: []step{
+			{calls: waiting(9), want: "1 go 0s; 1 go 2ms; 1 go 4ms; turn 0s"},
+			{calls: waiting(6), want: "1 go 6ms; 1 go 8ms; 1 go 10ms; turn 2ms"},
+		}},
+		{name: "a refused call is charged to nothing", host: throttle.All(throttle.Window(2, sec), throttle.Window(100, sec).Of("tokens")), steps: []step{
+			{calls: slices.Concat(tokens(80, 0), tokens(30, 0), tokens(101, patient), tokens(20, 0)), want: "1 go 0s; 1 refused 1s; 1 refused 876000h0m0s; 1 go 0s"},
+		}},
+		{name: "a new burst or rate keeps debts and grants nothing", host: throttle.Token(1, sec, 10), steps: []step{
+			{calls: hurried(10), want: "10 go 0s"},
+			{host: new(throttle.Token(1, sec, 20)), calls: hurried(10), want: "10 refused 1s"},
+			{host: new(throttle.Token(4, sec, 20)), calls: hurried(1), want: "1 refused 250ms"},
+		}},
+		{name: "two rules of one shape count apart", host: throttle.All(throttle.Token(1, sec, 3), throttle.Token(10, sec, 2)), steps: []step{
+			{calls: hurried(3), want: "2 go 0s; 1 refused 100ms"},
+			{at: 200 * ms, calls: hurried(2), want: "1 go 0s; 1 refused 800ms"},
+		}},
+		{name: "a refund belongs to the moment of its charge", host: throttle.Window(1000, time.Minute).Of("tokens"), steps: []step{
+			{calls: tokens(800, 0), want: "1 go 0s"},
+			{at: 61 * sec, calls: tokens(1000, 0), want: "1 go 0s"},
+			{at: 62 * sec, settle: settled{0: -700}},
+			{at: 63 * sec, calls: tokens(700, 0), want: "1 refused 58s"},
+			{at: 64 * sec, settle: settled{61 * sec: -700}, calls: tokens(700, 0), want: "1 go 0s"},
+		}},
+		{name: "later calls wait out a debt", host: throttle.Token(100, sec, 100).Of("tokens"), steps: []step{
+			{calls: tokens(100, 0), want: "1 go 0s"},
+			{settle: settled{0: 300}, calls: hurried(1), want: "1 refused 3s"},
+		}},
+		{name: "a repeated request settles once", host: throttle.Window(100, hour).Of("tokens"), steps: []step{
+			{calls: tokens(100, 0), want: "1 go 0s"},
+			{seq: 9, settle: settled{0: -30}},
+			{seq: 9, settle: settled{0: -30}},
+			{seq: 10, settle: settled{0: 10}},
+			{seq: 10, settle: settled{0: 10}},
+			{seq: 9, settle: settled{0: -30}},
+			{seq: 11, calls: slices.Concat(tokens(21, 0), tokens(20, 0)), want: "1 refused 1h0m0s; 1 go 0s"},
+		}},
+		{name: "a grant that is handed back goes to the next", host: throttle.Leaky(1, sec), steps: []step{
+			{calls: hurried(1), want: "1 go 0s"},
+			{at: 20 * ms, refund: []time.Duration{0}},
+			{at: 30 * ms, who: "b", calls: hurried(2), want: "1 go 0s; 1 refused 1s"},
+		}},
+		{name: "a pause is shared, only extended, and saves nothing up", host: throttle.Token(10, sec, 10), steps: []step{
+			{calls: hurried(10), want: "10 go 0s"},
+			{pause: 5 * sec, want: "paused 5s"},
+			{at: sec, who: "b", pause: sec, calls: hurried(1), want: "1 refused 4s; paused 4s"},
+			{at: 5 * sec, who: "b", calls: hurried(3), want: "1 go 0s; 2 refused 100ms"},
+		}},
+		{name: "a host with no limit shares its pauses", steps: []step{
+			{pause: sec, want: "paused 1s"},
+			{who: "b", calls: waiting(2), want: "turn 990ms; paused 1s"},
+			{at: sec, who: "b", calls: hurried(2), want: "2 go 0s"},
+		}},
+		{name: "a clock that is set back neither frees nor stalls a rate", host: throttle.Leaky(1, sec), steps: []step{
+			{calls: hurried(1), want: "1 go 0s"},
+			{at: -hour, calls: hurried(1), want: "1 refused 1s"},
+			{at: -hour + sec, calls: hurried(2), want: "1 go 0s; 1 refused 1s"},
+		}},
+	}
+}
+
+func turnTimelines() []timeline {
+	return []timeline{
+		{name: "each process has a turn of its own", host: throttle.Leaky(2, sec), steps: []step{
+			{calls: waiting(9), want: "1 go 0s; turn 490ms"},
+			{who: "b", calls: waiting(9), want: "turn 990ms"},
+			{who: "c", calls: waiting(9), want: "turn 1.49s"},
+			{at: 100 * ms, who: "b", calls: waiting(9), want: "turn 890ms"},
+			{at: 485 * ms, who: "d", calls: waiting(1), want: "turn 1.505s"},
+			{at: 491 * ms, calls: waiting(8), want: "1 go 9ms; turn 1.999s", members: 4},
+		}},
+		{name: "an abandoned turn costs one call at most", host: throttle.Leaky(2, sec), steps: []step{
+			{calls: waiting(2), want: "1 go 0s; turn 490ms"},
+			{who: "b", calls: waiting(9), want: "turn 990ms"},
+			{at: 990 * ms, who: "b", calls: waiting(9), want: "1 go 0s; turn 490ms"},
+		}},
+		{name: "a process that is late keeps its place", host: throttle.Leaky(2, sec), steps: []step{
+			{calls: waiting(2), want: "1 go 0s; turn 490ms"},
+			{who: "b", calls: waiting(1), want: "turn 990ms"},
+			{at: 600 * ms, calls: waiting(1), want: "1 go 0s"},
+		}},
+		{name: "a heavy call holds the line until its process leaves", host: throttle.Token(100, sec, 1000).Of("tokens"), steps: []step{
+			{calls: slices.Concat(tokens(1000, 0), tokens(900, patient)), want: "1 go 0s; turn 8.99s"},
+			{at: sec, who: "b", calls: tokens(100, 0), want: "1 refused 9s"},
+			{at: sec, leave: true},
+			{at: sec, who: "b", calls: tokens(100, 0), want: "1 go 0s"},
+		}},
+		{name: "a window that opens is divided among those in line", host: throttle.Window(100, sec), steps: []step{
+			{calls: waiting(200), want: "100 go 0s; turn 990ms"},
+			{who: "b", calls: waiting(200), want: "turn 990ms"},
+			{at: sec, calls: waiting(100), want: "50 go 0s; turn 0s"},
+		}},
+		{name: "a slow route wastes none of its host's intervals", host: throttle.Leaky(200, sec), route: throttle.Leaky(50, sec), steps: []step{
+			{calls: routed(2), want: "1 go 0s; turn 18ms on route"},
+			{at: 5 * ms, who: "b", calls: routed(1), want: "turn 33ms on route"},
+			{at: 5 * ms, who: "b", calls: hurried(1), want: "1 go 0s"},
+			{at: 10 * ms, calls: routed(1), want: "turn 8ms on route"},
+			{at: 18 * ms, calls: routed(1), want: "1 go 2ms"},
+		}},
+		{name: "members expire one by one, after their turns", host: throttle.Leaky(1, time.Minute), steps: []step{
+			{calls: hurried(1), want: "1 go 0s", members: 1},
+			{who: "sleeper", calls: waiting(1), want: "turn 59.99s", members: 2},
+			{at: 5 * sec, who: "b", members: 3},
+			{at: 11 * sec, who: "c", members: 3},
+			{at: 16 * sec, who: "c", members: 2},
+			{at: 70 * sec, who: "c", members: 1},
+		}},
+	}
+}
+
+func capTimelines() []timeline {
+	york := zone("America/New_York")
+	day := func(name string, start time.Time, length time.Duration) timeline {
+		return timeline{name: name, start: start, host: throttle.Daily(2, start.Location()), steps: []step{
+			{calls: waiting(3), want: "2 go 0s; 1 capped " + length.String()},
+			{at: length - ms, calls: waiting(1), want: "1 capped 1ms"},
+			{at: length, calls: waiting(2), want: "2 go 0s"},
+		}}
+	}
+	eve := time.Date(2027, time.January, 31, 23, 0, 0, 0, york)
+	return []timeline{
+		day("a day of 23 hours", time.Date(2027, time.March, 14, 0, 0, 0, 0, york), 23*hour),
+		day("a day of 25 hours", time.Date(2026, time.November, 1, 0, 0, 0, 0, york), 25*hour),
+		day("a day that ends in a skipped midnight", time.Date(2026, time.March, 7, 0, 0, 0, 0, zone("America/Havana")), 24*hour),
+		day("a day that ends in a doubled midnight", time.Date(2026, time.October, 31, 0, 0, 0, 0, zone("America/Havana")), 24*hour),
+		{name: "a refund belongs to the month of its charge", start: eve, host: throttle.Monthly(100, york).Of("tokens"), steps: []step{
+			{calls: tokens(90, 0), want: "1 go 0s"},
+			{settle: settled{0: -10}, calls: slices.Concat(tokens(21, 0), tokens(20, 0)), want: "1 capped 1h0m0s; 1 go 0s"},
+			{at: hour, calls: tokens(100, 0), want: "1 go 0s"},
+			{at: 2 * hour, settle: settled{0: -50}, calls: tokens(1, patient), want: "1 capped 671h0m0s"},
+		}},
+		{name: "a call counts in the day that it leaves in", start: eve, host: throttle.All(throttle.Daily(2, york), throttle.Leaky(100, sec)), steps: []step{
+			{at: hour - 5*ms, calls: waiting(1), want: "1 go 0s"},
+			{at: hour - 5*ms, calls: waiting(1), want: "turn 5ms"},
+			{at: hour, calls: waiting(1), want: "1 go 5ms"},
+			{at: hour, calls: waiting(2), want: "1 go 15ms; 1 capped 24h0m0s"},
+		}},
+		{name: "a clock that is set back reopens no cap", start: eve, host: throttle.Daily(1, york), steps: []step{
+			{at: hour, calls: waiting(1), want: "1 go 0s"},
+			{calls: waiting(1), want: "1 capped 25h0m0s"},
+			{at: 24*hour + sec, calls: waiting(1), want: "1 capped 59m59s"},
+		}},
+		{name: "a raised cap keeps what was spent", host: throttle.Daily(2, time.UTC), route: throttle.Daily(1, time.UTC), steps: []step{
+			{calls: slices.Concat(routed(2), waiting(1)), want: "1 go 0s; 1 capped 12h0m0s on route; 1 go 0s"},
+			{host: new(throttle.Daily(3, time.UTC)), calls: waiting(2), want: "1 go 0s; 1 capped 12h0m0s"},
+		}},
+	}
+}

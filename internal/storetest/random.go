@@ -1,0 +1,169 @@
+package storetest
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/sluice/sluice/throttle"
+)
+
+// compare sends the same random requests to a store and to a Ledger.
+func compare(t *testing.T, seed uint64, spend Spend) {
+	t.Helper()
+	tr := newTraffic(seed)
+	var ledger throttle.Ledger
+	for step := range 150 {
+		req := tr.request()
+		want := ledger.Apply(tr.now, req)
+		got, err := spend(tr.now, req)
+		require.NoError(t, err, "seed %d, step %d", seed, step)
+		require.Equal(t, want, forgive(got, want), "seed %d, step %d: %+v", seed, step, req)
+		tr.note(req, want)
+	}
+}
+
+// forgive returns got without its differences from want that are only rounding:
+// a microsecond in a wait that is charged to nothing.
+func forgive(got, want throttle.Reply) throttle.Reply {
+	near := func(got *time.Duration, want time.Duration) {
+		if (*got - want).Abs() <= time.Microsecond {
+			*got = want
+		}
+	}
+	near(&got.Turn, want.Turn)
+	for i := range min(len(got.Decisions), len(want.Decisions)) {
+		if !got.Decisions[i].Granted {
+			near(&got.Decisions[i].Wait, want.Decisions[i].Wait)
+		}
+	}
+	return got
+}
+
+// traffic makes the requests of a few processes on a host with two routes.
+type traffic struct {
+	*rand.Rand
+	now    time.Time
+	pace   time.Duration // the scale of the periods, and of the time between requests
+	limits [3]throttle.Limit
+	shapes [3]uint64 // seeds of the limits' kinds, units and periods
+	grants []granted
+	last   throttle.Request
+	turn   time.Duration
+}
+
+type granted struct {
+	at time.Time
+	throttle.Call
+}
+
+func pick[T any](r *rand.Rand, from ...T) T { return from[r.IntN(len(from))] }
+
+func newTraffic(seed uint64) *traffic {
+	tr := &traffic{Rand: rand.New(rand.NewPCG(seed, 0))}
+	tr.pace = pick(tr.Rand, 10*time.Millisecond, 100*time.Millisecond, time.Second, time.Minute, 6*time.Hour)
+	// A month is about to end in New York, and its clocks go back the next night.
+	tr.now = time.Date(2026, time.November, 1, 0, 0, 0, 0, zone("America/New_York")).Add(-tr.span(20 * tr.pace))
+	for i := range tr.limits {
+		tr.shapes[i] = tr.Uint64()
+		tr.limits[i] = tr.limit(tr.shapes[i])
+	}
+	return tr
+}
+
+func (tr *traffic) span(most time.Duration) time.Duration {
+	return time.Duration(tr.Int64N(int64(most))).Truncate(time.Microsecond)
+}
+
+func (tr *traffic) limit(shape uint64) throttle.Limit {
+	r := rand.New(rand.NewPCG(shape, 0))
+	var rules []throttle.Limit
+	for range pick(r, 0, 1, 1, 1, 2, 2, 3) {
+		unit := pick(r, "", "", "tokens", "cents \xff}")
+		n, burst := 1+tr.IntN(30), 1+tr.IntN(30)
+		if unit != "" {
+			n, burst = 100+tr.IntN(3000), 100+tr.IntN(3000)
+		}
+		per := tr.pace * time.Duration(pick(r, 1, 3, 10))
+		rules = append(rules, pick(r,
+			throttle.Leaky(n, per), throttle.Token(n, per, burst), throttle.Window(n, per),
+			throttle.Leaky(n, per), throttle.Token(n, per, burst), throttle.Window(n, per),
+			throttle.Daily(3*n, zone("America/New_York")), throttle.Monthly(5*n, zone("America/New_York")),
+		).Of(unit))
+	}
+	return throttle.All(rules...)
+}
+
+func (tr *traffic) request() throttle.Request {
+	step := tr.span(tr.pace)
+	tr.now = tr.now.Add(pick(tr.Rand, 0, tr.span(5*time.Millisecond), step/10, step, step, min(tr.turn, 20*tr.pace)))
+	switch i := tr.IntN(len(tr.limits)); tr.IntN(50) {
+	case 0:
+		tr.now = tr.now.Add(30 * step)
+	case 1:
+		tr.now = tr.now.Add(-step)
+	case 2:
+		tr.shapes[i] = tr.Uint64()
+		fallthrough
+	case 3, 4:
+		tr.limits[i] = tr.limit(tr.shapes[i])
+	case 5, 6:
+		if tr.last.Seq > 0 {
+			return tr.last
+		}
+	}
+	tr.now = tr.now.Truncate(time.Microsecond)
+
+	req := throttle.Request{Key: "a}b{c", Member: fmt.Sprint("process ", tr.IntN(4)), Seq: tr.last.Seq + uint64(pick(tr.Rand, 1, 1, 7))}
+	for i, route := range []string{"", "GET /a/{id}", "POST /\xff"} {
+		scope := throttle.Scope{Route: route, Limit: tr.limits[i], Leave: tr.IntN(20) == 0}
+		if tr.IntN(40) == 0 {
+			scope.Pause = tr.span(3 * tr.pace)
+		}
+		req.Scopes = append(req.Scopes, scope)
+	}
+	for range pick(tr.Rand, 0, 0, 1, 3) {
+		tr.settle(req.Scopes)
+	}
+	for range pick(tr.Rand, 0, 1, 1, 2, 4) {
+		call := throttle.Call{
+			Scope:  pick(tr.Rand, 0, 0, 1, 2),
+			Cost:   pick[int64](tr.Rand, 0, 1, 1, 1, 1, 2, 7),
+			Units:  pick(tr.Rand, nil, map[string]int64{"tokens": tr.Int64N(400), "cents \xff}": tr.Int64N(100)}),
+			Within: pick(tr.Rand, 0, tr.span(3*tr.pace), 1000*tr.pace, 1000*tr.pace),
+		}
+		req.Calls = append(req.Calls, slices.Repeat([]throttle.Call{call}, pick(tr.Rand, 1, 1, 2, 12))...)
+	}
+	return req
+}
+
+// settle corrects one of the latest grants.
+func (tr *traffic) settle(scopes []throttle.Scope) {
+	if len(tr.grants) == 0 {
+		return
+	}
+	i := len(tr.grants) - 1 - tr.IntN(min(len(tr.grants), 10))
+	g := tr.grants[i]
+	tr.grants = slices.Delete(tr.grants, i, i+1)
+	s := pick(tr.Rand,
+		throttle.Settlement{At: g.at, Delta: -g.Cost},
+		throttle.Settlement{At: g.at, Unit: "tokens", Delta: tr.Int64N(500) - g.Units["tokens"]},
+		throttle.Settlement{At: g.at, Unit: "tokens", Delta: -g.Units["tokens"]},
+	)
+	for _, i := range slices.Compact([]int{0, g.Scope}) {
+		scopes[i].Settlements = append(scopes[i].Settlements, s)
+	}
+}
+
+func (tr *traffic) note(req throttle.Request, reply throttle.Reply) {
+	tr.last, tr.turn = req, reply.Turn
+	for i, d := range reply.Decisions {
+		if d.Granted {
+			tr.grants = append(tr.grants, granted{reply.Now.Add(d.Wait), req.Calls[i]})
+		}
+	}
+}

@@ -1,0 +1,64 @@
+// Package storetest holds every throttle.Store to the same answers.
+package storetest
+
+import (
+	"context"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/sluice/sluice/throttle"
+)
+
+// Spend applies a request to a store whose clock reads now.
+type Spend func(now time.Time, req throttle.Request) (throttle.Reply, error)
+
+// Conform checks a store against worked timelines, and against a
+// throttle.Ledger on so many seeds of random traffic. open returns an empty store.
+func Conform(t *testing.T, seeds int, open func(*testing.T) Spend) {
+	t.Helper()
+	for _, tl := range timelines() {
+		t.Run(tl.name, func(t *testing.T) { tl.play(t, open(t)) })
+	}
+	t.Run("random traffic", func(t *testing.T) {
+		for seed := range seeds {
+			compare(t, uint64(seed), open(t))
+		}
+	})
+}
+
+// Memory is a store in memory. The zero value is empty.
+type Memory struct {
+	Outage throttle.Policy // what Policy returns
+
+	mu      sync.Mutex
+	ledgers map[string]*throttle.Ledger
+}
+
+// Policy implements throttle.Store.
+func (m *Memory) Policy() throttle.Policy { return m.Outage }
+
+// Spend implements throttle.Store.
+func (m *Memory) Spend(_ context.Context, req throttle.Request) (throttle.Reply, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.SpendAt(time.Now(), req)
+}
+
+// SpendAt is a [Spend]. It is not safe for concurrent use.
+func (m *Memory) SpendAt(now time.Time, req throttle.Request) (throttle.Reply, error) {
+	if m.ledgers == nil {
+		m.ledgers = map[string]*throttle.Ledger{}
+	}
+	if m.ledgers[req.Key] == nil {
+		m.ledgers[req.Key] = new(throttle.Ledger)
+	}
+	return m.ledgers[req.Key].Apply(now, req), nil
+}
+
+// Wipe forgets everything, as a server does that restarts empty.
+func (m *Memory) Wipe() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.ledgers = nil
+}

@@ -1,0 +1,129 @@
+// Package filestore keeps allowances and pauses in a file, so that cron jobs and
+// command-line tools on one machine share them, and a restart forgets nothing.
+//
+//	store, err := filestore.Open("/var/lib/report/allowance")
+//	...
+//	t, err := transport.New(transport.Config{Store: store, Hosts: hosts})
+//
+// A call is on disk before it leaves. While the file cannot be read or written,
+// limited calls are refused and the file is left as it was.
+package filestore
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/gofrs/flock"
+
+	"github.com/sluice/sluice/throttle"
+)
+
+// A Store is a [throttle.Store] in a file. It is safe for concurrent use, and
+// holds nothing open between requests.
+type Store struct {
+	path string
+	// busy queues this process's requests, which would otherwise poll for the lock.
+	busy chan struct{}
+}
+
+// Open returns the Store at path, and creates the file if there is none. Its
+// directory must exist, be writable and be on a local disk: path+".lock" and
+// path+".tmp" are made there too.
+//
+// A file that is damaged, empty or from a newer release is an error, never a
+// fresh allowance. To start afresh, delete it.
+func Open(path string) (*Store, error) {
+	if path == "" {
+		return nil, errors.New("filestore: the path is empty")
+	}
+	resolved, err := resolve(path)
+	if err != nil {
+		return nil, fmt.Errorf("filestore: %s: %w", path, err)
+	}
+	s := &Store{path: resolved, busy: make(chan struct{}, 1)}
+	// Look before locking, so that a wrong path leaves no lock file beside it.
+	if _, err := read(s.path); err != nil {
+		return nil, fmt.Errorf("filestore: %s: %w", path, err)
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), s.Policy().Timeout)
+	defer cancel()
+	if err := s.update(ctx, func(ledgers) {}); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+// resolve returns the one name that every process has for a file, whatever its
+// working directory. A link must be followed, or saving would replace it.
+func resolve(path string) (string, error) {
+	path, err := filepath.Abs(path)
+	if err != nil {
+		return "", err
+	}
+	if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
+		return path, nil
+	}
+	return filepath.EvalSymlinks(path)
+}
+
+// Policy implements [throttle.Store]. It is strict, and gives a busy disk ten seconds.
+func (s *Store) Policy() throttle.Policy {
+	return throttle.Policy{Timeout: 10 * time.Second, Strict: true}
+}
+
+// Spend implements [throttle.Store].
+func (s *Store) Spend(ctx context.Context, req throttle.Request) (throttle.Reply, error) {
+	return s.spend(ctx, req, time.Now)
+}
+
+func (s *Store) spend(ctx context.Context, req throttle.Request, clock func() time.Time) (throttle.Reply, error) {
+	var reply throttle.Reply
+	err := s.update(ctx, func(all ledgers) {
+		now := clock()
+		key := strings.ToValidUTF8(req.Key, "\uFFFD") // as JSON would have it
+		ledger := all[key]
+		reply = ledger.Apply(now, req)
+		all[key] = ledger
+		maps.DeleteFunc(all, func(_ string, l throttle.Ledger) bool { return !l.Expires().After(now) })
+	})
+	if err != nil {
+		return throttle.Reply{}, err
+	}
+	return reply, nil
+}
+
+// update changes the file under its lock.
+func (s *Store) update(ctx context.Context, change func(ledgers)) (err error) {
+	defer func() {
+		if err != nil {
+			err = fmt.Errorf("filestore: %s: %w", s.path, err)
+		}
+	}()
+	select {
+	case s.busy <- struct{}{}:
+		defer func() { <-s.busy }()
+	case <-ctx.Done():
+		return fmt.Errorf("waiting for the lock: %w", ctx.Err())
+	}
+	// The lock has a file of its own, since saving replaces the other. Whoever
+	// may use the directory may take it.
+	lock := flock.New(s.path+".lock", flock.SetPermissions(0o666))
+	if _, err := lock.TryLockContext(ctx, time.Millisecond); err != nil {
+		return fmt.Errorf("waiting for the lock: %w", err)
+	}
+	defer func() { err = errors.Join(err, lock.Unlock()) }()
+
+	f, err := read(s.path)
+	if err != nil {
+		return err
+	}
+	change(f.ledgers)
+	return f.write(s.path)
+}

@@ -1,0 +1,93 @@
+// Package redisstore shares allowances and pauses among processes through Redis.
+//
+//	store := redisstore.New(redis.NewClient(&redis.Options{Addr: addr}), redisstore.Options{})
+//	t, err := transport.New(transport.Config{Store: store, Hosts: hosts})
+//
+// It needs Redis 6.2 or later, standalone or in a cluster. It goes by Redis's
+// clock, so the processes' clocks need not agree, and every key that it writes
+// expires. A Daily or Monthly cap is only as lasting as the server's data: give
+// that persistence and the noeviction policy.
+package redisstore
+
+import (
+	"cmp"
+	"context"
+	_ "embed"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/sluice/sluice/throttle"
+)
+
+// Options adjusts a [Store]. The zero value is useful.
+type Options struct {
+	// Prefix starts every key. Processes share an allowance when they have the
+	// same Prefix and call the same host. Empty means "sluice".
+	Prefix string
+	// Timeout is how long Redis may take to answer before that is an outage.
+	// Zero means 500 ms.
+	Timeout time.Duration
+	// Processes is how many processes divide a rate among them in an outage.
+	// Zero means as many as were last seen; with none seen, calls are refused.
+	Processes int
+	// Strict refuses every limited call in an outage.
+	Strict bool
+}
+
+// A Store is a [throttle.Store] in Redis. It is safe for concurrent use.
+type Store struct {
+	client redis.UniversalClient
+	prefix string
+	policy throttle.Policy
+	script *redis.Script
+}
+
+var (
+	//go:embed gauges.lua
+	gaugesLua string
+	//go:embed scope.lua
+	scopeLua string
+	//go:embed spend.lua
+	spendLua string
+
+	source = gaugesLua + scopeLua + spendLua
+)
+
+// New returns a Store that uses client, which stays the caller's to close. It
+// does not contact Redis.
+func New(client redis.UniversalClient, opts Options) *Store {
+	return &Store{
+		client: client,
+		prefix: escape(cmp.Or(opts.Prefix, "sluice")),
+		policy: throttle.Policy{Timeout: opts.Timeout, Processes: opts.Processes, Strict: opts.Strict},
+		script: redis.NewScript(source),
+	}
+}
+
+// Policy implements [throttle.Store].
+func (s *Store) Policy() throttle.Policy { return s.policy }
+
+// Spend implements [throttle.Store], in one run of a script.
+func (s *Store) Spend(ctx context.Context, req throttle.Request) (throttle.Reply, error) {
+	if s.client == nil {
+		return throttle.Reply{}, errors.New("redisstore: the client is nil")
+	}
+	keys := s.keys(req)
+	now := time.Now()
+	// A cap's period is worked out here. If Redis's clock is in another, the script
+	// changes nothing and tells its time. That may itself be just before midnight.
+	for range 3 {
+		values, err := s.script.Run(ctx, s.client, keys, encode(now, req)...).Int64Slice()
+		if err != nil {
+			return throttle.Reply{}, fmt.Errorf("redisstore: %w", err)
+		}
+		if len(values) != 1 {
+			return decode(values, req), nil
+		}
+		now = time.UnixMicro(values[0])
+	}
+	return throttle.Reply{}, errors.New("redisstore: the server's clock keeps jumping between days")
+}

@@ -1,0 +1,121 @@
+-- One scope, as in throttle/ledger_scope.go: reading it, and writing it back.
+-- Nothing is written until the whole request has been worked out.
+
+local PLACE_LIFE = 1e6
+
+local time = redis.call('TIME')
+local now = time[1] * 1e6 + time[2]
+local member = ARGV[1]
+
+local cursor = 2
+local function text()
+  cursor = cursor + 1
+  return ARGV[cursor]
+end
+local function number()
+  cursor = cursor + 1
+  return tonumber(ARGV[cursor])
+end
+
+local function expireAt(key, at) redis.call('PEXPIRE', key, floor((at - now) / 1000) + 1) end
+
+local function forget(s, id)
+  local g = s.rates[id]
+  for i = g.head or 1, g.tail or 0 do s.changed[id .. '#' .. i] = false end
+  s.rates[id] = nil
+end
+
+local function place(s)
+  for i, turn in ipairs(s.line) do
+    if turn.member == member then return i end
+  end
+end
+
+local function leave(s)
+  local i = place(s)
+  if i then table.remove(s.line, i) end
+end
+
+-- load reads a scope and drops what has run out.
+local function load(key)
+  local stored = redis.call('HGET', key, 'state')
+  local s = stored and cmsgpack.unpack(stored) or {clock = 0, shift = 0, paused = 0, line = {}, rates = {}, caps = {}}
+  s.key, s.existed, s.entries, s.changed, s.granted = key, stored, {}, {}, 0
+  s.shift = max(s.shift, s.clock - now)
+  s.clock = now + s.shift
+  for id, g in pairs(s.rates) do
+    if g.rest <= s.clock then forget(s, id) end
+  end
+  for id, tally in pairs(s.caps) do
+    if tally.stop <= now then s.caps[id] = nil end
+  end
+  for i = #s.line, 1, -1 do
+    if s.line[i].at + PLACE_LIFE <= s.clock then table.remove(s.line, i) end
+  end
+  return s
+end
+
+-- open loads a scope and applies its pause, leave and rules from ARGV. Redis has
+-- no time zones, so the client sends each cap's period; open returns nil if one
+-- is needed and is not the period that Redis's clock is in.
+local function open(key)
+  local s = load(key)
+  s.pause = max(s.paused - s.clock, number())
+  s.paused = s.pause > 0 and s.clock + s.pause or 0
+  if number() == 1 then leave(s) end
+  s.rateRules, s.capRules = {}, {}
+  for _ = 1, number() do
+    local r = {id = text(), unit = text(), n = number(), most = number()}
+    r.kind, s.limited = KINDS[string.match(r.id, '%a+')], true
+    if r.kind then
+      r.per, r.burst = number() / 1000, r.most
+      r.gauge = r.kind.open(s, r, s.rates[r.id])
+      s.rates[r.id], s.spaced = r.gauge, s.spaced or r.kind == leaky
+      table.insert(s.rateRules, r)
+    else
+      local fresh = {start = number(), stop = number(), used = 0}
+      r.tally = s.caps[r.id] or fresh
+      if r.tally == fresh and (now < fresh.start or now >= fresh.stop) then return nil end
+      s.caps[r.id] = r.tally
+      table.insert(s.capRules, r)
+    end
+  end
+  return s
+end
+
+local function settle(s, at, unit, n)
+  for _, r in ipairs(s.rateRules) do
+    if r.unit == unit then r.kind.settle(s, r, r.gauge, at + s.shift, n) end
+  end
+  for _, r in ipairs(s.capRules) do
+    local tally = r.tally
+    if r.unit == unit and (n > 0 or tally.start <= at and at < tally.stop) then
+      tally.used = max(0, tally.used + n)
+    end
+  end
+end
+
+local function close(s)
+  for _, r in ipairs(s.rateRules) do
+    r.gauge.rest = s.clock + ticks(r.kind.rest(s, r, r.gauge))
+    if r.gauge.rest == s.clock then forget(s, r.id) end
+  end
+  local expires = s.paused
+  for _, turn in ipairs(s.line) do expires = max(expires, turn.at + PLACE_LIFE) end
+  for _, g in pairs(s.rates) do expires = max(expires, g.rest) end
+  expires = expires - s.shift
+  for id, tally in pairs(s.caps) do
+    if tally.used == 0 then s.caps[id] = nil else expires = max(expires, tally.stop) end
+  end
+  if expires <= now then
+    if s.existed then redis.call('DEL', s.key) end
+    return
+  end
+  local state = {clock = s.clock, shift = s.shift, paused = s.paused, line = s.line, rates = s.rates, caps = s.caps}
+  redis.call('HSET', s.key, 'state', cmsgpack.pack(state))
+  for field, e in pairs(s.changed) do
+    if e then redis.call('HSET', s.key, field, cmsgpack.pack(e)) else redis.call('HDEL', s.key, field) end
+  end
+  expireAt(s.key, expires)
+end
+

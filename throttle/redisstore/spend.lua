@@ -1,0 +1,161 @@
+-- One request, as in throttle/ledger.go and throttle/ledger_turn.go, which give
+-- the reasons. wire.go describes KEYS, ARGV and the reply.
+
+local EARLY, HORIZON, SLICE, CATCH_UP = 10000, 25000, 4000, 2000
+local MEMBER_LIFE, MARK_LIFE = 10e6, 300e6
+local MAX_AMOUNT = 2 ^ 46
+local GRANTED, REFUSED, CAPPED = 0, 1, 2
+
+-- waitFor returns how long a charge has to wait in a scope, once each process
+-- before this one in line has had so many calls.
+local function waitFor(s, charge, calls)
+  local wait = 0
+  for _, r in ipairs(s.rateRules) do
+    local n = charge[r.unit] or 0
+    if n > 0 or r.unit ~= '' then
+      local ahead = 0
+      for i = 1, calls > 0 and #s.line or 0 do
+        local turn = s.line[i]
+        if turn.member == member then break end
+        if turn.at + HORIZON > s.clock then ahead = ahead + (turn.charge[r.unit] or 0) * calls end
+      end
+      wait = max(wait, r.kind.wait(s, r, r.gauge, min(ahead, MAX_AMOUNT), n))
+    end
+  end
+  return max(s.pause, ticks(wait))
+end
+
+-- refuse returns why a charge cannot wait its way through the scopes, with for
+-- how long and in which. Failing that it returns nil and when a cap's period ends.
+local function refuse(scopes, charge)
+  local reopens, closes, scope = 0, math.huge, nil
+  for _, s in ipairs(scopes) do
+    for _, r in ipairs(s.rateRules) do
+      if (charge[r.unit] or 0) > r.most then return REFUSED, FAR, s end
+    end
+    for _, r in ipairs(s.capRules) do
+      local n, left = charge[r.unit] or 0, r.tally.stop - now
+      if n > r.most then return REFUSED, FAR, s end
+      if n > r.n - r.tally.used and (n > 0 or r.unit ~= '') and left > reopens then reopens, scope = left, s end
+      closes = min(closes, left)
+    end
+  end
+  if scope then return CAPPED, reopens, scope end
+  return nil, closes
+end
+
+local function weigh(scopes, charge)
+  local wait, due, fair, scope, idlesHost = 0, 0, 0, scopes[1], false
+  for i, s in ipairs(scopes) do
+    local alone = waitFor(s, charge, 0)
+    local inLine = #s.line > 0 and waitFor(s, charge, 1) or alone
+    idlesHost = i > 1 and alone > wait + CATCH_UP and scopes[1].spaced
+    wait = max(wait, alone)
+    fair = max(fair, #s.line > 0 and s.granted > 1 and waitFor(s, charge, s.granted) or inLine)
+    if inLine > due then due, scope = inLine, s end
+  end
+  return wait, due, fair, scope, idlesHost
+end
+
+local function grant(s, charge, wait, calls)
+  for _, r in ipairs(s.rateRules) do
+    local n = charge[r.unit] or 0
+    if n > 0 then r.kind.book(s, r, r.gauge, wait, n * calls) end
+  end
+  for _, r in ipairs(s.capRules) do r.tally.used = r.tally.used + (charge[r.unit] or 0) * calls end
+  leave(s)
+  s.granted = s.granted + calls
+end
+
+-- allFit reports whether so many like calls can all go now with nobody in line.
+-- One charge then stands for them, which makes traffic inside the limit cheap.
+local function allFit(scopes, charge, calls)
+  for _, s in ipairs(scopes) do
+    if s.spaced or s.pause > 0 or #s.line > 0 then return false end
+    for _, r in ipairs(s.rateRules) do
+      local n = charge[r.unit] or 0
+      if n * calls > r.most or r.kind.wait(s, r, r.gauge, 0, n * calls) > 0 then return false end
+    end
+    for _, r in ipairs(s.capRules) do
+      if (charge[r.unit] or 0) * calls > r.n - r.tally.used then return false end
+    end
+  end
+  return true
+end
+
+local function queueUp(s, charge, wait)
+  if s.limited then s.line[place(s) or #s.line + 1] = {member = member, at = s.clock + wait, charge = charge} end
+end
+
+-- decide appends its answers to reply, and returns the turn and its scope.
+local function decide(all, reply)
+  local host, reach = all[1], nil
+  local function answer(calls, outcome, wait, scope)
+    local n = #reply
+    reply[n + 1], reply[n + 2], reply[n + 3], reply[n + 4] = calls, outcome, wait, scope.index
+  end
+  while cursor < #ARGV do
+    local calls, own, within, charge = number(), all[number() + 1], number(), {}
+    for _ = 1, number() do
+      local unit = text()
+      charge[unit] = number()
+    end
+    local scopes = own == host and {host} or {host, own}
+    local step = allFit(scopes, charge, calls) and calls or 1
+    while calls > 0 do
+      local refusal, closes, scope = refuse(scopes, charge)
+      if refusal then
+        answer(calls, refusal, closes, scope)
+        break
+      end
+      local wait, due, fair, scope, idlesHost = weigh(scopes, charge)
+      if due > within then
+        answer(calls, REFUSED, due, scope)
+        break
+      end
+      if fair > (reach or HORIZON) or wait >= closes or idlesHost then
+        queueUp(own, charge, due)
+        queueUp(scope, charge, due)
+        local turn = due - ((idlesHost or scope ~= host and host.spaced) and CATCH_UP or EARLY)
+        return max(0, turn, wait >= closes and closes or 0), scope.index
+      end
+      for _, s in ipairs(scopes) do grant(s, charge, wait, step) end
+      answer(step, GRANTED, wait, host)
+      reach, calls = reach or wait + SLICE, calls - step
+    end
+  end
+  return 0, 0
+end
+
+-- join counts this process in, and returns how many count.
+local function join(key, turn)
+  local expires = (floor((now + turn) / 1e6) + 1) * 1e6 + MEMBER_LIFE
+  if redis.call('ZADD', key, 'GT', 'CH', expires, member) == 1 then
+    redis.call('ZREMRANGEBYSCORE', key, '-inf', now)
+    expireAt(key, tonumber(redis.call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]))
+  end
+  return redis.call('ZCOUNT', key, now + 1, '+inf')
+end
+
+local membersKey, markKey, seq = KEYS[1], KEYS[2], ARGV[2]
+local scopes, reply, limited, mark = {}, {now, 0, 0, 0}, false, nil
+for i = 1, #KEYS - 2 do
+  local s = open(KEYS[i + 2])
+  if not s then return {now} end
+  for _ = 1, number() do
+    local at, unit, n = number(), text(), number()
+    mark = mark or redis.call('GET', markKey) or ''
+    if n < 0 and seq > mark or n > 0 and seq ~= mark then settle(s, at, unit, n) end
+  end
+  s.index, scopes[i], reply[i + 4], limited = i - 1, s, s.pause, limited or s.limited
+end
+
+reply[3], reply[4] = decide(scopes, reply)
+
+if mark and seq > mark then
+  redis.call('SET', markKey, seq)
+  expireAt(markKey, now + MARK_LIFE)
+end
+for _, s in ipairs(scopes) do close(s) end
+if limited then reply[2] = join(membersKey, reply[3]) end
+return reply

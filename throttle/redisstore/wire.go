@@ -1,0 +1,100 @@
+package redisstore
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/throttle"
+)
+
+// escape keeps users' text from opening or closing a cluster hash tag.
+var escape = strings.NewReplacer("%", "%25", "{", "%7B", "}", "%7D").Replace
+
+// keys returns the script's KEYS: the members, this member's mark, and each
+// scope. The hash tag puts them in one slot, and holds the format's version.
+func (s *Store) keys(req throttle.Request) []string {
+	base := s.prefix + ":{v1:" + escape(req.Key) + "}:"
+	keys := make([]string, 0, 2+len(req.Scopes))
+	keys = append(keys, base+"members", base+"settled:"+req.Member)
+	for _, scope := range req.Scopes {
+		keys = append(keys, base+"scope:"+scope.Route)
+	}
+	return keys
+}
+
+// encode returns the script's ARGV. A list starts with its length, and times are
+// in microseconds, but for per, which is in nanoseconds.
+//
+//	member, seq
+//	for each scope: pause, leave, list of rules, list of (at, unit, delta)
+//	    a rule: id, unit, n, most, and then per, or a cap's start and end
+//	to the end, for each run of like calls: count, scope, within, list of (unit, amount)
+func encode(now time.Time, req throttle.Request) []any {
+	args := make([]any, 0, 32)
+	args = append(args, req.Member, fmt.Sprintf("%020d", req.Seq)) // compared as text: Lua has no uint64
+	for _, s := range req.Scopes {
+		limit := meter.Limit(s.Limit)
+		args = append(args, meter.Ticks(s.Pause).Microseconds(), s.Leave, len(limit.Rules()))
+		for i, id := range limit.IDs() {
+			r := limit.Rules()[i]
+			args = append(args, id, r.Unit, r.N, r.Most())
+			if r.IsCap() {
+				start, end := r.Period(now)
+				args = append(args, start.UnixMicro(), end.UnixMicro())
+			} else {
+				args = append(args, r.Per.Nanoseconds())
+			}
+		}
+		args = append(args, len(s.Settlements))
+		for _, st := range s.Settlements {
+			args = append(args, st.At.UnixMicro(), st.Unit, st.Delta)
+		}
+	}
+	for calls := req.Calls; len(calls) > 0; {
+		c := calls[0]
+		n := slices.IndexFunc(calls, func(d throttle.Call) bool {
+			return d.Scope != c.Scope || d.Cost != c.Cost || d.Within != c.Within || !maps.Equal(d.Units, c.Units)
+		})
+		if n < 0 {
+			n = len(calls)
+		}
+		args = append(args, n, c.Scope, max(0, c.Within.Microseconds()), 1+len(c.Units))
+		for unit, amount := range c.Units {
+			args = append(args, unit, amount)
+		}
+		args = append(args, "", c.Cost)
+		calls = calls[n:]
+	}
+	return args
+}
+
+// The script's outcomes for a call. Any other is a plain refusal.
+const granted, capped = 0, 2
+
+// decode reads the script's reply:
+//
+//	now, members, turn, the turn's scope, each scope's pause
+//	to the end, for each run of like decisions: count, outcome, wait, scope
+func decode(v []int64, req throttle.Request) throttle.Reply {
+	reply := throttle.Reply{Now: time.UnixMicro(v[0]), Members: int(v[1]), Turn: micros(v[2]), TurnScope: int(v[3])}
+	pauses, runs := v[4:4+len(req.Scopes)], v[4+len(req.Scopes):]
+	for _, pause := range pauses {
+		reply.Paused = append(reply.Paused, micros(pause))
+	}
+	if len(runs) > 0 {
+		reply.Decisions = make([]throttle.Decision, 0, len(req.Calls))
+	}
+	for run := range slices.Chunk(runs, 4) {
+		d := throttle.Decision{Granted: run[1] == granted, Capped: run[1] == capped, Wait: micros(run[2]), Scope: int(run[3])}
+		for range run[0] {
+			reply.Decisions = append(reply.Decisions, d)
+		}
+	}
+	return reply
+}
+
+func micros(n int64) time.Duration { return time.Duration(n) * time.Microsecond }
