@@ -21,8 +21,8 @@ func compare(t *testing.T, seed uint64, spend Spend) {
 		req := tr.request()
 		want := ledger.Apply(tr.now, req)
 		got, err := spend(tr.now, req)
-		require.NoError(t, err, "seed %d, step %d", seed, step)
-		require.Equal(t, want, forgive(got, want), "seed %d, step %d: %+v", seed, step, req)
+		require.NoError(t, err, "step %d", step)
+		require.Equal(t, want, forgive(got, want), "step %d: %v", step, req)
 		tr.note(req, want)
 	}
 }
@@ -83,7 +83,7 @@ func (tr *traffic) limit(shape uint64) throttle.Limit {
 	r := rand.New(rand.NewPCG(shape, 0))
 	var rules []throttle.Limit
 	for range pick(r, 0, 1, 1, 1, 2, 2, 3) {
-		unit := pick(r, "", "", "tokens", "cents \xff}")
+		unit := pick(r, "", "", "tokens", "¢ #1}")
 		n, burst := 1+tr.IntN(30), 1+tr.IntN(30)
 		if unit != "" {
 			n, burst = 100+tr.IntN(3000), 100+tr.IntN(3000)
@@ -133,7 +133,7 @@ func (tr *traffic) request() throttle.Request {
 		call := throttle.Call{
 			Scope:  pick(tr.Rand, 0, 0, 1, 2),
 			Cost:   pick[int64](tr.Rand, 0, 1, 1, 1, 1, 2, 7),
-			Units:  pick(tr.Rand, nil, map[string]int64{"tokens": tr.Int64N(400), "cents \xff}": tr.Int64N(100)}),
+			Units:  pick(tr.Rand, nil, map[string]int64{"tokens": tr.Int64N(400), "¢ #1}": tr.Int64N(100)}),
 			Within: pick(tr.Rand, 0, tr.span(3*tr.pace), 1000*tr.pace, 1000*tr.pace),
 		}
 		req.Calls = append(req.Calls, slices.Repeat([]throttle.Call{call}, pick(tr.Rand, 1, 1, 2, 12))...)

@@ -3,6 +3,7 @@ package storetest
 
 import (
 	"context"
+	"fmt"
 	"sync"
 	"testing"
 	"time"
@@ -20,11 +21,9 @@ func Conform(t *testing.T, seeds int, open func(*testing.T) Spend) {
 	for _, tl := range timelines() {
 		t.Run(tl.name, func(t *testing.T) { tl.play(t, open(t)) })
 	}
-	t.Run("random traffic", func(t *testing.T) {
-		for seed := range seeds {
-			compare(t, uint64(seed), open(t))
-		}
-	})
+	for seed := range seeds {
+		t.Run(fmt.Sprint("random traffic ", seed), func(t *testing.T) { compare(t, uint64(seed), open(t)) })
+	}
 }
 
 // Memory is a store in memory. The zero value is empty.

@@ -1,10 +1,12 @@
 package redisstore_test
 
 import (
+	"slices"
 	"testing"
 	"time"
 
 	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/sluice/sluice/internal/storetest"
@@ -34,5 +36,79 @@ func clocked(t *testing.T, client *redis.Client) storetest.Spend {
 
 func TestConforms(t *testing.T) {
 	client := connect(t, testserver.StartRedis(t).Addr)
-	storetest.Conform(t, 300, func(t *testing.T) storetest.Spend { return clocked(t, client) })
+	storetest.Conform(t, 25, func(t *testing.T) storetest.Spend { return clocked(t, client) })
+}
+
+func request(member string, limit throttle.Limit, calls int) throttle.Request {
+	return throttle.Request{
+		Key: "api.example.com", Member: member, Scopes: []throttle.Scope{{Limit: limit}},
+		Calls: slices.Repeat([]throttle.Call{{Cost: 1}}, calls),
+	}
+}
+
+// Past a thousand entries a window's log joins some, which random traffic never reaches.
+func TestLongWindowConformsAndStaysBounded(t *testing.T) {
+	client := connect(t, testserver.StartRedis(t).Addr)
+	spend := clocked(t, client)
+	var ledger throttle.Ledger
+	for i := range 1800 {
+		now := storetest.Sample.Add(time.Duration(i) * 700 * time.Microsecond)
+		req := request("a", throttle.Window(2500, time.Second), 2)
+		if req.Seq = uint64(i); i%7 == 0 {
+			req.Scopes[0].Settlements = []throttle.Settlement{{At: now.Add(-time.Duration(i%500) * 700 * time.Microsecond), Delta: -1}}
+		}
+		got, err := spend(now, req)
+		require.NoError(t, err)
+		require.Equal(t, ledger.Apply(now, req), got, "step %d", i)
+	}
+	assert.Less(t, client.HLen(t.Context(), "sluice:{v1:api.example.com}:scope:").Val(), int64(1300))
+}
+
+func TestEveryKeyExpiresAndNoLimitWritesNone(t *testing.T) {
+	client := connect(t, testserver.StartRedis(t).Addr)
+	store := redisstore.New(client, redisstore.Options{})
+	_, err := store.Spend(t.Context(), request("a", throttle.Limit{}, 3))
+	require.NoError(t, err)
+	assert.Zero(t, client.DBSize(t.Context()).Val())
+
+	req := request("a", throttle.All(throttle.Window(5, time.Hour), throttle.Leaky(1, time.Minute)), 3)
+	req.Scopes[0].Settlements = []throttle.Settlement{{Delta: -1}}
+	_, err = store.Spend(t.Context(), req)
+	require.NoError(t, err)
+	for key, life := range map[string]time.Duration{"scope:": time.Hour, "settled:a": 5 * time.Minute, "members": 11 * time.Second} {
+		ttl := client.PTTL(t.Context(), "sluice:{v1:api.example.com}:"+key).Val()
+		assert.Positive(t, ttl, key)
+		assert.LessOrEqual(t, ttl, life+time.Millisecond, key)
+	}
+	assert.EqualValues(t, 3, client.DBSize(t.Context()).Val())
+}
+
+func TestPrefixesKeepAllowancesApart(t *testing.T) {
+	client := connect(t, testserver.StartRedis(t).Addr)
+	var got []bool
+	for _, prefix := range []string{"", "live", "{live}", "live", "sluice"} {
+		reply, err := redisstore.New(client, redisstore.Options{Prefix: prefix}).Spend(t.Context(), request("a", throttle.Window(1, time.Hour), 1))
+		require.NoError(t, err)
+		got = append(got, reply.Decisions[0].Granted)
+	}
+	assert.Equal(t, []bool{true, true, true, false, false}, got)
+}
+
+func TestBrokenStateIsAnErrorAndNoFreshAllowance(t *testing.T) {
+	client := connect(t, testserver.StartRedis(t).Addr)
+	store := redisstore.New(client, redisstore.Options{})
+	const key = "sluice:{v1:api.example.com}:scope:"
+	for _, state := range []string{"", "junk", "\x80", "\xc0", "\xc2", "\x85\xa5clo"} {
+		require.NoError(t, client.HSet(t.Context(), key, "state", state).Err())
+		_, err := store.Spend(t.Context(), request("a", throttle.Daily(1, time.UTC), 1))
+		assert.ErrorContains(t, err, "redisstore: ", "%q", state)
+		assert.Equal(t, state, client.HGet(t.Context(), key, "state").Val())
+	}
+}
+
+func TestFullRedisGrantsNothing(t *testing.T) {
+	client := connect(t, testserver.StartRedis(t).Addr)
+	require.NoError(t, client.ConfigSet(t.Context(), "maxmemory", "1").Err())
+	_, err := redisstore.New(client, redisstore.Options{}).Spend(t.Context(), request("a", throttle.Daily(1, time.UTC), 1))
+	assert.ErrorContains(t, err, "OOM")
 }

@@ -39,7 +39,8 @@ end
 -- load reads a scope and drops what has run out.
 local function load(key)
   local stored = redis.call('HGET', key, 'state')
-  local s = stored and cmsgpack.unpack(stored) or {clock = 0, shift = 0, paused = 0, line = {}, rates = {}, caps = {}}
+  local s = {clock = 0, shift = 0, paused = 0, line = {}, rates = {}, caps = {}}
+  if stored then s = cmsgpack.unpack(stored) end
   s.key, s.existed, s.entries, s.changed, s.granted = key, stored, {}, {}, 0
   s.shift = max(s.shift, s.clock - now)
   s.clock = now + s.shift

@@ -130,11 +130,11 @@ end
 -- join counts this process in, and returns how many count.
 local function join(key, turn)
   local expires = (floor((now + turn) / 1e6) + 1) * 1e6 + MEMBER_LIFE
+  redis.call('ZREMRANGEBYSCORE', key, '-inf', now)
   if redis.call('ZADD', key, 'GT', 'CH', expires, member) == 1 then
-    redis.call('ZREMRANGEBYSCORE', key, '-inf', now)
     expireAt(key, tonumber(redis.call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]))
   end
-  return redis.call('ZCOUNT', key, now + 1, '+inf')
+  return redis.call('ZCARD', key)
 end
 
 local membersKey, markKey, seq = KEYS[1], KEYS[2], ARGV[2]
