@@ -115,7 +115,7 @@ func (b *bucket) settle(now, at Time, delta int64) {
 			b.peaks[i].level += refund
 		}
 	}
-	b.lim.ReserveN(b.clock(now), -int(refund)) // a negative amount adds tokens
+	b.set(now, b.level(now)+refund)
 }
 
 // hold stops the refill until the given time, but for the one token that lets a

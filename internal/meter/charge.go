@@ -1,6 +1,9 @@
 package meter
 
-import "slices"
+import (
+	"slices"
+	"strings"
+)
 
 // MaxAmount bounds the cost and the units of one call, so that sums over a
 // full queue fit in 64 bits and single amounts are exact in Redis's floats.
@@ -43,13 +46,39 @@ func (c Charge) With(unit string, n int64) Charge {
 	return c
 }
 
-// Add adds d, times scale, to c. Amounts round towards zero. It writes to
-// c.Units, which must not be shared.
-func (c *Charge) Add(d Charge, scale float64) {
-	c.Cost += int64(float64(d.Cost) * scale)
-	for _, u := range d.Units {
-		c.addUnit(u.Name, int64(float64(u.N)*scale))
+// WithDefaults returns a copy of c that also has those of the units that c lacks,
+// in order of name.
+func (c Charge) WithDefaults(units map[string]int) Charge {
+	all := append(make([]Unit, 0, len(c.Units)+len(units)), c.Units...)
+	for name, n := range units {
+		if name != "" && !slices.ContainsFunc(c.Units, func(u Unit) bool { return u.Name == name }) {
+			all = append(all, Unit{name, int64(n)})
+		}
 	}
+	slices.SortFunc(all, func(a, b Unit) int { return strings.Compare(a.Name, b.Name) })
+	return Charge{c.Cost, all}
+}
+
+// Add adds sign×d to c. It writes to c.Units, which must not be shared.
+func (c *Charge) Add(d Charge, sign int64) {
+	c.Cost += d.Cost * sign
+	for _, u := range d.Units {
+		c.addUnit(u.Name, u.N*sign)
+	}
+}
+
+// Scale multiplies c by f, rounding towards zero. Like Add it writes to c.Units.
+func (c *Charge) Scale(f float64) {
+	c.Cost = int64(float64(c.Cost) * f)
+	for i := range c.Units {
+		c.Units[i].N = int64(float64(c.Units[i].N) * f)
+	}
+}
+
+// Negated returns the refund of c.
+func (c Charge) Negated() (refund Charge) {
+	refund.Add(c, -1)
+	return refund
 }
 
 // Reset empties c and keeps its storage.

@@ -18,6 +18,7 @@ const CatchUp = 2 * time.Millisecond
 type Meter struct {
 	limit Limit
 	parts []part
+	held  Time // the end of the latest Hold
 }
 
 type part struct {
@@ -47,9 +48,13 @@ func (m *Meter) Limit() Limit { return m.limit }
 func (m *Meter) ReadyAt(now Time, ahead, own Charge) Time {
 	at := now
 	for _, p := range m.parts {
+		from := now
+		if p.Kind == Leaky {
+			from = max(now, m.held)
+		}
 		// A call with no units still waits out a debt, as it may settle some later.
 		if n := own.Of(p.Unit); n > 0 || p.Unit != "" {
-			at = max(at, p.readyAt(now, ahead.Of(p.Unit), n))
+			at = max(at, p.readyAt(from, ahead.Of(p.Unit), n))
 		}
 	}
 	return at
@@ -76,8 +81,10 @@ func (m *Meter) Settle(now, at Time, delta Charge) {
 	}
 }
 
-// Hold keeps bursts from being saved up between now and until.
+// Hold notes that nothing will go before until, and keeps bursts from being
+// saved up meanwhile.
 func (m *Meter) Hold(now, until Time) {
+	m.held = max(m.held, until)
 	for _, p := range m.parts {
 		if b, ok := p.gauge.(*bucket); ok {
 			b.hold(now, until)
@@ -109,6 +116,9 @@ func (m *Meter) SetLimit(now Time, l Limit) {
 		}
 	}
 	m.limit, m.parts = l, parts
+	if m.held > now {
+		m.Hold(now, m.held)
+	}
 }
 
 // closest returns the gauge of the rule most like r, or nil if none counts r's unit.

@@ -1,0 +1,58 @@
+package sched
+
+import (
+	"context"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+// Options are what a context says about a call. They do not change once shared.
+type Options struct {
+	Priority int8 // -1, 0 or 1
+	HasCost  bool
+	HasKey   bool
+	Tenant   string
+	Key      string
+	Charge   meter.Charge
+	MaxWait  time.Duration
+	Receipt  *Receipt
+}
+
+type optionsKey struct{}
+
+var noOptions Options
+
+// OptionsOf returns ctx's options, never nil.
+func OptionsOf(ctx context.Context) *Options {
+	if o, ok := ctx.Value(optionsKey{}).(*Options); ok {
+		return o
+	}
+	return &noOptions
+}
+
+// WithOptions returns a context that has ctx's options as change leaves them.
+// All options live under one key, so that a call looks up the chain once.
+func WithOptions(ctx context.Context, change func(*Options)) context.Context {
+	o := *OptionsOf(ctx)
+	change(&o)
+	return context.WithValue(ctx, optionsKey{}, &o)
+}
+
+// chargeOn returns what a call with these options spends on a route, which may be nil.
+func (o *Options) chargeOn(r *Route) meter.Charge {
+	c := o.Charge
+	switch {
+	case o.HasCost:
+	case r != nil:
+		c.Cost = r.Cost
+	default:
+		c.Cost = 1
+	}
+	return c
+}
+
+// priorities is how many there are, and rank numbers them from the lowest.
+const priorities = 3
+
+func (o *Options) rank() int { return int(o.Priority) + 1 }

@@ -1,0 +1,123 @@
+package sched
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+// A Receipt records the attempts made under a context. Package queue documents it.
+type Receipt struct {
+	outer *Receipt // of an enclosing Track, which covers the same attempts
+
+	mu       sync.Mutex
+	exposed  int // attempts that are in flight, or may have been acted on
+	attempts int
+	wait     time.Duration
+	last     *bill
+}
+
+// A bill is an attempt's charge as it stands. Nested receipts share it.
+type bill struct {
+	mu     sync.Mutex
+	ticket ticket
+}
+
+// Track returns a context whose attempts the Receipt records.
+func Track(ctx context.Context) (context.Context, *Receipt) {
+	r := new(Receipt)
+	return WithOptions(ctx, func(o *Options) { r.outer, o.Receipt = o.Receipt, r }), r
+}
+
+func (r *Receipt) each(change func(*Receipt)) {
+	for ; r != nil; r = r.outer {
+		r.mu.Lock()
+		change(r)
+		r.mu.Unlock()
+	}
+}
+
+// left records an attempt, and returns its bill.
+func (r *Receipt) left(t *ticket, hop bool, waited time.Duration) *bill {
+	b := &bill{ticket: *t}
+	r.each(func(r *Receipt) {
+		r.exposed++
+		r.attempts++
+		if r.wait += waited; !hop {
+			r.last = b
+		}
+	})
+	return b
+}
+
+func (r *Receipt) waited(d time.Duration) { r.each(func(r *Receipt) { r.wait += d }) }
+
+// cleared records that an attempt was not acted on, or with sent false, not even made.
+func (r *Receipt) cleared(sent bool) {
+	r.each(func(r *Receipt) {
+		if r.exposed--; !sent {
+			r.attempts--
+		}
+	})
+}
+
+// Expose records that something may have been acted on, apart from any attempt seen here.
+func (r *Receipt) Expose() { r.each(func(r *Receipt) { r.exposed++ }) }
+
+// Read returns what r has recorded.
+func (r *Receipt) Read() (maybeSent bool, attempts int, wait time.Duration) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.exposed > 0, r.attempts, r.wait
+}
+
+// takeUnits empties the bill of units, and returns them.
+func (b *bill) takeUnits() (units []meter.Unit) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	units, b.ticket.charge.Units = b.ticket.charge.Units, nil
+	return units
+}
+
+// Settle replaces the last attempt's amount of a unit.
+func (r *Receipt) Settle(unit string, actual int64) {
+	r.mu.Lock()
+	b := r.last
+	r.mu.Unlock()
+	if b == nil || actual < 0 {
+		return
+	}
+	actual = min(actual, meter.MaxAmount)
+	b.mu.Lock()
+	t := b.ticket
+	b.ticket.charge = t.charge.With(unit, actual)
+	b.mu.Unlock()
+	if delta := actual - t.charge.Of(unit); delta != 0 {
+		t.settle(meter.Charge{}.With(unit, delta), delta > 0)
+	}
+}
+
+func (t *ticket) settle(delta meter.Charge, debt bool) {
+	gr, now := t.q.lock()
+	for t.q.gone {
+		// It was evicted once refilled. Its successor owes the debt.
+		pattern := t.route.pattern()
+		gr.mu.Unlock()
+		q, err := t.q.set.open(t.q.place, t.q.key, true)
+		if err != nil {
+			return
+		}
+		gr, now = q.lock()
+		t.q, t.route = q, q.pathLocked(now, q.policy.Route(pattern))[routeLevel]
+	}
+	if t.settleLocked(now, delta); debt {
+		t.q.reviewLocked(now)
+	} else {
+		t.q.refreshLocked(now)
+	}
+	if stored := t.q.unlockAfterChange(gr, now); stored != nil {
+		<-stored
+	}
+}

@@ -1,0 +1,209 @@
+package sched
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/throttle"
+)
+
+// A request has twice as many calls as the last one decided, within these bounds.
+const minBatch, maxBatch = 16, 256
+
+// An ask is one round trip to the store.
+type ask struct {
+	req     throttle.Request
+	sentAt  meter.Time
+	gates   []*gate   // one for each of req.Scopes
+	waiters []*waiter // one for each of req.Calls
+	credits []credit  // likewise
+	stored  chan struct{}
+}
+
+// pickLocked returns the waiters to ask for, in order: head, if it is not nil,
+// then those whom only limits hold, and whom no credit covers.
+func (r *remote) pickLocked(now meter.Time, head *waiter) (picked []*waiter) {
+	most := min(max(2*r.batch, minBatch), maxBatch)
+	var ahead meter.Charge
+	if head != nil {
+		picked = append(picked, head)
+		ahead.Add(head.charge(), 1)
+	}
+	covered, looked := len(r.credits), 0
+	for w := range r.q.gate.members() {
+		if looked++; len(picked) == most || looked > len(r.credits)+4*most {
+			break
+		}
+		p := w.path()
+		if w == head || w.asleep || !r.couldGo(now, w, &p, ahead, len(picked)+len(r.credits)-covered) {
+			continue
+		}
+		if ahead.Add(w.charge(), 1); covered > 0 && r.creditFor(w, &p) >= 0 {
+			covered--
+		} else {
+			picked = append(picked, w)
+		}
+	}
+	return picked
+}
+
+// couldGo reports whether w could use a grant soon, after n calls that spend ahead.
+func (r *remote) couldGo(now meter.Time, w *waiter, p *path, ahead meter.Charge, n int) bool {
+	soon := now + storeLead
+	for _, g := range p {
+		if g == nil {
+			continue
+		}
+		if slots := g.slots.Load(); slots > 0 && g.inFlight()+int64(n) >= slots {
+			return false
+		}
+		if g.paused > soon || g.probing > soon || g.untested && n > 0 || r.turns[g] > now ||
+			r.shareReadyAt(now, g, ahead, w.charge()) > soon {
+			return false
+		}
+		// The store keeps the same limits, and says when to come back for them.
+		if at, by := g.estimate(now, ahead, w.charge()); at > soon && by != byLimit && by != byRouteLimit {
+			return false
+		}
+	}
+	return true
+}
+
+// askLocked starts a round trip with the notes and these waiters. None may be under way.
+func (r *remote) askLocked(now meter.Time, waiters []*waiter) {
+	a := &ask{
+		req:    throttle.Request{Key: r.key, Member: r.member, Seq: r.seq.Add(1), Calls: make([]throttle.Call, len(waiters))},
+		sentAt: now, waiters: waiters, credits: make([]credit, len(waiters)), stored: r.stored,
+	}
+	a.scope(&r.q.gate)
+	for g, n := range r.notes {
+		s := &a.req.Scopes[a.scope(g)]
+		if s.Settlements = n.settlements; n.pause {
+			s.Pause = max(0, g.paused-now)
+		}
+	}
+	for i, w := range waiters {
+		p, call := w.path(), &a.req.Calls[i]
+		a.credits[i] = credit{route: p[routeLevel], charge: w.charge()}
+		if call.Scope, call.Cost = a.scope(p.timed()), w.cost; !w.hasty {
+			call.Within = max(0, w.latest(&p)-now-1)
+		}
+		if units := w.charge().Units; len(units) > 0 {
+			call.Units = make(map[string]int64, len(units))
+			for _, u := range units {
+				call.Units[u.Name] = u.N
+			}
+		}
+	}
+	r.asking, r.notes, r.stored = a, nil, nil
+	r.q.set.busy.Add(1)
+	go r.roundTrip(a)
+}
+
+// scope returns g's index among the request's scopes, and adds it if need be.
+func (a *ask) scope(g *gate) int {
+	if i := slices.Index(a.gates, g); i >= 0 {
+		return i
+	}
+	a.gates = append(a.gates, g)
+	a.req.Scopes = append(a.req.Scopes, throttle.Scope{Route: g.pattern(), Limit: throttle.Limit(g.meter.Limit())})
+	return len(a.gates) - 1
+}
+
+func (r *remote) roundTrip(a *ask) {
+	ctx, cancel := context.WithTimeout(context.Background(), r.policy.Timeout)
+	defer cancel()
+	// A store may ignore its context, so the timeout does not wait for it to return.
+	stop := context.AfterFunc(ctx, func() {
+		r.finish(a, throttle.Reply{}, fmt.Errorf("no answer within %v", r.policy.Timeout))
+	})
+	reply, err := r.spend(ctx, a.req)
+	if stop() {
+		r.finish(a, reply, err)
+	}
+}
+
+// spend calls the store, and turns its misbehaviour into an error.
+func (r *remote) spend(ctx context.Context, req throttle.Request) (reply throttle.Reply, err error) {
+	defer func() {
+		if p := recover(); p != nil {
+			err = fmt.Errorf("panic: %v", p)
+		}
+	}()
+	reply, err = r.store.Spend(ctx, req)
+	if err == nil && (len(reply.Decisions) > len(req.Calls) || len(reply.Paused) > len(req.Scopes) ||
+		reply.TurnScope < 0 || reply.TurnScope >= len(req.Scopes)) {
+		err = errors.New("the reply does not match the request")
+	}
+	return reply, err
+}
+
+// finish ends a round trip. It is called once for each.
+func (r *remote) finish(a *ask, reply throttle.Reply, err error) {
+	defer r.q.set.idle()
+	gr, now := r.q.lock()
+	if r.asking = nil; a.stored != nil {
+		close(a.stored)
+	}
+	if err != nil {
+		r.failLocked(now, a, err)
+	} else {
+		r.recoverLocked(now, reply.Members)
+		r.applyLocked(now, a, reply)
+	}
+	r.q.refreshLocked(now)
+	gr.dispatchLocked(now)
+	r.askAheadLocked(now)
+	r.lapseLocked(now)
+	r.q.unlockAfterChange(gr, now)
+}
+
+func (r *remote) applyLocked(now meter.Time, a *ask, reply throttle.Reply) {
+	review := false
+	for i, d := range reply.Paused {
+		if d > 0 && a.gates[i].pause(now, meter.Add(a.sentAt, min(d, r.q.policy.maxPause()))) {
+			review = true
+		}
+	}
+	r.batch = len(reply.Decisions)
+	for i, d := range reply.Decisions {
+		c, w := a.credits[i], a.waiters[i]
+		if d.Granted {
+			c.at, c.storedAt = now+d.Wait, reply.Now.Add(d.Wait).UnixNano()
+			r.credits = append(r.credits, c)
+		} else if w.result == nil {
+			r.q.group.Load().refuseLocked(now, w, w.refusedByStore(now, d))
+		}
+	}
+	if r.batch < len(a.waiters) {
+		turn := meter.Add(a.sentAt, reply.Turn)
+		if r.batch == 0 {
+			turn = max(turn, now+time.Millisecond) // never spin
+		}
+		r.turns[a.gates[reply.TurnScope]] = turn
+		review, r.hasty = review || r.hasty, false
+	}
+	if review {
+		r.q.reviewLocked(now)
+	}
+}
+
+func (w *waiter) refusedByStore(now meter.Time, d throttle.Decision) *Refusal {
+	p := w.path()
+	g := p[queueLevel]
+	if d.Scope > 0 {
+		g = p.timed()
+	}
+	if w.heldBy = g.limitName(); g.paused > now {
+		w.heldBy = byPause
+	}
+	why := w.tooLate(now, &p, meter.Add(now, d.Wait))
+	if d.Capped {
+		why.Setting, why.Value, why.HeldBy = g.limitName().String(), "", "spent cap"
+	}
+	return why
+}
