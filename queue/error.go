@@ -1,0 +1,83 @@
+package queue
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/sluice/sluice/internal/sched"
+)
+
+// The reasons for a refusal, for [errors.Is]. Where several apply, the first is given.
+var (
+	// ErrClosed means that Shutdown has been called.
+	ErrClosed = sched.ErrClosed
+	// ErrCost means that the call's cost or units are negative, or more than a
+	// limit could ever pass.
+	ErrCost = sched.ErrCost
+	// ErrFull means that there was no room to wait, or that the call lost its
+	// place to a higher priority or a smaller tenant.
+	ErrFull = sched.ErrFull
+	// ErrTooLate means that the call could not leave within MaxWait, or in time
+	// to be answered before its deadline, or that a cap is spent.
+	ErrTooLate = sched.ErrTooLate
+	// ErrStore means that the Store failed, and the call may not go without it.
+	ErrStore = sched.ErrStore
+)
+
+// An Error is a refusal: this attempt was stopped here, and not sent. To learn
+// whether an earlier attempt or redirect hop was, use [Track]. An Error holds no
+// URL, header value or key.
+type Error struct {
+	// Reason is one of this package's Err values.
+	Reason error
+	// Host is the host, or a Queue's Name. Route is the route's pattern, if any.
+	Host, Route string
+	// Setting names what governs the refusal, such as "Capacity", "MaxWait" or
+	// "context deadline". Value is its value, where that helps.
+	Setting string
+	Value   string
+	// HeldBy says what the call would have waited for. See [Event].HeldBy.
+	HeldBy string
+	// RetryAfter is when trying again may succeed. It is zero if waiting cannot help.
+	RetryAfter time.Duration
+	// Cause is the store's error, or that of an earlier attempt that never left.
+	Cause error
+}
+
+func (e *Error) Error() string {
+	var b strings.Builder
+	fmt.Fprintf(&b, "sluice: %s: not sent: %v", strings.TrimSpace(e.Host+" "+e.Route), e.Reason)
+	if e.Setting != "" {
+		fmt.Fprintf(&b, " (%s)", strings.TrimSpace(e.Setting+" "+e.Value))
+	}
+	if e.HeldBy != "" {
+		fmt.Fprintf(&b, "; held by %s", e.HeldBy)
+	}
+	if d := e.RetryAfter; d > 0 {
+		fmt.Fprintf(&b, "; try again in %v", max(d.Round(time.Millisecond), time.Millisecond))
+	}
+	if e.Cause != nil {
+		fmt.Fprintf(&b, ": %v", e.Cause)
+	}
+	return b.String()
+}
+
+// Is matches the Reason and, if [Error.Timeout] is true, [context.DeadlineExceeded].
+func (e *Error) Is(target error) bool {
+	return errors.Is(e.Reason, target) || target == context.DeadlineExceeded && e.Timeout()
+}
+
+// Unwrap returns the Cause.
+func (e *Error) Unwrap() error { return e.Cause }
+
+// Timeout reports whether the context's deadline caused the refusal.
+func (e *Error) Timeout() bool { return e.Setting == sched.SettingDeadline }
+
+// RetryableError returns false, which stops the AWS SDK from retrying.
+func (e *Error) RetryableError() bool { return false }
+
+// NonRetriable stops the Azure SDK from retrying.
+func (e *Error) NonRetriable() {}

@@ -1,0 +1,47 @@
+package queue
+
+import (
+	"time"
+
+	"github.com/sluice/sluice/internal/sched"
+)
+
+// The kinds of [Event].
+const (
+	// EventSent: an attempt is leaving, after Wait.
+	EventSent = sched.EventSent
+	// EventRefused: a call was refused with Err, an [*Error], after Wait.
+	EventRefused = sched.EventRefused
+	// EventRetry: an attempt got Status, and another will follow in Wait or more.
+	EventRetry = sched.EventRetry
+	// EventThrottled: an answer with Status said to slow down. Wait is the pause
+	// that it asked for, if any, and LearnedRate the pace from now on.
+	EventThrottled = sched.EventThrottled
+	// EventStoreDown: the Store has failed with Err.
+	EventStoreDown = sched.EventStoreDown
+	// EventStoreUp: the Store answers again.
+	EventStoreUp = sched.EventStoreUp
+)
+
+// An Event is something that a queue did. The OnEvent hook gets it on the calling
+// goroutine, with that call's context and no lock held, so it may be called from
+// many goroutines at once, and a slow hook slows the call. An Event holds no URL,
+// header value, key or tenant.
+type Event struct {
+	// Kind is one of the Event constants, which say what else is set.
+	Kind string
+	// Host is the host, or a Queue's Name. Pattern is as in [Stats]; unlike Host
+	// it has few values. Route is the route's pattern, if any.
+	Host, Pattern, Route string
+	// Attempt is how many attempts of this call have left.
+	Attempt int
+	Wait    time.Duration
+	// HeldBy says what a call waited for: one of the settings "Limit",
+	// "Route.Limit", "Total.Limit", "MaxInFlight", "Total.MaxInFlight" and "Store",
+	// or "pause", "backoff", "learned rate", "learned quota" or "spent cap".
+	HeldBy string
+	// Status is an HTTP status, or 0 if there was none.
+	Status      int
+	LearnedRate float64
+	Err         error
+}
