@@ -1,0 +1,112 @@
+package transport
+
+import (
+	"context"
+	"net/http"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+
+	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/throttle"
+)
+
+// Config describes a [Transport]. The zero Config is useful: it honours 429s,
+// learns each host's limit, and retries what is safe to retry.
+type Config struct {
+	// Base sends each attempt. Nil means [http.DefaultTransport] as it is when
+	// New is called. Sign requests inside it, so that each attempt is signed as
+	// it leaves.
+	Base http.RoundTripper
+	// Hosts holds settings by "host:port", "host", "*.example.com" or "*". The
+	// most specific key wins, whole: nothing is inherited. Letter case, a trailing
+	// dot and a default port make no difference. "host" is one allowance over all
+	// its ports; a wildcard gives each host and port its own.
+	Hosts map[string]Host
+	// Total bounds all hosts together.
+	Total Total
+	// MaxQueues bounds the queues that wildcards and keys bring into being. Idle,
+	// refilled ones make way; past that, a new one is refused with
+	// [queue.ErrFull]. Hosts with no limit do not count. Zero means 100,000.
+	MaxQueues int
+	// Store shares hosts' and routes' limits and pauses among processes. Nil
+	// keeps them in memory, so that N processes send N times the limit.
+	Store throttle.Store
+	// OnEvent is told what the queues do. See [queue.Event].
+	OnEvent func(context.Context, queue.Event)
+}
+
+// Total bounds calls to all hosts together, in this process. Zero fields bound nothing.
+type Total struct {
+	Limit                 throttle.Limit
+	Capacity, MaxInFlight int
+}
+
+// Host holds the settings for a host. Its funcs may be called from many
+// goroutines at once, and must leave the request as they found it.
+type Host struct {
+	// Limit is the allowance. Zero means none but what is learned.
+	Limit throttle.Limit
+	// Capacity bounds the calls that wait, plus, under a leaky limit, the one
+	// whose interval is still running. Zero means 10,000.
+	Capacity int
+	// MaxInFlight bounds the calls under way. A call holds its slot until its
+	// response body ends or is closed, or its context ends. Zero means no bound.
+	MaxInFlight int
+	// MaxWait bounds the time from a call's arrival until any attempt of it
+	// leaves. It never cuts one that has left. Zero means 90 s. See also
+	// [queue.NoWait] and [queue.Forever].
+	MaxWait time.Duration
+	// MaxPause bounds a pause, after which one new call may test the host. Zero
+	// means ten minutes.
+	MaxPause time.Duration
+	// NoLearning turns off learning from quota headers and from 429s. A 429 with
+	// a hint still pauses the host.
+	NoLearning bool
+	// Routes holds settings for some calls, by [http.ServeMux] pattern, such as
+	// "POST /v1/charges/{id}".
+	Routes map[string]Route
+
+	// Key splits the host into one allowance per key, each with its own limits,
+	// pauses and learning. See [KeyByHeader] and [WithKey].
+	Key func(*http.Request) string
+	// KeyLimit returns the limit for a key, or the zero Limit to use Limit. It is
+	// asked when the key's queue is made, and at each Update.
+	KeyLimit func(key string) throttle.Limit
+	// Estimate returns a request's units, for limits made with
+	// [throttle.Limit.Of]. Those set by [queue.WithUnits] win.
+	Estimate func(*http.Request) map[string]int
+
+	// Billed says that each attempt costs money, so that none that may have been
+	// acted on is repeated, whatever its method or key.
+	Billed bool
+	// IdempotencyHeader names the header whose presence makes a call safe to
+	// repeat. Empty means Idempotency-Key or X-Idempotency-Key. Sluice never adds one.
+	IdempotencyHeader string
+	// Idempotent reports whether a request is safe to repeat although neither
+	// its method nor a header shows it, as when its key is in the body.
+	Idempotent func(*http.Request) bool
+	// MaxAttempts bounds a call's attempts, the first included. Zero means 5.
+	MaxAttempts int
+	// AttemptTimeout bounds each attempt until its response headers arrive. Zero
+	// means no bound.
+	AttemptTimeout time.Duration
+	// Backoff makes the schedule of one call's retries. The wait is the larger of
+	// that and the server's hint. Nil means 250 ms, doubling up to 30 s, plus up
+	// to half as much again as jitter.
+	Backoff func() backoff.BackOff
+	// Classify may replace the verdict on any answer. It is given the default,
+	// which it returns if it has no opinion.
+	Classify func(*Answer, Verdict) Verdict
+}
+
+// Route holds the settings for some of a host's calls.
+type Route struct {
+	// Limit applies as well as the host's. If it is set, a 429 slows this route alone.
+	Limit throttle.Limit
+	// Cost is how many calls each counts as, unless [queue.WithCost] says
+	// otherwise. Zero means 1.
+	Cost int
+	// Billed is as for [Host].
+	Billed bool
+}

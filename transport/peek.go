@@ -1,0 +1,131 @@
+package transport
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"net/http"
+	"sync"
+	"time"
+)
+
+// A response is peeked at, or kept while its call is retried, within these bounds.
+const (
+	maxKept  = 64 << 10
+	keepTime = time.Second
+)
+
+var errStalled = errors.New("sluice: the response body stalled, and was closed to make way for a retry")
+
+// A peekedBody is a response body whose start has been read ahead. A Read cannot
+// be interrupted without losing the rest, so a goroutine makes them.
+type peekedBody struct {
+	body io.ReadCloser
+	done chan struct{} // closed when the goroutine has let go of body
+
+	mu      sync.Mutex
+	ahead   bytes.Buffer
+	err     error // what ended the body, io.EOF included
+	stopped bool
+}
+
+// readAhead replaces resp's body with one whose start has been read, unless that is done.
+func readAhead(ctx context.Context, resp *http.Response) *peekedBody {
+	if b, ok := resp.Body.(*peekedBody); ok {
+		return b
+	}
+	b := &peekedBody{body: resp.Body, done: make(chan struct{})}
+	resp.Body = b
+	go b.fill()
+	timer := time.NewTimer(keepTime)
+	defer timer.Stop()
+	select {
+	case <-b.done:
+	case <-timer.C:
+	case <-ctx.Done():
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.stopped = true
+	return b
+}
+
+// fill reads one byte past maxKept, which shows that there is more.
+func (b *peekedBody) fill() {
+	defer close(b.done)
+	chunk := make([]byte, 4<<10)
+	for room := maxKept + 1; room > 0; {
+		n, err := b.body.Read(chunk[:min(room, len(chunk))])
+		b.mu.Lock()
+		b.ahead.Write(chunk[:n])
+		if b.err, room = err, room-n; err != nil || b.stopped {
+			room = 0
+		}
+		b.mu.Unlock()
+	}
+}
+
+// start returns a copy of what has been read ahead, and the error that followed it, if any yet.
+func (b *peekedBody) start() ([]byte, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return bytes.Clone(b.ahead.Bytes()), b.err
+}
+
+func (b *peekedBody) Read(p []byte) (int, error) {
+	if n := b.take(p); n > 0 || len(p) == 0 {
+		return n, nil
+	}
+	<-b.done
+	if n := b.take(p); n > 0 {
+		return n, nil
+	}
+	if b.err != nil {
+		return 0, b.err
+	}
+	return b.body.Read(p)
+}
+
+func (b *peekedBody) take(p []byte) int {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return copy(p, b.ahead.Next(len(p)))
+}
+
+func (b *peekedBody) Close() error { return b.body.Close() }
+
+// keep copies o's response into memory and lets go of its connection. If the body
+// is too large it reports false, and leaves the response readable.
+func (o *outcome) keep(ctx context.Context) bool {
+	if o.resp == nil || o.resp.Body == http.NoBody {
+		o.discard()
+		return true
+	}
+	if o.resp.ContentLength > maxKept {
+		return false
+	}
+	data, err := readAhead(ctx, o.resp).start()
+	if len(data) > maxKept {
+		return false
+	}
+	o.discard()
+	o.resp.Body = &keptBody{bytes.NewReader(data), cmp.Or(err, errStalled)}
+	return true
+}
+
+// A keptBody ends as the body that it was copied from did.
+type keptBody struct {
+	data *bytes.Reader
+	err  error
+}
+
+func (b *keptBody) Read(p []byte) (int, error) {
+	if b.data.Len() == 0 {
+		return 0, b.err
+	}
+	return b.data.Read(p)
+}
+
+func (*keptBody) Close() error { return nil }

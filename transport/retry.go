@@ -1,0 +1,146 @@
+package transport
+
+import (
+	"cmp"
+	"context"
+	"math/rand/v2"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+)
+
+const (
+	defaultAttempts = 5
+	keyHeader       = "Idempotency-Key"
+	xKeyHeader      = "X-Idempotency-Key"
+)
+
+// retry reports whether to go round again. If so it has ended this attempt, and
+// kept its outcome in case no better one comes.
+func (c *call) retry(ctx context.Context, o *outcome, v Verdict) bool {
+	if !v.Retry || !c.mayRepeat(ctx, o) {
+		return false
+	}
+	delay := c.nextBackOff(o.resp)
+	if delay == backoff.Stop {
+		return false
+	}
+	var status int
+	if o.resp != nil {
+		status = o.resp.StatusCode
+	}
+	// Being turned away is no failure: the pause or the pace already limits those.
+	failure := o.resp == nil || !v.Rejected
+	if delay = max(delay, v.After, 0); !c.Retry(ctx, delay, failure) || !o.keep(ctx) {
+		return false
+	}
+	if c.Finish(); o.outranks(&c.kept) {
+		c.kept = *o
+	}
+	*o = outcome{}
+	c.Retrying(ctx, delay, status)
+	return true
+}
+
+// mayRepeat applies the rules that no verdict can overrule.
+func (c *call) mayRepeat(ctx context.Context, o *outcome) bool {
+	req := c.req
+	switch {
+	case c.Attempts >= c.maxAttempts() || ctx.Err() != nil:
+		return false
+	case hasBody(req) && req.GetBody == nil:
+		return false
+	case hasHeader(req, "DPoP") && (o.acted || o.resp != nil):
+		return false // the server has seen this single-use proof
+	case o.acted && !c.safe():
+		return false
+	}
+	return c.sender.retrier.allows(ctx, o)
+}
+
+func (c *call) maxAttempts() int {
+	if r := c.sender.retrier; r != nil {
+		return min(r.attempts, cmp.Or(c.host.MaxAttempts, r.attempts))
+	}
+	return cmp.Or(c.host.MaxAttempts, defaultAttempts)
+}
+
+// safe reports whether the call may be repeated after it may have been acted on.
+func (c *call) safe() bool {
+	req := c.req
+	switch {
+	case c.billed():
+		return false
+	case isRead(req.Method):
+		return true
+	case hasHeader(req, "If-Match") || hasHeader(req, "If-None-Match") || hasHeader(req, "If-Unmodified-Since"):
+		return false // a repeat would turn its own success into a 412
+	}
+	return req.Method == http.MethodPut || req.Method == http.MethodDelete || c.keyed()
+}
+
+func (c *call) keyed() bool {
+	if c.host.Idempotent != nil && c.host.Idempotent(c.req) {
+		return true
+	}
+	if name := c.host.IdempotencyHeader; name != "" {
+		return hasHeader(c.req, name)
+	}
+	return hasHeader(c.req, keyHeader) || hasHeader(c.req, xKeyHeader)
+}
+
+func isRead(method string) bool {
+	switch method {
+	case "", http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace:
+		return true
+	}
+	return false
+}
+
+// hasHeader reports whether req sends a value for a header. Some SDKs write to
+// the map directly, in a letter case of their own.
+func hasHeader(req *http.Request, name string) bool {
+	for key, values := range req.Header {
+		if strings.EqualFold(key, name) && slices.ContainsFunc(values, func(v string) bool { return strings.TrimSpace(v) != "" }) {
+			return true
+		}
+	}
+	return false
+}
+
+func (c *call) nextBackOff(resp *http.Response) time.Duration {
+	if r := c.sender.retrier; r != nil && r.backoff != nil && c.host.Backoff == nil {
+		return max(0, r.backoff(r.waitMin, r.waitMax, c.Attempts-1, resp))
+	}
+	if c.schedule == nil {
+		if c.host.Backoff != nil {
+			c.schedule = c.host.Backoff()
+		}
+		if c.schedule == nil {
+			c.schedule = defaultSchedule()
+		}
+		c.schedule.Reset()
+	}
+	return c.schedule.NextBackOff()
+}
+
+func defaultSchedule() backoff.BackOff {
+	return jittered{backoff.NewExponentialBackOff(
+		backoff.WithInitialInterval(250*time.Millisecond),
+		backoff.WithMultiplier(2),
+		backoff.WithMaxInterval(30*time.Second),
+		backoff.WithRandomizationFactor(0), // its own jitter also shortens
+		backoff.WithMaxElapsedTime(0),      // MaxWait sees to that
+	)}
+}
+
+// jittered adds up to half to each wait.
+type jittered struct{ backoff.BackOff }
+
+func (j jittered) NextBackOff() time.Duration {
+	d := j.BackOff.NextBackOff()
+	return d + rand.N(d/2) //nolint:gosec // jitter is no secret
+}

@@ -1,0 +1,104 @@
+// Package transport is an [http.RoundTripper] that spends each host's allowance
+// fully, stays inside it, and never repeats a call that is not safe to repeat.
+//
+// Set a [Transport] as an [http.Client]'s. Each request waits in its host's queue,
+// is sent by the base transport, and is judged by its answer: a 429 slows the
+// host and is sent again, and a failure is sent again only if that is safe.
+// Package queue has the per-call settings and the errors.
+//
+// When Sluice gives up, the caller gets the last attempt that may have been acted
+// on; failing that, the last 429; failing that, a [*queue.Error]. A response comes
+// with a nil error and a readable body. A caller who cancels gets the context's error.
+package transport
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"sync/atomic"
+
+	"github.com/sluice/sluice/internal/sched"
+	"github.com/sluice/sluice/queue"
+)
+
+// A Transport paces and retries requests. It is safe for concurrent use, and has
+// no goroutine or timer while nobody waits. Share one among all the clients that
+// spend the same allowances.
+type Transport struct {
+	own    sender
+	set    *sched.Set
+	hosts  atomic.Pointer[directory]
+	stored bool
+}
+
+// New returns a Transport, or an error that names the host, the field and the mend.
+func New(cfg Config) (*Transport, error) {
+	t := &Transport{stored: cfg.Store != nil}
+	d, err := newDirectory(cfg, t.stored)
+	if err != nil {
+		return nil, err
+	}
+	hooks := sched.Hooks{
+		Store: cfg.Store, Source: sourceOf,
+		Refusal: func(r *sched.Refusal) error { return (*queue.Error)(r) },
+	}
+	if hook := cfg.OnEvent; hook != nil {
+		hooks.OnEvent = func(ctx context.Context, e sched.Event) { hook(ctx, queue.Event(e)) }
+	}
+	if t.own = (sender{t: t, base: cfg.Base}); cfg.Base == nil {
+		t.own.base = http.DefaultTransport
+	}
+	t.set = sched.NewSet(hooks, &d.settings)
+	t.hosts.Store(d)
+	return t, nil
+}
+
+// RoundTrip implements [http.RoundTripper].
+func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) { return t.own.RoundTrip(req) }
+
+// CloseIdleConnections passes the call on to the base transport.
+func (t *Transport) CloseIdleConnections() { t.own.CloseIdleConnections() }
+
+// Wrap returns a RoundTripper that shares t's queues but sends through another
+// base. Nil means t's own.
+func (t *Transport) Wrap(base http.RoundTripper) http.RoundTripper { return t.over(base) }
+
+func (t *Transport) over(base http.RoundTripper) *sender {
+	// A base that is t already would make each call queue and pay twice.
+	if s, ok := base.(*sender); ok && s.t == t {
+		base = s.base
+	} else if other, _ := base.(*Transport); other == t || base == nil {
+		base = t.own.base
+	}
+	return &sender{t: t, base: base}
+}
+
+// Update replaces Hosts, Total and MaxQueues, for calls that already wait too:
+// any that no longer fit are refused. It keeps debts, pauses and what has been
+// learned, and grants no fresh burst. Base, Store and OnEvent stay as New set
+// them. On an error nothing changes.
+func (t *Transport) Update(cfg Config) error {
+	if cfg.Store != nil && !t.stored {
+		return errors.New("sluice: Store cannot be added by Update; give it to New")
+	}
+	d, err := newDirectory(cfg, t.stored)
+	if err != nil {
+		return err
+	}
+	return t.set.Update(&d.settings, func() { t.hosts.Store(d) })
+}
+
+// Shutdown refuses new calls and retries with [queue.ErrClosed], and returns nil
+// once all that were waiting have left. If ctx ends first, it refuses the rest and
+// returns ctx's error. It neither cancels nor waits for what has been sent.
+func (t *Transport) Shutdown(ctx context.Context) error { return t.set.Shutdown(ctx) }
+
+// Stats returns a snapshot for each host that has a queue. When a queue is
+// evicted its counts move to the entry for its Pattern, so their sum never falls.
+func (t *Transport) Stats() map[string]queue.Stats {
+	all := map[string]queue.Stats{}
+	for name, s := range t.set.Stats() {
+		all[name] = queue.Stats(s)
+	}
+	return all
+}
