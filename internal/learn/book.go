@@ -1,58 +1,212 @@
-// Package learn works out limits that nobody configured.
 package learn
 
 import (
+	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
 )
 
-// A Book holds the quotas that one downstream has reported.
-type Book struct{ maxPause time.Duration }
+// A Book holds the quotas that one downstream has reported, and knows which
+// calls spend which. Its size is bounded, whatever the answers say.
+type Book struct {
+	maxPause time.Duration
+	link     link
+	accounts map[uint64]*account // by credential
+	seq      uint64              // of the last departure
+	unmarked int                 // calls in flight that may spend any quota
+	restAt   meter.Time
+
+	first quotaID
+	shown int // how many quotas the host has shown: none, one, or more
+}
+
+// maxAccounts bounds the credentials that have no call in flight.
+const maxAccounts = 1024
 
 // A Source says who makes a call and what kind of call it is, as hashes.
 type Source struct{ Credential, Kind uint64 }
 
 // A Mark ties an answer to its departure. The zero Mark stands for a call that
 // left before the Book existed.
-type Mark struct{ seq uint64 }
+type Mark struct {
+	seq  uint64
+	kind *kind
+}
 
 // An Answer is the end of one attempt.
 type Answer struct {
 	Source   Source
 	Mark     Mark
 	SentAt   meter.Time
-	Charge   meter.Charge
-	Rejected bool // it got a 429, or was never sent
-	Unmarked int  // other calls still in flight that left before the Book existed
+	Charge   meter.Charge // as given to Sent
+	Rejected bool         // it got a 429, or was never sent
+	Unmarked int          // other calls still in flight that left before the Book existed
 }
 
-// A Binding is the set of quotas that some calls spend.
-type Binding struct{ _ int }
+// NewBook returns an empty Book. However far off a reset is, it lets one call
+// test the quota once maxPause has passed.
+func NewBook(maxPause time.Duration) *Book {
+	return &Book{maxPause: maxPause, accounts: map[uint64]*account{}}
+}
 
-// NewBook returns an empty Book that holds no call for longer than maxPause.
-func NewBook(maxPause time.Duration) *Book { return &Book{maxPause} }
-
-// SetMaxPause changes the longest hold.
+// SetMaxPause changes the longest that a quota goes untested.
 func (b *Book) SetMaxPause(d time.Duration) { b.maxPause = d }
 
-// Find returns the quotas that bind calls from s, or nil.
-func (b *Book) Find(Source) *Binding { return nil }
+// Find returns the quotas that bind calls from s, or nil. Sources that the same
+// quotas bind get the same Binding.
+func (b *Book) Find(s Source) *Binding {
+	a := b.accounts[s.Credential]
+	if a == nil {
+		return nil
+	}
+	if k := a.find(s.Kind); k != nil {
+		return k.binding
+	}
+	return a.shared
+}
 
-// Sent records a departure.
-func (b *Book) Sent(meter.Time, Source, meter.Charge) Mark { return Mark{1} }
+// Sent records a departure. Answered must follow, once.
+func (b *Book) Sent(now meter.Time, s Source, c meter.Charge) Mark {
+	k := b.account(s.Credential).kind(s.Kind)
+	for _, q := range k.binding.list() {
+		q.send(now, q.amount(c))
+	}
+	k.lastSent = now
+	k.fly(flightOf(c), 1)
+	b.seq++
+	return Mark{b.seq, k}
+}
 
-// Answered records the end of an attempt.
-func (b *Book) Answered(meter.Time, Answer, []Reading) (review bool) { return false }
+// Answered records the end of an attempt, with what it said of quotas. It keeps
+// no reference to readings. review means that calls which wait may now belong to
+// another Binding, or have to wait much longer.
+func (b *Book) Answered(now meter.Time, a Answer, readings []Reading) (review bool) {
+	b.unmarked = a.Unmarked
+	k := a.Mark.kind
+	if k != nil {
+		k.fly(flightOf(a.Charge), -1)
+	} else {
+		k = b.account(a.Source.Credential).kind(a.Source.Kind)
+	}
+	if len(readings) > 0 {
+		b.link.noteTrip(now-a.SentAt, a.Mark.seq != 0)
+	}
+	review = b.rebind(k, &a, readings)
+	for _, q := range k.binding.list() {
+		var r *Reading
+		for i := range readings {
+			if idOf(&readings[i]) == q.quotaID {
+				r = &readings[i]
+			}
+		}
+		q.land(now, &a, r, len(readings) > 0 && r == nil)
+		if q.gone(now) {
+			k.account.retire(q)
+			continue
+		}
+		b.restAt = max(b.restAt, q.restAt())
+		review = q.slowed(now) || review
+	}
+	return review
+}
 
-// Rate returns the tightest learned rate in calls a second, or zero.
-func (b *Book) Rate(meter.Time) float64 { return 0 }
+// rebind binds k to the quotas that its answer reports. It reports whether any
+// calls were set free of a quota that still holds others.
+func (b *Book) rebind(k *kind, answer *Answer, readings []Reading) (freed bool) {
+	a := k.account
+	if len(readings) == 0 && !k.reported && !answer.Rejected {
+		// Once could be an outage. Twice, and this kind of call is not metered.
+		if k.silent++; k.silent == 2 && k.binding != nil {
+			k.bind(nil)
+			return true
+		}
+	}
+	for i := range readings {
+		r := &readings[i]
+		if k.reported && slices.ContainsFunc(k.binding.list(), func(q *quota) bool { return q.quotaID == idOf(r) }) {
+			continue
+		}
+		freed = b.noteShown(idOf(r)) || freed
+		q := a.quota(b, r)
+		if k.reported = true; !slices.Contains(k.binding.list(), q) {
+			k.bind(a.with(k.binding, q))
+		}
+		if b.shown == 1 && a.shared == nil {
+			a.shared = k.binding
+			for _, other := range a.kinds {
+				if other.silent < 2 {
+					other.bind(a.shared)
+				}
+			}
+		}
+	}
+	return freed
+}
 
-// RestAt returns the time from which the Book may be forgotten.
-func (b *Book) RestAt() meter.Time { return 0 }
+// noteShown counts the host's quotas. From the second on, each binds only the
+// kinds of call that report it. It reports whether that frees any.
+func (b *Book) noteShown(id quotaID) bool {
+	if b.shown == 0 {
+		b.first, b.shown = id, 1
+	}
+	if b.shown > 1 || id == b.first {
+		return false
+	}
+	b.shown++
+	for _, a := range b.accounts {
+		a.shared = nil
+		for _, k := range a.kinds {
+			if !k.reported {
+				k.bind(nil)
+			}
+		}
+	}
+	return true
+}
 
-// ReadyAt returns the earliest time at which own may go, after ahead has gone.
-func (b *Binding) ReadyAt(now meter.Time, _, _ meter.Charge) meter.Time { return now }
+// account returns a credential's account, in place of an idle one if need be.
+func (b *Book) account(credential uint64) *account {
+	a := b.accounts[credential]
+	if a == nil {
+		for len(b.accounts) >= maxAccounts && b.evict() {
+		}
+		a = new(account)
+		b.accounts[credential] = a
+	}
+	return a
+}
 
-// Weight returns the largest fraction of a quota that the charge takes.
-func (b *Binding) Weight(meter.Charge) float64 { return 0 }
+// evict forgets the account that matters least among a few taken at random.
+func (b *Book) evict() (found bool) {
+	var victim uint64
+	soonest, tries := meter.Never, 8
+	for credential, a := range b.accounts {
+		if at := a.restAt(); a.calls == 0 && at <= soonest {
+			victim, soonest, found = credential, at, true
+		}
+		if tries--; tries == 0 {
+			break
+		}
+	}
+	if found {
+		delete(b.accounts, victim)
+	}
+	return found
+}
+
+// Rate returns the tightest rate among the quotas in force, in calls a second,
+// or zero if none is known.
+func (b *Book) Rate(now meter.Time) (tightest float64) {
+	for _, a := range b.accounts {
+		for _, q := range a.quotas {
+			if rate := q.perSecond(); rate > 0 && q.binds() && now <= q.restAt() && (tightest == 0 || rate < tightest) {
+				tightest = rate
+			}
+		}
+	}
+	return tightest
+}
+
+// RestAt returns the time from which forgetting the Book loses nothing that matters.
+func (b *Book) RestAt() meter.Time { return b.restAt }

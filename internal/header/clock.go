@@ -1,0 +1,147 @@
+package header
+
+import (
+	"net/http"
+	"strings"
+	"time"
+)
+
+// A clock turns the times in one answer into waits. It tells the time by the
+// answer's Date, since the server's clock may be minutes from ours.
+type clock struct {
+	header http.Header
+	now    func() time.Time
+	unix   time.Duration // zero until it is needed
+}
+
+// A moment is a time that an answer names.
+type moment struct {
+	wait    time.Duration // negative if it has gone by
+	grain   time.Duration // how finely it was written
+	from    time.Duration // for an instant, the Unix time that wait counts from
+	numeric bool          // an instant written as a number
+}
+
+// read reads a delay, a Unix time or a date. A bare delay counts in unit.
+func (c *clock) read(s string, unit time.Duration) (moment, bool) {
+	n, step, rest := cutNumber(s)
+	if step > 0 && rest == "" && unit == time.Second {
+		// Nobody means a delay of years, so a large number is a Unix time, in the
+		// unit that puts it in this era.
+		const earliest, latest = 1e8, 1e10
+		for perUnit := float64(time.Second); perUnit >= 1 && n >= earliest; perUnit /= 1000 {
+			if n*perUnit < latest*float64(time.Second) {
+				return c.until(unixTime(n, perUnit), max(nanoseconds(step*perUnit), 1), true), true
+			}
+		}
+	}
+	if d, grain, ok := duration(s, unit); ok {
+		return moment{wait: d, grain: grain}, true
+	}
+	if t, ok := date(s); ok {
+		grain := time.Second
+		if strings.IndexByte(s, '.') >= 0 {
+			grain = time.Millisecond
+		}
+		return c.until(sinceEpoch(t), grain, false), true
+	}
+	return moment{}, false
+}
+
+// unixTime converts n units of perUnit nanoseconds. A float64 holds today's
+// Unix time only to within a microsecond, so it rounds to one.
+func unixTime(n, perUnit float64) time.Duration {
+	return time.Duration(min(n*(perUnit/1e3)+0.5, float64(2*longest/time.Microsecond))) * time.Microsecond
+}
+
+func sinceEpoch(t time.Time) time.Duration {
+	seconds := min(max(t.Unix(), 1), int64(2*longest/time.Second))
+	return time.Duration(seconds)*time.Second + time.Duration(t.Nanosecond())
+}
+
+func (c *clock) until(unix, grain time.Duration, numeric bool) moment {
+	if c.unix == 0 {
+		t, ok := time.Time{}, false
+		if lines := c.header["Date"]; len(lines) > 0 {
+			t, ok = date(trim(lines[0]))
+		}
+		if !ok {
+			t = c.now()
+		}
+		c.unix = sinceEpoch(t)
+	}
+	return moment{wait: min(unix-c.unix, longest), grain: grain, from: c.unix, numeric: numeric}
+}
+
+// date reads an HTTP date or an ISO 8601 one. With no zone it is in UTC. The
+// layout is picked by shape, because each failed try would allocate an error.
+func date(s string) (time.Time, bool) {
+	const shortest = len("2006-01-02T15:04")
+	if len(s) < shortest {
+		return time.Time{}, false
+	}
+	s, offset := cutZone(s)
+	var layout string
+	switch {
+	case len(s) < shortest:
+		return time.Time{}, false
+	case s[4] == '-' && s[10] == ' ':
+		layout = time.DateTime[:min(len(s), len(time.DateTime))]
+	case s[4] == '-' && len(s) > shortest:
+		layout = "2006-01-02T15:04:05"
+	case s[4] == '-':
+		layout = "2006-01-02T15:04"
+	case s[3] == ' ':
+		layout = time.ANSIC
+	case strings.Contains(s, "-"):
+		layout = "Monday, 02-Jan-06 15:04:05"
+	default:
+		if t, ok := fixedDate(s); ok {
+			return t.Add(-offset), true
+		}
+		layout = "Mon, _2 Jan 2006 15:04:05"
+	}
+	t, err := time.Parse(layout, s)
+	return t.Add(-offset), err == nil
+}
+
+// cutZone takes GMT, UTC, Z or an offset such as +01:00 from the end of a date.
+func cutZone(s string) (rest string, offset time.Duration) {
+	for _, name := range [...]string{"GMT", "Z", "UTC"} {
+		if rest, ok := strings.CutSuffix(s, name); ok {
+			return trim(rest), 0
+		}
+	}
+	for _, n := range [...]int{len("+0100"), len("+01:00")} {
+		zone := s[len(s)-n:]
+		hours, okHours := count(zone[1:3])
+		minutes, okMinutes := count(zone[n-2:])
+		offset = time.Duration(hours)*time.Hour + time.Duration(minutes)*time.Minute
+		switch {
+		case !okHours || !okMinutes:
+		case zone[0] == '+':
+			return trim(s[:len(s)-n]), offset
+		case zone[0] == '-':
+			return trim(s[:len(s)-n]), -offset
+		}
+	}
+	return s, 0
+}
+
+// fixedDate reads the one form that servers should send, less its zone. Every
+// answer from some providers needs it, and time.Parse takes four times as long.
+func fixedDate(s string) (time.Time, bool) {
+	const shape, months = "___, 00 ___ 0000 00:00:00", "JanFebMarAprMayJunJulAugSepOctNovDec"
+	if len(s) != len(shape) {
+		return time.Time{}, false
+	}
+	for i := 3; i < len(shape); i++ {
+		if c := shape[i]; c != '_' && c != s[i] && (c != '0' || !isDigit(s[i])) {
+			return time.Time{}, false
+		}
+	}
+	two := func(i int) int { return int(s[i]-'0')*10 + int(s[i+1]-'0') }
+	month := strings.Index(months, s[8:11])
+	t := time.Date(two(12)*100+two(14), time.Month(month/3+1), two(5), two(17), two(20), two(23), 0, time.UTC)
+	return t, month%3 == 0 && two(5) >= 1 && two(5) <= 31 && two(17) < 24 && two(20) < 60 && two(23) <= 60
+}

@@ -1,0 +1,53 @@
+// Package header reads what HTTP headers say about limits: when to try again,
+// what is left of a quota, and whose quota a request spends.
+//
+// It reads whatever a server plausibly meant. What it cannot read it ignores,
+// so nothing here returns an error.
+package header
+
+import (
+	"net/http"
+	"strings"
+	"time"
+)
+
+// hints lists the headers that ask for a wait, finest first, each with the unit
+// of a bare number.
+var hints = [...]struct {
+	name string
+	unit time.Duration
+}{
+	{"Retry-After-Ms", time.Millisecond},
+	{"X-Ms-Retry-After-Ms", time.Millisecond},
+	{"X-Amz-Retry-After", time.Millisecond},
+	{"Retry-After", time.Second},
+}
+
+// RetryAfter returns how long an answer asks its client to wait: at least zero,
+// and at most a century. An instant is measured against the answer's Date, or
+// else now. Of several values the longest wins. A value that is unreadable,
+// negative or gone by is no hint.
+func RetryAfter(h http.Header, now time.Time) (time.Duration, bool) {
+	c := clock{header: h, now: func() time.Time { return now }}
+	for _, hint := range hints {
+		wait := time.Duration(-1)
+		for name, lines := range h {
+			if len(name) != len(hint.name) || !strings.EqualFold(name, hint.name) {
+				continue
+			}
+			for m := (members{lines: lines}); m.next(); {
+				t, ok := c.read(m.bare(), hint.unit)
+				if t.numeric && t.wait < -year {
+					t.wait = longest // 999999999 means "for ever", not 2001
+				}
+				if ok {
+					wait = max(wait, t.wait)
+				}
+			}
+		}
+		if wait >= 0 {
+			return wait, true
+		}
+	}
+	return 0, false
+}

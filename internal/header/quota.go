@@ -1,0 +1,274 @@
+package header
+
+import (
+	"hash/maphash"
+	"math/bits"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/sluice/sluice/internal/learn"
+)
+
+// maxReadings is the most quotas that one answer can report.
+const maxReadings = 8
+
+var seed = maphash.MakeSeed()
+
+// A sheet is the quota headers of one answer.
+type sheet struct {
+	at    [len(spellings)][roles]uint8 // indexes lines; zero for a header that is absent
+	lines [24][]string
+}
+
+// Quotas appends to into what h says about quotas, at most 8 readings in all.
+// It skips placeholders such as -1, and all of an answer that a cache served.
+// It calls now only for an instant in an answer that has no Date.
+func Quotas(h http.Header, now func() time.Time, into []learn.Reading) []learn.Reading {
+	var (
+		s       sheet
+		found   uint8
+		spelled uint32 // a bit for each spelling whose remaining count is there
+	)
+	for key, lines := range h {
+		for _, f := range fields[slot(key)] {
+			if int(found)+1 < len(s.lines) && sameName(key, f.name) {
+				found++
+				s.at[f.spelling][f.role], s.lines[found] = found, lines
+				if f.role == remaining {
+					spelled |= 1 << f.spelling
+				}
+			}
+		}
+	}
+	if spelled == 0 || cached(h) {
+		return into
+	}
+	r := reader{sheet: &s, clock: clock{header: h, now: now}}
+	for ; spelled != 0; spelled &= spelled - 1 {
+		r.index, r.before = bits.TrailingZeros32(spelled), len(into)
+		switch spellings[r.index].form {
+		case apart:
+			into = r.readApart(into)
+		case structured:
+			into = r.readStructured(into)
+		case usedOfSize:
+			into = r.readUsedOfSize(into)
+		}
+	}
+	return into
+}
+
+// sameName compares header names. A fake or a middleware may have written a
+// name straight into the map, in any letter case.
+func sameName(a, b string) bool {
+	return len(a) == len(b) && (a == b || a[len(a)-1]|0x20 == b[len(b)-1]|0x20 && strings.EqualFold(a, b))
+}
+
+func cached(h http.Header) bool {
+	if age := h["Age"]; len(age) > 0 {
+		n, _ := count(age[0])
+		return n > 0
+	}
+	return h["X-From-Cache"] != nil // as caching RoundTrippers mark their answers
+}
+
+// SpentFor returns the longest reset among the quotas that are used up, or zero.
+func SpentFor(readings []learn.Reading) (wait time.Duration) {
+	for i := range readings {
+		if r := &readings[i]; r.Remaining == 0 {
+			wait = max(wait, r.Wait())
+		}
+	}
+	return wait
+}
+
+// A reader reads one spelling at a time from a sheet.
+type reader struct {
+	sheet  *sheet
+	clock  clock
+	index  int // of the spelling
+	before int // how many readings came from earlier spellings
+}
+
+func (r *reader) members(of role) members {
+	return members{lines: r.sheet.lines[r.sheet.at[r.index][of]]}
+}
+
+// readApart reads a spelling with a header for each figure. Several remaining
+// counts are several quotas, listed in the same order in each header.
+func (r *reader) readApart(into []learn.Reading) []learn.Reading {
+	counts, limits, resets := r.members(remaining), r.members(limit), r.members(resetAfter)
+	if resets.lines == nil {
+		resets = r.members(reset)
+	}
+	called, period := r.members(name), r.members(periodMillis)
+	called.next()
+	period.next()
+	for i := uint64(0); counts.next(); i++ {
+		q := learn.Reading{Name: hash(called.text) + i}
+		if limits.next() {
+			if n, ok := count(limits.bare()); ok {
+				q.Limit = n
+				if n == 0 {
+					continue
+				}
+			} else {
+				q.Period = seconds(limits.bare()) // some put the period there: "1m"
+			}
+		}
+		// Resets that outnumber the counts all belong to the last.
+		for last := counts.done(); resets.next(); {
+			if r.readReset(&q, resets.bare()); !last {
+				break
+			}
+		}
+		if period.text != "" {
+			q.Period, _, _ = duration(period.text, time.Millisecond)
+		}
+		if w := counts.param("w"); w != "" {
+			q.Period = seconds(w)
+		}
+		if q.Period == 0 {
+			q.Period = periodOf(q.Limit, r.members(limit), r.members(policy))
+		}
+		into = r.add(into, &q, counts.bare())
+	}
+	return into
+}
+
+// periodOf finds a limit's window in policies such as "10;w=1, 50;w=60".
+func periodOf(size int64, lists ...members) time.Duration {
+	for _, m := range lists {
+		for m.next() {
+			if w := m.param("w"); w != "" {
+				if n, _ := count(m.bare()); n == size {
+					return seconds(w)
+				}
+			}
+		}
+	}
+	return 0
+}
+
+// readStructured reads a list of named quotas, or the dictionary of one.
+func (r *reader) readStructured(into []learn.Reading) []learn.Reading {
+	var whole learn.Reading
+	var wholeLeft string
+	for m := r.members(remaining); m.next(); {
+		label, rest := cut(m.text, ';')
+		if _, value := cut(label, '='); value != "" {
+			r.readPairs(&whole, &wholeLeft, m.text)
+			continue
+		}
+		q, left := learn.Reading{Name: hash(unquote(label))}, ""
+		if r.readPairs(&q, &left, rest); r.readPolicy(&q, unquote(label)) {
+			into = r.add(into, &q, left)
+		}
+	}
+	if wholeLeft == "" {
+		return into
+	}
+	whole.Period = periodOf(whole.Limit, r.members(policy))
+	return r.add(into, &whole, wholeLeft)
+}
+
+func (r *reader) readPairs(q *learn.Reading, left *string, pairs string) {
+	for pairs != "" {
+		var key, value string
+		switch key, value, pairs = cutPair(pairs); key {
+		case "r", "remaining":
+			*left = value
+		case "t", "reset", "resets":
+			r.readReset(q, value)
+		case "limit", "total":
+			q.Limit, _ = count(value)
+		}
+	}
+}
+
+// readPolicy adds what the named policy says, and reports whether it counts calls.
+func (r *reader) readPolicy(q *learn.Reading, label string) (calls bool) {
+	calls = true
+	for m := r.members(policy); m.next(); {
+		if m.bare() != label {
+			continue
+		}
+		for _, pairs := cut(m.text, ';'); pairs != ""; {
+			var key, value string
+			switch key, value, pairs = cutPair(pairs); key {
+			case "q":
+				q.Limit, _ = count(value)
+			case "w":
+				q.Period = seconds(value)
+			case "qu":
+				calls = strings.HasPrefix(value, "request")
+			}
+		}
+		break
+	}
+	return calls
+}
+
+func (r *reader) readUsedOfSize(into []learn.Reading) []learn.Reading {
+	m := r.members(remaining)
+	m.next()
+	left, right := cut(m.text, '/')
+	used, ok := count(left)
+	if size, okSize := count(right); ok && okSize && size > 0 {
+		return r.append(into, &learn.Reading{Limit: size, Remaining: max(size-used, 0)})
+	}
+	return into
+}
+
+// readReset sets q's reset, unless it has a later one.
+func (r *reader) readReset(q *learn.Reading, s string) {
+	if t, ok := r.clock.read(s, time.Second); ok && (q.Grain == 0 || t.wait > q.Reset) {
+		q.Reset, q.Grain, q.Clock = t.wait, t.grain, t.from
+	}
+}
+
+// add appends q with the remaining count that left spells, if it spells one.
+func (r *reader) add(into []learn.Reading, q *learn.Reading, left string) []learn.Reading {
+	var ok bool
+	if q.Remaining, ok = count(left); !ok {
+		return into
+	}
+	return r.append(into, q)
+}
+
+func (r *reader) append(into []learn.Reading, q *learn.Reading) []learn.Reading {
+	sp := &spellings[r.index]
+	q.Name += uint64(r.index) << 32
+	q.Unit, q.Refills, q.Period = sp.unit, sp.refills, max(q.Period, sp.period)
+	if q.Remaining > q.Limit {
+		q.Limit = 0 // it is the size of something else
+	}
+	if n := sp.nearest; n > 0 && q.Remaining%n == 0 {
+		q.Remaining = max(q.Remaining-n/2, 0)
+	}
+	if q.Clock == 0 && q.Period > 0 && q.Reset > 10*q.Period {
+		q.Reset, q.Grain = q.Reset/1000, max(q.Grain/1000, 1) // it can only be milliseconds
+	}
+	for i := range into[:r.before] {
+		if p := &into[i]; p.Unit == q.Unit && p.Remaining == q.Remaining && p.Limit == q.Limit {
+			return into
+		}
+	}
+	if len(into) < maxReadings {
+		into = append(into, *q)
+	}
+	return into
+}
+
+func seconds(s string) time.Duration {
+	d, _, _ := duration(s, time.Second)
+	return d
+}
+
+func hash(s string) uint64 {
+	if s == "" {
+		return 0
+	}
+	return maphash.String(seed, s)
+}

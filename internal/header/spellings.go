@@ -1,0 +1,133 @@
+package header
+
+import (
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/sluice/sluice/internal/learn"
+)
+
+// A role is what one header says about a quota.
+type role uint8
+
+const (
+	remaining role = iota // or, if the spelling has a form of its own, everything
+	limit
+	reset
+	resetAfter // a delay, which wins over reset since it needs no clock
+	name
+	policy
+	periodMillis
+	roles
+)
+
+// A form is how a spelling lays its figures out.
+type form uint8
+
+const (
+	apart      form = iota // one header for each
+	structured             // limit=100, remaining=50, reset=5; or "default";r=50;t=30
+	usedOfSize             // 32/40
+)
+
+// A spelling is one way to write a quota in headers.
+type spelling struct {
+	headers [roles][]string // any of these names will do
+	form    form
+	unit    learn.Unit
+	period  time.Duration // if the headers' names imply one
+	refills bool
+	nearest int64 // remaining is rounded to the nearest multiple of this
+}
+
+// spellings lists all that are known. Where an answer spells one quota twice,
+// the earlier one is read.
+var spellings = [...]spelling{
+	{form: structured, headers: [roles][]string{remaining: {"RateLimit"}, policy: {"RateLimit-Policy"}}},
+	{headers: [roles][]string{
+		remaining: {"RateLimit-Remaining", "Rate-Limit-Remaining"},
+		limit:     {"RateLimit-Limit", "Rate-Limit-Limit", "Rate-Limit-Total"},
+		reset:     {"RateLimit-Reset", "Rate-Limit-Reset"},
+		policy:    {"RateLimit-Policy"},
+	}},
+	{headers: [roles][]string{
+		remaining:  {"X-RateLimit-Remaining", "X-Rate-Limit-Remaining"},
+		limit:      {"X-RateLimit-Limit", "X-Rate-Limit-Limit", "X-Rate-Limit"},
+		reset:      {"X-RateLimit-Reset", "X-Rate-Limit-Reset"},
+		resetAfter: {"X-RateLimit-Reset-After"},
+		name:       {"X-RateLimit-Resource", "X-RateLimit-Bucket"},
+		policy:     {"X-RateLimit-Policy"},
+	}},
+
+	bucket("X-RateLimit-*-Requests", learn.Calls, 0), // OpenAI
+	bucket("X-RateLimit-*-Tokens", learn.Tokens, 0),
+	bucket("Anthropic-RateLimit-Requests-*", learn.Calls, 0),
+	bucket("Anthropic-RateLimit-Tokens-*", learn.Tokens, 1000),
+	bucket("Anthropic-RateLimit-Input-Tokens-*", learn.InputTokens, 1000),
+	bucket("Anthropic-RateLimit-Output-Tokens-*", learn.OutputTokens, 1000),
+
+	window("X-RateLimit-*-Second", time.Second),
+	window("X-RateLimit-*-Minute", time.Minute),
+	window("X-RateLimit-*-Hour", time.Hour),
+	window("X-RateLimit-*-Day", day),
+
+	{headers: [roles][]string{
+		remaining:    {"X-HubSpot-RateLimit-Remaining"},
+		limit:        {"X-HubSpot-RateLimit-Max"},
+		periodMillis: {"X-HubSpot-RateLimit-Interval-Milliseconds"},
+	}},
+	{period: day, headers: [roles][]string{
+		remaining: {"X-HubSpot-RateLimit-Daily-Remaining"},
+		limit:     {"X-HubSpot-RateLimit-Daily"},
+	}},
+	{form: structured, headers: [roles][]string{remaining: {"Zendesk-RateLimit-Tickets-Index"}}},
+	{form: usedOfSize, refills: true, headers: [roles][]string{remaining: {"X-Shopify-Shop-Api-Call-Limit"}}},
+	azure("Subscription-Reads"), azure("Subscription-Writes"), azure("Subscription-Deletes"),
+	azure("Tenant-Reads"), azure("Tenant-Writes"),
+}
+
+// trio returns the names that a pattern stands for.
+func trio(pattern string) [roles][]string {
+	with := func(word string) []string { return []string{strings.Replace(pattern, "*", word, 1)} }
+	return [roles][]string{remaining: with("Remaining"), limit: with("Limit"), reset: with("Reset")}
+}
+
+func bucket(pattern string, unit learn.Unit, nearest int64) spelling {
+	return spelling{headers: trio(pattern), unit: unit, refills: true, nearest: nearest}
+}
+
+func window(pattern string, period time.Duration) spelling {
+	return spelling{headers: trio(pattern), period: period}
+}
+
+func azure(scope string) spelling {
+	return spelling{refills: true, headers: [roles][]string{remaining: {"X-Ms-RateLimit-Remaining-" + scope}}}
+}
+
+// A field is a header that some spelling uses.
+type field struct {
+	name     string // in canonical form
+	spelling uint8
+	role     role
+}
+
+// fields indexes the table by a name's length and first letter, which rule out
+// nearly every other header without a look at its text.
+var fields = func() (index [256][]field) {
+	for i := range spellings {
+		for r, names := range spellings[i].headers {
+			for _, n := range names {
+				index[slot(n)] = append(index[slot(n)], field{http.CanonicalHeaderKey(n), uint8(i), role(r)})
+			}
+		}
+	}
+	return index
+}()
+
+func slot(name string) uint8 {
+	if name == "" {
+		return 0
+	}
+	return uint8(len(name)) + (name[0]|0x20)*37 // any odd factor spreads the letters
+}

@@ -1,0 +1,107 @@
+package learn
+
+import (
+	"math"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+// A link is what is known of the way to a server: how long the trip takes, and
+// what its clock says.
+type link struct {
+	mean    time.Duration
+	fastest [2]time.Duration // of this block of trips, and of the last
+	trips   int
+	warm    int // trips that began after the first had ended
+	// lead is surely no longer than any trip. So a call that leaves at t arrives
+	// after every call whose answer came by t+lead.
+	lead time.Duration
+
+	offset  time.Duration // the server's clock is at least this far ahead of ours
+	newest  time.Duration // the latest time that it has shown
+	shownAt meter.Time
+}
+
+const (
+	tripBlock = 256
+	// The first calls pay for handshakes, and so say little of later ones.
+	warmTrips = 4
+)
+
+func (l *link) noteTrip(d time.Duration, warm bool) {
+	if l.trips == 0 {
+		l.fastest[1] = d
+	}
+	if l.trips%tripBlock == 0 {
+		l.fastest = [2]time.Duration{d, l.fastest[min(l.trips, 1)^1]}
+	}
+	l.trips++
+	l.fastest[0] = min(l.fastest[0], d)
+	n := min(l.trips, tripBlock)
+	l.mean += (d - l.mean) / time.Duration(n)
+	if warm {
+		l.warm++
+	}
+	if l.warm >= warmTrips {
+		// The fastest of n trips is slower than the fastest possible by about
+		// their spread over √n.
+		fastest := min(l.fastest[0], l.fastest[1])
+		doubt := 4 * float64(max(l.mean-fastest, 0)) / math.Sqrt(float64(n))
+		l.lead = max(fastest-fastest/64-time.Duration(doubt), 0)
+	}
+}
+
+// patience is how long to wait for an answer before doing without it.
+func (l *link) patience() time.Duration { return max(2*l.mean, time.Second) }
+
+// soon is how long to wait before asking again when an answer could come at any time.
+func (l *link) soon() time.Duration { return min(max(l.mean/8, time.Millisecond), 50*time.Millisecond) }
+
+// noteClock takes the time that an answer showed, which may have been rounded
+// down to a second. It reports false for one that must be an old copy.
+func (l *link) noteClock(sent, now meter.Time, clock time.Duration) bool {
+	const trustFor = time.Minute // after which it is likelier that the clock was put back
+	if clock < l.newest-(now-sent)-2*time.Second && now-l.shownAt < trustFor {
+		return false
+	}
+	if l.newest == 0 || clock-now > l.offset || clock+time.Second-sent <= l.offset {
+		l.offset, l.newest = clock-now, clock
+	}
+	l.newest, l.shownAt = max(l.newest, clock), now
+	return true
+}
+
+// A sighting is a Reading placed in our own time. Its times are those of
+// departure: a call that leaves at due arrives after the reset.
+type sighting struct {
+	left          float64
+	sent, counted meter.Time // the count was taken between these
+	soonest, due  meter.Time // the reset falls between these; due is Never if there is none
+	seq           uint64     // calls with a greater seq left after the answer came
+}
+
+// place turns a reading into a sighting, and reports false if it is stale.
+func (l *link) place(sent, now meter.Time, r *Reading) (sighting, bool) {
+	s := sighting{left: float64(r.Remaining), sent: sent, counted: max(now-l.lead, sent), soonest: sent, due: meter.Never}
+	if r.Grain == 0 {
+		return s, true
+	}
+	s.soonest += r.Reset - r.Grain
+	s.due = s.counted + r.Wait()
+	if r.Clock != 0 {
+		if !l.noteClock(sent, now, r.Clock) {
+			return s, false
+		}
+		// No lead here: the Date may have been written after all the server's work.
+		s.soonest -= time.Second
+		s.due = r.Clock + r.Reset - l.offset
+		if r.Reset == 0 {
+			s.due += r.Wait()
+		}
+	}
+	if r.Grain < time.Second {
+		s.due += min(r.Grain, 10*time.Millisecond) // fractions are as often cut off as rounded up
+	}
+	return s, s.due+r.Grain >= sent
+}
