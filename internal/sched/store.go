@@ -45,12 +45,14 @@ type remote struct {
 	q       *Queue
 	key     string
 	credits []credit
-	turns   map[*gate]meter.Time // when to ask again for calls that pass this gate
-	asking  *ask                 // the round trip under way
-	batch   int                  // how many calls the last one decided
-	hasty   bool                 // a waiter may have no time to wait for a turn
-	notes   map[*gate]*note      // for the next round trip
-	stored  chan struct{}        // closed when the notes have been delivered
+	turns   map[*gate]booking
+	vetted  int64           // the seq of the waiter that was last asked for first
+	asking  *ask            // the round trip under way
+	batch   int             // how many calls the last one decided
+	hasty   bool            // a waiter may have no time to wait for a turn
+	hurry   meter.Time      // when the patience of the least patient waiter ends
+	notes   map[*gate]*note // for the next round trip
+	stored  chan struct{}   // closed when the notes have been delivered
 	outage
 }
 
@@ -63,14 +65,8 @@ type credit struct {
 	storedAt int64
 }
 
-// A note is what the store has yet to hear about a gate.
-type note struct {
-	pause       bool
-	settlements []throttle.Settlement
-}
-
 func newRemote(q *Queue) *remote {
-	return &remote{link: q.set.link, q: q, key: storeKey(q), turns: map[*gate]meter.Time{}}
+	return &remote{link: q.set.link, q: q, key: storeKey(q), turns: map[*gate]booking{}}
 }
 
 // storeKey names q's allowance without giving away its key.
@@ -99,18 +95,35 @@ func (r *remote) patience(w *waiter, p *path) meter.Time {
 	case p.limited():
 		return meter.Never
 	}
-	return w.arrival + (w.latest(p)-w.arrival)/2
+	own := w.arrival + (w.latest(p)-w.arrival)/2
+	if w.arrival < r.hurry {
+		return min(own, r.hurry)
+	}
+	return own
+}
+
+// arrivedLocked keeps those ahead of a new waiter from waiting for the store
+// longer than it can.
+func (r *remote) arrivedLocked(now meter.Time, w *waiter, p *path) {
+	if at := r.patience(w, p); at != meter.Never && at > now && at != r.hurry {
+		r.hurry = at
+		r.q.group.Load().refreshLocked(now, &r.q.gate)
+	}
 }
 
 func (p *path) limited() bool {
 	return !p[queueLevel].meter.Limit().IsZero() || !p.timed().meter.Limit().IsZero()
 }
 
+func (p *path) capped() bool {
+	return p[queueLevel].meter.Limit().HasCap() || p.timed().meter.Limit().HasCap()
+}
+
 // estimate adds what the store has said to a forecast.
 func (r *remote) estimate(now meter.Time, g *gate, ahead, own meter.Charge) meter.Time {
 	at := r.shareReadyAt(now, g, ahead, own)
 	if len(r.credits) == 0 {
-		at = max(at, r.turns[g])
+		at = max(at, r.turnAt(g, ahead, own))
 	}
 	return at
 }
@@ -129,11 +142,15 @@ func (r *remote) readyFor(now meter.Time, g *gate, w *waiter, at meter.Time, by 
 			held = r.credits[i].at
 		}
 	case now < patience:
-		if at != meter.Never && !w.hasty {
+		switch {
+		case w.hasty || at == meter.Never:
+		case (by == byLimit || by == byRouteLimit) && w.seq != r.vetted && r.down == nil && p.capped():
+			at = now // only the store knows if the cap is spent, and then the wait would be for nothing
+		default:
 			at -= storeLead
 		}
 		// In an outage only the route that needs the store waits for it.
-		if held = min(r.turns[g], patience); r.asking != nil && (g == p.timed() && r.down != nil || g.level == queueLevel && r.down == nil) {
+		if held = min(r.turnAt(g, meter.Charge{}, w.charge()), patience); r.asking != nil && (g == p.timed() && r.down != nil || g.level == queueLevel && r.down == nil) {
 			held = patience
 		}
 	}
@@ -167,6 +184,7 @@ func (r *remote) dispatchLocked(now, due meter.Time, w *waiter, p *path) {
 		why.Cause, why.RetryAfter = r.down, r.retryAt-now
 		r.q.group.Load().refuseLocked(now, w, why)
 	default:
+		r.vetted = w.seq
 		r.askLocked(now, r.pickLocked(now, w))
 	}
 }
@@ -177,14 +195,24 @@ func (r *remote) askAheadLocked(now meter.Time) {
 	if r.asking != nil || r.down != nil || len(r.credits) == 0 || r.credits[len(r.credits)-1].at <= now {
 		return
 	}
-	if r.q.gate.waiting() > len(r.credits) && r.turns[&r.q.gate] <= now {
-		if calls := r.pickLocked(now, nil); len(calls) > 0 {
-			r.askLocked(now, calls)
+	if r.q.gate.waiting() <= len(r.credits) {
+		return
+	}
+	for _, turn := range r.turns {
+		if turn.at > now {
+			r.q.choresLaterLocked(turn.at)
 		}
+	}
+	if r.turns[&r.q.gate].at > now {
+		return
+	}
+	if calls := r.pickLocked(now, nil); len(calls) > 0 {
+		r.askLocked(now, calls)
 	}
 }
 
-// lapseLocked refunds the credits that are too old, or all if nobody waits.
+// lapseLocked refunds the credits that are too old, or all if nobody waits. It
+// gives up the turns that are not needed, and takes one that has come.
 func (r *remote) lapseLocked(now meter.Time) {
 	idle := r.q.gate.crowd == nil
 	r.credits = slices.DeleteFunc(r.credits, func(c credit) bool {
@@ -195,58 +223,9 @@ func (r *remote) lapseLocked(now meter.Time) {
 		r.noteSettlement(c.route, c.storedAt, c.charge.Negated())
 		return true
 	})
-	if idle {
-		clear(r.turns)
+	if r.leaveTurns(now); idle {
+		r.hurry = 0
 	}
+	r.askAheadLocked(now)
 	r.flushLocked(now)
-}
-
-func (r *remote) noteFor(g *gate) *note {
-	if r.notes == nil {
-		r.notes = map[*gate]*note{}
-	}
-	if r.notes[g] == nil {
-		r.notes[g] = new(note)
-	}
-	return r.notes[g]
-}
-
-func (r *remote) notePause(g *gate) { r.noteFor(g).pause = true }
-
-// noteSettlement corrects a grant that the store made at storedAt.
-func (r *remote) noteSettlement(route *gate, storedAt int64, delta meter.Charge) {
-	if storedAt == 0 {
-		return // it left during an outage, so the store never charged it
-	}
-	for _, g := range [...]*gate{route, &r.q.gate} {
-		if g == nil {
-			continue
-		}
-		for _, u := range append([]meter.Unit{{N: delta.Cost}}, delta.Units...) {
-			counts := func(rule meter.Rule) bool { return rule.Unit == u.Name }
-			if u.N != 0 && slices.ContainsFunc(g.meter.Limit().Rules(), counts) {
-				n := r.noteFor(g)
-				n.settlements = append(n.settlements, throttle.Settlement{At: time.Unix(0, storedAt), Unit: u.Name, Delta: u.N})
-			}
-		}
-	}
-}
-
-// flushLocked sees to it that the notes are sent. It returns a channel that is
-// closed once that has been tried, or nil if there is nothing to wait for.
-func (r *remote) flushLocked(now meter.Time) <-chan struct{} {
-	if len(r.notes) == 0 || r.down != nil && now < r.retryAt {
-		return nil
-	}
-	if r.stored == nil {
-		r.stored = make(chan struct{})
-	}
-	stored := r.stored
-	if r.asking == nil {
-		r.askLocked(now, nil)
-	}
-	if r.down != nil {
-		return nil
-	}
-	return stored
 }

@@ -61,7 +61,7 @@ func (r *remote) couldGo(now meter.Time, w *waiter, p *path, ahead meter.Charge,
 		if slots := g.slots.Load(); slots > 0 && g.inFlight()+int64(n) >= slots {
 			return false
 		}
-		if g.paused > soon || g.probing > soon || g.untested && n > 0 || r.turns[g] > now ||
+		if g.paused > soon || g.probing > soon || g.untested && n > 0 || r.turnAt(g, ahead, w.charge()) > now ||
 			r.shareReadyAt(now, g, ahead, w.charge()) > soon {
 			return false
 		}
@@ -82,7 +82,7 @@ func (r *remote) askLocked(now meter.Time, waiters []*waiter) {
 	a.scope(&r.q.gate)
 	for g, n := range r.notes {
 		s := &a.req.Scopes[a.scope(g)]
-		if s.Settlements = n.settlements; n.pause {
+		if s.Settlements, s.Leave = n.settlements, n.leave; n.pause {
 			s.Pause = max(0, g.paused-now)
 		}
 	}
@@ -157,7 +157,6 @@ func (r *remote) finish(a *ask, reply throttle.Reply, err error) {
 	}
 	r.q.refreshLocked(now)
 	gr.dispatchLocked(now)
-	r.askAheadLocked(now)
 	r.lapseLocked(now)
 	r.q.unlockAfterChange(gr, now)
 }
@@ -175,6 +174,8 @@ func (r *remote) applyLocked(now meter.Time, a *ask, reply throttle.Reply) {
 		if d.Granted {
 			c.at, c.storedAt = now+d.Wait, reply.Now.Add(d.Wait).UnixNano()
 			r.credits = append(r.credits, c)
+			delete(r.turns, &r.q.gate)
+			delete(r.turns, c.route)
 		} else if w.result == nil {
 			r.q.group.Load().refuseLocked(now, w, w.refusedByStore(now, d))
 		}
@@ -184,7 +185,11 @@ func (r *remote) applyLocked(now meter.Time, a *ask, reply throttle.Reply) {
 		if r.batch == 0 {
 			turn = max(turn, now+time.Millisecond) // never spin
 		}
-		r.turns[a.gates[reply.TurnScope]] = turn
+		g, c := a.gates[reply.TurnScope], a.credits[r.batch]
+		r.turns[g] = booking{
+			at: turn, route: c.route, charge: c.charge, limit: meter.Limit(a.req.Scopes[reply.TurnScope].Limit),
+			stale: r.notes[g] != nil && len(r.notes[g].settlements) > 0, // settled since the request left
+		}
 		review, r.hasty = review || r.hasty, false
 	}
 	if review {

@@ -37,8 +37,7 @@ func (r *remote) processes() int {
 
 // indispensable reports whether calls on p are refused in an outage.
 func (r *remote) indispensable(p *path) bool {
-	return p.limited() && (r.policy.Strict || r.processes() == 0 ||
-		p[queueLevel].meter.Limit().HasCap() || p.timed().meter.Limit().HasCap())
+	return p.limited() && (r.policy.Strict || r.processes() == 0 || p.capped())
 }
 
 func (r *remote) failLocked(now meter.Time, a *ask, err error) {
@@ -86,7 +85,8 @@ func (r *remote) announceLocked(kind string, err error) {
 }
 
 // shareOf returns the meter of this process's share of g, or nil if none applies.
-func (r *remote) shareOf(now meter.Time, g *gate) *meter.Meter {
+// c is the call that wants it.
+func (r *remote) shareOf(now meter.Time, g *gate, c meter.Charge) *meter.Meter {
 	if now >= r.shareUntil || g == nil || g.level != routeLevel && g.level != queueLevel ||
 		r.policy.Strict || r.processes() == 0 {
 		return nil
@@ -99,7 +99,7 @@ func (r *remote) shareOf(now meter.Time, g *gate) *meter.Meter {
 		// It starts empty: the others may have just spent the interval.
 		s = &portion{of: limit}
 		s.SetLimit(now, limit.Share(r.processes()))
-		s.Spend(now, now, meter.Charge{Cost: 1})
+		s.Spend(now, now, meter.Charge{Cost: 1, Units: c.Units})
 		r.shares[g] = s
 	} else if !slices.Equal(s.of.Rules(), limit.Rules()) {
 		s.of = limit
@@ -109,7 +109,7 @@ func (r *remote) shareOf(now meter.Time, g *gate) *meter.Meter {
 }
 
 func (r *remote) shareReadyAt(now meter.Time, g *gate, ahead, own meter.Charge) meter.Time {
-	if m := r.shareOf(now, g); m != nil {
+	if m := r.shareOf(now, g, own); m != nil {
 		return m.ReadyAt(now, ahead, own)
 	}
 	return 0
@@ -117,7 +117,7 @@ func (r *remote) shareReadyAt(now meter.Time, g *gate, ahead, own meter.Charge) 
 
 func (r *remote) spendShares(now, due meter.Time, w *waiter, p *path) {
 	for _, g := range p {
-		if m := r.shareOf(now, g); m != nil {
+		if m := r.shareOf(now, g, w.charge()); m != nil {
 			m.Spend(now, max(due, w.arrival), w.charge())
 		}
 	}

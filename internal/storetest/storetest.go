@@ -4,6 +4,7 @@ package storetest
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -60,4 +61,19 @@ func (m *Memory) Wipe() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.ledgers = nil
+}
+
+// Between counts the instants, which are in order, from one time up to another.
+func Between(instants []time.Duration, from, to time.Duration) int {
+	i, _ := slices.BinarySearch(instants, from)
+	j, _ := slices.BinarySearch(instants, to)
+	return j - i
+}
+
+// Peak returns the most instants in any span of that length.
+func Peak(instants []time.Duration, span time.Duration) (most int) {
+	for _, at := range instants {
+		most = max(most, Between(instants, at, at+span))
+	}
+	return most
 }

@@ -39,9 +39,9 @@ func TestConforms(t *testing.T) {
 	storetest.Conform(t, 25, func(t *testing.T) storetest.Spend { return clocked(t, client) })
 }
 
-func request(member string, limit throttle.Limit, calls int) throttle.Request {
+func request(limit throttle.Limit, calls int) throttle.Request {
 	return throttle.Request{
-		Key: "api.example.com", Member: member, Scopes: []throttle.Scope{{Limit: limit}},
+		Key: "api.example.com", Member: "a", Scopes: []throttle.Scope{{Limit: limit}},
 		Calls: slices.Repeat([]throttle.Call{{Cost: 1}}, calls),
 	}
 }
@@ -53,7 +53,7 @@ func TestLongWindowConformsAndStaysBounded(t *testing.T) {
 	var ledger throttle.Ledger
 	for i := range 1800 {
 		now := storetest.Sample.Add(time.Duration(i) * 700 * time.Microsecond)
-		req := request("a", throttle.Window(2500, time.Second), 2)
+		req := request(throttle.Window(2500, time.Second), 2)
 		if req.Seq = uint64(i); i%7 == 0 {
 			req.Scopes[0].Settlements = []throttle.Settlement{{At: now.Add(-time.Duration(i%500) * 700 * time.Microsecond), Delta: -1}}
 		}
@@ -67,11 +67,11 @@ func TestLongWindowConformsAndStaysBounded(t *testing.T) {
 func TestEveryKeyExpiresAndNoLimitWritesNone(t *testing.T) {
 	client := connect(t, testserver.StartRedis(t).Addr)
 	store := redisstore.New(client, redisstore.Options{})
-	_, err := store.Spend(t.Context(), request("a", throttle.Limit{}, 3))
+	_, err := store.Spend(t.Context(), request(throttle.Limit{}, 3))
 	require.NoError(t, err)
 	assert.Zero(t, client.DBSize(t.Context()).Val())
 
-	req := request("a", throttle.All(throttle.Window(5, time.Hour), throttle.Leaky(1, time.Minute)), 3)
+	req := request(throttle.All(throttle.Window(5, time.Hour), throttle.Leaky(1, time.Minute)), 3)
 	req.Scopes[0].Settlements = []throttle.Settlement{{Delta: -1}}
 	_, err = store.Spend(t.Context(), req)
 	require.NoError(t, err)
@@ -87,7 +87,7 @@ func TestPrefixesKeepAllowancesApart(t *testing.T) {
 	client := connect(t, testserver.StartRedis(t).Addr)
 	var got []bool
 	for _, prefix := range []string{"", "live", "{live}", "live", "sluice"} {
-		reply, err := redisstore.New(client, redisstore.Options{Prefix: prefix}).Spend(t.Context(), request("a", throttle.Window(1, time.Hour), 1))
+		reply, err := redisstore.New(client, redisstore.Options{Prefix: prefix}).Spend(t.Context(), request(throttle.Window(1, time.Hour), 1))
 		require.NoError(t, err)
 		got = append(got, reply.Decisions[0].Granted)
 	}
@@ -100,7 +100,7 @@ func TestBrokenStateIsAnErrorAndNoFreshAllowance(t *testing.T) {
 	const key = "sluice:{v1:api.example.com}:scope:"
 	for _, state := range []string{"", "junk", "\x80", "\xc0", "\xc2", "\x85\xa5clo"} {
 		require.NoError(t, client.HSet(t.Context(), key, "state", state).Err())
-		_, err := store.Spend(t.Context(), request("a", throttle.Daily(1, time.UTC), 1))
+		_, err := store.Spend(t.Context(), request(throttle.Daily(1, time.UTC), 1))
 		assert.ErrorContains(t, err, "redisstore: ", "%q", state)
 		assert.Equal(t, state, client.HGet(t.Context(), key, "state").Val())
 	}
@@ -109,6 +109,6 @@ func TestBrokenStateIsAnErrorAndNoFreshAllowance(t *testing.T) {
 func TestFullRedisGrantsNothing(t *testing.T) {
 	client := connect(t, testserver.StartRedis(t).Addr)
 	require.NoError(t, client.ConfigSet(t.Context(), "maxmemory", "1").Err())
-	_, err := redisstore.New(client, redisstore.Options{}).Spend(t.Context(), request("a", throttle.Daily(1, time.UTC), 1))
+	_, err := redisstore.New(client, redisstore.Options{}).Spend(t.Context(), request(throttle.Daily(1, time.UTC), 1))
 	assert.ErrorContains(t, err, "OOM")
 }

@@ -1,0 +1,51 @@
+package sched
+
+import (
+	"slices"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+// A booking is a turn that the store has given this process at one gate.
+type booking struct {
+	at     meter.Time // when to ask again
+	route  *gate      // with charge, the call that it was given for
+	charge meter.Charge
+	limit  meter.Limit // the gate's, at the time
+	stale  bool        // a refund may have brought it forward
+}
+
+// turnAt returns when to ask the store again for c at g. A turn is no guide to a
+// lighter call or another limit, and asking sooner does not lose it.
+func (r *remote) turnAt(g *gate, ahead, own meter.Charge) meter.Time {
+	b, ok := r.turns[g]
+	lighter := func(u meter.Unit) bool { return ahead.Of(u.Name)+own.Of(u.Name) < u.N }
+	if !ok || b.stale || lighter(meter.Unit{N: b.charge.Cost}) || slices.ContainsFunc(b.charge.Units, lighter) ||
+		!slices.Equal(b.limit.Rules(), g.meter.Limit().Rules()) {
+		return 0
+	}
+	return b.at
+}
+
+// hasten has the store asked again before the turn at g.
+func (r *remote) hasten(g *gate) {
+	if b, ok := r.turns[g]; ok {
+		b.stale = true
+		r.turns[g] = b
+	}
+}
+
+// leaveTurns gives up the turns that nobody waits for any more, since other
+// processes stand in line behind them.
+func (r *remote) leaveTurns(now meter.Time) {
+	for g, b := range r.turns {
+		if g.crowd != nil {
+			continue
+		}
+		if delete(r.turns, g); b.at > now {
+			if r.noteFor(g).leave = true; b.route != nil {
+				r.noteFor(b.route).leave = true
+			}
+		}
+	}
+}

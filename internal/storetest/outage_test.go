@@ -1,0 +1,150 @@
+package storetest_test
+
+import (
+	"context"
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/throttle"
+)
+
+func TestFleetKeepsItsRateThroughAnOutage(t *testing.T) {
+	for _, fault := range []error{errSilent, errRefused, errLost} {
+		for _, c := range []struct{ rate, processes int }{{100, 4}, {20, 2}, {40, 20}} {
+			t.Run(fmt.Sprintf("%+v: %v", c, fault), func(t *testing.T) {
+				inBubble(t, func(t *testing.T, r *rig) {
+					r.rtt = ms
+					fleet := r.fleet(c.processes, queue.Config{Limit: throttle.Leaky(c.rate, sec)})
+					r.work(13*sec, 3, fleet...)
+					r.sleepUntil(2 * sec)
+					fail(fault, fleet...)
+					r.sleepUntil(7 * sec)
+					assert.True(t, fleet[0].Stats().StoreDown)
+					r.Wipe()
+					for i, p := range fleet { // they find it again over a second
+						r.sleepUntil(7*sec + time.Duration(i)*sec/time.Duration(len(fleet)))
+						fail(nil, p)
+					}
+					r.sleepUntil(13 * sec)
+
+					assert.False(t, fleet[0].Stats().StoreDown)
+					assert.InDelta(t, 3*c.rate, r.between(4*sec, 7*sec), 1, "each has its share")
+					assert.GreaterOrEqual(t, r.between(2*sec, 7*sec), 5*c.rate*7/10)
+					assert.GreaterOrEqual(t, r.between(7*sec, 13*sec), 6*c.rate*9/10)
+					assert.LessOrEqual(t, r.peak(sec), c.rate*11/10)
+				})
+			})
+		}
+	}
+}
+
+func TestProcessThatAloneIsCutOffAddsItsShare(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		fleet := r.fleet(4, queue.Config{Limit: throttle.Leaky(100, sec)})
+		r.work(4*sec, 3, fleet...)
+		r.sleepUntil(sec)
+		fail(errRefused, fleet[0])
+		r.sleepUntil(4 * sec)
+		assert.InDelta(t, 125, r.between(2*sec, 3*sec), 1)
+	})
+}
+
+func TestWhatAnOutageRefuses(t *testing.T) {
+	rate := throttle.Leaky(10, sec)
+	for name, c := range map[string]struct {
+		limit   throttle.Limit
+		policy  throttle.Policy
+		seen    bool // the store answered once
+		refused bool
+		leaves  time.Duration
+	}{
+		"a rate with no known count": {limit: rate, refused: true},
+		"a cap":                      {limit: throttle.Daily(9, time.UTC), seen: true, refused: true},
+		"a strict store":             {limit: rate, policy: throttle.Policy{Strict: true, Processes: 2}, seen: true, refused: true},
+		"a count that was seen":      {limit: rate, seen: true, leaves: 600 * ms},
+		"a count that was given":     {limit: rate, policy: throttle.Policy{Processes: 5, Timeout: 100 * ms}, leaves: 600 * ms},
+		"units start empty too":      {limit: rate.Of("tokens"), policy: throttle.Policy{Processes: 2}, leaves: 1100 * ms},
+		"no limit":                   {policy: throttle.Policy{Strict: true}, leaves: 500 * ms},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, r *rig) {
+				r.Outage = c.policy
+				var events []string
+				p := r.process(queue.Config{Limit: c.limit, OnEvent: func(_ context.Context, e queue.Event) { events = append(events, e.Kind) }})
+				if c.seen {
+					require.NoError(t, p.call(t.Context()))
+				}
+				r.sleepUntil(sec)
+				fail(errSilent, p)
+				err := p.call(tokens(t.Context(), 3))
+				assert.Contains(t, events, queue.EventStoreDown)
+				if c.refused {
+					assert.ErrorContains(t, refusal(t, err, queue.ErrStore), "no answer within 500ms")
+					assert.Equal(t, 1500*ms, r.now())
+				} else {
+					require.NoError(t, err)
+					assert.Equal(t, sec+c.leaves, r.now())
+				}
+
+				fail(nil, p)
+				for range 2 {
+					time.Sleep(sec)
+					require.NoError(t, p.call(t.Context()))
+				}
+				assert.Contains(t, events, queue.EventStoreUp)
+			})
+		})
+	}
+}
+
+func TestHostWithNoLimitNeverFailsForWantOfTheStore(t *testing.T) {
+	for _, wait := range []time.Duration{queue.NoWait, 50 * ms, 0} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			p := r.process(queue.Config{MaxWait: wait})
+			fail(errSilent, p)
+			for i := range 100 {
+				r.sleepUntil(time.Duration(i) * 13 * ms)
+				r.workers.Go(func() {
+					ctx, cancel := context.WithTimeout(t.Context(), time.Duration(10+i%7*200)*ms)
+					defer cancel()
+					assert.NoError(t, p.call(ctx), "MaxWait %v, call %d", wait, i)
+				})
+			}
+		})
+	}
+}
+
+func TestLostReplyNeverRefundsTwice(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		p := r.process(queue.Config{Limit: throttle.Monthly(100, time.UTC).Of("tokens")})
+		ctx, receipt := queue.Track(t.Context())
+		require.NoError(t, p.call(tokens(ctx, 100)))
+		fail(errLost, p)
+		receipt.Settle("tokens", 70)
+		fail(nil, p)
+		time.Sleep(sec)
+
+		assert.ErrorIs(t, p.call(tokens(t.Context(), 31)), queue.ErrTooLate)
+		assert.NoError(t, p.call(tokens(t.Context(), 30)))
+	})
+}
+
+func TestDebtOutlivesAnOutage(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		fleet := r.fleet(2, queue.Config{Limit: throttle.Monthly(100, time.UTC).Of("tokens")})
+		ctx, receipt := queue.Track(t.Context())
+		require.NoError(t, fleet[0].call(tokens(ctx, 10)))
+		fail(errRefused, fleet[0])
+		receipt.Settle("tokens", 70)
+		fail(nil, fleet[0])
+		time.Sleep(sec)
+
+		require.NoError(t, fleet[0].call(tokens(t.Context(), 10)))
+		assert.ErrorIs(t, fleet[1].call(tokens(t.Context(), 21)), queue.ErrTooLate)
+	})
+}
