@@ -26,10 +26,10 @@ func (gr *group) admitLocked(now meter.Time, w *waiter, p *path, top level, newc
 	}
 	at, booked := gr.forecastLocked(now, w, p, top)
 	late := at >= w.latest(p)
-	if at > now && (late || w.hasty) || late && w.retry {
+	if at > now && (late || w.hasty) || late && (w.retry || !newcomer) {
 		return w.tooLate(now, p, at)
 	}
-	w.hasty = w.hasty || late && newcomer
+	w.hasty = w.hasty || late
 	for _, g := range p {
 		if g != nil {
 			g.seat(w)

@@ -149,7 +149,9 @@ func (q *Queue) enterLocked(now meter.Time, w *waiter, p *path) *Refusal {
 		q.dropLaneLocked(p[quotaLevel])
 		return why
 	}
-	w.woken = make(chan struct{})
+	if w.woken = make(chan struct{}); q.remote != nil {
+		q.remote.arrivedLocked(now, w, p)
+	}
 	gr.dispatchLocked(now)
 	if w.hasty && w.result == nil {
 		// It is behind someone. Only a store's round trip excuses that.

@@ -16,6 +16,7 @@ type group struct {
 	waiters ranking[*waiter, byAlarm] // all of them
 	timer   *time.Timer
 	timerAt meter.Time   // Never unless the timer is armed
+	frozen  bool         // by an Update that is under way
 	sum     meter.Charge // scratch space
 }
 
@@ -43,6 +44,9 @@ func (gr *group) setAlarmLocked(a *alarm, at meter.Time) {
 // dispatchLocked releases every call that can leave now, and arms the timer for
 // the next event. Whatever changes a gate or a crowd ends by calling it.
 func (gr *group) dispatchLocked(now meter.Time) {
+	if gr.frozen {
+		return
+	}
 	// Had the timer been punctual, these calls would have left when it was due.
 	due := max(min(gr.timerAt, now), now-meter.CatchUp)
 	next := meter.Never

@@ -207,12 +207,15 @@ func (s *Set) signalDrained() {
 
 // eachQueue calls f for every queue, with its group locked.
 func (s *Set) eachQueue(f func(*Queue, *group, meter.Time)) {
+	visit := func(q *Queue) {
+		gr, now := q.lock()
+		defer gr.mu.Unlock()
+		f(q, gr, now)
+	}
 	s.mu.Lock()
 	all := s.queues.all()
 	s.mu.Unlock()
 	for _, q := range all {
-		gr, now := q.lock()
-		f(q, gr, now)
-		gr.mu.Unlock()
+		visit(q)
 	}
 }

@@ -25,9 +25,8 @@ func (s *Set) Update(settings *Settings, commit func()) error {
 		limits[q] = limit
 	}
 
-	if settings.hasTotal() {
-		s.setTotal(settings.Total)
-	}
+	s.beginTotal(settings.Total)
+	defer s.endTotal()
 	s.mu.Lock()
 	s.settings.Store(settings)
 	all = s.queues.all()
@@ -48,7 +47,6 @@ func (s *Set) Update(settings *Settings, commit func()) error {
 		}
 		s.reconfigure(q, p, limit)
 	}
-	s.setTotal(settings.Total)
 	return nil
 }
 
@@ -67,13 +65,23 @@ func (s *Set) renameLocked(q *Queue, settings *Settings) {
 	s.queues.add(q)
 }
 
-// setTotal changes the total, and judges by it those who wait under it.
-func (s *Set) setTotal(total Bounds) {
+// beginTotal changes the total, and holds its waiters until endTotal. Else a new
+// total could release them under their queue's old limit.
+func (s *Set) beginTotal(total Bounds) {
+	gr := &s.shared
+	gr.mu.Lock()
+	defer gr.mu.Unlock()
+	gr.frozen = true
+	gr.root.setBounds(s.now(), total)
+}
+
+// endTotal judges by the total those who wait under it, and lets them move.
+func (s *Set) endTotal() {
 	gr := &s.shared
 	gr.mu.Lock()
 	defer gr.mu.Unlock()
 	now := s.now()
-	gr.root.setBounds(now, total)
+	gr.frozen = false
 	all := gr.standUpLocked(gr.root)
 	gr.sitDownLocked(now, all, totalLevel)
 	seen := map[*Queue]bool{}
