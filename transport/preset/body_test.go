@@ -1,0 +1,132 @@
+package preset
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"io"
+	"mime/multipart"
+	"net/http"
+	"net/url"
+	"runtime"
+	"strings"
+	"testing"
+	"testing/iotest"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// post returns a request as stripe-go makes one: a body, and no ContentLength.
+func post(contentType, body string) *http.Request {
+	get := func() (io.ReadCloser, error) { return io.NopCloser(strings.NewReader(body)), nil }
+	req := &http.Request{Method: http.MethodPost, URL: &url.URL{}, Header: http.Header{"Content-Type": {contentType}}, GetBody: get}
+	req.Body, _ = get()
+	return req
+}
+
+func TestModelIsFound(t *testing.T) {
+	var upload bytes.Buffer
+	w := multipart.NewWriter(&upload)
+	require.NoError(t, errors.Join(w.WriteField("file", strings.Repeat("x", 50_000)), w.WriteField("model", "m"), w.Close()))
+	assert.Equal(t, "m", model(post(w.FormDataContentType(), upload.String())))
+
+	for body, want := range map[string]string{
+		` { "model" : "m" } `:                                 "m",
+		`{"a":{"model":"x"},"b":["model","x"],"model":"m"}`:   "m",
+		`{"a":"\\","b":"\",\"model\":\"x","model":"m"}`:       "m",
+		`{"mod\u0065l":"ft:\u006d"}`:                          "ft:m",
+		`{"model":{"model":"x"}}`:                             "",
+		`{"model":["x"]}`:                                     "",
+		`[{"model":"x"}]`:                                     "",
+		`{"model":"x`:                                         "",
+		`{}{"model":"x"}`:                                     "",
+		`{"model":"` + strings.Repeat("x", 2*maxField) + `"}`: "",
+		``: "",
+	} {
+		assert.Equal(t, want, model(post("application/json", body)), body)
+	}
+}
+
+func TestFormFieldIsNotFoundInsideAnother(t *testing.T) {
+	// The buffer fills just as "token=" begins.
+	body := "text=" + strings.Repeat("x", 4*maxField-len("text=")) + "token=x&z=1"
+	assert.Empty(t, summarize(post("application/x-www-form-urlencoded; charset=utf-8", body), "token").fields)
+}
+
+func TestLongBodyIsNotHeld(t *testing.T) {
+	req := post("application/json", `{"messages":[{"content":"`+strings.Repeat("x", 2<<20)+`"}],"model":"m"}`)
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	assert.Equal(t, "m", model(req))
+	runtime.ReadMemStats(&after)
+	assert.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(256<<10))
+}
+
+// endless counts what is read of a body that never ends.
+type endless struct{ read int }
+
+func (e *endless) Read(p []byte) (int, error) {
+	e.read += len(p)
+	return len(p), nil
+}
+
+func TestReadingIsBounded(t *testing.T) {
+	var body endless
+	req := post("application/x-www-form-urlencoded", "")
+	req.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(&body), nil }
+	assert.Empty(t, model(req))
+	assert.Equal(t, maxBody, body.read)
+}
+
+func TestSharedReaderIsLeftRewound(t *testing.T) {
+	const body = `{"model":"m"}`
+	shared := strings.NewReader(body)
+	req := post("application/json", "")
+	req.Body = io.NopCloser(shared)
+	req.GetBody = func() (io.ReadCloser, error) {
+		_, err := shared.Seek(0, io.SeekStart)
+		return io.NopCloser(shared), err
+	}
+	assert.Equal(t, "m", model(req))
+	assert.NoError(t, iotest.TestReader(req.Body, []byte(body)))
+}
+
+func TestStreamIsNotTouched(t *testing.T) {
+	const body = `{"model":"m"}`
+	for _, get := range []func() (io.ReadCloser, error){nil, func() (io.ReadCloser, error) { return nil, io.ErrClosedPipe }} {
+		req := post("application/json", body)
+		req.GetBody = get
+		assert.Empty(t, model(req))
+		assert.NoError(t, iotest.TestReader(req.Body, []byte(body)))
+	}
+}
+
+func FuzzModelAgreesWithEncodingJSON(f *testing.F) {
+	f.Add(`{"a":[1,{"model":"x"},"\\"],"model":"m\u00e9","b":null}`)
+	f.Add(`{"model":"a","model":{}}`)
+	f.Add(`{"model":-1.5e3}`)
+	f.Fuzz(func(t *testing.T, body string) {
+		got := summarize(post("application/json", body), "model")
+		require.GreaterOrEqual(t, got.text, 0)
+		require.LessOrEqual(t, got.text, len(body))
+		var object map[string]json.RawMessage
+		if json.Unmarshal([]byte(body), &object) != nil || len(body) > maxField {
+			return
+		}
+		var want string
+		if raw := object["model"]; json.Unmarshal(raw, &want) != nil && len(raw) > 0 && strings.Contains("-0123456789", string(raw[:1])) {
+			want = string(raw)
+		}
+		require.Equal(t, want, got.fields["model"])
+	})
+}
+
+func BenchmarkSummarize(b *testing.B) {
+	body := `{"messages":[` + strings.Repeat(`{"role":"user","content":"`+strings.Repeat("Some words. ", 80)+`"},`, 100) + `{}],"model":"m"}`
+	req := post("application/json", body)
+	b.SetBytes(int64(len(body)))
+	for b.Loop() {
+		summarize(req, "model")
+	}
+}

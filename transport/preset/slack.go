@@ -1,0 +1,47 @@
+package preset
+
+import (
+	"cmp"
+	"net/http"
+	"strings"
+
+	"github.com/sluice/sluice/transport"
+)
+
+// Slack is for slack.com and hooks.slack.com. Each Web API method has its own
+// allowance for each token, whether that is in a header, the body or the query,
+// and so has each webhook. A Retry-After therefore holds one method in one
+// workspace. Slack publishes only what it allows at least, so no limit is set; to
+// set some, see [KeyLimits].
+//
+// Clients send reads as POSTs. Methods that only read, such as users.info and
+// conversations.history, are known by their names, and are safe to repeat.
+//
+// See https://docs.slack.dev/apis/web-api/rate-limits.
+func Slack() transport.Host {
+	return transport.Host{Key: slackKey, Idempotent: isSlackRead}
+}
+
+func slackKey(req *http.Request) string {
+	method, ok := slackMethod(req)
+	if !ok {
+		return keyOf("webhook", req.URL.Path, token(req)) // its path is its secret
+	}
+	secret := token(req)
+	if secret == "" {
+		secret = cmp.Or(summarize(req, "token").fields["token"], req.URL.Query().Get("token"))
+	}
+	return keyOf(method, secret)
+}
+
+func slackMethod(req *http.Request) (string, bool) { return strings.CutPrefix(req.URL.Path, "/api/") }
+
+func isSlackRead(req *http.Request) bool {
+	method, ok := slackMethod(req)
+	switch method[strings.LastIndexByte(method, '.')+1:] {
+	case "get", "getPermalink", "getPresence", "history", "identity", "info", "list",
+		"lookupByEmail", "members", "replies", "teamInfo":
+		return ok
+	}
+	return strings.HasPrefix(method, "search.") || method == "auth.test" || method == "users.conversations"
+}
