@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"net/http"
-	"sync/atomic"
 
 	"github.com/sluice/sluice/internal/sched"
 )
@@ -13,10 +12,8 @@ import (
 // A watchedBody ends its attempt when it ends, is closed, or its context ends.
 type watchedBody struct {
 	io.ReadCloser
-	slot    sched.Slot
-	end     context.CancelFunc // may be nil
-	unwatch func() bool        // may be nil
-	freed   atomic.Bool
+	slot sched.Slot
+	end  context.CancelFunc // may be nil
 }
 
 // watchBody makes the attempt last as long as its response body.
@@ -28,11 +25,7 @@ func (c *call) watchBody(ctx context.Context, o *outcome) {
 		return
 	}
 	b := &watchedBody{ReadCloser: o.resp.Body, end: o.end}
-	if !c.HoldsSlot() {
-		b.freed.Store(true)
-	} else if b.slot = c.TakeSlot(); ctx.Done() != nil {
-		b.unwatch = context.AfterFunc(ctx, b.free)
-	}
+	c.Hand(ctx, &b.slot)
 	if w, ok := o.resp.Body.(io.Writer); ok {
 		o.resp.Body = upgradedBody{b, w}
 	} else {
@@ -54,17 +47,8 @@ func (b *watchedBody) Close() error {
 }
 
 func (b *watchedBody) finish() {
-	if b.unwatch != nil {
-		b.unwatch()
-	}
-	if b.free(); b.end != nil {
+	if b.slot.Free(); b.end != nil {
 		b.end()
-	}
-}
-
-func (b *watchedBody) free() {
-	if b.freed.CompareAndSwap(false, true) {
-		b.slot.Free()
 	}
 }
 

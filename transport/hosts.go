@@ -124,6 +124,9 @@ func badLabel(label string) bool {
 // splitHost returns the canonical name and port in a URL's host. It allocates
 // only for capital letters and IPv6.
 func splitHost(hostport string) (name, port string) {
+	if isPlainName(hostport) {
+		return hostport, ""
+	}
 	u := url.URL{Host: hostport}
 	name, port = strings.ToLower(strings.TrimSuffix(u.Hostname(), ".")), u.Port()
 	if strings.Contains(name, ":") {
@@ -150,9 +153,6 @@ func placeOf(u *url.URL) sched.Place {
 	if u.Scheme == "http" || u.Scheme == "ws" {
 		usual = "80"
 	}
-	if isPlainName(u.Host) {
-		return sched.Place{Name: u.Host, Address: u.Host, Port: usual}
-	}
 	name, port := splitHost(u.Host)
 	p := sched.Place{Name: name, Address: u.Host, Port: cmp.Or(port, usual)}
 	if rest, ok := strings.CutPrefix(u.Host, name); p.Port == usual {
@@ -173,6 +173,19 @@ func isPlainName(host string) bool {
 	return !strings.HasSuffix(host, ".")
 }
 
+// findURL is find for a URL. Most need no parsing.
+func (d *directory) findURL(u *url.URL) (string, *host) {
+	if len(d.ports) == 0 {
+		if h := d.names[u.Host]; h != nil {
+			return h.policy.Pattern, h
+		}
+		if isPlainName(u.Host) {
+			return u.Host, d.wildcard(u.Host)
+		}
+	}
+	return d.find(placeOf(u))
+}
+
 // find returns the settings for a place, and the name of its queues.
 func (d *directory) find(p sched.Place) (string, *host) {
 	if len(d.ports) > 0 {
@@ -183,12 +196,17 @@ func (d *directory) find(p sched.Place) (string, *host) {
 	if h := d.names[p.Name]; h != nil {
 		return h.policy.Pattern, h
 	}
-	for i := 1; len(d.suffixes) > 0 && i < len(p.Name); i++ {
-		if p.Name[i] == '.' {
-			if h := d.suffixes[p.Name[i:]]; h != nil {
-				return p.Address, h
+	return p.Address, d.wildcard(p.Name)
+}
+
+// wildcard returns the settings of the longest wildcard that covers a name.
+func (d *directory) wildcard(name string) *host {
+	for i := 1; len(d.suffixes) > 0 && i < len(name); i++ {
+		if name[i] == '.' {
+			if h := d.suffixes[name[i:]]; h != nil {
+				return h
 			}
 		}
 	}
-	return p.Address, d.others
+	return d.others
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"math/rand/v2"
 	"net/http"
-	"slices"
 	"strings"
 	"time"
 
@@ -100,15 +99,8 @@ func isRead(method string) bool {
 	return false
 }
 
-// hasHeader reports whether req sends a value for a header. Some SDKs write to
-// the map directly, in a letter case of their own.
 func hasHeader(req *http.Request, name string) bool {
-	for key, values := range req.Header {
-		if strings.EqualFold(key, name) && slices.ContainsFunc(values, func(v string) bool { return strings.TrimSpace(v) != "" }) {
-			return true
-		}
-	}
-	return false
+	return strings.TrimSpace(headerValue(req, name)) != ""
 }
 
 func (c *call) nextBackOff(resp *http.Response) time.Duration {

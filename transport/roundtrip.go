@@ -92,8 +92,7 @@ func (c *call) findQueue(ctx context.Context) (err error) {
 	if req.URL == nil {
 		return errors.New("sluice: the request has no URL")
 	}
-	place := placeOf(req.URL)
-	name, h := t.hosts.Load().find(place)
+	name, h := t.hosts.Load().findURL(req.URL)
 	c.host, c.Policy, c.Subject, c.Options = h, &h.policy, req, sched.OptionsOf(ctx)
 	c.Abort = req.Cancel //nolint:staticcheck // deprecated, but it is all that some callers set
 	if h.policy.Match != nil {
@@ -109,7 +108,7 @@ func (c *call) findQueue(ctx context.Context) (err error) {
 		key = h.Key(req)
 	}
 	if c.Queue = t.set.Find(name, key); c.Queue == nil {
-		c.Queue, err = t.set.Open(ctx, place, key)
+		c.Queue, err = t.set.Open(ctx, placeOf(req.URL), key)
 	}
 	return err
 }

@@ -16,7 +16,7 @@ import (
 // prepare returns the request for the attempt that has just been admitted.
 func (c *call) prepare() (*http.Request, error) {
 	if c.Policy != &c.host.policy { // an Update came while it waited
-		_, c.host = c.sender.t.hosts.Load().find(placeOf(c.req.URL))
+		_, c.host = c.sender.t.hosts.Load().findURL(c.req.URL)
 	}
 	if c.Attempts == 1 {
 		return c.req, nil
@@ -44,9 +44,10 @@ func (c *call) send(ctx context.Context, req *http.Request, o *outcome) {
 	if billed := c.billed(); billed || c.Options.Receipt != nil {
 		trace = new(connTrace)
 		ctx = trace.attach(ctx)
-		if req = req.WithContext(ctx); billed {
-			trace.forbidReplay(req, req.URL.Scheme == "http" || c.Queue.Note.Load())
+		if trace.req = *req.WithContext(ctx); billed {
+			trace.forbidReplay(req.URL.Scheme == "http" || c.Queue.Note.Load())
 		}
+		req = &trace.req
 	}
 	c.bodyGone = true
 	if d := c.host.AttemptTimeout; d > 0 {
@@ -107,6 +108,7 @@ func (attemptTimeout) Is(target error) bool { return target == context.DeadlineE
 
 // A connTrace watches whether an attempt ever had a connection to be written to.
 type connTrace struct {
+	req    http.Request // the attempt's own copy
 	hooks  httptrace.ClientTrace
 	sought atomic.Bool
 	conns  atomic.Int32
@@ -139,8 +141,9 @@ func replayable(req *http.Request) bool {
 
 var errNoReplay = errors.New("sluice: connection lost, and a Billed call is not sent twice")
 
-// forbidReplay changes req, our own copy, so that net/http cannot replay it.
-func (t *connTrace) forbidReplay(req *http.Request, http1 bool) {
+// forbidReplay changes the request so that net/http cannot replay it.
+func (t *connTrace) forbidReplay(http1 bool) {
+	req := &t.req
 	switch get := req.GetBody; {
 	case hasBody(req) && get != nil:
 		// A base that signs may need GetBody, but only before anything is written.

@@ -16,6 +16,9 @@ type bucket struct {
 	// earlier time, which it would credit twice.
 	from Time
 	sure float64 // at least this much is there, which spares most calls a look
+	// owed was spent from first to last, and the limiter has yet to hear of it.
+	owed        int64
+	first, last Time
 	// peaks has the highest levels since recent charges, oldest first. Only
 	// buckets of units keep it, since only units are refunded late.
 	peaks []peak
@@ -26,7 +29,12 @@ type peak struct {
 	level float64
 }
 
-const maxPeaks = 16
+const (
+	maxPeaks = 16
+	// batchSpan is how close together charges reach the limiter as one, at the time
+	// of the last. That errs towards fewer calls, and only by what refills in it.
+	batchSpan = 10 * time.Microsecond
+)
 
 // origin turns a Time into the limiter's kind. Any instant would do; one with a
 // monotonic reading is the quickest to subtract.
@@ -48,7 +56,17 @@ func newBucket(now Time, r *Rule, old gauge) *bucket {
 
 func (b *bucket) clock(now Time) time.Time { return origin.Add(max(now, b.from)) }
 
-func (b *bucket) level(now Time) float64 { return b.lim.TokensAt(b.clock(now)) }
+func (b *bucket) level(now Time) float64 {
+	b.pay()
+	return b.lim.TokensAt(b.clock(now))
+}
+
+func (b *bucket) pay() {
+	if b.owed > 0 {
+		b.lim.ReserveN(b.clock(b.last), int(b.owed))
+		b.owed = 0
+	}
+}
 
 // set makes the level what it says. A limiter takes only whole amounts, so the
 // fraction is made by starting it a little earlier.
@@ -63,7 +81,7 @@ func (b *bucket) set(now Time, level float64) {
 		b.lim.ReserveN(start, int(-whole))
 	}
 	b.lim.SetBurstAt(start, int(b.rule.Burst))
-	b.sure = 0
+	b.sure, b.owed = 0, 0
 }
 
 func (b *bucket) readyAt(now Time, ahead, n int64) Time {
@@ -78,11 +96,13 @@ func (b *bucket) readyAt(now Time, ahead, n int64) Time {
 }
 
 func (b *bucket) spend(now, _ Time, n int64) {
-	if b.rule.Unit != "" {
-		b.notePeak(now)
+	if b.owed == 0 || now-b.first >= batchSpan || float64(n) > b.sure {
+		if b.pay(); b.rule.Unit != "" {
+			b.notePeak(now)
+		}
+		b.first = now
 	}
-	b.lim.ReserveN(b.clock(now), int(n))
-	b.sure -= float64(n)
+	b.owed, b.last, b.sure = b.owed+n, now, b.sure-float64(n)
 }
 
 func (b *bucket) notePeak(now Time) {

@@ -3,7 +3,6 @@ package sched
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math"
 	"time"
 
@@ -12,7 +11,7 @@ import (
 
 // A Call is one caller's passage through a queue, over one attempt or more. It
 // belongs on that caller's stack. Each attempt is Admit, then Answered, then
-// Finish or TakeSlot; Finish may also be deferred, to cover a panic.
+// Finish or Hand; Finish may also be deferred, to cover a panic.
 type Call struct {
 	Queue   *Queue
 	Policy  *Policy // under which Route was matched, or nil; Admit brings both up to date
@@ -32,11 +31,11 @@ type Call struct {
 	bill               *bill // if it is tracked
 }
 
-var errAborted = fmt.Errorf("sluice: request canceled: %w", context.Canceled)
-
 // Admit returns nil once the next attempt is charged and may leave. Otherwise it
 // returns a refusal or the context's error, and nothing is charged.
-func (c *Call) Admit(ctx context.Context) error {
+func (c *Call) Admit(ctx context.Context) error { return c.admit(ctx, false) }
+
+func (c *Call) admit(ctx context.Context, watched bool) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
@@ -64,7 +63,7 @@ func (c *Call) Admit(ctx context.Context) error {
 	p := q.pathLocked(now, c.Route)
 	c.ticket = ticket{charge: c.Options.chargeOn(c.Route)}
 	if !c.clearLocked(now, &p) {
-		return c.wait(ctx, gr, now, &p)
+		return c.wait(ctx, gr, now, &p, watched)
 	}
 	q.spendLocked(now, now, &p, retry, &c.ticket)
 	gr.mu.Unlock()
@@ -102,102 +101,6 @@ func (c *Call) clearLocked(now meter.Time, p *path) bool {
 	}
 	g := q.findLane(lane{t.source.Credential, p[routeLevel], quota})
 	return (g == nil || g.front() == nil) && quota.ReadyAt(now, meter.Charge{}, t.charge) <= now
-}
-
-// wait is the slow path of Admit. It is called with gr locked, and unlocks it.
-func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) error {
-	q := c.Queue
-	if c.Attempts == 0 {
-		c.seq = q.set.seq.Add(1)
-	}
-	w := &waiter{
-		opts: c.Options, subject: c.Subject, cost: c.ticket.charge.Cost,
-		arrival: c.arrival, seq: c.seq, retry: c.Attempts > 0,
-		asleep: c.notBefore > now, alarm: c.notBefore, deadline: meter.Never,
-	}
-	if deadline, ok := ctx.Deadline(); ok {
-		w.deadline = deadline.Sub(q.set.epoch)
-	}
-	if why := q.enterLocked(now, w, p); why != nil {
-		err := q.refusedLocked(why)
-		gr.mu.Unlock()
-		return c.refused(ctx, err, 0)
-	}
-	q.set.busy.Add(1)
-	gr.mu.Unlock()
-
-	err := c.await(ctx, w)
-	q.set.idle()
-	if err != nil {
-		return c.refused(ctx, err, q.set.now()-now)
-	}
-	if c.ticket = w.result.ticket; c.Policy != w.result.policy {
-		c.Policy, c.Route = w.result.policy, w.result.policy.match(c.Subject)
-	}
-	c.left(ctx, c.ticket.at-now)
-	return nil
-}
-
-// enterLocked seats a new waiter and dispatches, or returns why it is refused.
-func (q *Queue) enterLocked(now meter.Time, w *waiter, p *path) *Refusal {
-	if q.set.closed.Load() {
-		return p.refusal(ErrClosed, "Shutdown", "")
-	}
-	gr := q.group.Load()
-	q.bindLocked(p, w.subject)
-	if why := gr.admitLocked(now, w, p, totalLevel, true); why != nil {
-		q.dropLaneLocked(p[quotaLevel])
-		return why
-	}
-	if w.woken = make(chan struct{}); q.remote != nil {
-		q.remote.arrivedLocked(now, w, p)
-	}
-	gr.dispatchLocked(now)
-	if w.hasty && w.result == nil {
-		// It is behind someone. Only a store's round trip excuses that.
-		seated := w.path()
-		if at, _ := holderLocked(now, w, &seated); q.remote == nil || at > now && w.heldBy != byStore {
-			gr.refuseLocked(now, w, w.tooLate(now, &seated, at))
-			gr.dispatchLocked(now)
-		} else {
-			q.remote.hasty = true
-		}
-	}
-	return nil
-}
-
-// await blocks until w is released, is refused, or its caller hangs up.
-func (c *Call) await(ctx context.Context, w *waiter) error {
-	var err error
-	select {
-	case <-w.woken:
-		if err = ctx.Err(); err == nil {
-			return w.result.err
-		}
-	case <-ctx.Done():
-		err = ctx.Err()
-	case <-c.Abort:
-		err = errAborted
-	}
-	// The lock settles a hang-up against a grant: one that came anyway goes back.
-	q := c.Queue
-	gr, now := q.lock()
-	defer gr.mu.Unlock()
-	timedOut := errors.Is(err, context.DeadlineExceeded) || now >= w.deadline
-	switch {
-	case w.result == nil && timedOut:
-		gr.refuseLocked(now, w, w.overdue(now))
-		err = w.result.err
-	case w.result == nil:
-		gr.removeLocked(now, w)
-		w.result = &result{err: err}
-	case w.result.err == nil:
-		w.result.ticket.returnLocked(now, w.retry)
-	case timedOut:
-		err = w.result.err
-	}
-	gr.dispatchLocked(now)
-	return err
 }
 
 // left records that an attempt is leaving.
@@ -265,15 +168,6 @@ func (c *Call) Retrying(ctx context.Context, delay time.Duration, status int) {
 	c.emit(ctx, Event{Kind: EventRetry, Wait: delay, Status: status})
 }
 
-// HoldsSlot reports whether the attempt counts against a MaxInFlight.
-func (c *Call) HoldsSlot() bool { return c.flying && c.ticket.slotted }
-
-// TakeSlot hands over the duty to end the attempt.
-func (c *Call) TakeSlot() Slot {
-	c.flying = false
-	return Slot{c.ticket.q, c.ticket.total}
-}
-
 // Finish ends the attempt, unless that is done or handed over. One that has not
 // been answered counts as lost.
 func (c *Call) Finish() {
@@ -281,6 +175,7 @@ func (c *Call) Finish() {
 		c.Answered(context.Background(), &Answer{Acted: true})
 	}
 	if c.flying {
-		c.TakeSlot().Free()
+		c.flying = false
+		c.ticket.q.land(c.ticket.total)
 	}
 }

@@ -1,7 +1,6 @@
 package sched
 
 import (
-	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -21,8 +20,12 @@ func (q *Queue) transient(p *Policy) bool { return p.Wildcard || q.key != "" }
 
 // countable reports whether q counts against MaxQueues.
 func (q *Queue) countable(p *Policy, limit meter.Limit) bool {
-	limited := func(r *Route) bool { return !r.Limit.IsZero() }
-	return q.transient(p) && (!limit.IsZero() || slices.ContainsFunc(p.Routes, limited))
+	for _, r := range p.Routes {
+		if !r.Limit.IsZero() {
+			return q.transient(p)
+		}
+	}
+	return q.transient(p) && !limit.IsZero()
 }
 
 // enrolLocked makes q a candidate for eviction, or not, as its settings say.

@@ -116,10 +116,11 @@ func (m *model) drawBounds() Bounds {
 
 func (m *model) drawSettings() *Settings {
 	p := &Policy{Bounds: m.drawBounds(), MaxWait: pick(m, 0, 0, 2*time.Second), NoLearning: pick(m, true, true, false)}
+	p.Routes = map[string]*Route{}
 	for i, pattern := range modelRoutes[1:pick(m, 1, 2, 3, 3)] {
-		p.Routes = append(p.Routes, &Route{Index: i, Pattern: pattern, Limit: m.drawLimit(), Cost: int64(i + 1)})
+		p.Routes[pattern] = &Route{Pattern: pattern, Limit: m.drawLimit(), Cost: int64(i + 1)}
 	}
-	p.Match = func(subject any) *Route { return p.Route(subject.(string)) }
+	p.Match = func(subject any) *Route { return p.Routes[subject.(string)] }
 	s := &Settings{Total: pick(m, Bounds{}, m.drawBounds()), Resolve: func(at Place) (string, *Policy) { return at.Name, p }}
 
 	m.policy = p
@@ -130,7 +131,7 @@ func (m *model) drawSettings() *Settings {
 	for _, host := range modelHosts {
 		m.setBounds(host, p.Bounds)
 		for _, pattern := range modelRoutes[1:] {
-			if r := p.Route(pattern); r != nil {
+			if r := p.Routes[pattern]; r != nil {
 				m.setBounds(host+pattern, Bounds{Limit: r.Limit})
 			} else {
 				delete(m.accounts, host+pattern)
@@ -275,7 +276,7 @@ func (m *model) checkDeparture(c *modelCall) {
 	if c.ticket.total != nil {
 		names = append(names, "total")
 	}
-	if m.policy.Route(c.route) != nil {
+	if m.policy.Routes[c.route] != nil {
 		names = append(names, c.host+c.route)
 	}
 	for _, name := range names {

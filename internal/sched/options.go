@@ -2,6 +2,7 @@ package sched
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -34,10 +35,25 @@ func OptionsOf(ctx context.Context) *Options {
 // WithOptions returns a context that has ctx's options as change leaves them.
 // All options live under one key, so that a call looks up the chain once.
 func WithOptions(ctx context.Context, change func(*Options)) context.Context {
-	o := *OptionsOf(ctx)
-	change(&o)
-	return context.WithValue(ctx, optionsKey{}, &o)
+	c := &optionsCtx{ctx, *OptionsOf(ctx)}
+	change(&c.opts)
+	return c
 }
+
+// An optionsCtx is context.WithValue in one allocation. Printed, it shows no key.
+type optionsCtx struct {
+	context.Context
+	opts Options
+}
+
+func (c *optionsCtx) Value(key any) any {
+	if key == (optionsKey{}) {
+		return &c.opts
+	}
+	return c.Context.Value(key)
+}
+
+func (c *optionsCtx) String() string { return fmt.Sprint(c.Context) + ".WithSluiceOptions" }
 
 // chargeOn returns what a call with these options spends on a route, which may be nil.
 func (o *Options) chargeOn(r *Route) meter.Charge {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -59,13 +58,12 @@ type Policy struct {
 	MaxWait, MaxPause time.Duration
 	NoLearning        bool
 	KeyLimit          func(key string) meter.Limit // users' code; may be nil
-	Routes            []*Route
-	Match             func(subject any) *Route // nil if there are no Routes
+	Routes            map[string]*Route            // by pattern
+	Match             func(subject any) *Route     // nil if there are no Routes
 }
 
 // A Route is a kind of call with its own cost, limit and pauses.
 type Route struct {
-	Index   int // in Policy.Routes
 	Pattern string
 	Limit   meter.Limit
 	Cost    int64
@@ -96,14 +94,6 @@ func (p *Policy) match(subject any) *Route {
 		return nil
 	}
 	return p.Match(subject)
-}
-
-// Route returns the route with the given pattern, or nil.
-func (p *Policy) Route(pattern string) *Route {
-	if i := slices.IndexFunc(p.Routes, func(r *Route) bool { return r.Pattern == pattern }); i >= 0 {
-		return p.Routes[i]
-	}
-	return nil
 }
 
 // limitFor returns the limit of one key's queue. It runs users' code.

@@ -29,7 +29,7 @@ type Queue struct {
 	reviewDue bool
 	name      string
 	policy    *Policy
-	routes    []*gate // by Route.Index, each made at first use
+	routes    map[*Route]*gate // each made at first use
 	book      *learn.Book
 	marked    int64              // calls in flight that the book knows of
 	lanes     map[uint64][]*gate // by credential; only those with waiters
@@ -64,12 +64,13 @@ func (q *Queue) pathLocked(now meter.Time, r *Route) (p path) {
 	if gr := q.group.Load(); gr != &q.own {
 		p[totalLevel] = gr.root
 	}
-	if r != nil {
-		if q.routes[r.Index] == nil {
-			q.routes[r.Index] = &gate{level: routeLevel, q: q, route: r}
-			q.routes[r.Index].setBounds(now, Bounds{Limit: r.Limit})
-		}
-		p[routeLevel] = q.routes[r.Index]
+	if r == nil {
+		return p
+	}
+	if p[routeLevel] = q.routes[r]; p[routeLevel] == nil {
+		g := &gate{level: routeLevel, q: q, route: r}
+		g.setBounds(now, Bounds{Limit: r.Limit})
+		q.routes[r], p[routeLevel] = g, g
 	}
 	return p
 }
@@ -78,7 +79,7 @@ func (q *Queue) pathLocked(now meter.Time, r *Route) (p path) {
 func (q *Queue) gates() iter.Seq[*gate] {
 	return func(yield func(*gate) bool) {
 		for _, g := range q.routes {
-			if g != nil && !yield(g) {
+			if !yield(g) {
 				return
 			}
 		}

@@ -17,6 +17,7 @@ type Receipt struct {
 	attempts int
 	wait     time.Duration
 	last     *bill
+	first    bill // room for the first attempt's, which is mostly the only one
 }
 
 // A bill is an attempt's charge as it stands. Nested receipts share it.
@@ -27,8 +28,12 @@ type bill struct {
 
 // Track returns a context whose attempts the Receipt records.
 func Track(ctx context.Context) (context.Context, *Receipt) {
-	r := new(Receipt)
-	return WithOptions(ctx, func(o *Options) { r.outer, o.Receipt = o.Receipt, r }), r
+	both := &struct {
+		ctx optionsCtx
+		r   Receipt
+	}{ctx: optionsCtx{ctx, *OptionsOf(ctx)}}
+	both.r.outer, both.ctx.opts.Receipt = both.ctx.opts.Receipt, &both.r
+	return &both.ctx, &both.r
 }
 
 func (r *Receipt) each(change func(*Receipt)) {
@@ -40,9 +45,14 @@ func (r *Receipt) each(change func(*Receipt)) {
 }
 
 // left records an attempt, and returns its bill.
-func (r *Receipt) left(t *ticket, hop bool, waited time.Duration) *bill {
-	b := &bill{ticket: *t}
+func (r *Receipt) left(t *ticket, hop bool, waited time.Duration) (b *bill) {
 	r.each(func(r *Receipt) {
+		if b == nil {
+			if b = &r.first; r.last != nil || hop {
+				b = new(bill)
+			}
+			b.ticket = *t
+		}
 		r.exposed++
 		r.attempts++
 		if r.wait += waited; !hop {
@@ -110,7 +120,7 @@ func (t *ticket) settle(delta meter.Charge, debt bool) {
 			return
 		}
 		gr, now = q.lock()
-		t.q, t.route = q, q.pathLocked(now, q.policy.Route(pattern))[routeLevel]
+		t.q, t.route = q, q.pathLocked(now, q.policy.Routes[pattern])[routeLevel]
 	}
 	if t.settleLocked(now, delta); debt {
 		t.q.reviewLocked(now)

@@ -28,6 +28,7 @@ type Set struct {
 	seq    atomic.Int64 // numbers the waiters
 	busy   atomic.Int64 // waiters, and round trips to the store
 	news   atomic.Pointer[Event]
+	slots  unwatched
 
 	updating sync.Mutex // held through an Update
 
@@ -66,6 +67,7 @@ func NewSet(hooks Hooks, settings *Settings) *Set {
 	s := &Set{epoch: time.Now(), hooks: hooks, retired: map[string]Stats{}}
 	s.shared = group{set: s, root: &gate{level: totalLevel}, timerAt: meter.Never}
 	s.shared.root.setBounds(0, settings.Total)
+	s.queues.resize(1)
 	s.settings.Store(settings)
 	if hooks.Store != nil {
 		s.link = newLink(hooks.Store)

@@ -64,6 +64,7 @@ func slower(a, b float64) float64 {
 // Stats returns a snapshot for each name, over all its keys. The counts of
 // evicted queues stand under their pattern.
 func (s *Set) Stats() map[string]Stats {
+	s.slots.watch()
 	s.mu.Lock()
 	all, queues := maps.Clone(s.retired), s.queues.all()
 	s.mu.Unlock()

@@ -72,29 +72,3 @@ func (t *ticket) settleLocked(now meter.Time, delta meter.Charge) {
 		q.remote.noteSettlement(t.route, t.storedAt, delta)
 	}
 }
-
-// A Slot is an attempt's place among those in flight.
-type Slot struct {
-	q     *Queue
-	total *gate
-}
-
-// Free ends the attempt. It must be called once. It locks only under MaxInFlight.
-func (s Slot) Free() {
-	s.q.gate.done.Add(1)
-	if s.total != nil {
-		s.total.done.Add(1)
-	}
-	if s.q.gate.slots.Load() > 0 {
-		gr, now := s.q.lock()
-		gr.refreshLocked(now, &s.q.gate)
-		gr.dispatchLocked(now)
-		gr.mu.Unlock()
-		if gr == &s.q.set.shared {
-			return
-		}
-	}
-	if s.total != nil && s.total.slots.Load() > 0 {
-		s.q.set.shared.tick()
-	}
-}

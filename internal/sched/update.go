@@ -126,10 +126,13 @@ func (s *Set) reconfigure(q *Queue, p *Policy, limit meter.Limit) {
 // stay keep their debts and pauses.
 func (q *Queue) setPolicyLocked(now meter.Time, p *Policy, limit meter.Limit) {
 	q.gate.setBounds(now, Bounds{limit, p.Capacity, p.MaxInFlight})
-	routes := make([]*gate, len(p.Routes))
+	var routes map[*Route]*gate
+	if len(p.Routes) > 0 {
+		routes = map[*Route]*gate{}
+	}
 	for g := range q.gates() {
-		if r := p.Route(g.pattern()); r != nil {
-			g.route, routes[r.Index] = r, g
+		if r := p.Routes[g.pattern()]; r != nil {
+			g.route, routes[r] = r, g
 			g.setBounds(now, Bounds{Limit: r.Limit})
 		}
 		if p.NoLearning {

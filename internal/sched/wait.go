@@ -1,0 +1,116 @@
+package sched
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+var errAborted = fmt.Errorf("sluice: request canceled: %w", context.Canceled)
+
+// wait is the slow path of Admit. It is called with gr locked, and unlocks it.
+func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path, watched bool) error {
+	q := c.Queue
+	if q.set.closed.Load() {
+		return c.turnAway(ctx, gr, p.refusal(ErrClosed, "Shutdown", ""))
+	}
+	// From here on, whoever frees or hands over a slot knows to look for waiters.
+	q.set.busy.Add(1)
+	defer q.set.idle()
+	if !watched && q.set.slots.count.Load() > 0 {
+		gr.mu.Unlock()
+		q.set.slots.watch()
+		return c.admit(ctx, true)
+	}
+	if c.Attempts == 0 {
+		c.seq = q.set.seq.Add(1)
+	}
+	w := &waiter{
+		opts: c.Options, subject: c.Subject, cost: c.ticket.charge.Cost,
+		arrival: c.arrival, seq: c.seq, retry: c.Attempts > 0,
+		asleep: c.notBefore > now, alarm: c.notBefore, deadline: meter.Never,
+	}
+	if deadline, ok := ctx.Deadline(); ok {
+		w.deadline = deadline.Sub(q.set.epoch)
+	}
+	if why := q.enterLocked(now, w, p); why != nil {
+		return c.turnAway(ctx, gr, why)
+	}
+	gr.mu.Unlock()
+	if err := c.await(ctx, w); err != nil {
+		return c.refused(ctx, err, q.set.now()-now)
+	}
+	if c.ticket = w.result.ticket; c.Policy != w.result.policy {
+		c.Policy, c.Route = w.result.policy, w.result.policy.match(c.Subject)
+	}
+	c.left(ctx, c.ticket.at-now)
+	return nil
+}
+
+// turnAway refuses a call on arrival, and unlocks gr.
+func (c *Call) turnAway(ctx context.Context, gr *group, why *Refusal) error {
+	err := c.Queue.refusedLocked(why)
+	gr.mu.Unlock()
+	return c.refused(ctx, err, 0)
+}
+
+// enterLocked seats a new waiter and dispatches, or returns why it is refused.
+func (q *Queue) enterLocked(now meter.Time, w *waiter, p *path) *Refusal {
+	gr := q.group.Load()
+	q.bindLocked(p, w.subject)
+	if why := gr.admitLocked(now, w, p, totalLevel, true); why != nil {
+		q.dropLaneLocked(p[quotaLevel])
+		return why
+	}
+	if w.woken = make(chan struct{}); q.remote != nil {
+		q.remote.arrivedLocked(now, w, p)
+	}
+	gr.dispatchLocked(now)
+	if w.hasty && w.result == nil {
+		// It is behind someone. Only a store's round trip excuses that.
+		seated := w.path()
+		if at, _ := holderLocked(now, w, &seated); q.remote == nil || at > now && w.heldBy != byStore {
+			gr.refuseLocked(now, w, w.tooLate(now, &seated, at))
+			gr.dispatchLocked(now)
+		} else {
+			q.remote.hasty = true
+		}
+	}
+	return nil
+}
+
+// await blocks until w is released, is refused, or its caller hangs up.
+func (c *Call) await(ctx context.Context, w *waiter) error {
+	var err error
+	select {
+	case <-w.woken:
+		if err = ctx.Err(); err == nil {
+			return w.result.err
+		}
+	case <-ctx.Done():
+		err = ctx.Err()
+	case <-c.Abort:
+		err = errAborted
+	}
+	// The lock settles a hang-up against a grant: one that came anyway goes back.
+	q := c.Queue
+	gr, now := q.lock()
+	defer gr.mu.Unlock()
+	timedOut := errors.Is(err, context.DeadlineExceeded) || now >= w.deadline
+	switch {
+	case w.result == nil && timedOut:
+		gr.refuseLocked(now, w, w.overdue(now))
+		err = w.result.err
+	case w.result == nil:
+		gr.removeLocked(now, w)
+		w.result = &result{err: err}
+	case w.result.err == nil:
+		w.result.ticket.returnLocked(now, w.retry)
+	case timedOut:
+		err = w.result.err
+	}
+	gr.dispatchLocked(now)
+	return err
+}

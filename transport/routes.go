@@ -1,0 +1,158 @@
+package transport
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"math/bits"
+	"net/http"
+	"net/url"
+	"regexp"
+	"slices"
+	"strings"
+	"sync/atomic"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/sched"
+)
+
+// A router matches requests to routes with a ServeMux, and remembers its answers.
+//
+// An answer depends only on a request's shape: its method and path, with every
+// word that is in no pattern made the same. So /v1/charges/1 and /v1/charges/2
+// share one, and the mux, which takes longer than all the rest of a call, is
+// rarely asked.
+type router struct {
+	mux    *http.ServeMux
+	routes []*sched.Route    // nil for no match, then in order of pattern
+	words  map[string]uint64 // the methods and literal segments, numbered from firstWord
+	known  [1 << knownBits]atomic.Uint64
+}
+
+const (
+	knownBits = 9
+	// An entry of known is a shape, then an index into routes in routeBits.
+	routeBits = 16
+
+	// A shape has a digit for each word.
+	otherWord = 1
+	firstWord = 2
+)
+
+func (h *host) addRoutes(stored bool) error {
+	if len(h.Routes) == 0 {
+		return nil
+	}
+	rt := &router{mux: http.NewServeMux(), routes: []*sched.Route{nil}, words: map[string]uint64{}}
+	rt.addWords("", http.MethodHead) // a trailing slash counts, and GET matches HEAD too
+	h.policy.Routes = map[string]*sched.Route{}
+	for _, pattern := range slices.Sorted(maps.Keys(h.Routes)) {
+		cfg := h.Routes[pattern]
+		r := &sched.Route{Pattern: pattern, Limit: meter.Limit(cfg.Limit), Cost: int64(cmp.Or(cfg.Cost, 1))}
+		if err := cmp.Or(h.checkRoute(r, stored), rt.add(pattern)); err != nil {
+			return fmt.Errorf("Routes[%q]: %w", pattern, err)
+		}
+		rt.routes, h.policy.Routes[pattern] = append(rt.routes, r), r
+	}
+	h.policy.Match = func(subject any) *sched.Route { return rt.match(subject.(*http.Request)) }
+	return nil
+}
+
+func (h *host) checkRoute(r *sched.Route, stored bool) error {
+	if err := sched.ValidateLimit(r.Limit, stored); err != nil {
+		return err
+	}
+	method, _, _ := strings.Cut(r.Pattern, "/")
+	cost := meter.Charge{Cost: r.Cost}
+	switch {
+	case method != "" && strings.TrimRight(method, " \t") == method || len(strings.Fields(method)) > 1:
+		return errors.New(`the path must start with a slash, with no host before it, as in "POST /v1/charges"`)
+	case method != strings.ToUpper(method):
+		return errors.New(`the method would never match; write it in capitals, as in "POST /v1/charges"`)
+	case strings.Contains(r.Pattern, "?"):
+		return errors.New("a pattern cannot match a query; leave it out")
+	case strings.TrimSpace(r.Pattern) != r.Pattern:
+		return errors.New("the pattern starts or ends with a space; remove it")
+	case r.Cost < 0:
+		return fmt.Errorf("Cost is %d; make it positive, or 0 for the default", r.Cost)
+	case !r.Limit.Fits(cost) || h.KeyLimit == nil && !h.policy.Limit.Fits(cost):
+		return fmt.Errorf("Cost %d could never pass the Limit; lower the cost or raise the burst", r.Cost)
+	}
+	return nil
+}
+
+// registeredAt matches the source positions in the mux's complaints, which are ours.
+var registeredAt = regexp.MustCompile(` \(registered at .*?\)`)
+
+func (rt *router) add(pattern string) (err error) {
+	defer func() {
+		if p := recover(); p != nil { // the mux has no other way to report a bad pattern
+			err = fmt.Errorf("%s; write a net/http ServeMux pattern that conflicts with no other",
+				registeredAt.ReplaceAllString(fmt.Sprint(p), ""))
+		}
+	}()
+	rt.mux.Handle(pattern, http.NotFoundHandler())
+	for word := range strings.SplitSeq(pattern, "/") {
+		unescaped, _ := url.PathUnescape(word)
+		rt.addWords(word, unescaped, strings.TrimSpace(word))
+	}
+	return nil
+}
+
+func (rt *router) addWords(words ...string) {
+	for _, word := range words {
+		if rt.words[word] == 0 {
+			rt.words[word] = firstWord + uint64(len(rt.words))
+		}
+	}
+}
+
+func (rt *router) match(req *http.Request) *sched.Route {
+	shape := rt.shapeOf(req)
+	if shape == 0 {
+		return rt.routes[rt.ask(req)]
+	}
+	const spread = 0x9e3779b97f4a7c15 // Fibonacci hashing
+	slot := &rt.known[shape*spread>>(64-knownBits)]
+	known := slot.Load()
+	if known>>routeBits != shape {
+		known = shape<<routeBits + uint64(rt.ask(req))
+		slot.Store(known)
+	}
+	return rt.routes[known%(1<<routeBits)]
+}
+
+// ask returns the index of the route that the mux picks.
+func (rt *router) ask(req *http.Request) int {
+	if req.Method == "" {
+		req = &http.Request{Method: http.MethodGet, URL: req.URL}
+	}
+	_, pattern := rt.mux.Handler(req)
+	if i, found := slices.BinarySearchFunc(rt.routes[1:], pattern, func(r *sched.Route, pattern string) int {
+		return strings.Compare(r.Pattern, pattern)
+	}); found {
+		return i + 1
+	}
+	return 0
+}
+
+// shapeOf returns 0 for a path that the mux would tidy first, or that is too long.
+func (rt *router) shapeOf(req *http.Request) uint64 {
+	rest, rooted := strings.CutPrefix(req.URL.Path, "/")
+	if !rooted || req.URL.RawPath != "" || req.Method == http.MethodConnect || len(rt.routes) > 1<<routeBits {
+		return 0
+	}
+	base := firstWord + uint64(len(rt.words))
+	shape := max(rt.words[cmp.Or(req.Method, http.MethodGet)], otherWord)
+	for more := true; more; {
+		var word string
+		word, rest, more = strings.Cut(rest, "/")
+		over, shifted := bits.Mul64(shape, base)
+		shape = shifted + max(rt.words[word], otherWord)
+		if word == "" && more || word == "." || word == ".." || over > 0 || max(shifted, shape) >= 1<<(64-routeBits) {
+			return 0
+		}
+	}
+	return shape
+}
