@@ -1,0 +1,180 @@
+package queue
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// slowWait is the least wait that is worth more than a debug line.
+	slowWait = time.Second
+	// quietFor is how long a line silences others on its topic.
+	quietFor = 10 * time.Second
+	// maxTopics bounds memory, and lines too. Further topics are told apart by level only.
+	maxTopics = 128
+)
+
+// Log returns an OnEvent hook that writes to logger, or to [slog.Default] if
+// that is nil. Queues and transports may share one.
+//
+//	Error  the Store fails
+//	Warn   a call is refused, or an answer says to slow down
+//	Info   a call waited a second or more, a call will be retried, or the Store is back
+//	Debug  a call waited less than that
+//
+// A call that leaves at once costs no line, lock or allocation.
+//
+// The first event of a kind is logged at once. Those like it, by pattern, route
+// and cause, then get one line every ten seconds. That line shows the one with
+// the longest wait, "at" what time it came, and how many others were "suppressed".
+// There is no timer, so the last line of a storm waits for the hook's next event
+// of any kind.
+func Log(logger *slog.Logger) func(context.Context, Event) {
+	l := &eventLog{logger: logger, epoch: time.Now(), topics: map[topic]*digest{}}
+	return func(ctx context.Context, e Event) {
+		if due := l.due.Load(); due != 0 && time.Since(l.epoch) >= time.Duration(due) {
+			for _, d := range l.takeDue() {
+				// These are other calls' events, so they must not carry this call's trace.
+				l.write(context.Background(), &d.event, slog.Time("at", l.epoch.Add(d.at)), slog.Int("suppressed", d.held-1))
+			}
+		}
+		if e.Kind == EventSent && e.Wait == 0 {
+			return
+		}
+		if level, _ := describe(&e); l.to().Enabled(ctx, level) && l.admit(topicOf(&e, level), &e) {
+			l.write(ctx, &e)
+		}
+	}
+}
+
+type eventLog struct {
+	logger *slog.Logger
+	epoch  time.Time    // other times count from here
+	due    atomic.Int64 // when a digest next needs writing or forgetting; 0 if there are none
+
+	mu     sync.Mutex
+	topics map[topic]*digest
+}
+
+// A topic is what makes events alike.
+type topic struct {
+	level                       slog.Level
+	kind, pattern, route, cause string
+	status                      int
+}
+
+// A digest stands for the events that a silenced topic has held back.
+type digest struct {
+	until time.Duration
+	held  int
+	event Event // the latest of those that waited longest
+	at    time.Duration
+}
+
+func topicOf(e *Event, level slog.Level) topic {
+	if e.Kind == EventStoreDown || e.Kind == EventStoreUp {
+		// One topic for both, so that the last line about a flapping store is true.
+		return topic{kind: EventStoreDown}
+	}
+	t := topic{level: level, kind: e.Kind, pattern: e.Pattern, route: e.Route, cause: e.HeldBy, status: e.Status}
+	if refusal, ok := errors.AsType[*Error](e.Err); ok {
+		t.cause = refusal.Setting
+	}
+	return t
+}
+
+// admit reports whether to write e now. If not, it is counted in a digest.
+func (l *eventLog) admit(t topic, e *Event) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	now, d := time.Since(l.epoch), l.topics[t]
+	if d == nil && len(l.topics) >= maxTopics && t.kind != EventStoreDown {
+		t = topic{level: t.level}
+		d = l.topics[t]
+	}
+	if d == nil {
+		l.topics[t] = &digest{until: now + quietFor}
+		l.due.CompareAndSwap(0, int64(now+quietFor))
+		return true
+	}
+	if d.held++; e.Wait >= d.event.Wait {
+		d.event, d.at = *e, now
+	}
+	return false
+}
+
+// takeDue returns the digests whose time has come, oldest first, and forgets the
+// topics that have gone quiet.
+func (l *eventLog) takeDue() (due []digest) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	now, next := time.Since(l.epoch), time.Duration(0)
+	for t, d := range l.topics {
+		if d.until <= now && d.held > 0 {
+			due = append(due, *d)
+			*d = digest{until: d.until + quietFor}
+		}
+		if d.until <= now {
+			delete(l.topics, t)
+		} else if next == 0 || d.until < next {
+			next = d.until
+		}
+	}
+	l.due.Store(int64(next))
+	slices.SortFunc(due, func(a, b digest) int { return cmp.Compare(a.at, b.at) })
+	return due
+}
+
+func (l *eventLog) to() *slog.Logger { return cmp.Or(l.logger, slog.Default()) }
+
+func (l *eventLog) write(ctx context.Context, e *Event, more ...slog.Attr) {
+	var attrs []slog.Attr
+	add := func(set bool, a slog.Attr) {
+		if set {
+			attrs = append(attrs, a)
+		}
+	}
+	wait := "wait"
+	if e.Kind == EventThrottled {
+		wait = "pause"
+	}
+	add(true, slog.String("host", e.Host))
+	add(e.Pattern != e.Host, slog.String("pattern", e.Pattern))
+	add(e.Route != "", slog.String("route", e.Route))
+	add(e.Attempt > 0, slog.Int("attempt", e.Attempt))
+	add(e.Status != 0, slog.Int("status", e.Status))
+	add(e.Wait > 0, slog.Duration(wait, e.Wait))
+	add(e.HeldBy != "", slog.String("held_by", e.HeldBy))
+	add(e.LearnedRate > 0, slog.Float64("learned_rate", e.LearnedRate))
+	if refusal, ok := errors.AsType[*Error](e.Err); ok {
+		add(refusal.Setting != "", slog.String("setting", refusal.Setting))
+	}
+	add(e.Err != nil, slog.Any("error", e.Err))
+	level, message := describe(e)
+	l.to().LogAttrs(ctx, level, message, append(attrs, more...)...)
+}
+
+func describe(e *Event) (slog.Level, string) {
+	switch e.Kind {
+	case EventStoreDown:
+		return slog.LevelError, "sluice: store is down"
+	case EventStoreUp:
+		return slog.LevelInfo, "sluice: store is back"
+	case EventRefused:
+		return slog.LevelWarn, "sluice: call refused"
+	case EventThrottled:
+		return slog.LevelWarn, "sluice: told to slow down"
+	case EventRetry:
+		return slog.LevelInfo, "sluice: retrying"
+	}
+	if e.Wait < slowWait {
+		return slog.LevelDebug, "sluice: call waited"
+	}
+	return slog.LevelInfo, "sluice: call waited"
+}
