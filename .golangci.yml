@@ -46,6 +46,9 @@ linters:
     nolintlint:
       require-explanation: true
       require-specific: true
+    staticcheck:
+      # The defaults, less ST1005: an error about a setting starts with its field's name.
+      checks: [all, -ST1000, -ST1003, -ST1005, -ST1016, -ST1020, -ST1021, -ST1022]
     testifylint:
       disable:
         - require-error # It asks for require inside WaitGroup.Go, where FailNow is wrong.
@@ -53,6 +56,8 @@ linters:
       test:
         begin: false # The function that synctest.Test runs takes a T, yet is no helper.
       benchmark:
+        begin: false
+      tb:
         begin: false
 
 formatters:

@@ -131,7 +131,7 @@ func TestReceiptsNest(t *testing.T) {
 		ctx, outer := queue.Track(l.ctx)
 		require.NoError(t, l.Do(ctx, succeed))
 		ctx, inner := queue.Track(ctx)
-		l.refusal(queue.WithMaxWait(ctx, queue.NoWait), t)
+		require.ErrorIs(t, l.refusal(queue.WithMaxWait(ctx, queue.NoWait), t), queue.ErrTooLate)
 		assert.False(t, inner.MaybeSent())
 		require.NoError(t, l.Do(ctx, succeed))
 		assert.Equal(t, []any{true, 1, 100 * ms}, []any{inner.MaybeSent(), inner.Attempts(), inner.Wait()})

@@ -70,7 +70,7 @@ func (c *call) send(ctx context.Context, req *http.Request, o *outcome) {
 
 // send calls base, and holds its results to the RoundTripper contract.
 func (o *outcome) send(base http.RoundTripper, req *http.Request) {
-	switch o.resp, o.err = base.RoundTrip(req); {
+	switch o.resp, o.err = base.RoundTrip(req); { //nolint:bodyclose // it is delivered or discarded
 	case o.resp == nil && o.err == nil:
 		o.err = fmt.Errorf("sluice: the base transport (%T) returned neither response nor error", base)
 	case o.resp == nil:
@@ -94,17 +94,17 @@ func (o *outcome) sendWithin(ctx context.Context, d time.Duration, base http.Rou
 		// Even if the timer has just fired, the status is news that the caller needs.
 		o.resp.Request = req
 	case o.err != nil && late && req.Context().Err() == nil:
-		o.err = attemptTimeout(d)
+		o.err = timeoutError(d)
 	}
 }
 
-type attemptTimeout time.Duration
+type timeoutError time.Duration
 
-func (e attemptTimeout) Error() string {
+func (e timeoutError) Error() string {
 	return fmt.Sprintf("sluice: no answer within AttemptTimeout (%v)", time.Duration(e))
 }
-func (attemptTimeout) Timeout() bool        { return true }
-func (attemptTimeout) Is(target error) bool { return target == context.DeadlineExceeded }
+func (timeoutError) Timeout() bool        { return true }
+func (timeoutError) Is(target error) bool { return target == context.DeadlineExceeded }
 
 // A connTrace watches whether an attempt ever had a connection to be written to.
 type connTrace struct {
