@@ -1,9 +1,9 @@
 package meter
 
 import (
-	"fmt"
 	"slices"
 	"sort"
+	"strconv"
 	"strings"
 	"time"
 )
@@ -36,7 +36,7 @@ func (l Limit) IDs() []string {
 				twins++
 			}
 		}
-		ids[i] = fmt.Sprintf("%s/%v/%d/%s", kindIDs[r.Kind], r.Per, twins, strings.ToValidUTF8(r.Unit, "\uFFFD"))
+		ids[i] = kindIDs[r.Kind] + "/" + r.Per.String() + "/" + strconv.Itoa(twins) + "/" + strings.ToValidUTF8(r.Unit, "\uFFFD")
 	}
 	return ids
 }

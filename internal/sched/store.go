@@ -177,7 +177,7 @@ func (r *remote) dispatchLocked(now, due meter.Time, w *waiter, p *path) {
 		r.spendShares(now, due, w, p)
 		r.q.releaseLocked(now, due, w, p, 0)
 		if r.down != nil && r.asking == nil && now >= r.retryAt {
-			r.askLocked(now, nil)
+			r.askLocked(new(ask))
 		}
 	case r.down != nil && now < r.retryAt:
 		why := p.refusal(ErrStore, "Store", "")
@@ -185,7 +185,7 @@ func (r *remote) dispatchLocked(now, due meter.Time, w *waiter, p *path) {
 		r.q.group.Load().refuseLocked(now, w, why)
 	default:
 		r.vetted = w.seq
-		r.askLocked(now, r.pickLocked(now, w))
+		r.askLocked(&ask{forCalls: true, head: w})
 	}
 }
 
@@ -203,11 +203,8 @@ func (r *remote) askAheadLocked(now meter.Time) {
 			r.q.choresLaterLocked(turn.at)
 		}
 	}
-	if r.turns[&r.q.gate].at > now {
-		return
-	}
-	if calls := r.pickLocked(now, nil); len(calls) > 0 {
-		r.askLocked(now, calls)
+	if r.turns[&r.q.gate].at <= now && len(r.pickLocked(now, nil, 1)) > 0 {
+		r.askLocked(&ask{forCalls: true})
 	}
 }
 

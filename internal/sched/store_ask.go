@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"time"
 
@@ -16,6 +17,9 @@ const minBatch, maxBatch = 16, 256
 
 // An ask is one round trip to the store.
 type ask struct {
+	forCalls bool    // else it only takes the notes, or tests the store
+	head     *waiter // if not nil, the call to ask for first
+
 	req     throttle.Request
 	sentAt  meter.Time
 	gates   []*gate   // one for each of req.Scopes
@@ -24,18 +28,18 @@ type ask struct {
 	stored  chan struct{}
 }
 
-// pickLocked returns the waiters to ask for, in order: head, if it is not nil,
-// then those whom only limits hold, and whom no credit covers.
-func (r *remote) pickLocked(now meter.Time, head *waiter) (picked []*waiter) {
-	most := min(max(2*r.batch, minBatch), maxBatch)
+// pickLocked returns at most so many waiters to ask for, in order: head, if it
+// still waits, then those whom only limits hold, and whom no credit covers.
+func (r *remote) pickLocked(now meter.Time, head *waiter, most int) []*waiter {
+	picked := make([]*waiter, 0, min(most, r.q.gate.waiting()))
 	var ahead meter.Charge
-	if head != nil {
+	if head != nil && head.result == nil {
 		picked = append(picked, head)
 		ahead.Add(head.charge(), 1)
 	}
 	covered, looked := len(r.credits), 0
 	for w := range r.q.gate.members() {
-		if looked++; len(picked) == most || looked > len(r.credits)+4*most {
+		if looked++; len(picked) == most || looked > len(r.credits)+4*max(most, minBatch) {
 			break
 		}
 		p := w.path()
@@ -73,12 +77,22 @@ func (r *remote) couldGo(now meter.Time, w *waiter, p *path, ahead meter.Charge,
 	return true
 }
 
-// askLocked starts a round trip with the notes and these waiters. None may be under way.
-func (r *remote) askLocked(now meter.Time, waiters []*waiter) {
-	a := &ask{
-		req:    throttle.Request{Key: r.key, Member: r.member, Seq: r.seq.Add(1), Calls: make([]throttle.Call, len(waiters))},
-		sentAt: now, waiters: waiters, credits: make([]credit, len(waiters)), stored: r.stored,
+// askLocked starts a round trip. None may be under way.
+func (r *remote) askLocked(a *ask) {
+	r.asking = a
+	r.q.set.busy.Add(1)
+	go r.roundTrip(a)
+}
+
+// compose fills in the request with the notes and the calls.
+func (r *remote) compose(a *ask) {
+	gr, now := r.q.lock()
+	defer gr.mu.Unlock()
+	if a.forCalls {
+		a.waiters = r.pickLocked(now, a.head, min(max(2*r.batch, minBatch), maxBatch))
 	}
+	a.req = throttle.Request{Key: r.key, Member: r.member, Seq: r.seq.Add(1), Calls: make([]throttle.Call, len(a.waiters))}
+	a.sentAt, a.credits, a.stored = now, make([]credit, len(a.waiters)), r.stored
 	a.scope(&r.q.gate)
 	for g, n := range r.notes {
 		s := &a.req.Scopes[a.scope(g)]
@@ -86,7 +100,7 @@ func (r *remote) askLocked(now meter.Time, waiters []*waiter) {
 			s.Pause = max(0, g.paused-now)
 		}
 	}
-	for i, w := range waiters {
+	for i, w := range a.waiters {
 		p, call := w.path(), &a.req.Calls[i]
 		a.credits[i] = credit{route: p[routeLevel], charge: w.charge()}
 		if call.Scope, call.Cost = a.scope(p.timed()), w.cost; !w.hasty {
@@ -99,9 +113,7 @@ func (r *remote) askLocked(now meter.Time, waiters []*waiter) {
 			}
 		}
 	}
-	r.asking, r.notes, r.stored = a, nil, nil
-	r.q.set.busy.Add(1)
-	go r.roundTrip(a)
+	r.notes, r.stored = nil, nil
 }
 
 // scope returns g's index among the request's scopes, and adds it if need be.
@@ -115,6 +127,9 @@ func (a *ask) scope(g *gate) int {
 }
 
 func (r *remote) roundTrip(a *ask) {
+	// Callers that are ready to run go first, so that one request serves them all.
+	runtime.Gosched()
+	r.compose(a)
 	ctx, cancel := context.WithTimeout(context.Background(), r.policy.Timeout)
 	defer cancel()
 	// A store may ignore its context, so the timeout does not wait for it to return.
@@ -168,7 +183,10 @@ func (r *remote) applyLocked(now meter.Time, a *ask, reply throttle.Reply) {
 			review = true
 		}
 	}
-	r.batch = len(reply.Decisions)
+	decided := len(reply.Decisions)
+	if len(a.waiters) > 0 {
+		r.batch = decided
+	}
 	for i, d := range reply.Decisions {
 		c, w := a.credits[i], a.waiters[i]
 		if d.Granted {
@@ -180,12 +198,12 @@ func (r *remote) applyLocked(now meter.Time, a *ask, reply throttle.Reply) {
 			r.q.group.Load().refuseLocked(now, w, w.refusedByStore(now, d))
 		}
 	}
-	if r.batch < len(a.waiters) {
+	if decided < len(a.waiters) {
 		turn := meter.Add(a.sentAt, reply.Turn)
-		if r.batch == 0 {
+		if decided == 0 {
 			turn = max(turn, now+time.Millisecond) // never spin
 		}
-		g, c := a.gates[reply.TurnScope], a.credits[r.batch]
+		g, c := a.gates[reply.TurnScope], a.credits[decided]
 		r.turns[g] = booking{
 			at: turn, route: c.route, charge: c.charge, limit: meter.Limit(a.req.Scopes[reply.TurnScope].Limit),
 			stale: r.notes[g] != nil && len(r.notes[g].settlements) > 0, // settled since the request left

@@ -59,7 +59,7 @@ func (r *remote) flushLocked(now meter.Time) <-chan struct{} {
 	}
 	stored := r.stored
 	if r.asking == nil {
-		r.askLocked(now, nil)
+		r.askLocked(new(ask))
 	}
 	if r.down != nil {
 		return nil

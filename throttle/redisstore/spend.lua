@@ -95,33 +95,36 @@ local function decide(all, reply)
     reply[n + 1], reply[n + 2], reply[n + 3], reply[n + 4] = calls, outcome, wait, scope.index
   end
   while cursor < #ARGV do
-    local calls, own, within, charge = number(), all[number() + 1], number(), {}
+    local withins, own, charge = text(), all[number() + 1], {}
     for _ = 1, number() do
       local unit = text()
       charge[unit] = number()
     end
-    local scopes = own == host and {host} or {host, own}
-    local step = allFit(scopes, charge, calls) and calls or 1
-    while calls > 0 do
-      local refusal, closes, scope = refuse(scopes, charge)
+    local scopes, calls = own == host and {host} or {host, own}, #withins / 8
+    if allFit(scopes, charge, calls) then
+      for _, s in ipairs(scopes) do grant(s, charge, 0, calls) end
+      answer(calls, GRANTED, 0, host)
+      reach, calls = reach or SLICE, 0
+    end
+    for i = 1, calls do
+      local refusal, closes, refuser = refuse(scopes, charge)
       if refusal then
-        answer(calls, refusal, closes, scope)
+        answer(calls - i + 1, refusal, closes, refuser)
         break
       end
       local wait, due, fair, scope, idlesHost = weigh(scopes, charge)
-      if due > within then
-        answer(calls, REFUSED, due, scope)
-        break
-      end
-      if fair > (reach or HORIZON) or wait >= closes or idlesHost then
+      if due > struct.unpack('>d', withins, 8 * i - 7) then
+        answer(1, REFUSED, due, scope)
+      elseif fair <= (reach or HORIZON) and wait < closes and not idlesHost then
+        for _, s in ipairs(scopes) do grant(s, charge, wait, 1) end
+        answer(1, GRANTED, wait, host)
+        reach = reach or wait + SLICE
+      else
         queueUp(own, charge, due)
         queueUp(scope, charge, due)
         local turn = due - ((idlesHost or scope ~= host and host.spaced) and CATCH_UP or EARLY)
         return max(0, turn, wait >= closes and closes or 0), scope.index
       end
-      for _, s in ipairs(scopes) do grant(s, charge, wait, step) end
-      answer(step, GRANTED, wait, host)
-      reach, calls = reach or wait + SLICE, calls - step
     end
   end
   return 0, 0

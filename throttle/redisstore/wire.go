@@ -1,8 +1,10 @@
 package redisstore
 
 import (
+	"encoding/binary"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -32,7 +34,8 @@ func (s *Store) keys(req throttle.Request) []string {
 //	member, seq
 //	for each scope: pause, leave, list of rules, list of (at, unit, delta)
 //	    a rule: id, unit, n, most, and then per, or a cap's start and end
-//	to the end, for each run of like calls: count, scope, within, list of (unit, amount)
+//	to the end, for each run of like calls: withins, scope, list of (unit, amount)
+//	    withins: a float64 for each call, which is read only if the call must wait
 func encode(now time.Time, req throttle.Request) []any {
 	args := make([]any, 0, 32)
 	args = append(args, req.Member, fmt.Sprintf("%020d", req.Seq)) // compared as text: Lua has no uint64
@@ -54,22 +57,24 @@ func encode(now time.Time, req throttle.Request) []any {
 			args = append(args, st.At.UnixMicro(), st.Unit, st.Delta)
 		}
 	}
+	buf := make([]byte, 0, 8*len(req.Calls))
 	for calls := req.Calls; len(calls) > 0; {
-		c := calls[0]
-		n := slices.IndexFunc(calls, func(d throttle.Call) bool {
-			return d.Scope != c.Scope || d.Cost != c.Cost || d.Within != c.Within || !maps.Equal(d.Units, c.Units)
-		})
-		if n < 0 {
-			n = len(calls)
+		c, withins := calls[0], buf[len(buf):]
+		for ; len(calls) > 0 && alike(calls[0], c); calls = calls[1:] {
+			withins = binary.BigEndian.AppendUint64(withins, math.Float64bits(float64(max(0, calls[0].Within.Microseconds()))))
 		}
-		args = append(args, n, c.Scope, max(0, c.Within.Microseconds()), 1+len(c.Units))
+		buf = withins
+		args = append(args, withins, c.Scope, 1+len(c.Units))
 		for unit, amount := range c.Units {
 			args = append(args, unit, amount)
 		}
 		args = append(args, "", c.Cost)
-		calls = calls[n:]
 	}
 	return args
+}
+
+func alike(a, b throttle.Call) bool {
+	return a.Scope == b.Scope && a.Cost == b.Cost && maps.Equal(a.Units, b.Units)
 }
 
 // The script's outcomes for a call. Any other is a plain refusal.
