@@ -47,12 +47,12 @@ func (l *Ledger) Apply(now time.Time, req Request) Reply {
 	wall := meter.Time(now.UnixNano())
 	l.s.forget(wall)
 
-	refunds, debts := l.s.admit(wall, req)
+	fresh := l.s.admit(wall, req)
 	books := make([]*book, len(req.Scopes))
 	for i, s := range req.Scopes {
 		books[i] = l.s.open(now, s, req.Member)
 		for _, st := range s.Settlements {
-			if st.Delta < 0 && refunds || st.Delta > 0 && debts {
+			if fresh {
 				books[i].settle(st)
 			}
 		}
@@ -124,17 +124,14 @@ func (s *ledgerState) forget(wall meter.Time) {
 	maps.DeleteFunc(s.Scopes, func(_ string, a *account) bool { return a.expires() <= wall })
 }
 
-// admit says which of req's settlements count. A request that was overtaken may
-// be a repeat, so it errs towards charging.
-func (s *ledgerState) admit(wall meter.Time, req Request) (refunds, debts bool) {
-	if !slices.ContainsFunc(req.Scopes, func(s Scope) bool { return len(s.Settlements) > 0 }) {
-		return false, false
-	}
-	if last, ok := s.Settled[req.Member]; ok && req.Seq <= last.Seq {
-		return false, req.Seq < last.Seq
+// admit reports whether req has settlements that have not been applied before.
+func (s *ledgerState) admit(wall meter.Time, req Request) bool {
+	last, seen := s.Settled[req.Member]
+	if seen && req.Seq <= last.Seq || !slices.ContainsFunc(req.Scopes, func(s Scope) bool { return len(s.Settlements) > 0 }) {
+		return false
 	}
 	put(&s.Settled, req.Member, mark{req.Seq, wall + markLife})
-	return true, true
+	return true
 }
 
 func put[V any](m *map[string]V, key string, v V) {

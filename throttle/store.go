@@ -36,8 +36,9 @@ type Policy struct {
 type Request struct {
 	// Key names the allowance: a host, and a hash of the caller's key if there is one.
 	Key string
-	// Member names the process, and Seq rises with each of its requests. A
-	// request that arrives twice must not refund twice.
+	// Member names the process, and Seq rises with its requests. The settlements
+	// of a failed request are sent again under the same Seq, so apply settlements
+	// only if Seq is above that of the member's last ones for this Key.
 	Member string
 	Seq    uint64
 	// Scopes holds the whole queue first, and then any of its routes.

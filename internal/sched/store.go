@@ -46,13 +46,12 @@ type remote struct {
 	key     string
 	credits []credit
 	turns   map[*gate]booking
-	vetted  int64           // the seq of the waiter that was last asked for first
-	asking  *ask            // the round trip under way
-	batch   int             // how many calls the last one decided
-	hasty   bool            // a waiter may have no time to wait for a turn
-	hurry   meter.Time      // when the patience of the least patient waiter ends
-	notes   map[*gate]*note // for the next round trip
-	stored  chan struct{}   // closed when the notes have been delivered
+	vetted  int64      // the seq of the waiter that was last asked for first
+	asking  *ask       // the round trip under way
+	batch   int        // how many calls the last one decided
+	hasty   bool       // a waiter may have no time to wait for a turn
+	hurry   meter.Time // when the patience of the least patient waiter ends
+	outbox
 	outage
 }
 
@@ -78,7 +77,10 @@ func storeKey(q *Queue) string {
 	return q.name + "#" + hex.EncodeToString(sum[:16])
 }
 
-func (r *remote) busy() bool { return r.asking != nil || len(r.notes) > 0 }
+// busy reports whether the queue must stay for the store's sake.
+func (r *remote) busy() bool {
+	return r.asking != nil || r.pending() && r.worthResending(r.q.set.now())
+}
 
 func (r *remote) creditFor(w *waiter, p *path) int {
 	return slices.IndexFunc(r.credits, func(c credit) bool {
@@ -183,6 +185,8 @@ func (r *remote) dispatchLocked(now, due meter.Time, w *waiter, p *path) {
 		why := p.refusal(ErrStore, "Store", "")
 		why.Cause, why.RetryAfter = r.down, r.retryAt-now
 		r.q.group.Load().refuseLocked(now, w, why)
+	case r.down != nil:
+		r.askLocked(new(ask)) // a store that grants too slowly to be heard would drain a cap
 	default:
 		r.vetted = w.seq
 		r.askLocked(&ask{forCalls: true, head: w})

@@ -25,6 +25,7 @@ type ask struct {
 	gates   []*gate   // one for each of req.Scopes
 	waiters []*waiter // one for each of req.Calls
 	credits []credit  // likewise
+	notes   map[*gate]*note
 	stored  chan struct{}
 }
 
@@ -88,18 +89,12 @@ func (r *remote) askLocked(a *ask) {
 func (r *remote) compose(a *ask) {
 	gr, now := r.q.lock()
 	defer gr.mu.Unlock()
-	if a.forCalls {
+	a.req, a.sentAt = throttle.Request{Key: r.key, Member: r.member}, now
+	a.scope(&r.q.gate)
+	if r.takeNotes(now, a); a.forCalls {
 		a.waiters = r.pickLocked(now, a.head, min(max(2*r.batch, minBatch), maxBatch))
 	}
-	a.req = throttle.Request{Key: r.key, Member: r.member, Seq: r.seq.Add(1), Calls: make([]throttle.Call, len(a.waiters))}
-	a.sentAt, a.credits, a.stored = now, make([]credit, len(a.waiters)), r.stored
-	a.scope(&r.q.gate)
-	for g, n := range r.notes {
-		s := &a.req.Scopes[a.scope(g)]
-		if s.Settlements, s.Leave = n.settlements, n.leave; n.pause {
-			s.Pause = max(0, g.paused-now)
-		}
-	}
+	a.req.Calls, a.credits = make([]throttle.Call, len(a.waiters)), make([]credit, len(a.waiters))
 	for i, w := range a.waiters {
 		p, call := w.path(), &a.req.Calls[i]
 		a.credits[i] = credit{route: p[routeLevel], charge: w.charge()}
@@ -113,7 +108,6 @@ func (r *remote) compose(a *ask) {
 			}
 		}
 	}
-	r.notes, r.stored = nil, nil
 }
 
 // scope returns g's index among the request's scopes, and adds it if need be.
@@ -139,7 +133,21 @@ func (r *remote) roundTrip(a *ask) {
 	reply, err := r.spend(ctx, a.req)
 	if stop() {
 		r.finish(a, reply, err)
+	} else if err == nil {
+		r.handBack(a, reply)
 	}
+}
+
+// handBack refunds the grants of a reply that came after its timeout.
+func (r *remote) handBack(a *ask, reply throttle.Reply) {
+	gr, now := r.q.lock()
+	defer gr.mu.Unlock()
+	for i, d := range reply.Decisions {
+		if c := a.credits[i]; d.Granted {
+			r.noteSettlement(c.route, reply.Now.Add(d.Wait).UnixNano(), c.charge.Negated())
+		}
+	}
+	r.flushLocked(now)
 }
 
 // spend calls the store, and turns its misbehaviour into an error.

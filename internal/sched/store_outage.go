@@ -19,6 +19,7 @@ const (
 // outage is the state of a queue whose store has failed.
 type outage struct {
 	down       error
+	downAt     meter.Time
 	retryAt    meter.Time
 	seen       int // processes on this key, at the last reply
 	shares     map[*gate]*portion
@@ -42,23 +43,12 @@ func (r *remote) indispensable(p *path) bool {
 
 func (r *remote) failLocked(now meter.Time, a *ask, err error) {
 	if r.down == nil {
+		r.downAt = now
 		r.announceLocked(EventStoreDown, err)
 	}
 	r.down, r.retryAt, r.shareUntil = err, now+storeRetry, meter.Never
 	clear(r.turns)
-	// The store may have had the request. Pauses and debts can bear repeating;
-	// refunds cannot.
-	for i, s := range a.req.Scopes {
-		if s.Pause > 0 {
-			r.notePause(a.gates[i])
-		}
-		for _, debt := range s.Settlements {
-			if debt.Delta > 0 {
-				n := r.noteFor(a.gates[i])
-				n.settlements = append(n.settlements, debt)
-			}
-		}
-	}
+	r.keepUnsure(a)
 	if r.stored != nil {
 		close(r.stored)
 		r.stored = nil

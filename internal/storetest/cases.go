@@ -53,8 +53,10 @@ func rateTimelines() []timeline {
 			{seq: 9, settle: settled{0: -30}},
 			{seq: 10, settle: settled{0: 10}},
 			{seq: 10, settle: settled{0: 10}},
+			{seq: 11, settle: settled{0: 0}},
+			{seq: 10, settle: settled{0: 10}},
 			{seq: 9, settle: settled{0: -30}},
-			{seq: 11, calls: slices.Concat(tokens(21, 0), tokens(20, 0)), want: "1 refused 1h0m0s; 1 go 0s"},
+			{seq: 12, calls: slices.Concat(tokens(21, 0), tokens(20, 0)), want: "1 refused 1h0m0s; 1 go 0s"},
 		}},
 		{name: "a grant that is handed back goes to the next", host: throttle.Leaky(1, sec), steps: []step{
 			{calls: hurried(1), want: "1 go 0s"},

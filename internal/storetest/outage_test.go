@@ -18,7 +18,7 @@ func TestFleetKeepsItsRateThroughAnOutage(t *testing.T) {
 		for _, c := range []struct{ rate, processes int }{{100, 4}, {20, 2}, {40, 20}} {
 			t.Run(fmt.Sprintf("%+v: %v", c, fault), func(t *testing.T) {
 				inBubble(t, func(t *testing.T, r *rig) {
-					r.rtt = ms
+					r.setRTT(ms)
 					fleet := r.fleet(c.processes, queue.Config{Limit: throttle.Leaky(c.rate, sec)})
 					r.work(13*sec, 3, fleet...)
 					r.sleepUntil(2 * sec)
@@ -119,32 +119,62 @@ func TestHostWithNoLimitNeverFailsForWantOfTheStore(t *testing.T) {
 	}
 }
 
-func TestLostReplyNeverRefundsTwice(t *testing.T) {
-	inBubble(t, func(t *testing.T, r *rig) {
-		p := r.process(queue.Config{Limit: throttle.Monthly(100, time.UTC).Of("tokens")})
-		ctx, receipt := queue.Track(t.Context())
-		require.NoError(t, p.call(tokens(ctx, 100)))
-		fail(errLost, p)
-		receipt.Settle("tokens", 70)
-		fail(nil, p)
-		time.Sleep(sec)
+// The process that settles makes no further call, so it has to deliver unprompted.
+func TestSettlementsCountOnceThroughAnOutage(t *testing.T) {
+	for _, fault := range []error{errLost, errRefused, errSilent} {
+		for _, actual := range []int{10, 40} {
+			inBubble(t, func(t *testing.T, r *rig) {
+				fleet := r.fleet(2, queue.Config{Limit: throttle.Monthly(100, time.UTC).Of("tokens")})
+				var receipts []*queue.Receipt
+				for range 2 {
+					ctx, receipt := queue.Track(t.Context())
+					require.NoError(t, fleet[0].call(tokens(ctx, 30)))
+					receipts = append(receipts, receipt)
+				}
+				fail(fault, fleet[0])
+				for _, receipt := range receipts {
+					receipt.Settle("tokens", actual)
+					time.Sleep(3 * sec)
+				}
+				fail(nil, fleet[0])
+				time.Sleep(3 * sec)
 
-		assert.ErrorIs(t, p.call(tokens(t.Context(), 31)), queue.ErrTooLate)
-		assert.NoError(t, p.call(tokens(t.Context(), 30)))
-	})
+				assert.ErrorIs(t, fleet[1].call(tokens(t.Context(), 101-2*actual)), queue.ErrTooLate, "%v", fault)
+				assert.NoError(t, fleet[1].call(tokens(t.Context(), 100-2*actual)), "%v", fault)
+			})
+		}
+	}
 }
 
-func TestDebtOutlivesAnOutage(t *testing.T) {
+func TestDebtOutlivesALongOutageWhichCostsFewRequests(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
 		fleet := r.fleet(2, queue.Config{Limit: throttle.Monthly(100, time.UTC).Of("tokens")})
 		ctx, receipt := queue.Track(t.Context())
 		require.NoError(t, fleet[0].call(tokens(ctx, 10)))
 		fail(errRefused, fleet[0])
 		receipt.Settle("tokens", 70)
+		time.Sleep(time.Hour)
+		assert.Less(t, r.requests.Load(), int64(40))
 		fail(nil, fleet[0])
-		time.Sleep(sec)
 
-		require.NoError(t, fleet[0].call(tokens(t.Context(), 10)))
-		assert.ErrorIs(t, fleet[1].call(tokens(t.Context(), 21)), queue.ErrTooLate)
+		assert.ErrorIs(t, fleet[0].call(tokens(t.Context(), 31)), queue.ErrTooLate)
+		assert.NoError(t, fleet[1].call(tokens(t.Context(), 30)))
+	})
+}
+
+func TestSlowStoreDrainsNoCap(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		p := r.process(queue.Config{Limit: throttle.Daily(3, time.UTC)})
+		r.setRTT(2 * sec)
+		for range 20 {
+			assert.ErrorIs(t, p.call(t.Context()), queue.ErrStore)
+			time.Sleep(300 * ms)
+		}
+		r.setRTT(0)
+		time.Sleep(5 * sec)
+		for range 3 {
+			assert.NoError(t, p.call(t.Context()))
+		}
+		assert.ErrorIs(t, p.call(t.Context()), queue.ErrTooLate)
 	})
 }

@@ -27,7 +27,7 @@ func TestBacklogsShareARateFullyAndFairly(t *testing.T) {
 			inBubble(t, func(t *testing.T, r *rig) {
 				calls := max(600, c.rate)
 				span := time.Duration(calls) * sec / time.Duration(c.rate)
-				r.rtt = c.rtt
+				r.setRTT(c.rtt)
 				fleet := r.fleet(c.processes, queue.Config{Limit: throttle.Leaky(c.rate, sec)})
 				r.work(span, c.callers, fleet...)
 				r.sleepUntil(span)
@@ -58,7 +58,7 @@ func TestWindowHoldsTheLastOfABurstForItsPeriod(t *testing.T) {
 
 func TestRoundTripIsNoWaitAndCallsShareIt(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
-		r.rtt = 10 * ms
+		r.setRTT(10 * ms)
 		fleet := r.fleet(2, queue.Config{Limit: throttle.Token(1, time.Minute, 150), MaxWait: queue.NoWait})
 		for i := range 200 {
 			r.workers.Go(func() {
@@ -109,7 +109,7 @@ func TestSpentCapRefusesAtOnceAndSaysWhenItReopens(t *testing.T) {
 
 func TestCapCountsEachCallOnceBehindARate(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
-		r.rtt = ms
+		r.setRTT(ms)
 		fleet := r.fleet(2, queue.Config{Limit: throttle.All(throttle.Daily(20, time.UTC), throttle.Leaky(2, sec))})
 		for i := range 30 {
 			r.workers.Go(func() { _ = fleet[i%2].call(t.Context()) })
@@ -123,7 +123,7 @@ func TestCapCountsEachCallOnceBehindARate(t *testing.T) {
 
 func TestCallerWhoHangsUpDuringTheRoundTripCostsNothing(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
-		r.rtt = 10 * ms
+		r.setRTT(10 * ms)
 		fleet := r.fleet(2, queue.Config{Limit: throttle.Daily(1, time.UTC)})
 		ctx, cancel := context.WithCancel(t.Context())
 		time.AfterFunc(ms, cancel)
@@ -186,7 +186,7 @@ func TestTurnFollowsWhatWaits(t *testing.T) {
 
 func TestSettleIsStoredBeforeItReturns(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
-		r.rtt = 10 * ms
+		r.setRTT(10 * ms)
 		fleet := r.fleet(2, queue.Config{Limit: throttle.Monthly(100, time.UTC).Of("tokens")})
 		ctx, receipt := queue.Track(t.Context())
 		require.NoError(t, fleet[0].call(tokens(ctx, 10)))
@@ -200,7 +200,7 @@ func TestSettleIsStoredBeforeItReturns(t *testing.T) {
 
 func TestGrantsWaitForSlots(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
-		r.rtt = ms
+		r.setRTT(ms)
 		p := r.process(queue.Config{Limit: throttle.Daily(10, time.UTC), MaxInFlight: 2})
 		for range 10 {
 			r.workers.Go(func() {

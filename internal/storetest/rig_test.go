@@ -83,6 +83,7 @@ func fail(fault error, fleet ...*process) {
 }
 
 func (p *process) Spend(ctx context.Context, req throttle.Request) (throttle.Reply, error) {
+	p.requests.Add(1)
 	var fault error
 	if f := p.fault.Load(); f != nil {
 		fault = *f
@@ -93,7 +94,6 @@ func (p *process) Spend(ctx context.Context, req throttle.Request) (throttle.Rep
 	if fault != nil && !errors.Is(fault, errLost) {
 		return throttle.Reply{}, fault
 	}
-	p.requests.Add(1)
 	p.travel()
 	defer p.travel()
 	reply, err := p.Memory.Spend(ctx, req)
@@ -162,3 +162,9 @@ func refusal(t *testing.T, err, reason error) *queue.Error {
 }
 
 func tokens(ctx context.Context, n int) context.Context { return queue.WithUnits(ctx, "tokens", n) }
+
+func (r *rig) setRTT(rtt time.Duration) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.rtt = rtt
+}

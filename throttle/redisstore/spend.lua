@@ -148,7 +148,7 @@ for i = 1, #KEYS - 2 do
   for _ = 1, number() do
     local at, unit, n = number(), text(), number()
     mark = mark or redis.call('GET', markKey) or ''
-    if n < 0 and seq > mark or n > 0 and seq ~= mark then settle(s, at, unit, n) end
+    if seq > mark and n ~= 0 then settle(s, at, unit, n) end
   end
   s.index, scopes[i], reply[i + 4], limited = i - 1, s, s.pause, limited or s.limited
 end
