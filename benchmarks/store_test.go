@@ -127,11 +127,11 @@ func sharedOutage(t *testing.T, tab *table) {
 			arrivals, rate, cell := provider.Arrivals(), float64(fault.rate), fmt.Sprintf("%s, %d/s", fault.name, fault.rate)
 			during := tally(arrivals, func(a transporttest.Arrival) bool { return a.Time.After(from) && a.Time.Sub(from) < span })
 			tab.row("Share of the rate in the outage", percent, atLeast(0.7)).add(s.name, cell, during/span.Seconds()/rate)
-			busiest := "Busiest second, against the limit"
-			if fault.name == "one instance cut off" {
-				busiest += ", with " + fault.name
+			busiest := tab.row("Busiest second, against the limit", percent, atMost(1.1))
+			if fault.name == "one instance cut off" { // the rest cannot know, so its share comes on top
+				busiest = tab.row("The same with "+fault.name, percent, lowerIsBetter)
 			}
-			tab.row(busiest, percent, atMost(1.1)).add(s.name, cell, float64(peak(arrivals, time.Second))/rate)
+			busiest.add(s.name, cell, float64(peak(arrivals, time.Second))/rate)
 		}
 	}
 }
