@@ -3,6 +3,7 @@ package benchmarks
 import (
 	"cmp"
 	"net/http"
+	"slices"
 	"testing"
 	"time"
 
@@ -41,7 +42,7 @@ var (
 		{"failsafe-go", buildFailsafe},
 	}
 	sluiceAlone = []contender{{sluice, buildSluice}}
-	everyone    = append(peers[:len(peers):len(peers)], sluiceAlone...)
+	everyone    = slices.Concat(peers, sluiceAlone)
 )
 
 func buildSluice(tb testing.TB, s setup) http.RoundTripper {
@@ -99,14 +100,16 @@ func retrying(base http.RoundTripper) *retryablehttp.RoundTripper {
 
 // buildFailsafe gets the five attempts that the others have by default, and
 // go-retryablehttp's backoff, since its own default is none.
+//
+//nolint:bodyclose // The responses here are type arguments.
 func buildFailsafe(_ testing.TB, s setup) http.RoundTripper {
 	policies := []failsafe.Policy[*http.Response]{
-		failsafehttp.NewRetryPolicyBuilder().WithMaxAttempts(5).WithBackoff(time.Second, 30*time.Second).Build(), //nolint:bodyclose // A type argument, not a response.
+		failsafehttp.NewRetryPolicyBuilder().WithMaxAttempts(5).WithBackoff(time.Second, 30*time.Second).Build(),
 	}
 	if s.rate > 0 {
-		limiter := ratelimiter.NewSmoothBuilder[*http.Response](uint(s.rate), time.Second) //nolint:bodyclose // Likewise.
+		limiter := ratelimiter.NewSmoothBuilder[*http.Response](uint(s.rate), time.Second)
 		if s.burst > 0 {
-			limiter = ratelimiter.NewBurstyBuilder[*http.Response](uint(s.burst), time.Duration(s.burst)*time.Second/time.Duration(s.rate)) //nolint:bodyclose // Likewise.
+			limiter = ratelimiter.NewBurstyBuilder[*http.Response](uint(s.burst), time.Duration(s.burst)*time.Second/time.Duration(s.rate))
 		}
 		policies = append(policies, limiter.WithMaxWaitTime(cmp.Or(s.maxWait, 90*time.Second)).Build())
 	}

@@ -25,7 +25,7 @@ const mib = 1 << 20
 func init() {
 	register("memory-upload", "A 256 MiB streamed upload", upload)
 	register("memory-hosts", "A million hosts at 1/s each", millionHosts)
-	register("memory-waiter", "Memory for each waiting call", waiterMemory)
+	register("memory-waiter", "Heap for each waiting call", waiterMemory)
 }
 
 // emptyOK answers at once and remembers nothing.
@@ -70,7 +70,7 @@ func millionHosts(t *testing.T, tab *table) {
 	} {
 		cell := fmt.Sprintf("%s, %d new hosts a second", tc.name, tc.perSecond)
 		synctest.Test(t, func(t *testing.T) {
-			before, _ := liveMemory()
+			before := liveHeap()
 			rt := newTransport(t, transport.Config{Base: emptyOK, Hosts: everyHost(transport.Host{Limit: tc.limit})})
 			refused, heaps := 0.0, []float64{}
 			for i := 1; i <= hosts; i++ {
@@ -79,8 +79,7 @@ func millionHosts(t *testing.T, tab *table) {
 					refused++
 				}
 				if i%(hosts/samples-1) == 0 { // An odd step, so as not to fall in with a periodic sweep.
-					heap, _ := liveMemory()
-					heaps = append(heaps, heap-before)
+					heaps = append(heaps, liveHeap()-before)
 				}
 			}
 			runtime.KeepAlive(rt)
@@ -93,14 +92,14 @@ func millionHosts(t *testing.T, tab *table) {
 }
 
 func waiterMemory(t *testing.T, tab *table) {
-	heapRow, stackRow := tab.row("Heap", size, under(500)), tab.row("Growth of its goroutine's stack", size, lowerIsBetter)
+	each := tab.row("Heap", size, under(500))
 	for _, n := range []int{2000, 8000} {
 		for _, deadline := range []bool{false, true} {
 			cell := fmt.Sprintf("%d calls, deadline: %v", n, deadline)
 			inVirtualTime(t, everyone, func(t *testing.T, c contender) {
 				rt := c.build(t, setup{base: emptyOK, rate: 200})
 				require.True(t, get(t.Context(), rt, providerURL))
-				heap, stacks := whileWaiting(t, rt, n, func(int) *http.Request {
+				heap := whileWaiting(t, rt, n, func(int) *http.Request {
 					ctx, cancel := context.WithCancel(t.Context())
 					t.Cleanup(cancel)
 					if deadline {
@@ -109,17 +108,16 @@ func waiterMemory(t *testing.T, tab *table) {
 					}
 					return newRequest(ctx, http.MethodGet, providerURL, nil)
 				})
-				heapRow.add(c.name, cell, heap/float64(n))
-				stackRow.add(c.name, cell, stacks/float64(n))
+				each.add(c.name, cell, heap/float64(n))
 			})
 		}
 	}
 }
 
-// whileWaiting makes n calls at once, inside a bubble, and returns the memory
+// whileWaiting makes n calls at once, inside a bubble, and returns the heap
 // that they hold while they wait. The callers' own goroutines, requests and
 // contexts exist beforehand, so they are not counted.
-func whileWaiting(t *testing.T, rt http.RoundTripper, n int, request func(i int) *http.Request) (heap, stacks float64) {
+func whileWaiting(t *testing.T, rt http.RoundTripper, n int, request func(i int) *http.Request) float64 {
 	var wg sync.WaitGroup
 	begin, statuses := make(chan struct{}), make([]int, n)
 	for i := range n {
@@ -131,11 +129,11 @@ func whileWaiting(t *testing.T, rt http.RoundTripper, n int, request func(i int)
 		})
 	}
 	synctest.Wait()
-	heapBefore, stacksBefore := liveMemory()
+	before := liveHeap()
 	close(begin)
 	synctest.Wait()
-	heap, stacks = liveMemory()
+	during := liveHeap()
 	wg.Wait()
 	require.Equal(t, []int{http.StatusOK}, slices.Compact(statuses), "some calls did not wait their turn")
-	return heap - heapBefore, stacks - stacksBefore
+	return during - before
 }

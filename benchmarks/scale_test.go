@@ -1,3 +1,5 @@
+//go:build unix
+
 package benchmarks
 
 import (
@@ -9,6 +11,7 @@ import (
 	"strconv"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -16,7 +19,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sluice/sluice/queue"
-	"github.com/sluice/sluice/throttle"
 	"github.com/sluice/sluice/transport"
 )
 
@@ -46,82 +48,96 @@ var (
 	}}
 )
 
-// backedUp holds any number of calls to a rate. It is for virtual time.
-var backedUp = transport.Config{Hosts: everyHost(transport.Host{
-	Limit: throttle.Leaky(100, time.Second), Capacity: 1_000_000, MaxWait: 24 * time.Hour,
-})}
+// crowded are the stacks that hold any number of calls to 100 a second. The
+// first is a control: the least that makes goroutines wait in line. What it
+// loses to a crowd is the runtime's doing and the processor caches'.
+var crowded = []contender{
+	{"One bare ticker", func(_ testing.TB, s setup) http.RoundTripper {
+		ticks := time.Tick(10 * ms)
+		return roundTripFunc(func(req *http.Request) (*http.Response, error) {
+			select {
+			case <-ticks:
+				return s.base.RoundTrip(req)
+			case <-req.Context().Done():
+				return nil, req.Context().Err()
+			}
+		})
+	}},
+	{sluice, func(tb testing.TB, s setup) http.RoundTripper {
+		s.rate, s.tune = 100, func(h *transport.Host) { h.Capacity, h.MaxWait = 1_000_000, 24*time.Hour }
+		return buildSluice(tb, s)
+	}},
+}
 
 func backlogs(t *testing.T, tab *table) {
 	for _, s := range []spread{overTenants, overHosts} {
-		small, large := churnCost(t, s, 1000, 1000), churnCost(t, s, 100_000, 1000)
-		tab.row("A call among 1,000, over 1,000 "+s.name, seconds, lowerIsBetter).add(sluice, "", small)
-		tab.row("A call among 100,000, over 1,000 "+s.name, seconds, lowerIsBetter).add(sluice, "", large)
-		tab.row("The second over the first, for "+s.name, times, atMost(2)).add(sluice, "", large/small)
+		for _, c := range crowded {
+			small, large := churnCost(t, c, s, 1000, 1000), churnCost(t, c, s, 100_000, 1000)
+			tab.row("A call among 1,000, over 1,000 "+s.name, seconds, lowerIsBetter).add(c.name, "", small)
+			tab.row("A call among 100,000, over 1,000 "+s.name, seconds, lowerIsBetter).add(c.name, "", large)
+			tab.row("The second over the first, for "+s.name, times, atMost(2)).add(c.name, "", large/small)
+		}
 	}
 }
 
 func tenfold(t *testing.T, tab *table) {
 	for _, s := range []spread{overHosts, overKeys, overTenants, inOneLine} {
-		tab.row("Time, for ten times the calls over ten times the "+s.name, times, atMost(10)).
-			add(sluice, "", 10*churnCost(t, s, 10_000, 10_000)/churnCost(t, s, 1000, 1000))
-		tab.row("Heap, for ten times the "+s.name, times, atMost(10)).add(sluice, "", backlogHeap(t, s, 10_000)/backlogHeap(t, s, 1000))
+		for _, c := range crowded {
+			tab.row("Time, for ten times the calls over ten times the "+s.name, times, atMost(10)).
+				add(c.name, "", 10*churnCost(t, c, s, 10_000, 10_000)/churnCost(t, c, s, 1000, 1000))
+			tab.row("Heap, for ten times the "+s.name, times, atMost(10)).
+				add(c.name, "", backlogHeap(t, c, s, 10_000)/backlogHeap(t, c, s, 1000))
+		}
 	}
 }
 
-// backlogHeap is the heap that a transport holds with two calls in each of n groups.
-func backlogHeap(t *testing.T, s spread, n int) (heap float64) {
+// backlogHeap is the heap that a stack holds with two calls in each of n groups.
+func backlogHeap(t *testing.T, c contender, s spread, n int) (heap float64) {
 	synctest.Test(t, func(t *testing.T) {
-		cfg := backedUp
-		cfg.Base = emptyOK
-		before, _ := liveMemory()
-		rt := newTransport(t, cfg)
-		empty, _ := liveMemory()
-		heap, _ = whileWaiting(t, rt, 2*n, func(i int) *http.Request { return s.request(t.Context(), i%n) })
-		heap += empty - before
+		before := liveHeap()
+		rt := c.build(t, setup{base: emptyOK})
+		heap = liveHeap() - before
+		heap += whileWaiting(t, rt, 2*n, func(i int) *http.Request { return s.request(t.Context(), i%n) })
 	})
 	return heap
 }
 
-// churnCost is the real time that one call takes in a crowd, with the waiting
-// itself skipped. It is the best of three runs.
-func churnCost(t *testing.T, s spread, waiters, groups int) float64 {
-	// The clock inside a bubble is virtual, so it is read out here.
-	marks, instants := make(chan struct{}), make(chan time.Time)
-	defer close(marks)
-	go func() {
-		for range marks {
-			instants <- time.Now()
-		}
-	}()
-	realNow := func() time.Time {
-		marks <- struct{}{}
-		return <-instants
-	}
-
+// churnCost is the processor time that one call takes in a crowd, with the
+// waiting itself skipped. It is the best of three runs.
+func churnCost(t *testing.T, c contender, s spread, waiters, groups int) float64 {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1)) // Or an idle core's spinning would be counted.
 	best := math.Inf(1)
 	synctest.Test(t, func(t *testing.T) {
-		c := newCrowd(t, backedUp, s, waiters, groups)
-		defer c.disperse()
+		crowd := newCrowd(t, c, s, waiters, groups)
+		defer crowd.disperse()
 		for range 3 {
-			runtime.GC()
-			start := realNow()
-			calls := c.churn(max(3*waiters, 100_000))
-			best = min(best, realNow().Sub(start).Seconds()/float64(calls))
+			start := processorTime(t)
+			calls := crowd.churn(max(3*waiters, 100_000))
+			best = min(best, (processorTime(t)-start).Seconds()/float64(calls))
 		}
 	})
 	return best
 }
 
+func processorTime(t *testing.T) time.Duration {
+	var usage syscall.Rusage
+	require.NoError(t, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
+
 // BenchmarkBacklog holds its calls behind one slot, since a rate would only time the waiting.
 func BenchmarkBacklog(b *testing.B) {
-	cfg := transport.Config{
-		Total: transport.Total{MaxInFlight: 1, Capacity: 1_000_000},
-		Hosts: everyHost(transport.Host{Limit: ampleToken, Capacity: 1_000_000, MaxWait: time.Hour}),
-	}
+	oneSlot := contender{sluice, func(tb testing.TB, s setup) http.RoundTripper {
+		return newTransport(tb, transport.Config{
+			Base:  s.base,
+			Total: transport.Total{MaxInFlight: 1, Capacity: 1_000_000},
+			Hosts: everyHost(transport.Host{Limit: ampleToken, Capacity: 1_000_000, MaxWait: time.Hour}),
+		})
+	}}
 	for _, s := range []spread{inOneLine, overTenants, overHosts, overKeys} {
 		for _, waiters := range []int{10, 1000, 100_000} {
 			b.Run(fmt.Sprintf("%s/%d", s.name, waiters), func(b *testing.B) {
-				c := newCrowd(b, cfg, s, waiters, min(waiters, 1000))
+				c := newCrowd(b, oneSlot, s, waiters, min(waiters, 1000))
 				defer c.disperse()
 				b.ReportAllocs()
 				b.ResetTimer()
@@ -145,16 +161,16 @@ type crowd struct {
 }
 
 // newCrowd returns once the crowd has turned over, so that every stack has grown.
-func newCrowd(tb testing.TB, cfg transport.Config, s spread, waiters, groups int) *crowd {
+func newCrowd(tb testing.TB, stack contender, s spread, waiters, groups int) *crowd {
 	c := &crowd{callers: make([]atomic.Pointer[context.CancelFunc], waiters), reached: make(chan struct{}, 1)}
 	var gathered sync.WaitGroup
 	gathered.Add(waiters)
-	cfg.Base = roundTripFunc(func(req *http.Request) (*http.Response, error) {
+	base := roundTripFunc(func(req *http.Request) (*http.Response, error) {
 		gathered.Wait()
 		c.hangUp(int(c.left.Add(1) * 7919 % int64(waiters))) // A prime stride visits the whole line, out of order.
 		return emptyOK(req)
 	})
-	rt := newTransport(tb, cfg)
+	rt := stack.build(tb, setup{base: base})
 	tb.Cleanup(func() { require.Zero(tb, c.refused.Load(), "calls were refused, so they never waited") })
 
 	for i := range waiters {

@@ -4,7 +4,7 @@ import (
 	"context"
 	"flag"
 	"math"
-	"net/http"
+	"slices"
 	"testing"
 	"time"
 
@@ -42,8 +42,6 @@ var (
 	}
 )
 
-func byCredential(req *http.Request) string { return req.Header.Get("Authorization") }
-
 var (
 	limitsRace = roundTrips(atMost(1.0/3).timesBestPeer(), atMost(0),
 		callCase{name: "Token", host: transport.Host{Limit: ampleToken}},
@@ -57,8 +55,8 @@ var (
 	)
 	routesRace = roundTrips(atMost(1/1.5).timesBestPeer(), atMost(2),
 		callCase{name: "Routes", host: transport.Host{Limit: ampleToken, Routes: someRoutes}},
-		callCase{name: "Keys", host: transport.Host{Limit: ampleToken, Key: byCredential}},
-		callCase{name: "Routes and keys", host: transport.Host{Limit: ampleToken, Routes: someRoutes, Key: byCredential}},
+		callCase{name: "Keys", host: transport.Host{Limit: ampleToken, Key: transport.KeyByHeader("Authorization")}},
+		callCase{name: "Routes and keys", host: transport.Host{Limit: ampleToken, Routes: someRoutes, Key: transport.KeyByHeader("Authorization")}},
 	)
 	featuresRace = roundTrips(versusBest, lowerIsBetter,
 		callCase{name: "MaxInFlight", host: transport.Host{Limit: ampleToken, MaxInFlight: 1000}},
@@ -145,7 +143,7 @@ func (r race) report(t *testing.T, tab *table) {
 	}
 	var allocs []sample
 	for _, l := range loads {
-		costs := timeEach(t, l, append(r.rivals[:len(r.rivals):len(r.rivals)], r.entries...))
+		costs := timeEach(t, l, slices.Concat(r.rivals, r.entries))
 		for i, e := range r.entries {
 			cell := e.name + ", " + l.name
 			for j, rival := range r.rivals {

@@ -65,8 +65,9 @@ func batch(ctx context.Context, rt http.RoundTripper, url string, n, workers int
 	var wg sync.WaitGroup
 	for range workers {
 		wg.Go(func() {
+			req := newRequest(ctx, http.MethodGet, url, nil) // Reused, so that garbage of ours disturbs no pace.
 			for taken.Add(1) <= int64(n) {
-				if !get(ctx, rt, url) {
+				if send(rt, req) != http.StatusOK {
 					failed.Add(1)
 				}
 			}
@@ -133,11 +134,11 @@ func inVirtualTime(t *testing.T, cs []contender, cell func(*testing.T, contender
 	}
 }
 
-// liveMemory returns the bytes of reachable heap, and of goroutine stacks.
-func liveMemory() (heap, stacks float64) {
+// liveHeap returns the bytes of reachable heap.
+func liveHeap() float64 {
 	runtime.GC()
 	runtime.GC() // A sync.Pool lets go only at the second.
 	var m runtime.MemStats
 	runtime.ReadMemStats(&m)
-	return float64(m.HeapAlloc), float64(m.StackInuse)
+	return float64(m.HeapAlloc)
 }
