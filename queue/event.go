@@ -12,7 +12,10 @@ const (
 	EventSent = sched.EventSent
 	// EventRefused: a call was refused with Err, an [*Error], after Wait.
 	EventRefused = sched.EventRefused
-	// EventRetry: an attempt got Status, and another will follow in Wait or more.
+	// EventAbandoned: a caller hung up after Wait, and its call was not sent.
+	EventAbandoned = sched.EventAbandoned
+	// EventRetry: an attempt got Status, or no answer, and another will follow in
+	// Wait or more. Err is set if the cause was a [net.OpError].
 	EventRetry = sched.EventRetry
 	// EventThrottled: an answer with Status said to slow down. Wait is the pause
 	// that it asked for, if any, and LearnedRate the pace from now on.

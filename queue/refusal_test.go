@@ -72,6 +72,7 @@ func TestCancelledCallCostsNothing(t *testing.T) {
 		l.at(500 * ms)
 		hangUp()
 		assert.Equal(t, []string{"gone 500ms context canceled", "gone 500ms context canceled", "b 1s"}, l.at(time.Minute))
+		assert.EqualValues(t, 2, l.Stats().Abandoned)
 	})
 }
 

@@ -20,8 +20,9 @@ type Stats struct {
 	StoreDown bool
 
 	// Sent counts attempts, and Retries those that were not a call's first.
-	// Throttled counts the answers that said to slow down.
-	Sent, Retries, Throttled int64
+	// Throttled counts the answers that said to slow down, and Abandoned the
+	// callers who hung up while they waited.
+	Sent, Retries, Throttled, Abandoned int64
 	// These count refusals by their Reason.
 	RefusedClosed, RefusedCost, RefusedFull, RefusedTooLate, RefusedStore int64
 }

@@ -6,6 +6,7 @@ import (
 	"math"
 	"net/http"
 	"net/url"
+	"reflect"
 	"sync/atomic"
 	"time"
 
@@ -40,6 +41,9 @@ func (t *Transport) Install(client *retryablehttp.Client) {
 	if r.check == nil {
 		r.check = retryablehttp.DefaultRetryPolicy
 	}
+	// The stock policy is nobody's choice, and would veto what it does not know of,
+	// such as a 403 with Retry-After.
+	r.narrows = reflect.ValueOf(r.check).Pointer() != reflect.ValueOf(retryablehttp.DefaultRetryPolicy).Pointer()
 	s := t.over(inner.Transport)
 	s.retrier, inner.Transport = r, s
 	client.RetryMax, client.CheckRetry, client.ErrorHandler = 0, r.checkLast, r.giveUp
@@ -49,6 +53,7 @@ func (t *Transport) Install(client *retryablehttp.Client) {
 type retrier struct {
 	attempts         int
 	check            retryablehttp.CheckRetry
+	narrows          bool // whether check has a say in each retry
 	backoff          retryablehttp.Backoff
 	waitMin, waitMax time.Duration
 	prepareRetry     retryablehttp.PrepareRetry
@@ -60,7 +65,7 @@ type retrier struct {
 }
 
 func (r *retrier) allows(ctx context.Context, o *outcome) bool {
-	if r == nil {
+	if r == nil || !r.narrows {
 		return true
 	}
 	err := o.err
@@ -75,11 +80,7 @@ func (r *retrier) prepare(req *http.Request) error {
 	if r == nil || r.prepareRetry == nil {
 		return nil
 	}
-	err := r.prepareRetry(req)
-	if err != nil && req.Body != nil {
-		_ = req.Body.Close()
-	}
-	return err
+	return r.prepareRetry(req)
 }
 
 // checkLast is the client's CheckRetry. It sees only what Sluice has settled on,

@@ -98,12 +98,12 @@ func (b *peekedBody) Close() error { return b.body.Close() }
 
 // keep copies o's response into memory and lets go of its connection. If the body
 // is too large it reports false, and leaves the response readable.
-func (o *outcome) keep(ctx context.Context) bool {
+func (o *outcome) keep(ctx context.Context, method string) bool {
 	if o.resp == nil || o.resp.Body == http.NoBody {
 		o.discard()
 		return true
 	}
-	if o.resp.ContentLength > maxKept {
+	if o.resp.ContentLength > maxKept && method != http.MethodHead {
 		return false
 	}
 	data, err := readAhead(ctx, o.resp).start()

@@ -3,12 +3,16 @@ package transport
 import (
 	"cmp"
 	"context"
-	"math/rand/v2"
+	"errors"
+	"net"
 	"net/http"
 	"strings"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
+
+	"github.com/sluice/sluice/internal/retrywait"
+	"github.com/sluice/sluice/internal/sched"
 )
 
 const (
@@ -27,20 +31,22 @@ func (c *call) retry(ctx context.Context, o *outcome, v Verdict) bool {
 	if delay == backoff.Stop {
 		return false
 	}
-	var status int
+	event := sched.Event{Kind: sched.EventRetry, Wait: max(delay, v.After, 0)}
 	if o.resp != nil {
-		status = o.resp.StatusCode
+		event.Status = o.resp.StatusCode
+	} else if op, ok := errors.AsType[*net.OpError](o.err); ok {
+		event.Err = op // any other error may quote the URL
 	}
 	// Being turned away is no failure: the pause or the pace already limits those.
 	failure := o.resp == nil || !v.Rejected
-	if delay = max(delay, v.After, 0); !c.Retry(ctx, delay, failure) || !o.keep(ctx) {
+	if !c.Retry(ctx, event.Wait, failure) || !o.keep(ctx, c.req.Method) {
 		return false
 	}
 	if c.Finish(); o.outranks(&c.kept) {
 		c.kept = *o
 	}
 	*o = outcome{}
-	c.Retrying(ctx, delay, status)
+	c.Emit(ctx, event)
 	return true
 }
 
@@ -112,27 +118,9 @@ func (c *call) nextBackOff(resp *http.Response) time.Duration {
 			c.schedule = c.host.Backoff()
 		}
 		if c.schedule == nil {
-			c.schedule = defaultSchedule()
+			c.schedule = retrywait.Schedule{}.New()
 		}
 		c.schedule.Reset()
 	}
 	return c.schedule.NextBackOff()
-}
-
-func defaultSchedule() backoff.BackOff {
-	return jittered{backoff.NewExponentialBackOff(
-		backoff.WithInitialInterval(250*time.Millisecond),
-		backoff.WithMultiplier(2),
-		backoff.WithMaxInterval(30*time.Second),
-		backoff.WithRandomizationFactor(0), // its own jitter also shortens
-		backoff.WithMaxElapsedTime(0),      // MaxWait sees to that
-	)}
-}
-
-// jittered adds up to half to each wait.
-type jittered struct{ backoff.BackOff }
-
-func (j jittered) NextBackOff() time.Duration {
-	d := j.BackOff.NextBackOff()
-	return d + rand.N(d/2) //nolint:gosec // jitter is no secret
 }

@@ -3,6 +3,7 @@ package transport
 import (
 	"context"
 	"errors"
+	"io"
 	"net/http"
 
 	"github.com/cenkalti/backoff/v4"
@@ -24,7 +25,7 @@ type call struct {
 	sender   *sender
 	req      *http.Request
 	host     *host
-	bodyGone bool // the request's own body has gone to the base, which closes it
+	body     io.ReadCloser // a request body that the base has yet to take
 	schedule backoff.BackOff
 	last     outcome // the attempt in hand, until it is delivered or kept
 	kept     outcome // the earlier attempt to return if no later one is better
@@ -44,7 +45,7 @@ type outcome struct {
 }
 
 func (s *sender) RoundTrip(req *http.Request) (*http.Response, error) {
-	c := call{sender: s, req: req}
+	c := call{sender: s, req: req, body: req.Body}
 	defer c.cleanUp()
 	ctx := req.Context()
 	if err := c.findQueue(ctx); err != nil {
@@ -81,8 +82,8 @@ func (s *sender) CloseIdleConnections() {
 func (c *call) cleanUp() {
 	c.last.discard()
 	c.Finish()
-	if !c.bodyGone && c.req.Body != nil {
-		_ = c.req.Body.Close()
+	if c.body != nil {
+		_ = c.body.Close()
 	}
 }
 

@@ -4,12 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"net"
 	"net/http"
-	"net/http/httptrace"
-	"strings"
-	"sync/atomic"
 	"time"
 )
 
@@ -24,10 +19,11 @@ func (c *call) prepare() (*http.Request, error) {
 	// The base may still be reading the last attempt's request.
 	req := c.req.Clone(c.req.Context())
 	if hasBody(req) {
-		var err error
-		if req.Body, err = req.GetBody(); err != nil {
+		body, err := req.GetBody()
+		if err != nil {
 			return nil, fmt.Errorf("sluice: GetBody: %w", err)
 		}
+		req.Body, c.body = body, body
 	}
 	return req, c.sender.retrier.prepare(req)
 }
@@ -43,28 +39,26 @@ func (c *call) send(ctx context.Context, req *http.Request, o *outcome) {
 	var trace *connTrace
 	if billed := c.billed(); billed || c.Options.Receipt != nil {
 		trace = new(connTrace)
-		ctx = trace.attach(ctx)
-		if trace.req = *req.WithContext(ctx); billed {
-			trace.forbidReplay(req.URL.Scheme == "http" || c.Queue.Note.Load())
+		if billed {
+			ctx, o.end = trace.forbidReplay(ctx)
 		}
+		ctx = trace.attach(ctx)
+		trace.req = *req.WithContext(ctx)
 		req = &trace.req
 	}
-	c.bodyGone = true
 	if d := c.host.AttemptTimeout; d > 0 {
 		o.sendWithin(ctx, d, c.sender.base, req)
 	} else {
 		o.send(c.sender.base, req)
 	}
-	if o.acted = o.err == nil || !trace.provesUnsent(c.req, o.err); o.err != nil {
-		return
-	}
-	if req != c.req && o.resp.Request == req {
+	c.body = nil // the base has seen to it
+	o.acted = o.err == nil || !trace.provesUnsent(c.req, o.err)
+	o.replayed = trace != nil && trace.again.Load()
+	switch {
+	case o.err == nil && req != c.req && o.resp.Request == req:
 		o.resp.Request = c.req
-	}
-	if trace != nil {
-		c.Queue.Note.Store(o.resp.ProtoMajor == 1)
-		// net/http may have delivered it once before the attempt that got this answer.
-		o.replayed = trace.conns.Load() > 1 && replayable(c.req)
+	case o.err != nil && o.replayed && errors.Is(context.Cause(ctx), errNoReplay):
+		o.err = errNoReplay
 	}
 }
 
@@ -85,7 +79,9 @@ func (o *outcome) send(base http.RoundTripper, req *http.Request) {
 
 // sendWithin is send with a timeout that ends at the response headers.
 func (o *outcome) sendWithin(ctx context.Context, d time.Duration, base http.RoundTripper, req *http.Request) {
-	ctx, o.end = context.WithCancel(ctx)
+	if o.end == nil {
+		ctx, o.end = context.WithCancel(ctx)
+	}
 	timer := time.AfterFunc(d, o.end)
 	attempt := req.WithContext(ctx)
 	o.send(base, attempt)
@@ -93,7 +89,7 @@ func (o *outcome) sendWithin(ctx context.Context, d time.Duration, base http.Rou
 	case o.err == nil && o.resp.Request == attempt:
 		// Even if the timer has just fired, the status is news that the caller needs.
 		o.resp.Request = req
-	case o.err != nil && late && req.Context().Err() == nil:
+	case o.err != nil && late:
 		o.err = timeoutError(d)
 	}
 }
@@ -105,68 +101,3 @@ func (e timeoutError) Error() string {
 }
 func (timeoutError) Timeout() bool        { return true }
 func (timeoutError) Is(target error) bool { return target == context.DeadlineExceeded }
-
-// A connTrace watches whether an attempt ever had a connection to be written to.
-type connTrace struct {
-	req    http.Request // the attempt's own copy
-	hooks  httptrace.ClientTrace
-	sought atomic.Bool
-	conns  atomic.Int32
-	wrote  atomic.Bool
-}
-
-func (t *connTrace) attach(ctx context.Context) context.Context {
-	t.hooks.GetConn = func(string) { t.sought.Store(true) }
-	t.hooks.GotConn = func(httptrace.GotConnInfo) { t.conns.Add(1) }
-	return httptrace.WithClientTrace(ctx, &t.hooks)
-}
-
-// provesUnsent reports whether an attempt that failed cannot have left. t may be nil.
-func (t *connTrace) provesUnsent(req *http.Request, err error) bool {
-	if t != nil && (t.sought.Load() || t.conns.Load() > 0) {
-		return t.conns.Load() == 0
-	}
-	// If net/http replays the request, the dial that failed may have followed a delivery.
-	op, ok := errors.AsType[*net.OpError](err)
-	return ok && (op.Op == "dial" || op.Op == "proxyconnect") && !replayable(req)
-}
-
-// replayable reports whether net/http silently sends req again when a reused
-// HTTP/1 connection dies.
-func replayable(req *http.Request) bool {
-	_, keyed := req.Header[keyHeader]
-	_, xKeyed := req.Header[xKeyHeader]
-	return (!hasBody(req) || req.GetBody != nil) && (isRead(req.Method) || keyed || xKeyed)
-}
-
-var errNoReplay = errors.New("sluice: connection lost, and a Billed call is not sent twice")
-
-// forbidReplay changes the request so that net/http cannot replay it.
-func (t *connTrace) forbidReplay(http1 bool) {
-	req := &t.req
-	switch get := req.GetBody; {
-	case hasBody(req) && get != nil:
-		// A base that signs may need GetBody, but only before anything is written.
-		req.GetBody = func() (io.ReadCloser, error) {
-			if t.wrote.Load() {
-				return nil, errNoReplay
-			}
-			return get()
-		}
-		t.hooks.WroteHeaders = func() { t.wrote.Store(true) }
-	case hasBody(req) || !replayable(req):
-	case !isRead(req.Method):
-		// net/http looks for a key only under its canonical name.
-		req.Header = req.Header.Clone()
-		for _, name := range []string{keyHeader, xKeyHeader} {
-			if values, ok := req.Header[name]; ok {
-				req.Header[strings.ToLower(name)] = values
-				delete(req.Header, name)
-			}
-		}
-	case http1:
-		// A body with no GetBody cannot be replayed. On HTTP/1 net/http finds this
-		// one empty and sends none; on HTTP/2, which has no such replay, it would show.
-		req.Body, req.GetBody = io.NopCloser(strings.NewReader("")), nil
-	}
-}

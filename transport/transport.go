@@ -94,7 +94,7 @@ func (t *Transport) Update(cfg Config) error {
 func (t *Transport) Shutdown(ctx context.Context) error { return t.set.Shutdown(ctx) }
 
 // Stats returns a snapshot for each host that has a queue. When a queue is
-// evicted its counts move to the entry for its Pattern, so their sum never falls.
+// evicted its counts move to the entry for its Pattern, so none is lost.
 func (t *Transport) Stats() map[string]queue.Stats {
 	all := map[string]queue.Stats{}
 	for name, s := range t.set.Stats() {

@@ -2,7 +2,6 @@ package transport
 
 import (
 	"context"
-	"errors"
 	"net/http"
 	"net/url"
 	"strings"
@@ -13,7 +12,6 @@ import (
 	"github.com/sluice/sluice/internal/header"
 	"github.com/sluice/sluice/internal/learn"
 	"github.com/sluice/sluice/internal/sched"
-	"github.com/sluice/sluice/queue"
 )
 
 // An Answer is what an attempt came to, as Host.Classify sees it.
@@ -114,8 +112,7 @@ func (c *call) defaultVerdict(ctx context.Context, o *outcome, hint time.Duratio
 	if o.err != nil {
 		// The policy spots permanent errors only inside a *url.Error.
 		transient, _ := retryablehttp.DefaultRetryPolicy(ctx, nil, &url.Error{Err: o.err})
-		_, refused := errors.AsType[*queue.Error](o.err) // by a Transport inside the base
-		return Verdict{Retry: transient && !refused, Rejected: !o.acted}
+		return Verdict{Retry: transient && !isRefusal(o.err), Rejected: !o.acted}
 	}
 	switch status := o.resp.StatusCode; {
 	case status < http.StatusBadRequest:

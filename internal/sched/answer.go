@@ -84,7 +84,7 @@ func (c *Call) Answered(ctx context.Context, a *Answer) {
 	stored := q.unlockAfterChange(gr, now)
 
 	if a.Slow != SlowNobody {
-		c.emit(ctx, event)
+		c.Emit(ctx, event)
 	}
 	if stored != nil {
 		select {

@@ -2,7 +2,6 @@ package sched
 
 import (
 	"context"
-	"errors"
 	"math"
 	"time"
 
@@ -115,22 +114,23 @@ func (c *Call) left(ctx context.Context, waited time.Duration) {
 		if waited > 0 {
 			e.HeldBy = c.ticket.heldBy.String()
 		}
-		c.emit(ctx, e)
+		c.Emit(ctx, e)
 	}
 }
 
-func (c *Call) refused(ctx context.Context, err error, waited time.Duration) error {
-	if r := c.Options.Receipt; r != nil {
-		r.waited(waited)
+// turnedBack records that an attempt will not leave, and returns err.
+func (c *Call) turnedBack(ctx context.Context, err error, waited time.Duration, by hold) error {
+	c.Options.Receipt.waited(waited)
+	e := Event{Kind: EventRefused, Wait: waited, HeldBy: by.String(), Err: err}
+	if err == ctx.Err() || err == errAborted { //nolint:errorlint // a refusal may match the context's error
+		e.Kind, e.Err = EventAbandoned, nil
 	}
-	if !errors.Is(err, context.Canceled) || errors.Is(err, ErrStore) {
-		c.emit(ctx, Event{Kind: EventRefused, Wait: waited, Err: err})
-	}
+	c.Emit(ctx, e)
 	return err
 }
 
-// emit completes e and gives it to the user's hook. No lock may be held.
-func (c *Call) emit(ctx context.Context, e Event) {
+// Emit completes e and gives it to the user's hook. No lock may be held.
+func (c *Call) Emit(ctx context.Context, e Event) {
 	hook := c.Queue.set.hooks.OnEvent
 	if hook == nil {
 		return
@@ -161,11 +161,6 @@ func (c *Call) Retry(ctx context.Context, delay time.Duration, failure bool) boo
 	ok = ok && (!failure || q.budget.allow(now, q.gate.sent-q.counts.Retries))
 	gr.mu.Unlock()
 	return ok
-}
-
-// Retrying announces the attempt that Retry has prepared.
-func (c *Call) Retrying(ctx context.Context, delay time.Duration, status int) {
-	c.emit(ctx, Event{Kind: EventRetry, Wait: delay, Status: status})
 }
 
 // Finish ends the attempt, unless that is done or handed over. One that has not

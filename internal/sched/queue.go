@@ -17,8 +17,6 @@ type Queue struct {
 	group atomic.Pointer[group] // own, or the set's while it has a total
 	// attentive is set while even a plain success has something to teach.
 	attentive atomic.Bool
-	// Note is for the Set's user to keep one fact about the downstream.
-	Note atomic.Bool
 
 	own group
 	// The group's mutex guards the rest.

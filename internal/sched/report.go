@@ -32,6 +32,7 @@ type Refusal struct {
 const (
 	EventSent      = "sent"
 	EventRefused   = "refused"
+	EventAbandoned = "abandoned"
 	EventRetry     = "retry"
 	EventThrottled = "throttled"
 	EventStoreDown = "store_down"

@@ -16,7 +16,7 @@ type Stats struct {
 	Paused, ExpectedWait, Latency time.Duration
 	StoreDown                     bool
 
-	Sent, Retries, Throttled                                              int64
+	Sent, Retries, Throttled, Abandoned                                   int64
 	RefusedClosed, RefusedCost, RefusedFull, RefusedTooLate, RefusedStore int64
 }
 
@@ -46,6 +46,7 @@ func (s *Stats) add(t Stats) {
 	s.Sent += t.Sent
 	s.Retries += t.Retries
 	s.Throttled += t.Throttled
+	s.Abandoned += t.Abandoned
 	s.RefusedClosed += t.RefusedClosed
 	s.RefusedCost += t.RefusedCost
 	s.RefusedFull += t.RefusedFull

@@ -14,7 +14,7 @@ var errAborted = fmt.Errorf("sluice: request canceled: %w", context.Canceled)
 func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path, watched bool) error {
 	q := c.Queue
 	if q.set.closed.Load() {
-		return c.turnAway(ctx, gr, p.refusal(ErrClosed, "Shutdown", ""))
+		return c.turnAway(ctx, gr, p.refusal(ErrClosed, "Shutdown", ""), notHeld)
 	}
 	// From here on, whoever frees or hands over a slot knows to look for waiters.
 	q.set.busy.Add(1)
@@ -36,11 +36,11 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path, wat
 		w.deadline = deadline.Sub(q.set.epoch)
 	}
 	if why := q.enterLocked(now, w, p); why != nil {
-		return c.turnAway(ctx, gr, why)
+		return c.turnAway(ctx, gr, why, w.heldBy)
 	}
 	gr.mu.Unlock()
 	if err := c.await(ctx, w); err != nil {
-		return c.refused(ctx, err, q.set.now()-now)
+		return c.turnedBack(ctx, err, q.set.now()-now, w.heldBy)
 	}
 	if c.ticket = w.result.ticket; c.Policy != w.result.policy {
 		c.Policy, c.Route = w.result.policy, w.result.policy.match(c.Subject)
@@ -50,10 +50,10 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path, wat
 }
 
 // turnAway refuses a call on arrival, and unlocks gr.
-func (c *Call) turnAway(ctx context.Context, gr *group, why *Refusal) error {
+func (c *Call) turnAway(ctx context.Context, gr *group, why *Refusal, by hold) error {
 	err := c.Queue.refusedLocked(why)
 	gr.mu.Unlock()
-	return c.refused(ctx, err, 0)
+	return c.turnedBack(ctx, err, 0, by)
 }
 
 // enterLocked seats a new waiter and dispatches, or returns why it is refused.
@@ -106,8 +106,10 @@ func (c *Call) await(ctx context.Context, w *waiter) error {
 	case w.result == nil:
 		gr.removeLocked(now, w)
 		w.result = &result{err: err}
+		q.counts.Abandoned++
 	case w.result.err == nil:
 		w.result.ticket.returnLocked(now, w.retry)
+		q.counts.Abandoned++
 	case timedOut:
 		err = w.result.err
 	}
