@@ -1,0 +1,34 @@
+package main
+
+import (
+	"encoding/json"
+	"net/http"
+	"strings"
+	"time"
+)
+
+type request struct {
+	Model     string `json:"model"`
+	Prompt    string `json:"prompt"`
+	MaxTokens int    `json:"max_tokens"`
+}
+
+// A chunk is one line of an answer. Only the last has a Usage.
+type chunk struct {
+	Text  string `json:"text,omitempty"`
+	Usage int    `json:"usage,omitempty"`
+}
+
+// provider stands in for a model's API. It streams the same answer to any prompt.
+func provider(perWord time.Duration) http.HandlerFunc {
+	return func(w http.ResponseWriter, _ *http.Request) {
+		lines := json.NewEncoder(w)
+		for word := range strings.FieldsSeq("It lets water through, evenly.") {
+			if lines.Encode(chunk{Text: word + " "}) != nil || http.NewResponseController(w).Flush() != nil {
+				return
+			}
+			time.Sleep(perWord)
+		}
+		_ = lines.Encode(chunk{Usage: 300})
+	}
+}
