@@ -49,14 +49,14 @@ func (q *quota) earliest(now meter.Time, ahead, amount float64) meter.Time {
 func (q *quota) forecast(now meter.Time, amount float64) meter.Time {
 	low := q.count.lowest()
 	short := amount - max(low.left, q.free(now)) - 1
-	if short <= -1 || q.supply.steady && !q.slope.shown {
+	if short <= -1 || q.supply.steady && !q.slope.holds() {
 		return now
 	}
 	at := meter.Never
-	if q.grain > 0 && (q.slope.shown || !q.slope.refuted) {
+	if q.grain > 0 && (q.slope.holds() || !q.slope.refuted) {
 		at = meter.Add(low.sent, meter.Seconds((amount-low.left-1)/q.slope.most))
 	}
-	if !q.slope.shown {
+	if !q.slope.holds() {
 		// All of it may come back at the reset, and again after each period.
 		reset := min(low.soonest, meter.Add(q.heard, q.book.maxPause))
 		if q.ledger.period > 0 {
@@ -105,7 +105,7 @@ func (q *quota) perSecond() float64 {
 func (q *quota) restAt() meter.Time {
 	wait := q.ledger.period
 	if wait == 0 {
-		wait = longQuiet
+		wait = time.Minute
 	}
 	return meter.Add(max(q.heard, q.lastSent), min(wait, q.book.maxPause))
 }

@@ -21,9 +21,13 @@ func (s *sighting) at(t meter.Time, rate float64) float64 {
 
 // add takes the sighting s, which the call numbered seq brought.
 func (c *count) add(s sighting, seq uint64, rate float64) {
-	// Two views of one reset narrow it down, unless it may have come between them.
-	if old := c.lowest(); c.n > 0 && s.counted < old.soonest && s.soonest < old.due && s.left <= old.left {
+	switch old := c.lowest(); {
+	case c.n == 0 || s.left > old.left:
+	case s.counted < old.soonest && old.counted < s.soonest && s.soonest < old.due && old.soonest < s.due:
+		// Two views of one reset, which had not come at either, narrow it down.
 		s.soonest, s.due = max(s.soonest, old.soonest), min(s.due, old.due)
+	case s.left == old.left && old.seq >= seq:
+		s.due = max(s.due, old.due) // either may be the newer
 	}
 	kept := c.sightings[:0]
 	for i := range c.n {

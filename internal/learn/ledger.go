@@ -11,16 +11,18 @@ import (
 // bucket, a quota has a call back one period after counting it. So if nobody
 // else spends it, the ledger tells what is free without waiting for an answer.
 type ledger struct {
-	period time.Duration // as stated, or else the longest reset seen
-	lines  []line        // oldest first
-	sum    float64
+	period  time.Duration // as stated, or else the longest reset seen
+	lines   []line        // oldest first
+	sum     float64
+	dropped float64 // the sum of the lines that are no longer kept
 
 	// The period may be a guess, and other clients may exist. The ledger is
-	// trusted once the quota has run dry and, a period later, still shows no use
-	// that is not in it.
-	dryAt   meter.Time
+	// trusted once the quota has run dry, all of it should have come back, and
+	// it still shows no use that is not in the ledger.
+	dryAt   float64 // how much had come back by then
 	dried   bool
 	trusted bool
+	whole   bool // the last count showed no such use
 }
 
 // A line is what was counted from first to last. It comes back as late as last does.
@@ -28,6 +30,10 @@ type line struct {
 	first, last meter.Time
 	amount      float64
 }
+
+// No window is shorter than a second. A reset that always is shorter says when
+// a bucket gains its next call.
+const shortestWindow = 950 * time.Millisecond
 
 // Calls within period/ledgerLines of each other share a line.
 const ledgerLines = 256
@@ -45,7 +51,7 @@ func (l *ledger) add(at meter.Time, amount float64) {
 	// Lines outlive their period, for check's sake, until their room is needed.
 	if len(l.lines) == cap(l.lines) {
 		old, gone := l.expired(at - l.period/2)
-		l.lines, l.sum = slices.Delete(l.lines, 0, old), l.sum-gone
+		l.lines, l.sum, l.dropped = slices.Delete(l.lines, 0, old), l.sum-gone, l.dropped+gone
 	}
 	l.lines = append(l.lines, line{at, at, amount})
 }
@@ -58,21 +64,23 @@ func (l *ledger) expired(t meter.Time) (n int, sum float64) {
 	return n, sum
 }
 
-// check compares the ledger with a sighting that showed so much used.
-func (l *ledger) check(s *sighting, used, flying float64) {
-	if !l.dried || s.sent < l.dryAt {
-		return
-	}
-	if _, gone := l.expired(s.sent); used > l.sum-gone+flying {
-		l.dried, l.trusted = false, false
-	} else if s.sent >= l.dryAt+l.period && l.period > 0 {
+// check compares the ledger with a sighting of a quota of that size.
+func (l *ledger) check(s *sighting, size, flying float64, stated bool) {
+	_, gone := l.expired(s.sent)
+	l.whole = (stated || l.period >= shortestWindow) && size-s.left <= l.sum-gone+flying
+	if !l.whole {
+		l.distrust()
+	} else if l.dried && l.dropped+gone-l.dryAt >= 0.9*size {
 		l.trusted = true
 	}
 }
 
+func (l *ledger) distrust() { l.dried, l.trusted = false, false }
+
 func (l *ledger) ranDry(now meter.Time) {
 	if !l.dried {
-		l.dried, l.dryAt = true, now
+		_, gone := l.expired(now)
+		l.dried, l.dryAt = true, l.dropped+gone
 	}
 }
 

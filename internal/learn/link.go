@@ -52,6 +52,9 @@ func (l *link) noteTrip(d time.Duration, warm bool) {
 	}
 }
 
+// spread is how much later than another a call that left with it may arrive.
+func (l *link) spread() time.Duration { return 2 * (l.mean - l.lead) }
+
 // patience is how long to wait for an answer before doing without it.
 func (l *link) patience() time.Duration { return max(2*l.mean, time.Second) }
 

@@ -19,9 +19,11 @@ import (
 // for a bucket for want of evidence.
 type quota struct {
 	quotaID
-	book  *Book
-	size  float64       // as stated, or else the most that it has been seen to hold
-	grain time.Duration // of its latest reset; zero if it gives none
+	book     *Book
+	size     float64       // as stated, or else the most that it has been seen to hold
+	grain    time.Duration // of its latest reset; zero if it gives none
+	timed    bool          // it gives a reset or a period
+	inferred bool          // its period comes from resets that are instants
 
 	stock   float64 // what is left at stockAt, at least, before the calls in flight
 	stockAt meter.Time
@@ -113,19 +115,31 @@ func (q *quota) coveredAt(now meter.Time, need float64) meter.Time {
 }
 
 // probeAt returns when one call may go although the count does not cover it.
-func (q *quota) probeAt() meter.Time {
+func (q *quota) probeAt(need float64, p plan) meter.Time {
 	low := q.count.lowest()
+	back := meter.Never
+	if q.ledger.whole {
+		back = q.ledger.fallsTo(0, q.size-need-p.n-q.declared())
+	}
 	var at meter.Time
 	switch {
 	case low.due != meter.Never:
-		at = low.due + q.late
-	case q.ledger.period > 0:
-		at = q.ledger.next(low.sent)
+		// The ledger may know of an earlier return. But a short period may be
+		// just a bucket's time for one call, which the first probe takes.
+		if at = low.due + q.late; !q.waited || q.ledger.period > shortPeriod || q.scouts.period > 0 {
+			at = min(at, back)
+		}
+	case q.rate > 0:
+		at = meter.Never
+	case q.blind():
+		at = p.at
+	case back != meter.Never:
+		at = back
 	default:
-		at = meter.Add(q.lastSent, q.scoutGap())
+		at = q.ledger.next(low.counted)
 	}
 	at = min(at, meter.Add(q.heard, q.book.maxPause))
-	if q.probing || q.inFlight() > 0 && q.lastSent >= low.soonest {
+	if q.probing || q.inFlight() > 0 && q.lastSent+q.book.link.spread() >= low.soonest {
 		// A call in flight may take what the reset brings, and will bring news.
 		at = max(at, q.lastSent+q.book.link.patience())
 	}
@@ -136,12 +150,12 @@ func (q *quota) probeAt() meter.Time {
 func (q *quota) readyAt(now meter.Time, amount float64) meter.Time {
 	need := q.needs(amount)
 	at := q.coveredAt(now, need)
-	if n := q.scoutsLeft(); n > 0 && at != meter.Never {
-		look := meter.Add(q.lastSent, min(q.scoutGap(), q.book.maxPause))
-		at = min(max(at, look), q.coveredAt(now, need+n))
+	p := q.plan()
+	if p.n > 0 {
+		at = min(max(at, p.at), q.coveredAt(now, need+p.n))
 	}
 	if at > now {
-		at = min(at, q.probeAt())
+		at = min(at, q.probeAt(need, p))
 	}
 	return max(at, now)
 }
@@ -152,13 +166,13 @@ func (q *quota) send(now meter.Time, amount float64) {
 	if free >= q.size && q.rate > 0 {
 		q.stock, q.stockAt, q.fullAt = q.size+q.flying(), now, now
 	}
-	if free < need+amount+q.scoutsLeft() {
+	if p := q.plan(); free < need+amount+p.n {
 		q.ledger.ranDry(now)
-		switch {
-		case q.coveredAt(now, need) > now:
+		if q.coveredAt(now, need) > now {
 			q.probing, q.waited, q.probedAt = true, true, now
-		case q.coveredAt(now, need+q.scoutsLeft()) > now:
-			q.scouts.out, q.scouts.sentAt = true, now
+		}
+		if p.at > 0 && now >= p.at && now < q.count.lowest().due && q.coveredAt(now, need+p.n) > now {
+			q.scouts.out, q.scouts.sentAt, q.scouts.trial = true, now, p.trial
 		}
 	}
 	q.lastSent = now
@@ -202,10 +216,13 @@ func (q *quota) land(now meter.Time, a *Answer, r *Reading, others bool) {
 }
 
 func (q *quota) notePeriod(r *Reading, s *sighting) {
-	q.grain = r.Grain
-	if r.Period > 0 {
+	q.grain, q.timed, q.inferred = r.Grain, r.Grain > 0 || r.Period > 0, r.Period == 0 && r.Clock != 0
+	switch {
+	case r.Period > 0:
 		q.ledger.period, q.shortest = r.Period, r.Period
-	} else if r.Grain > 0 {
+	case q.scouts.period > 0 && r.Reset <= q.scouts.period+time.Second:
+		q.ledger.period = q.scouts.period
+	case r.Grain > 0:
 		q.ledger.period = max(q.ledger.period, min(r.Wait()+q.late+r.Grain%time.Second, s.due+q.late-s.sent))
 		q.shortest = max(q.shortest, s.soonest-s.sent)
 	}
@@ -224,7 +241,11 @@ func (q *quota) refused(now meter.Time, a *Answer, probe bool) {
 	default:
 		q.doubt, q.doubtAt = min(1.25*q.doubt+q.amount(a.Charge), q.size/4), now
 		q.supply.forget()
-		q.ledger.dried, q.ledger.trusted = false, false
+		q.ledger.distrust()
+		q.scouts.period = 0
+		if q.slope.assumed && !q.slope.proved {
+			q.slope.assumed, q.slope.refuted = false, true
+		}
 	}
 }
 
@@ -242,7 +263,7 @@ func (q *quota) see(now meter.Time, a *Answer, r *Reading, s sighting, amount fl
 	blind := q.typical == 0 && q.unit != Calls
 	switch {
 	case first:
-		q.pulse.first, q.lastSent = r.Remaining, a.SentAt
+		q.pulse.first, q.lastSent, q.scouts.since = r.Remaining, max(q.lastSent, a.SentAt), a.SentAt
 		if blind {
 			const largeCall = 4096 // tokens; what else is used was most likely used earlier
 			q.price.each = min(used/(1+q.inFlight()), largeCall)
@@ -252,17 +273,17 @@ func (q *quota) see(now meter.Time, a *Answer, r *Reading, s sighting, amount fl
 		q.price.note(before-low.at(s.counted, q.rate), q.inFlight(), blind)
 	}
 
-	wasBucket := q.slope.shown
+	wasBucket := q.slope.holds()
 	if r.Grain > 0 && used > 0 {
-		q.slope.note(r, used, min(amount, q.typical), now-a.SentAt)
+		q.slope.note(r, q.size, amount, now-a.SentAt)
 	}
-	if wasBucket && !q.slope.shown {
+	if wasBucket && !q.slope.holds() {
 		q.supply.forget()
 	}
 	q.scouts.note(a.SentAt, q.supply.note(&s, low, q.declared(), q.size, q.book.link.mean))
-	q.ledger.check(&s, used, q.declared())
+	q.ledger.check(&s, q.size, q.declared(), r.Period > 0)
 	switch q.rate = 0; {
-	case q.slope.shown:
+	case q.slope.holds():
 		q.rate = max(q.slope.least, min(q.supply.rate, q.slope.most))
 	case q.supply.steady:
 		q.rate = q.supply.rate

@@ -11,34 +11,61 @@ import (
 // again. If so, every reading gives the same rate: what is used, over the reset.
 // A window's reset stays put while its count falls, which no one rate can fit.
 type slope struct {
-	least, most float64 // the rates that fit every reading since the last that did not
+	least, most float64 // the rates that fit every reading of this run
 	firstUsed   float64
 	firstReset  time.Duration
-	shown       bool // it is such a bucket
-	refuted     bool // some reading did not fit
+	owed        float64 // how much more must be spent in this run for it to count
+	assumed     bool    // on the word of the spelling
+	proved      bool
+	refuted     bool // an earlier run ended in a reading that did not fit
 }
 
-// note takes a reading that had used so much, of which own by its own call.
-func (s *slope) note(r *Reading, used, own float64, trip time.Duration) {
+func (s *slope) holds() bool { return s.assumed || s.proved && s.owed <= 0 }
+
+// note takes a reading of a quota of that size, from a call that took own.
+func (s *slope) note(r *Reading, size, own float64, trip time.Duration) {
 	// The reset may be rounded either way, and a Date is rounded and late too.
 	var blur, late time.Duration
 	if r.Clock != 0 {
 		blur, late = time.Second, trip
 	}
-	least := max(used-1, min(own, used)) / (max(r.Reset, 0) + r.Grain + late).Seconds()
+	used := size - float64(r.Remaining)
+	least := (used - 1) / (max(r.Reset, 0) + r.Grain + late).Seconds()
 	most := math.Inf(1)
 	if shortest := r.Reset - r.Grain - blur; shortest > 0 {
 		most = used / shortest.Seconds()
 	}
-	const tolerance = 1.1
+	tolerance := 1.05
+	if r.Unit != Calls {
+		tolerance = 1.2 // counts of tokens are often rounded
+	}
 	if s.most == 0 || max(s.least, least) > tolerance*min(s.most, most) {
-		*s = slope{most: math.Inf(1), firstUsed: used, firstReset: r.Reset, refuted: s.most != 0}
+		refuted := s.most != 0
+		*s = slope{most: math.Inf(1), firstUsed: used, firstReset: r.Reset, refuted: refuted}
+		if refuted {
+			s.owed = size // a window fits for a while by chance, but not for a whole quota
+		}
 	}
 	s.least, s.most = max(s.least, least), min(s.most, most)
-	longer := r.Reset - s.firstReset
-	together := longer > blur && used > s.firstUsed || longer < -blur && used < s.firstUsed
-	if !math.IsInf(s.most, 1) && (together || r.Refills && !s.refuted) {
-		s.shown = true
+	if r.Reset > 3*(r.Grain+blur) { // anything fits a reset as blurred as it is long
+		s.owed -= own
+	}
+	if math.IsInf(s.most, 1) {
+		return
+	}
+	if r.Refills && !s.refuted {
+		s.assumed = true
+		s.least = max(s.least, min(own, used)/(max(r.Reset, 0)+r.Grain+late).Seconds())
+	}
+
+	// To fit is no proof until use and reset have risen or fallen together, by
+	// more than their rounding could account for.
+	low, high, longer := s.firstUsed, used, r.Reset-s.firstReset
+	if low > high {
+		low, high, longer = high, low, -longer
+	}
+	if longer > blur && high >= low+2 && (high >= 1.5*low || longer > blur+3*r.Grain && high >= tolerance*tolerance*low) {
+		s.proved = true
 	}
 }
 
@@ -52,10 +79,7 @@ type supply struct {
 	// window is that short, so it is a bucket.
 	steady bool
 
-	long, short, last total         // to measure the rate, to test for steady, and to spot a gain
-	gainAt            meter.Time    // when the last gain was seen
-	usual             time.Duration // how long that one took
-	quiet             time.Duration // how long after it there had been no other
+	long, short, last total // to measure the rate, to test for steady, and to spot a gain
 }
 
 // A total is the most that can have been supplied by some time.
@@ -75,7 +99,7 @@ func (t *total) tighten(later total) {
 func (s *supply) note(newest, lowest *sighting, flying, size float64, trip time.Duration) (gained bool) {
 	here := total{newest.left + s.spent + flying, newest.sent}
 	if s.last.most == 0 {
-		s.long, s.short, s.last, s.gainAt = here, here, here, newest.sent
+		s.long, s.short, s.last = here, here, here
 	}
 	least := lowest.left + s.spent
 	const rounding = 1 // of the counts
@@ -88,16 +112,14 @@ func (s *supply) note(newest, lowest *sighting, flying, size float64, trip time.
 		s.long = here
 	}
 
-	if lowest.counted-s.short.at >= 950*time.Millisecond {
+	if lowest.counted-s.short.at >= shortestWindow {
 		s.short = here
 	} else if least-s.short.most > size {
 		s.steady = true
 	}
 
 	if gained = least > s.last.most; gained {
-		s.last, s.gainAt, s.usual, s.quiet = here, newest.sent, newest.sent-s.gainAt, 0
-	} else {
-		s.quiet = max(s.quiet, newest.sent-s.gainAt)
+		s.last = here
 	}
 	s.long.tighten(here)
 	s.short.tighten(here)

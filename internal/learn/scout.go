@@ -6,69 +6,132 @@ import (
 	"github.com/sluice/sluice/internal/meter"
 )
 
-// A scout is one of a quota's last calls, held back for a moment. Where the
-// headers do not say when quota returns, only an answer can, and with nothing
-// left every question risks a 429. So the last calls ask it instead.
+// Where the headers leave it open when quota returns, only an answer can tell,
+// and with nothing left every question risks a 429. So the last calls of the
+// quota are held back to ask it. They are its scouts.
+//
+// A scout asks one of two things. Soon after the last call: is this a bucket?
+// A round number of seconds after the first: is this the period?
 type scouts struct {
-	sentAt meter.Time // of the last scout
-	out    bool       // it has not been answered
-	run    int        // how many in a row found a gain; if negative, found none
+	out    bool // one has not been answered
+	sentAt meter.Time
+	trial  time.Duration // the period that it tests; zero if it looks for a bucket
+
+	run    int           // looks in a row that found a bucket; if negative, that did not
+	since  meter.Time    // when the quota last came back after a drought
+	missed time.Duration // the longest trial that has failed since then
+	passed time.Duration // the last trial that succeeded
+	period time.Duration // one that succeeded twice running
 }
 
+// roundPeriods are the trials for a quota that gives no time at all.
+var roundPeriods = [...]time.Duration{
+	time.Second, 2 * time.Second, 5 * time.Second, 10 * time.Second,
+	20 * time.Second, 30 * time.Second, time.Minute,
+}
+
+const (
+	firstLook = 250 * time.Millisecond
+	// A reset in whole seconds says too little of a period this short to tell a
+	// bucket from a window.
+	shortPeriod = 3 * time.Second
+	// Next to a period longer than this, a second is not worth a trial.
+	longPeriod = 40 * time.Second
+)
+
+// note takes an answer to a call that left at sent, and whether it proved a gain.
 func (s *scouts) note(sent meter.Time, gained bool) {
 	if !s.out || sent < s.sentAt {
 		return
 	}
-	if s.out = false; gained {
+	switch s.out = false; {
+	case s.trial == 0 && gained:
 		s.run = max(s.run, 0) + 1
-	} else {
+		s.since, s.missed = sent, 0
+	case s.trial == 0:
 		s.run = min(s.run, 0) - 1
+	case gained:
+		// Once may be luck: a window on the clock ends early for a client that came late.
+		if s.trial == s.passed {
+			s.period = s.trial
+		}
+		s.since, s.missed, s.passed = sent, 0, s.trial
+	default:
+		s.missed = s.trial
 	}
 }
 
-const (
-	firstLook = 250 * time.Millisecond // looks then come after 1, 4, 16 and 64 s
-	// A quota that stays quiet for longer is a long window. One 429 in each costs
-	// less than keeping callers waiting to avoid it.
-	longQuiet = 70 * time.Second
-	// A reset in whole seconds says too little of a period this short.
-	shortPeriod = 3 * time.Second
-)
-
-// scoutsLeft returns how many of the quota's last calls are scouts.
-func (q *quota) scoutsLeft() float64 {
-	switch {
-	case q.rate > 0 || q.size < 2 || q.unit != Calls:
-		return 0
-	case q.ledger.period == 0 && max(q.supply.quiet, q.supply.usual) > longQuiet:
-		return 0
-	case q.ledger.period == 0 && q.scouts.run < 3:
-		return min(4, float64(int(q.size)/2))
-	case q.ledger.period == 0:
-		return 1
-	}
-	// The period already gives a safe way on. Scouts only test whether the quota is
-	// a bucket and comes back sooner, which matters once calls have had to wait.
-	vague := q.grain == 0 || q.grain >= time.Second && q.ledger.period <= shortPeriod
-	if vague && q.waited && q.scouts.run > -2 && q.scoutGap() < shortPeriod {
-		return 1
-	}
-	return 0
+// A plan says that the last n calls are scouts, and when the next should go.
+type plan struct {
+	n     float64
+	at    meter.Time
+	trial time.Duration
 }
 
-// scoutGap returns how long after the last call the next look is worth taking.
-func (q *quota) scoutGap() time.Duration {
-	s := &q.supply
-	gap := firstLook
+func (q *quota) plan() plan {
 	switch {
-	case s.rate > 0 && (q.ledger.period == 0 || q.scouts.run > 0):
-		gap = meter.Seconds(1 / s.rate)
-	case q.ledger.period > 0:
-		gap = meter.Seconds(1.5 * q.ledger.period.Seconds() / q.size)
+	case q.rate > 0:
+		return plan{}
+	case q.blind():
+		return q.planBlind()
+	case !q.waited || q.size < 2 || q.unit != Calls:
+		// There is a safe way on, so no call is held until some have had to wait.
+		return plan{}
 	}
-	if q.ledger.period > 0 {
-		return gap
+	p := q.planTrial()
+	s, period := &q.scouts, q.ledger.period
+	gap := meter.Seconds(1.5 * period.Seconds() / q.size)
+	if s.run > 0 && q.supply.rate > 0 {
+		gap, p = meter.Seconds(1/q.supply.rate), plan{}
 	}
-	// Close in on the time that the last gain took, then back away from it.
-	return max(min(gap, longQuiet), (s.usual-s.quiet)/4*3, s.usual/16, 3*(s.quiet-s.usual))
+	vague := q.grain == 0 || (q.grain >= time.Second || q.inferred) && period <= shortPeriod
+	if vague && s.run > -2 && gap < shortPeriod && (p.n == 0 || s.sentAt <= max(s.since, q.probedAt)) {
+		return plan{n: p.n + 1, at: q.lastSent + gap}
+	}
+	return p
+}
+
+// planTrial tests a period that was worked out from instants, whose rounding
+// and our doubt of the server's clock make it seem up to a second too long.
+func (q *quota) planTrial() plan {
+	period := q.ledger.period
+	trial := (period - 2*time.Millisecond).Truncate(time.Second)
+	if !q.inferred || q.scouts.period > 0 || q.scouts.missed > 0 || trial <= 0 || period > longPeriod {
+		return plan{}
+	}
+	if q.inFlight() > 0 {
+		return plan{1, q.lastSent + trial, trial} // until their answers say which call is the oldest
+	}
+	low := q.count.lowest()
+	at := q.ledger.fallsTo(0, q.size-low.left-1) - (period - trial)
+	if at >= low.due {
+		return plan{}
+	}
+	return plan{1, at, trial}
+}
+
+// blind reports whether nothing says when the quota comes back.
+func (q *quota) blind() bool { return !q.timed && !q.ledger.trusted }
+
+// planBlind plans for a quota that has neither a reset nor a period.
+func (q *quota) planBlind() plan {
+	s := &q.scouts
+	p := plan{n: min(float64(len(roundPeriods)+1), float64(int(q.size)/4)), at: q.lastSent + firstLook}
+	if s.run >= 3 {
+		p.n = 1
+	}
+	if q.supply.rate > 0 {
+		p.at = q.lastSent + min(meter.Seconds(1/q.supply.rate), max(s.passed, time.Second))
+	}
+	if s.run < 0 && s.sentAt > s.since {
+		for _, p.trial = range roundPeriods {
+			if p.trial > s.missed && p.trial >= s.passed && s.since+p.trial > q.lastSent {
+				p.at = s.since + p.trial + q.book.link.spread()
+				return p
+			}
+		}
+		// It is a long window. A rare 429 costs less than holding calls for minutes.
+		return plan{at: q.lastSent + roundPeriods[len(roundPeriods)-1], trial: p.trial}
+	}
+	return p
 }
