@@ -1,0 +1,100 @@
+package learn
+
+import (
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+const (
+	// paceMaxTargets bounds the memory for refused URLs. Past it, they are learned again.
+	paceMaxTargets = 1024
+
+	// pacePicky is how long a host stays picky after its last strike.
+	pacePicky = 30 * time.Second
+
+	// paceCondemned is the number of strikes from which a URL's 429s are its own.
+	paceCondemned = 2
+)
+
+// paceTargets tells a 429 about the rate from a 429 about one URL. Under a rate
+// limit a refused URL passes later. One that is refused again, although others
+// passed in between, gets a strike. A host with such URLs is picky: it may have
+// hundreds more, so there a 429 counts only once its URL has passed.
+type paceTargets struct {
+	suspects map[uint64]paceSuspect // refused, and not passed since
+
+	passedAt   meter.Time // when the latest call to pass left
+	clearedAt  meter.Time // the same, among suspects
+	proven     bool       // a suspect has passed, so some limit is real
+	pickyUntil meter.Time
+
+	share float64 // of 429s among the last eight answers or so
+}
+
+type paceSuspect struct {
+	since    meter.Time // its first 429, or its last strike
+	strikes  int
+	withheld *Outcome // its first 429, if that has not been counted
+}
+
+// passed records a success. It returns a 429 that this shows to count after all, or nil.
+func (t *paceTargets) passed(o Outcome) *Outcome {
+	t.passedAt = max(t.passedAt, o.SentAt)
+	t.share -= t.share / 8
+	s, known := t.suspects[o.Target]
+	if !known {
+		return nil
+	}
+	delete(t.suspects, o.Target)
+	if !t.proven || s.strikes > 0 {
+		t.pickyUntil = 0
+	}
+	t.proven, t.clearedAt = true, o.SentAt
+	return s.withheld
+}
+
+// refused records a 429, and reports whether it counts.
+func (t *paceTargets) refused(now meter.Time, o Outcome) bool {
+	s, known := t.suspects[o.Target]
+	// While other suspects pass and 429s are common, a second one is mere bad luck.
+	if !known {
+		s.since = o.SentAt
+	} else if t.passedAt > s.since && (t.clearedAt < s.since || !t.dense()) {
+		s.since = now
+		if s.strikes++; s.strikes >= paceCondemned || !t.proven && t.share < 0.5 {
+			t.pickyUntil = now + pacePicky
+		}
+	}
+	// Until a limit is proven, retries are left out: bad URLs make five times their share.
+	if s.strikes < paceCondemned && (o.Attempt <= 1 || t.proven) {
+		t.share += (1 - t.share) / 8
+	}
+	if o.Target == 0 {
+		return true
+	}
+	picky := now < t.pickyUntil
+	counts := s.strikes < paceCondemned && !picky || t.share > 0.75 && !(picky && t.proven)
+	if !counts && !known {
+		s.withheld = new(o)
+	}
+	if t.suspects == nil || len(t.suspects) >= paceMaxTargets {
+		t.suspects = make(map[uint64]paceSuspect)
+	}
+	t.suspects[o.Target] = s
+	return counts
+}
+
+// dense reports whether 429s are too common of late to be strays.
+func (t *paceTargets) dense() bool { return t.share > 0.3 }
+
+// unlimited reports whether bad URLs can account for every 429 so far.
+func (t *paceTargets) unlimited() bool { return !t.proven && t.share < 0.6 }
+
+// quorum returns how many different calls must be refused in a row to show an outage.
+func (t *paceTargets) quorum(now meter.Time) int {
+	if t.proven && now >= t.pickyUntil {
+		return 2
+	}
+	return 6
+}
