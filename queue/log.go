@@ -25,8 +25,8 @@ const (
 //
 //	Error  the Store fails
 //	Warn   a call is refused, or an answer says to slow down
-//	Info   a call waited a second or more, a call will be retried, or the Store is back
-//	Debug  a call waited less than that
+//	Info   a call left or hung up after a second or more, a call will be retried, or the Store is back
+//	Debug  a call left or hung up after a shorter wait
 //
 // A call that leaves at once costs no line, lock or allocation.
 //
@@ -173,8 +173,12 @@ func describe(e *Event) (slog.Level, string) {
 	case EventRetry:
 		return slog.LevelInfo, "sluice: retrying"
 	}
+	level := slog.LevelInfo
 	if e.Wait < slowWait {
-		return slog.LevelDebug, "sluice: call waited"
+		level = slog.LevelDebug
 	}
-	return slog.LevelInfo, "sluice: call waited"
+	if e.Kind == EventAbandoned {
+		return level, "sluice: caller hung up while waiting"
+	}
+	return level, "sluice: call waited"
 }

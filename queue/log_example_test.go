@@ -32,5 +32,5 @@ func ExampleLog() {
 	for range 1000 {
 		_ = q.Do(context.Background(), func(context.Context) error { return nil })
 	}
-	// Output: level=WARN msg="sluice: call refused" host=mail setting=MaxWait
+	// Output: level=WARN msg="sluice: call refused" host=mail held_by=Limit setting=MaxWait
 }

@@ -60,8 +60,22 @@ func TestLogExplainsEachSlowCall(t *testing.T) {
 			`time=2s level=INFO msg="sluice: call waited" host=db attempt=1 wait=2s held_by=Limit`,
 			`time=2s level=WARN msg="sluice: told to slow down" host=db attempt=1 pause=5s`,
 			`time=7s level=INFO msg="sluice: call waited" host=db attempt=1 wait=5s held_by=pause`,
-			`time=7s level=WARN msg="sluice: call refused" host=db setting=MaxWait ` +
+			`time=7s level=WARN msg="sluice: call refused" host=db held_by=pause setting=MaxWait ` +
 				`error="sluice: db: not sent: cannot leave in time (MaxWait 6s); held by pause; try again in 1m0s"`,
+		}, b.lines())
+	})
+}
+
+func TestLogExplainsACallerWhoHungUp(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newLogbook(slog.LevelInfo)
+		q, err := queue.New(queue.Config{MaxInFlight: 1, OnEvent: b.hook})
+		require.NoError(t, err)
+		ctx, hangUp := context.WithCancel(t.Context())
+		time.AfterFunc(3*time.Second, hangUp)
+		require.ErrorIs(t, q.Do(t.Context(), func(context.Context) error { return q.Do(ctx, nil) }), context.Canceled)
+		assert.Equal(t, []string{
+			`time=3s level=INFO msg="sluice: caller hung up while waiting" host=queue wait=3s held_by=MaxInFlight`,
 		}, b.lines())
 	})
 }
