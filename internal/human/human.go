@@ -36,7 +36,7 @@ func CutNumber(s string) (n *big.Rat, rest string, err error) {
 	case end > longestNumber:
 		return nil, s, errors.New("the number is too long")
 	}
-	n, _ = new(big.Rat).SetString(strings.NewReplacer(",", "", "_", "").Replace(s[:end]))
+	n, _ = new(big.Rat).SetString(strings.ReplaceAll(strings.ReplaceAll(s[:end], ",", ""), "_", ""))
 	if word, after := CutWord(s[end:]); word == "k" {
 		return n.Mul(n, big.NewRat(1000, 1)), after, nil
 	}
