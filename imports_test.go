@@ -1,0 +1,59 @@
+package sluice_test
+
+import (
+	"encoding/json"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+const modulePath = "github.com/sluice/sluice"
+
+func goOutput(t *testing.T, args ...string) string {
+	t.Helper()
+	var complaints strings.Builder
+	cmd := exec.CommandContext(t.Context(), "go", args...)
+	cmd.Stderr = &complaints
+	out, err := cmd.Output()
+	require.NoError(t, err, complaints.String())
+	return string(out)
+}
+
+// Redis, flock, OpenTelemetry and YAML are for those who import the package that needs them.
+func TestTransportCompilesOnlyItsOwnLibraries(t *testing.T) {
+	assert.Subset(t, []string{
+		modulePath,
+		"github.com/cenkalti/backoff/v4",
+		"github.com/dunglas/httpsfv",
+		"github.com/hashicorp/go-cleanhttp",
+		"github.com/hashicorp/go-retryablehttp",
+		"golang.org/x/time",
+	}, strings.Fields(goOutput(t, "list", "-deps", "-f", "{{with .Module}}{{.Path}}{{end}}", "./transport", "./transport/preset")))
+}
+
+func TestLayersImportOnlyThoseAbove(t *testing.T) {
+	for layer, banned := range map[string][]string{
+		"throttle": {modulePath + "/internal/sched", modulePath + "/queue", modulePath + "/transport", "net/http"},
+		"queue":    {modulePath + "/transport", "net/http"},
+	} {
+		packages := strings.Fields(goOutput(t, "list", "-deps", "./"+layer))
+		assert.Contains(t, packages, modulePath+"/throttle")
+		for _, name := range banned {
+			assert.NotContains(t, packages, name, layer)
+		}
+	}
+}
+
+// A replace applies only inside this checkout, so users would build something else.
+func TestRootModuleReplacesNothing(t *testing.T) {
+	var file struct {
+		Module  struct{ Path string }
+		Replace []any
+	}
+	require.NoError(t, json.Unmarshal([]byte(goOutput(t, "mod", "edit", "-json")), &file))
+	assert.Equal(t, modulePath, file.Module.Path)
+	assert.Empty(t, file.Replace)
+}
