@@ -124,10 +124,21 @@ func (p *path) capped() bool {
 // estimate adds what the store has said to a forecast.
 func (r *remote) estimate(now meter.Time, g *gate, ahead, own meter.Charge) meter.Time {
 	at := r.shareReadyAt(now, g, ahead, own)
-	if len(r.credits) == 0 {
-		at = max(at, r.turnAt(g, ahead, own))
+	turn := r.turnAt(g, ahead, own)
+	if turn <= at {
+		return at
 	}
-	return at
+	// A call that a credit is left for needs no turn.
+	var granted int64
+	for _, c := range r.credits {
+		if g == c.route || g.level == queueLevel {
+			granted += max(c.charge.Cost, 1)
+		}
+	}
+	if ahead.Cost < granted {
+		return at
+	}
+	return turn
 }
 
 // readyFor turns the time at which g itself opens for w into the time at which
@@ -151,8 +162,11 @@ func (r *remote) readyFor(now meter.Time, g *gate, w *waiter, at meter.Time, by 
 		default:
 			at -= storeLead
 		}
-		// In an outage only the route that needs the store waits for it.
-		if held = min(r.turnAt(g, meter.Charge{}, w.charge()), patience); r.asking != nil && (g == p.timed() && r.down != nil || g.level == queueLevel && r.down == nil) {
+		asker := p[queueLevel]
+		if r.down != nil {
+			asker = p.timed() // only the route that needs the store waits for it
+		}
+		if held = min(r.turnAt(g, meter.Charge{}, w.charge()), patience); r.asking != nil && g == asker {
 			held = patience
 		}
 	}

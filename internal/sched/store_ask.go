@@ -216,7 +216,8 @@ func (r *remote) applyLocked(now meter.Time, a *ask, reply throttle.Reply) {
 			at: turn, route: c.route, charge: c.charge, limit: meter.Limit(a.req.Scopes[reply.TurnScope].Limit),
 			stale: r.notes[g] != nil && len(r.notes[g].settlements) > 0, // settled since the request left
 		}
-		review, r.hasty = review || r.hasty, false
+		first := r.q.group.Load().waiters.first()
+		review, r.hasty = review || r.hasty || first != nil && first.alarm <= turn, false
 	}
 	if review {
 		r.q.reviewLocked(now)

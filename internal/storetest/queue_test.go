@@ -212,3 +212,23 @@ func TestGrantsWaitForSlots(t *testing.T) {
 		assert.LessOrEqual(t, r.requests.Load(), int64(10))
 	})
 }
+
+func TestCallsThatCannotLastUntilTheTurnAreRefusedAtOnce(t *testing.T) {
+	for _, wait := range []time.Duration{queue.NoWait, 5 * sec} {
+		for left := range 2 {
+			inBubble(t, func(t *testing.T, r *rig) {
+				r.setRTT(2 * ms)
+				fleet := r.fleet(2, queue.Config{Limit: throttle.Window(10, time.Minute)})
+				require.NoError(t, fleet[0].call(queue.WithCost(t.Context(), 10-left)))
+				for range 2 {
+					r.workers.Go(func() { assert.NoError(t, fleet[1].call(t.Context())) })
+				}
+				r.sleepUntil(r.now())
+
+				refused := refusal(t, fleet[1].call(queue.WithMaxWait(t.Context(), wait)), queue.ErrTooLate)
+				assert.InDelta(t, time.Minute, refused.RetryAfter, float64(20*ms))
+				assert.Less(t, r.now(), 10*ms)
+			})
+		}
+	}
+}
