@@ -35,7 +35,7 @@ function leaky.open(s, r, g)
   return g
 end
 
-function leaky.wait(s, r, g, ahead) return max(s.pause, leaky.rest(s, r, g)) + ahead * r.per / r.n end
+function leaky.wait(s, r, g, ahead) return max(0, leaky.rest(s, r, g)) + ahead * r.per / r.n end
 
 function leaky.book(s, r, g, wait, n)
   local since = leaky.rest(s, r, g)
