@@ -28,7 +28,7 @@ const (
 )
 
 var gauges = [...]gauge{
-	{"sluice.queue.count", "{queue}", "Queues that exist, one for each host and key.",
+	{"sluice.queue.open", "{queue}", "Queues that exist, one for each host and key.",
 		sum, func(s *queue.Stats) float64 { return float64(s.Queues) }},
 	{"sluice.call.waiting", "{call}", "Calls that wait in a queue.",
 		sum, func(s *queue.Stats) float64 { return float64(s.Waiting) }},

@@ -91,7 +91,7 @@ func TestScrapeFollowsABacklog(t *testing.T) {
 		}
 		synctest.Wait()
 		assert.Subset(t, r.scrape(), map[string]float64{
-			`sluice_queue_count{sluice_host_pattern="pay.example"}`:                          1,
+			`sluice_queue_open{sluice_host_pattern="pay.example"}`:                           1,
 			`sluice_call_waiting{sluice_host_pattern="pay.example"}`:                         4,
 			`sluice_call_active{sluice_host_pattern="pay.example"}`:                          1,
 			`sluice_rate_configured_per_second{sluice_host_pattern="pay.example"}`:           2,
@@ -177,7 +177,7 @@ func TestTrafficAddsNoSeries(t *testing.T) {
 		assert.Len(t, many, len(few))
 		assert.Subset(t, many, map[string]float64{
 			`sluice_attempts_total{sluice_host_pattern="*.example"}`:             1000,
-			`sluice_queue_count{sluice_host_pattern="*.example"}`:                1000,
+			`sluice_queue_open{sluice_host_pattern="*.example"}`:                 1000,
 			`sluice_rate_configured_per_second{sluice_host_pattern="*.example"}`: 7,
 		})
 	})
