@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -150,5 +151,25 @@ func TestFullQueueMakesRoom(t *testing.T) {
 			"a3 0s queue full", "b3 0s queue full", "hopeless 0s cannot leave in time",
 			"a1 100ms", "b1 200ms", "a2 300ms", "b2 400ms",
 		}, l.at(sec))
+	})
+}
+
+func TestDebtsDoNotSkewShares(t *testing.T) {
+	play(t, queue.Config{Limit: throttle.Leaky(10_000, sec).Of("tokens")}, func(t *testing.T, l *timeline) {
+		var spent [2]atomic.Int64
+		for i := range 20 {
+			n := []int{10_000, 200}[i%2]
+			l.calls.Go(func() {
+				for l.ctx.Err() == nil {
+					ctx, receipt := queue.Track(queue.WithUnits(l.tenant(fmt.Sprint(n)), "tokens", n))
+					if l.Do(ctx, succeed) == nil {
+						spent[i%2].Add(int64(n))
+						receipt.Settle("tokens", n+1)
+					}
+				}
+			})
+		}
+		l.at(100 * sec)
+		assert.InEpsilon(t, spent[0].Load(), spent[1].Load(), 0.05)
 	})
 }

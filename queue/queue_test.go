@@ -193,8 +193,28 @@ func TestStatsAndEventsTellWhatHappened(t *testing.T) {
 		l.at(time.Minute)
 		assert.Equal(t, []queue.Event{
 			{Kind: queue.EventSent, Host: "mail", Pattern: "mail", Attempt: 1},
-			{Kind: queue.EventRefused, Host: "mail", Pattern: "mail", Err: refusal},
+			{Kind: queue.EventRefused, Host: "mail", Pattern: "mail", HeldBy: "Limit", Err: refusal},
 			{Kind: queue.EventSent, Host: "mail", Pattern: "mail", Attempt: 1, Wait: 500 * ms, HeldBy: "Limit"},
 		}, events)
+	})
+}
+
+func TestThrottledWithNoHintSlowsABusyQueue(t *testing.T) {
+	play(t, queue.Config{}, func(t *testing.T, l *timeline) {
+		accepted := make([]int, 60)
+		throttled := 0
+		for second := 0; second < len(accepted); second = int(time.Since(l.start) / sec) {
+			_ = l.Do(l.ctx, func(context.Context) error {
+				defer time.Sleep(ms)
+				if n := &accepted[min(int(time.Since(l.start)/sec), len(accepted)-1)]; *n < 20 {
+					*n++
+					return nil
+				}
+				throttled++
+				return queue.Throttled(errBusy, 0)
+			})
+		}
+		assert.Less(t, throttled, 100, "unpaced, there would be tens of thousands")
+		assert.InDelta(t, 20, l.Stats().LearnedRate, 3)
 	})
 }

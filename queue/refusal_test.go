@@ -137,12 +137,47 @@ func TestPauseRefusesThoseItMakesLateAtOnce(t *testing.T) {
 	})
 }
 
-func TestCallPushedBackIsRefusedWhenItsTimeIsUp(t *testing.T) {
+func TestCallOvertakenByPriorityIsRefusedAtOnce(t *testing.T) {
 	play(t, tenASecond, func(t *testing.T, l *timeline) {
 		l.call(l.ctx, "first")
 		l.call(queue.WithMaxWait(l.ctx, 250*ms), "normal")
-		l.many(l.priority(queue.High), "high", 3)
-		assert.Equal(t, []string{"first 0s", "high 100ms", "high 200ms", "normal 250ms cannot leave in time", "high 300ms"}, l.at(sec))
+		l.call(l.priority(queue.High), "high")
+		l.at(50 * ms)
+		l.call(l.priority(queue.High), "high")
+		assert.Equal(t, []string{"normal 50ms cannot leave in time", "high 100ms", "high 200ms"}, l.at(sec))
+	})
+}
+
+func TestForecastStartsWhenAPauseEnds(t *testing.T) {
+	for accepted, limit := range map[int]throttle.Limit{
+		30: throttle.Leaky(1, sec), 25: throttle.Window(5, 6*sec), 33: throttle.Token(1, sec, 5),
+	} {
+		play(t, queue.Config{Limit: limit}, func(t *testing.T, l *timeline) {
+			require.Error(t, l.Do(l.ctx, throttledFor(time.Minute)))
+			l.many(l.ctx, "a", 90)
+			assert.Len(t, l.at(0), 90-accepted, limit)
+			assert.Equal(t, accepted, count(l.at(time.Hour), "a"), limit)
+		})
+	}
+}
+
+func TestForecastAllowsForATenantsDearCall(t *testing.T) {
+	play(t, tenASecond, func(t *testing.T, l *timeline) {
+		l.call(l.ctx, "first")
+		l.many(queue.WithCost(l.tenant("dear"), 20), "dear", 5)
+		l.many(l.tenant("cheap"), "cheap", 18)
+		l.at(2050 * ms)
+		l.call(queue.WithMaxWait(l.tenant("cheap"), 2*sec), "last")
+		assert.Contains(t, l.at(time.Minute), "last 3.9s")
+	})
+}
+
+func TestRefusedCallPushesNobodyOut(t *testing.T) {
+	play(t, queue.Config{MaxInFlight: 1, Capacity: 1}, func(t *testing.T, l *timeline) {
+		l.latency = sec
+		l.many(l.ctx, "a", 2)
+		l.call(queue.WithMaxWait(l.priority(queue.High), queue.NoWait), "high")
+		assert.Equal(t, []string{"a 0s", "high 0s cannot leave in time", "a 1s"}, l.at(time.Minute))
 	})
 }
 

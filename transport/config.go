@@ -36,7 +36,8 @@ type Config struct {
 	OnEvent func(context.Context, queue.Event)
 }
 
-// Total bounds calls to all hosts together, in this process. Zero fields bound nothing.
+// Total bounds calls to all hosts together, in this process. Zero fields bound
+// nothing. One that Update adds does not count the calls already in flight.
 type Total struct {
 	Limit                 throttle.Limit
 	Capacity, MaxInFlight int
@@ -78,7 +79,8 @@ type Host struct {
 	Estimate func(*http.Request) map[string]int
 
 	// Billed says that each attempt costs money, so that none that may have been
-	// acted on is repeated, whatever its method or key.
+	// acted on is repeated, whatever its method or key. To keep net/http from
+	// repeating one, Base is not given its GetBody.
 	Billed bool
 	// IdempotencyHeader names the header whose presence makes a call safe to
 	// repeat. Empty means Idempotency-Key or X-Idempotency-Key. Sluice never adds one.

@@ -14,7 +14,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/transport"
 )
 
@@ -96,9 +95,10 @@ func TestA429AfterADeliveryIsNoProof(t *testing.T) {
 	})
 }
 
+// Only a call that is traced, as a tracked one is, can know of the replay.
 func TestConflictAfterASilentReplayIsOurOwnAttempt(t *testing.T) {
 	overWires(t, allProtocols, transport.Host{}, func(w *wire, n int, rw http.ResponseWriter, req *http.Request) {
-		switch n % 3 {
+		switch n {
 		case 1:
 			hangUp(w, n, rw, req)
 		case 2:
@@ -107,8 +107,7 @@ func TestConflictAfterASilentReplayIsOurOwnAttempt(t *testing.T) {
 	}, func(t *testing.T, w *wire) {
 		w.warm(w.base)
 		res, _ := w.track("POST", keyed...)
-		assert.Equal(t, 200, res.status, "tracked")
-		assert.Equal(t, 200, fetch(w.client, w.request(t.Context(), "POST", keyed...)).status, "untracked")
+		assert.Equal(t, 200, res.status)
 	})
 }
 
@@ -168,13 +167,17 @@ type h2Frame struct {
 }
 
 var (
-	h2ProtocolError = h2Frame{3, 0, "\x00\x00\x00\x01"} // RST_STREAM, which promises nothing
-	h2RefusedStream = h2Frame{3, 0, "\x00\x00\x00\x07"} // RST_STREAM, and nothing was done
+	h2ProtocolError = h2Frame{3, 0, "\x00\x00\x00\x01"}                 // RST_STREAM, which promises nothing
+	h2RefusedStream = h2Frame{3, 0, "\x00\x00\x00\x07"}                 // RST_STREAM, and nothing was done
+	h2GoAway        = h2Frame{7, 0, "\x00\x00\x00\x00\x00\x00\x00\x00"} // nothing was done on this connection
 )
 
 func h2Status(code int) h2Frame { return h2Frame{1, 5, fmt.Sprint("\x08\x03", code)} }
 
 func (f h2Frame) write(w io.Writer, stream uint32) {
+	if f == h2GoAway {
+		stream = 0
+	}
 	head := binary.BigEndian.AppendUint32([]byte{0, 0, byte(len(f.payload)), f.kind, f.flags}, stream)
 	_, _ = w.Write(append(head, f.payload...))
 }
@@ -205,25 +208,39 @@ func rawHTTP2(t *testing.T, h transport.Host, answers ...h2Frame) *wire {
 	return w
 }
 
-// net/http repeats any request whose stream the server resets with PROTOCOL_ERROR.
+// net/http repeats a request whose stream the server refuses, and also one that it
+// resets with PROTOCOL_ERROR, although that may have been acted on.
 func TestHTTP2Replays(t *testing.T) {
-	for _, method := range []string{"POST", "GET", "DELETE"} {
-		t.Run("a Billed call arrives once/"+method, func(t *testing.T) {
-			w := rawHTTP2(t, transport.Host{Billed: true}, h2ProtocolError, h2Status(200))
-			res, maybeSent := w.track(method)
-			assert.Error(t, res.err)
+	t.Run("a Billed call with a body arrives once", func(t *testing.T) {
+		w := rawHTTP2(t, transport.Host{Billed: true}, h2ProtocolError, h2Status(200))
+		res, maybeSent := w.track("POST", keyed...)
+		assert.Error(t, res.err)
+		assert.True(t, maybeSent)
+		assert.EqualValues(t, 1, w.calls.Load())
+	})
+	for method, h := range map[string]transport.Host{"POST": {}, "GET": {Billed: true}} {
+		t.Run("a 429 after a replay is no proof/"+method, func(t *testing.T) {
+			w := rawHTTP2(t, h, h2ProtocolError, h2Status(429))
+			_, maybeSent := w.track(method)
 			assert.True(t, maybeSent)
-			assert.EqualValues(t, 1, w.calls.Load())
+			assert.LessOrEqual(t, w.calls.Load(), int32(2), "Sluice adds no attempt of its own")
 		})
 	}
-	t.Run("a 429 after one is no proof", func(t *testing.T) {
-		w := rawHTTP2(t, transport.Host{MaxAttempts: 1}, h2ProtocolError, h2Status(429))
-		_, maybeSent := w.track("POST")
-		assert.True(t, maybeSent)
-	})
-	t.Run("a refused stream goes again", func(t *testing.T) {
-		w := rawHTTP2(t, transport.Host{}, h2RefusedStream, h2Status(200))
-		ctx, _ := queue.Track(t.Context())
-		assert.Equal(t, 200, fetch(w.client, w.request(ctx, "POST")).status)
-	})
+	for name, unprocessed := range map[string]h2Frame{"REFUSED_STREAM": h2RefusedStream, "GOAWAY": h2GoAway} {
+		for _, method := range []string{"POST", "GET"} {
+			for _, billed := range []bool{false, true} {
+				t.Run(fmt.Sprint(name, " loses no call/", method, "/Billed ", billed), func(t *testing.T) {
+					w := rawHTTP2(t, transport.Host{Billed: billed}, unprocessed, h2Status(200))
+					res, _ := w.track(method)
+					assert.Equal(t, result{status: 200}, res)
+					assert.EqualValues(t, 2, w.calls.Load())
+				})
+			}
+		}
+		t.Run(name+" proves a Billed call unsent", func(t *testing.T) {
+			res, maybeSent := rawHTTP2(t, transport.Host{Billed: true}, unprocessed).track("POST")
+			assert.Error(t, res.err)
+			assert.False(t, maybeSent)
+		})
+	}
 }

@@ -43,7 +43,9 @@ func (c *call) send(ctx context.Context, req *http.Request, o *outcome) {
 			ctx, o.end = trace.forbidReplay(ctx)
 		}
 		ctx = trace.attach(ctx)
-		trace.req = *req.WithContext(ctx)
+		if trace.req = *req.WithContext(ctx); billed {
+			trace.req.GetBody = nil // so that HTTP/2 says why it would replay, and does not
+		}
 		req = &trace.req
 	}
 	if d := c.host.AttemptTimeout; d > 0 {

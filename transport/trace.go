@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptrace"
+	"regexp"
 	"strings"
 	"sync/atomic"
 
@@ -53,13 +54,16 @@ func (t *connTrace) gotConn(info httptrace.GotConnInfo) {
 	if t.got.Store(true); t.pending.Load() == 0 {
 		return
 	}
-	if t.again.Store(true); t.stop == nil {
+	// An HTTP/2 replay gets here only if the call has no body. It nearly always follows
+	// a routine GOAWAY, so stopping it loses calls that the server never saw. Only a
+	// write is worth that.
+	if t.again.Store(true); t.stop == nil || t.pending.Load() == 2 && isRead(t.req.Method) {
 		return
 	}
 	t.stop(errNoReplay)
 	// HTTP/2 looks at the context before it writes, and shares its connection. HTTP/1 does neither.
 	secure, _ := info.Conn.(*tls.Conn)
-	if t.pending.Load() == 1 && info.Conn != nil && (secure == nil || secure.ConnectionState().NegotiatedProtocol != "h2") {
+	if info.Conn != nil && (secure == nil || secure.ConnectionState().NegotiatedProtocol != "h2") {
 		_ = info.Conn.Close()
 	}
 }
@@ -67,12 +71,16 @@ func (t *connTrace) gotConn(info httptrace.GotConnInfo) {
 // provesUnsent reports whether an attempt that failed cannot have left. t may be nil.
 func (t *connTrace) provesUnsent(req *http.Request, err error) bool {
 	if t != nil && (t.sought.Load() || t.got.Load()) {
-		return !t.got.Load()
+		return !t.got.Load() || !t.again.Load() && unprocessed.MatchString(err.Error())
 	}
 	// If net/http replays the request, the dial that failed may have followed a delivery.
 	op, ok := errors.AsType[*net.OpError](err)
 	return isRefusal(err) || ok && (op.Op == "dial" || op.Op == "proxyconnect") && !replayable(req)
 }
+
+// unprocessed matches what HTTP/2 returns, for want of GetBody, when the server has
+// said that it did not process a request. net/http gives it no type.
+var unprocessed = regexp.MustCompile(`^http2: Transport: cannot retry err \[[^]]*(graceful shutdown GOAWAY|REFUSED_STREAM)`)
 
 // isRefusal reports whether a base's error comes from another queue inside it.
 func isRefusal(err error) bool {

@@ -96,8 +96,9 @@ func (t *Transport) Shutdown(ctx context.Context) error { return t.set.Shutdown(
 // Stats returns a snapshot for each host that has a queue. When a queue is
 // evicted its counts move to the entry for its Pattern, so none is lost.
 func (t *Transport) Stats() map[string]queue.Stats {
-	all := map[string]queue.Stats{}
-	for name, s := range t.set.Stats() {
+	stats := t.set.Stats()
+	all := make(map[string]queue.Stats, len(stats))
+	for name, s := range stats {
 		all[name] = queue.Stats(s)
 	}
 	return all

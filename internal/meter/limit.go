@@ -123,6 +123,22 @@ func (l Limit) Weight(c Charge) float64 {
 	return most
 }
 
+// Span returns how long after ahead starts to go own can go, if nothing has been spent.
+func (l Limit) Span(ahead, own Charge) (span time.Duration) {
+	for _, r := range l.rules {
+		switch a, n := ahead.Of(r.Unit), own.Of(r.Unit); r.Kind {
+		case Leaky:
+			span = max(span, Seconds(float64(a)/r.Rate()))
+		case Token:
+			span = max(span, Seconds(float64(a+n-r.Burst)/r.Rate()))
+		case Window:
+			span = max(span, times(r.Per, max(0, a+n-1)/r.N))
+		default:
+		}
+	}
+	return span
+}
+
 // Share returns one process's part of l, when n of them cannot coordinate. It
 // is evenly spaced, since nobody knows what the others have saved or spent.
 func (l Limit) Share(n int) Limit {

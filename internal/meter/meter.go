@@ -48,13 +48,9 @@ func (m *Meter) Limit() Limit { return m.limit }
 func (m *Meter) ReadyAt(now Time, ahead, own Charge) Time {
 	at := now
 	for _, p := range m.parts {
-		from := now
-		if p.Kind == Leaky {
-			from = max(now, m.held)
-		}
 		// A call with no units still waits out a debt, as it may settle some later.
 		if n := own.Of(p.Unit); n > 0 || p.Unit != "" {
-			at = max(at, p.readyAt(from, ahead.Of(p.Unit), n))
+			at = max(at, p.readyAt(now, ahead.Of(p.Unit), n))
 		}
 	}
 	return at
@@ -81,8 +77,7 @@ func (m *Meter) Settle(now, at Time, delta Charge) {
 	}
 }
 
-// Hold notes that nothing will go before until, and keeps bursts from being
-// saved up meanwhile.
+// Hold keeps bursts from being saved up between now and until.
 func (m *Meter) Hold(now, until Time) {
 	m.held = max(m.held, until)
 	for _, p := range m.parts {

@@ -1,30 +1,33 @@
 package sched
 
 import (
-	"cmp"
 	"slices"
-	"strconv"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
 )
 
 // admitLocked seats w on its path, or returns why not. Only gates up to the level
-// top may refuse it. A newcomer may push another call out to make room.
+// top may refuse it. A newcomer may be seated in a full queue, if makeRoomLocked
+// can then push someone out.
 func (gr *group) admitLocked(now meter.Time, w *waiter, p *path, top level, newcomer bool) *Refusal {
 	if why := p.misfit(w.charge()); why != nil {
 		return why
 	}
-	var victim *waiter
+	at, booked := gr.forecastLocked(now, w, p, top)
 	for _, g := range p[queueLevel : top+1] {
-		if g == nil || victim != nil || !p.full(now, g, newcomer) {
+		if g == nil || p.spare(now, g, newcomer && !w.retry) > 0 {
 			continue
 		}
-		if victim = g.victim(w.opts); victim == nil {
+		if newcomer && g.victim(w) != nil {
+			break
+		}
+		// A round trip to the store is not a wait, so it takes no room.
+		if !newcomer || p[queueLevel].q.remote == nil || at > now || !p.open(now, w.charge()) {
 			return p.noRoom(now, g)
 		}
+		w.hasty = true
 	}
-	at, booked := gr.forecastLocked(now, w, p, top)
 	late := at >= w.latest(p)
 	if at > now && (late || w.hasty) || late && (w.retry || !newcomer) {
 		return w.tooLate(now, p, at)
@@ -42,26 +45,44 @@ func (gr *group) admitLocked(now meter.Time, w *waiter, p *path, top level, newc
 		gr.root.stepIn(w)
 		gr.setExpiryLocked(now, w, p)
 	}
-	if victim != nil {
-		vp := victim.path()
-		full := vp[queueLevel]
-		if full.waiting() < full.capacity && vp[totalLevel] != nil {
-			full = vp[totalLevel]
-		}
-		gr.refuseLocked(now, victim, vp.noRoom(now, full))
-	}
 	return nil
 }
 
-// full reports whether g has no room for one more. For a newcomer, a call whose
-// leaky interval is still running takes a place.
-func (p *path) full(now meter.Time, g *gate, newcomer bool) bool {
-	spare := g.capacity - g.waiting()
-	if spare != 1 || !newcomer {
-		return spare <= 0
+// makeRoomLocked refuses a waiter in favour of w, a newcomer that has to wait in
+// a queue that it has overfilled.
+func (gr *group) makeRoomLocked(now meter.Time, w *waiter, p *path) {
+	for _, g := range p[queueLevel:] {
+		if g == nil || p.spare(now, g, !w.retry) >= 0 {
+			continue
+		}
+		if victim := g.victim(w); victim != nil {
+			theirs := victim.path()
+			gr.refuseLocked(now, victim, theirs.noRoom(now, g))
+			return
+		}
 	}
-	route := p[routeLevel]
-	return g.meter.Running(now) || g.level == queueLevel && route != nil && route.meter.Running(now)
+}
+
+// open reports whether c could pass every gate now, were nobody ahead.
+func (p *path) open(now meter.Time, c meter.Charge) bool {
+	for _, g := range p {
+		if g != nil {
+			if at, _ := g.readyAt(now, c); at > now {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+// spare returns how many more calls g has room for. With running, a call whose
+// leaky interval is still running takes a place.
+func (p *path) spare(now meter.Time, g *gate, running bool) int {
+	spare, route := g.capacity-g.waiting(), p[routeLevel]
+	if running && spare <= 1 && (g.meter.Running(now) || g.level == queueLevel && route != nil && route.meter.Running(now)) {
+		spare--
+	}
+	return spare
 }
 
 // A standee is a waiter between two seats.
@@ -115,80 +136,13 @@ func (q *Queue) reviewLocked(now meter.Time) {
 	q.refreshLocked(now)
 }
 
-// refusal starts the account of why a call on this path is refused.
-func (p *path) refusal(reason error, setting, value string) *Refusal {
-	return &Refusal{
-		Reason: reason, Setting: setting, Value: value,
-		Host: p[queueLevel].q.name, Route: p[routeLevel].pattern(),
-	}
-}
-
-// misfit refuses a charge that could never pass.
-func (p *path) misfit(c meter.Charge) *Refusal {
-	if c.Cost < 0 || c.Cost > meter.MaxAmount {
-		return p.refusal(ErrCost, "WithCost", strconv.FormatInt(c.Cost, 10))
-	}
-	for _, u := range c.Units {
-		if u.N < 0 || u.N > meter.MaxAmount {
-			return p.refusal(ErrCost, "WithUnits", strconv.FormatInt(u.N, 10))
+// noteOvertakingLocked has those whom w has just overtaken reviewed, if that may
+// have made any of them late.
+func (q *Queue) noteOvertakingLocked(now meter.Time, w *waiter) {
+	for _, r := range q.gate.crowd.ranks[:w.opts.rank()] {
+		if len(r.shares) > 0 && q.gate.expectedWait(now) >= q.group.Load().waiters.first().alarm-now {
+			q.reviewLocked(now)
+			return
 		}
 	}
-	for _, g := range p[routeLevel:] {
-		if g != nil && !g.meter.Limit().Fits(c) {
-			return p.refusal(ErrCost, g.limitName().String(), "")
-		}
-	}
-	return nil
-}
-
-func (p *path) noRoom(now meter.Time, g *gate) *Refusal {
-	why := p.refusal(ErrFull, "Capacity", strconv.Itoa(g.capacity))
-	if g.level == totalLevel {
-		why.Setting = "Total.Capacity"
-	}
-	var at meter.Time // when a place frees
-	for _, g := range p {
-		if g != nil {
-			t, _ := g.estimate(now, meter.Charge{}, meter.Charge{Cost: 1})
-			at = max(at, t)
-		}
-	}
-	why.RetryAfter = p.retryAfter(now, at)
-	return why
-}
-
-// tooLate refuses w, which could leave at the given time at best.
-func (w *waiter) tooLate(now meter.Time, p *path, at meter.Time) *Refusal {
-	wait := p[queueLevel].q.maxWait(w.opts)
-	why := p.refusal(ErrTooLate, "MaxWait", wait.String())
-	if wait == NoWait {
-		why.Value = "NoWait"
-	}
-	if w.opts.MaxWait != 0 {
-		why.Setting = "WithMaxWait"
-	}
-	if room := p.timed().latency.room(); w.deadline-room < meter.Add(w.arrival, wait) && w.deadline != meter.Never {
-		why.Setting, why.Value = SettingDeadline, ""
-		if room >= time.Millisecond {
-			why.Value = "less " + room.Round(time.Millisecond).String() + " for the answer"
-		}
-	}
-	why.HeldBy, why.RetryAfter = w.heldBy.String(), p.retryAfter(now, at)
-	return why
-}
-
-// overdue refuses a seated waiter whose time has run out.
-func (w *waiter) overdue(now meter.Time) *Refusal {
-	p := w.path()
-	at, _ := holderLocked(now, w, &p)
-	return w.tooLate(now, &p, at)
-}
-
-// retryAfter turns the time at which a call could go into advice. If that hangs
-// on an answer, the advice is how long answers take.
-func (p *path) retryAfter(now, at meter.Time) time.Duration {
-	if at > now && at != meter.Never {
-		return at - now
-	}
-	return cmp.Or(p.timed().latency.mean, time.Second)
 }

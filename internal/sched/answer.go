@@ -48,7 +48,7 @@ func (c *Call) Answered(ctx context.Context, a *Answer) {
 		r.cleared(true)
 		refund.Units = c.bill.takeUnits() // Settle may have changed them
 	}
-	if !t.marked && (len(a.Readings) > 0 || q.attentive.Load()) {
+	if !t.marked && c.Subject != nil && (len(a.Readings) > 0 || q.attentive.Load()) {
 		t.source = q.set.hooks.Source(c.Subject, c.Route.pattern())
 	}
 

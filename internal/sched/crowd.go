@@ -26,7 +26,8 @@ type rank struct {
 	shares ranking[*share, bySize] // those with members
 	clock  float64                 // where a newcomer starts, so that idleness earns nothing
 	booked meter.Charge
-	fresh  int64 // shares that await their first turn
+	lead   float64 // the most that any share has been served
+	fresh  int64   // shares that have calls booked and await their first turn
 	// heaviest is at least the booked weight of any one share. It is recounted
 	// once stale has reached the number of shares.
 	heaviest float64
@@ -43,7 +44,7 @@ type share struct {
 	inLine         ranking[*waiter, byArrival]
 	served         float64
 	booked         meter.Charge
-	fresh          bool
+	fresh, counted bool // whether it awaits its first turn, and is in rank.fresh
 
 	linePlace, sizePlace int32
 }
@@ -80,7 +81,6 @@ func (g *gate) seat(w *waiter) {
 	if s == nil {
 		s = &share{shareKey: key, gate: g, served: r.clock, fresh: true}
 		c.shares[key] = s
-		r.fresh++
 	}
 	if g.level != queueLevel && w.more == nil {
 		w.more = new(moreSeats)
@@ -129,19 +129,7 @@ func (g *gate) unseat(w *waiter) {
 		return
 	}
 	r.shares.drop(s)
-	if s.served > r.clock {
-		c.line.put(s)
-	} else {
-		c.forget(s)
-	}
-}
-
-func (c *crowd) forget(s *share) {
-	c.line.drop(s)
-	delete(c.shares, s.shareKey)
-	if s.fresh {
-		c.ranks[s.rank].fresh--
-	}
+	c.line.put(s)
 }
 
 // stepIn puts a member in g's line.
@@ -172,11 +160,9 @@ func (g *gate) front() *waiter {
 		if len(s.inLine) > 0 {
 			return s.inLine[0]
 		}
-		r := &c.ranks[s.rank]
-		if r.clock = max(r.clock, s.served); s.size == 0 {
-			c.forget(s)
-		} else {
-			c.line.drop(s)
+		c.ranks[s.rank].clock = max(c.ranks[s.rank].clock, s.served)
+		if c.line.drop(s); s.size == 0 {
+			delete(c.shares, s.shareKey)
 		}
 	}
 	return nil
@@ -186,33 +172,40 @@ func (g *gate) front() *waiter {
 func (g *gate) serve(w *waiter) {
 	s, weight := w.seatAt(g.level).share, g.weigh(w.charge())
 	r := &g.crowd.ranks[s.rank]
-	// The clock moves even if only newcomers are served, or a stream of them
-	// would starve everyone else.
-	r.clock = max(r.clock+weight/float64(len(r.shares)+1), s.served)
-	s.served += weight
-	if s.linePlace > 0 {
-		g.crowd.line.put(s)
-	}
+	r.clock = max(r.clock, s.served)
 	if s.fresh {
+		// The clock moves even if only newcomers are served, or a stream of them
+		// would starve everyone else.
+		r.clock += weight / float64(len(r.shares)+1)
 		s.fresh = false
-		r.fresh--
+		r.recount(s)
+	}
+	s.served += weight
+	if r.lead = max(r.lead, s.served); s.linePlace > 0 {
+		g.crowd.line.put(s)
 	}
 }
 
-// victim returns whom a full gate would refuse in favour of a call with these
-// options: the newest of the lowest priority and largest tenant. It may be nil.
-func (g *gate) victim(o *Options) *waiter {
+// victim returns whom a full gate would refuse in favour of w: the newest of the
+// lowest priority and largest tenant. It may be nil.
+func (g *gate) victim(w *waiter) *waiter {
 	if g.crowd == nil {
 		return nil
 	}
-	own := 1
-	if s := g.crowd.shares[keyOf(o)]; s != nil {
-		own += s.size
+	own, size := g.crowd.shares[keyOf(w.opts)], 0
+	if own != nil {
+		size = own.size
 	}
-	for i := range o.rank() + 1 {
-		if s := g.crowd.ranks[i].shares.first(); s != nil && (i < o.rank() || s.size > own) {
+	if w.seat.share == nil {
+		size++ // once w has joined it
+	}
+	for i := range w.opts.rank() + 1 {
+		if s := g.crowd.ranks[i].shares.first(); s != nil && (i < w.opts.rank() || s.size > size) {
 			return s.newest
 		}
+	}
+	if w.retry && own != nil && own.size > 0 && w.before(own.newest) {
+		return own.newest
 	}
 	return nil
 }

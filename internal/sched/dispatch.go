@@ -16,7 +16,6 @@ type group struct {
 	waiters ranking[*waiter, byAlarm] // all of them
 	timer   *time.Timer
 	timerAt meter.Time   // Never unless the timer is armed
-	frozen  bool         // by an Update that is under way
 	sum     meter.Charge // scratch space
 }
 
@@ -44,9 +43,6 @@ func (gr *group) setAlarmLocked(a *alarm, at meter.Time) {
 // dispatchLocked releases every call that can leave now, and arms the timer for
 // the next event. Whatever changes a gate or a crowd ends by calling it.
 func (gr *group) dispatchLocked(now meter.Time) {
-	if gr.frozen {
-		return
-	}
 	// Had the timer been punctual, these calls would have left when it was due.
 	due := max(min(gr.timerAt, now), now-meter.CatchUp)
 	next := meter.Never
@@ -61,8 +57,8 @@ func (gr *group) dispatchLocked(now meter.Time) {
 		if gr.expireLocked(now, w, &p) {
 			continue
 		}
-		at, g := holderLocked(now, w, &p)
-		stuck := at > now && w.hasty && w.heldBy != byStore
+		at, g, shut := holderLocked(now, w, &p)
+		stuck := shut && w.hasty
 		if at > now && g == gr.root && !stuck {
 			next = at
 			break
@@ -119,22 +115,33 @@ func (gr *group) expireLocked(now meter.Time, w *waiter, p *path) bool {
 	return true
 }
 
-// holderLocked returns the gate that holds w longest, and until when.
-func holderLocked(now meter.Time, w *waiter, p *path) (at meter.Time, holder *gate) {
-	at = now
+// holderLocked returns the gate that holds w longest, and until when. shut reports
+// whether w waits for more than its turn and a store's answer.
+func holderLocked(now meter.Time, w *waiter, p *path) (at meter.Time, holder *gate, shut bool) {
+	at, cause := now, notHeld
 	for _, g := range p {
 		if g == nil {
 			continue
 		}
 		t, by := g.readyFor(now, w)
-		if c := g.crowd; g != p.root() && c.offer == nil && g.front() != nil {
-			t = max(t, c.wake.at, now+1) // a cheap call must not slip past a dear one that is parked
+		shut = shut || t > now && by != byStore
+		// A gate that has a line takes calls from it alone, or they would be overtaken.
+		if c := g.crowd; g != p.root() && c.offer != w {
+			if c.offer != nil {
+				t = max(t, now+1)
+			} else if g.front() != nil {
+				t = max(t, now+1, c.wake.at)
+			}
 		}
 		if t > now && t >= at {
-			at, holder, w.heldBy = t, g, by
+			at, holder, cause = t, g, by
 		}
 	}
-	return at, holder
+	// The last few moments of a long wait do not explain it.
+	if w.heldBy == notHeld || at-now > now-w.arrival {
+		w.heldBy = cause
+	}
+	return at, holder, shut
 }
 
 // readyFor is readyAt for a waiter, whom a store may hold too.
@@ -154,7 +161,7 @@ func (gr *group) parkLocked(now meter.Time, w *waiter, g *gate) {
 	g.book(w, true)
 	for _, wider := range p[g.level+1:] {
 		if wider != nil {
-			wider.book(w, false)
+			wider.book(w, wider.expectedWait(now) >= g.expectedWait(now))
 			if wider.crowd.offer == w {
 				wider.crowd.offer = nil
 				gr.refreshLocked(now, wider)

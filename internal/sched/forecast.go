@@ -21,7 +21,7 @@ func (g *gate) book(w *waiter, on bool) {
 	r := &g.crowd.ranks[s.rank]
 	s.booked.Add(w.charge(), sign)
 	r.booked.Add(w.charge(), sign)
-	if !on {
+	if r.recount(s); !on {
 		return
 	}
 	if r.stale++; r.stale < len(r.shares) {
@@ -31,6 +31,15 @@ func (g *gate) book(w *waiter, on bool) {
 	r.stale, r.heaviest = 0, 0
 	for _, t := range r.shares {
 		r.heaviest = max(r.heaviest, g.weigh(t.booked))
+	}
+}
+
+// recount keeps r.fresh right after s has changed.
+func (r *rank) recount(s *share) {
+	if counts := s.fresh && s.booked.Cost > 0; counts && !s.counted {
+		r.fresh, s.counted = r.fresh+1, true
+	} else if !counts && s.counted {
+		r.fresh, s.counted = r.fresh-1, false
 	}
 }
 
@@ -46,15 +55,16 @@ func (g *gate) ahead(w *waiter, sum *meter.Charge) {
 	// A retry that is older than its tenant's newest call goes near the front.
 	if !w.retry || s == nil || s.size == 0 || !w.before(s.newest) {
 		if s != nil && s.booked.Cost > 0 {
-			// Every other tenant is served as much as w's own has waiting, or all
-			// that it has if that is less.
+			// Every other tenant is served until it has had as much as w's own will
+			// have, or has nothing left.
+			behind := max(0, r.lead-s.served)
 			sum.Add(r.booked, 1)
 			sum.Add(s.booked, -1)
-			sum.Scale(min(1, g.weigh(s.booked)/r.heaviest))
+			sum.Scale(min(1, max(0, g.weigh(s.booked)-behind)/r.heaviest))
 			sum.Add(s.booked, 1)
 		}
 		// Each tenant that has not had a turn yet gets one first.
-		sum.Cost = max(sum.Cost, min(r.fresh, r.booked.Cost))
+		sum.Cost = max(sum.Cost, r.fresh)
 	}
 	for i := key.rank + 1; i < priorities; i++ {
 		sum.Add(c.ranks[i].booked, 1)

@@ -89,14 +89,17 @@ func (g *gate) estimate(now meter.Time, ahead, own meter.Charge) (meter.Time, ho
 	if g.lane != nil {
 		return g.lane.quota.ReadyAt(now, ahead, own), byQuota
 	}
-	at, by := g.meter.ReadyAt(now, ahead, own), g.limitName()
+	at, by, from := g.meter.ReadyAt(now, ahead, own), g.limitName(), max(now, g.paused)
+	if g.level == routeLevel && ahead.Cost > 0 {
+		from = max(from, g.q.gate.paused)
+	}
 	if g.pace.Active() {
-		if t := g.pace.ReadyAt(max(now, g.paused), ahead.Cost); t > at {
+		if t := g.pace.ReadyAt(from, ahead.Cost); t > at {
 			at, by = t, byPace
 		}
 	}
-	if g.paused > now {
-		return max(at, g.paused), byPause
+	if from > now {
+		return max(at, meter.Add(from, g.meter.Limit().Span(ahead, own))), byPause
 	}
 	return at, by
 }

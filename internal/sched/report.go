@@ -66,12 +66,13 @@ const (
 	byQuota
 	byBackoff
 	byStore
+	byCap
 )
 
 func (h hold) String() string {
 	return [...]string{
 		notHeld: "", byLimit: "Limit", byRouteLimit: "Route.Limit", byTotalLimit: "Total.Limit",
 		bySlots: "MaxInFlight", byTotalSlots: "Total.MaxInFlight", byPause: "pause",
-		byPace: "learned rate", byQuota: "learned quota", byBackoff: "backoff", byStore: "Store",
+		byPace: "learned rate", byQuota: "learned quota", byBackoff: "backoff", byStore: "Store", byCap: "spent cap",
 	}[h]
 }

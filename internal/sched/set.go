@@ -214,10 +214,13 @@ func (s *Set) eachQueue(f func(*Queue, *group, meter.Time)) {
 		defer gr.mu.Unlock()
 		f(q, gr, now)
 	}
-	s.mu.Lock()
-	all := s.queues.all()
-	s.mu.Unlock()
-	for _, q := range all {
+	for _, q := range s.allQueues() {
 		visit(q)
 	}
+}
+
+func (s *Set) allQueues() []*Queue {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.queues.all()
 }

@@ -67,7 +67,9 @@ func slower(a, b float64) float64 {
 func (s *Set) Stats() map[string]Stats {
 	s.slots.watch()
 	s.mu.Lock()
-	all, queues := maps.Clone(s.retired), s.queues.all()
+	queues := s.queues.all()
+	all := make(map[string]Stats, len(queues))
+	maps.Copy(all, s.retired)
 	s.mu.Unlock()
 	for pattern, st := range all {
 		st.Pattern = pattern

@@ -235,7 +235,8 @@ func (w *waiter) refusedByStore(now meter.Time, d throttle.Decision) *Refusal {
 	}
 	why := w.tooLate(now, &p, meter.Add(now, d.Wait))
 	if d.Capped {
-		why.Setting, why.Value, why.HeldBy = g.limitName().String(), "", "spent cap"
+		w.heldBy = byCap
+		why.Setting, why.Value, why.HeldBy = g.limitName().String(), "", byCap.String()
 	}
 	return why
 }

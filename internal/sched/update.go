@@ -10,116 +10,93 @@ import (
 func (s *Set) Update(settings *Settings, commit func()) error {
 	s.updating.Lock()
 	defer s.updating.Unlock()
-
-	// KeyLimit may fail or panic, so ask it before anything changes.
-	limits := map[*Queue]meter.Limit{}
-	s.mu.Lock()
-	all := s.queues.all()
-	s.mu.Unlock()
-	for _, q := range all {
-		_, p := settings.Resolve(q.place)
-		limit, err := p.limitFor(q.key, s.link != nil)
-		if err != nil {
-			return err
-		}
-		limits[q] = limit
+	limits, err := s.limitsUnder(settings, s.allQueues())
+	if err != nil {
+		return err
 	}
-
-	s.beginTotal(settings.Total)
-	defer s.endTotal()
-	s.mu.Lock()
-	s.settings.Store(settings)
-	all = s.queues.all()
-	for _, q := range all {
-		s.renameLocked(q, settings)
-	}
-	commit()
-	s.mu.Unlock()
-
-	for _, q := range all {
-		_, p := settings.Resolve(q.place)
-		limit, asked := limits[q]
-		if !asked { // it was made just now
-			var err error
-			if limit, err = p.limitFor(q.key, s.link != nil); err != nil {
-				limit = p.Limit
-			}
-		}
-		s.reconfigure(q, p, limit)
+	if missed := s.apply(settings, limits, commit); len(missed) > 0 {
+		limits, _ = s.limitsUnder(settings, missed) // too late to fail: a bad limit leaves the old one
+		s.apply(settings, limits, commit)
 	}
 	return nil
 }
 
-// renameLocked lets q keep its debts when a host's port starts or stops mattering.
-func (s *Set) renameLocked(q *Queue, settings *Settings) {
-	name, _ := settings.Resolve(q.place)
-	if s.Find(name, q.key) != nil {
-		return
-	}
-	gr, _ := q.lock()
-	defer gr.mu.Unlock()
-	s.queues.remove(q)
-	if q.name = name; q.remote != nil {
-		q.remote.key = storeKey(q)
-	}
-	s.queues.add(q)
-}
-
-// beginTotal changes the total, and holds its waiters until endTotal. Else a new
-// total could release them under their queue's old limit.
-func (s *Set) beginTotal(total Bounds) {
-	gr := &s.shared
-	gr.mu.Lock()
-	defer gr.mu.Unlock()
-	gr.frozen = true
-	gr.root.setBounds(s.now(), total)
-}
-
-// endTotal judges by the total those who wait under it, and lets them move.
-func (s *Set) endTotal() {
-	gr := &s.shared
-	gr.mu.Lock()
-	defer gr.mu.Unlock()
-	now := s.now()
-	gr.frozen = false
-	all := gr.standUpLocked(gr.root)
-	gr.sitDownLocked(now, all, totalLevel)
-	seen := map[*Queue]bool{}
-	for _, w := range all {
-		if !seen[w.q] {
-			seen[w.q] = true
-			w.q.refreshLocked(now)
+// limitsUnder returns the queues' new limits. That runs users' code, which may
+// fail or panic, so it comes before any change and outside the locks.
+func (s *Set) limitsUnder(settings *Settings, queues []*Queue) (limits map[*Queue]meter.Limit, first error) {
+	limits = make(map[*Queue]meter.Limit, len(queues))
+	for _, q := range queues {
+		_, p := settings.Resolve(q.place)
+		if limit, err := p.limitFor(q.key, s.link != nil); err == nil {
+			limits[q] = limit
+		} else if first == nil {
+			first = err
 		}
 	}
-	gr.dispatchLocked(now)
+	return limits, first
 }
 
-func (s *Set) reconfigure(q *Queue, p *Policy, limit meter.Limit) {
+// apply puts settings into effect. Queues that were made since limits was drawn
+// up keep their limit, and are returned. The total stays locked throughout, or a
+// new total could release a call under its queue's old limit.
+func (s *Set) apply(settings *Settings, limits map[*Queue]meter.Limit, commit func()) (missed []*Queue) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	gr, now := q.lock()
-	defer gr.mu.Unlock()
-	if q.gone {
-		return
+	shared := &s.shared
+	shared.mu.Lock()
+	defer shared.mu.Unlock()
+
+	s.settings.Store(settings)
+	commit()
+	shared.root.setBounds(s.now(), settings.Total)
+	all := s.queues.all()
+	for _, q := range all {
+		q.own.mu.Lock()
+		limit, asked := limits[q]
+		if !asked {
+			limit, missed = q.gate.meter.Limit(), append(missed, q)
+		}
+		s.reconfigureLocked(q, settings, limit)
+		q.own.mu.Unlock()
+	}
+
+	now := s.now()
+	if shared.root.waiting() > 0 {
+		shared.sitDownLocked(now, shared.standUpLocked(shared.root), totalLevel)
+		for _, q := range all {
+			q.refreshLocked(now)
+		}
+	}
+	shared.dispatchLocked(now)
+	return missed
+}
+
+// reconfigureLocked needs the set's mutex, the total's and q's own.
+func (s *Set) reconfigureLocked(q *Queue, settings *Settings, limit meter.Limit) {
+	now := s.now()
+	name, p := settings.Resolve(q.place)
+	if s.Find(name, q.key) == nil { // the host's port has started or stopped mattering
+		s.queues.remove(q)
+		if q.name = name; q.remote != nil {
+			q.remote.key = storeKey(q)
+		}
+		s.queues.add(q)
 	}
 	s.enrolLocked(q, p, limit)
-	all := gr.standUpLocked(&q.gate)
+
+	all := q.group.Load().standUpLocked(&q.gate)
 	q.refreshLocked(now)
-	if to := s.groupFor(q); to != gr {
-		// Only Update holds two groups' locks, so their order does not matter.
-		gr.dispatchLocked(now)
-		to.mu.Lock()
-		defer to.mu.Unlock()
-		q.joinLocked(to)
-		gr, now = to, s.now()
-	}
+	q.own.armLocked(now, meter.Never)
+	gr := s.groupFor(q)
+	q.joinLocked(gr)
 	q.setPolicyLocked(now, p, limit)
 	for i, w := range all {
 		all[i].route = p.match(w.subject)
 		w.cost = w.opts.chargeOn(all[i].route).Cost
 	}
-	gr.sitDownLocked(now, all, queueLevel)
-	gr.dispatchLocked(now)
+	if gr.sitDownLocked(now, all, queueLevel); gr == &q.own {
+		gr.dispatchLocked(now)
+	}
 }
 
 // setPolicyLocked changes the settings of q, in which nobody waits. Routes that

@@ -68,16 +68,21 @@ func (q *Queue) enterLocked(now meter.Time, w *waiter, p *path) *Refusal {
 		q.remote.arrivedLocked(now, w, p)
 	}
 	gr.dispatchLocked(now)
-	if w.hasty && w.result == nil {
-		// It is behind someone. Only a store's round trip excuses that.
-		seated := w.path()
-		if at, _ := holderLocked(now, w, &seated); q.remote == nil || at > now && w.heldBy != byStore {
-			gr.refuseLocked(now, w, w.tooLate(now, &seated, at))
-			gr.dispatchLocked(now)
-		} else {
-			q.remote.hasty = true
-		}
+	if w.result != nil {
+		return nil
 	}
+	// One with no time to wait is behind someone. Only a store's round trip excuses that.
+	seated := w.path()
+	switch {
+	case !w.hasty:
+		gr.makeRoomLocked(now, w, &seated)
+		q.noteOvertakingLocked(now, w)
+	case q.remote != nil && seated.open(now, w.charge()):
+		q.remote.hasty = true
+	default:
+		gr.refuseLocked(now, w, w.overdue(now))
+	}
+	gr.dispatchLocked(now)
 	return nil
 }
 
