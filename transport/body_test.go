@@ -107,7 +107,7 @@ func TestResponseIsKeptWhileItsCallIsRetried(t *testing.T) {
 		body := strings.Repeat("x", most)
 		r := hostRig(t, host, status(503, "Request-Id", "r1").saying(body), ok200, retryAfter("1"))
 		time.AfterFunc(sec, func() {
-			assert.True(t, r.bodies[0].closed.Load())
+			r.locked(func() { assert.True(t, r.bodies[0].closed.Load()) })
 			r.get().answered(t, 200, sec)
 		})
 		resp, err := r.open(request(t.Context(), "GET /"))
@@ -130,7 +130,7 @@ func TestResponseIsKeptWhileItsCallIsRetried(t *testing.T) {
 		r := hostRig(t, host, status(503).dripping(time.Hour, "db ", "down"), retryAfter("1"))
 		call := r.begin(t.Context(), "GET /")
 		r.until(sec)
-		assert.True(t, r.bodies[0].closed.Load())
+		r.locked(func() { assert.True(t, r.bodies[0].closed.Load()) })
 		res := call()
 		assert.Equal(t, times{0, 5 * sec}, r.sent())
 		assert.Equal(t, 503, res.status)

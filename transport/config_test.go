@@ -63,6 +63,7 @@ func TestBadRouteNamesHostPatternAndMend(t *testing.T) {
 		{pattern: "https://api.test/v1", mend: "no host"},
 		{pattern: "post /v1", mend: "capitals"},
 		{pattern: "GET,POST /v1", mend: "ServeMux pattern"},
+		{pattern: "GET /v1 ", mend: "space"},
 		{pattern: "/search?q=x", mend: "query"},
 		{pattern: "/v1/{id", mend: "ServeMux pattern"},
 		{pattern: "/v1/{name}", mend: "conflicts"},

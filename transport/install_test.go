@@ -156,6 +156,17 @@ func TestInstallKeepsTheClientsHooks(t *testing.T) {
 			assert.Equal(t, []int{3}, counts)
 		})
 	}
+	bubble(t, "a timeout is still one after retries", func(t *testing.T) {
+		r, _ := installed(t, transport.Host{AttemptTimeout: sec}, nil, ok200.after(time.Hour))
+		assert.True(t, timedOut(r.get().err))
+		assert.Len(t, r.sent(), 5)
+	})
+	bubble(t, "a PrepareRetry that fails hides no answer", func(t *testing.T) {
+		r, _ := installed(t, transport.Host{}, func(c *retryablehttp.Client) {
+			c.PrepareRetry = func(*http.Request) error { return errors.New("no key to sign with") }
+		}, status(502), ok200)
+		r.do(t.Context(), "PUT /").answered(t, 502, sec)
+	})
 	bubble(t, "PrepareRetry", func(t *testing.T) {
 		r, _ := installed(t, transport.Host{}, func(c *retryablehttp.Client) {
 			c.PrepareRetry = func(req *http.Request) error {
