@@ -1,0 +1,163 @@
+//go:build unix
+
+package soak
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/transport"
+)
+
+// A kind is a kind of call. An unsafe one must never be acted on twice.
+type kind struct {
+	method, path, header string
+	streamed, unsafe     bool
+}
+
+var kinds = []kind{
+	{method: http.MethodGet, path: "/"},
+	{method: http.MethodGet, path: "/slow"},
+	{method: http.MethodPut, path: "/"},
+	{method: http.MethodPost, path: "/", header: "Idempotency-Key"},
+	{method: http.MethodPost, path: "/", unsafe: true},
+	{method: http.MethodPut, path: "/", streamed: true, unsafe: true},
+	{method: http.MethodPut, path: "/", header: "If-Match", unsafe: true},
+	{method: http.MethodGet, path: "/billed", unsafe: true},
+	{method: http.MethodPost, path: "/billed", header: "Idempotency-Key", unsafe: true},
+}
+
+// A target is one server, reached through one Transport and one protocol.
+type target struct {
+	name, url string
+	client    *http.Client
+}
+
+// A caller makes random calls, one at a time.
+type caller struct {
+	*rand.Rand
+	origin  *origin
+	targets []target
+
+	outcomes map[string]int
+	wrong    []string
+	longest  time.Duration
+}
+
+// think is the least time between a caller's calls, which bounds the ledger.
+const think = 10 * time.Millisecond
+
+// run makes the calls with numbers in [first, end), until it is refused by Shutdown.
+func (c *caller) run(first, end int) {
+	for id := first; id < end; id++ {
+		start := time.Now()
+		outcome := c.call(id)
+		c.outcomes[outcome]++
+		if c.longest = max(c.longest, time.Since(start)); outcome == closed {
+			return
+		}
+		time.Sleep(think)
+	}
+}
+
+func pick[T any](r *rand.Rand, from []T) T { return from[r.IntN(len(from))] }
+
+func (c *caller) oneIn(n int) bool { return c.IntN(n) == 0 }
+
+// context returns random settings for a call. Most have no deadline, so a lost wake-up would hang.
+func (c *caller) context(id int) (context.Context, context.CancelFunc) {
+	ctx := queue.WithPriority(context.Background(), pick(c.Rand, []queue.Priority{queue.Low, queue.Normal, queue.High}))
+	ctx = queue.WithUnits(queue.WithTenant(ctx, strconv.Itoa(id%1000)), "tokens", c.IntN(20))
+	if c.oneIn(10) {
+		ctx = transport.WithKey(ctx, strconv.Itoa(id)) // never seen again, so its queue must go
+	}
+	soon := time.Duration(c.IntN(30_000)) * time.Microsecond
+	switch c.IntN(12) {
+	case 0:
+		return context.WithTimeout(ctx, soon)
+	case 1:
+		ctx, cancel := context.WithCancel(ctx)
+		time.AfterFunc(soon, cancel)
+		return ctx, cancel
+	case 2:
+		ctx = queue.WithMaxWait(ctx, queue.NoWait)
+	}
+	return context.WithCancel(ctx)
+}
+
+func (k kind) request(ctx context.Context, url, id string) *http.Request {
+	var body io.Reader
+	if k.method != http.MethodGet {
+		if body = strings.NewReader(id); k.streamed {
+			body = io.NopCloser(body) // which leaves the request with no GetBody
+		}
+	}
+	req, err := http.NewRequestWithContext(ctx, k.method, url+k.path+"?"+id, body)
+	if err != nil {
+		panic(err)
+	}
+	if k.header != "" {
+		req.Header.Set(k.header, id)
+	}
+	return req
+}
+
+// The outcomes of a call, other than a success, which is named for its target.
+const (
+	closed    = "refused: shut down"
+	refused   = "refused"
+	hungUp    = "hung up"
+	failed    = "failed"
+	broken    = "body broke off"
+	abandoned = "body left unread"
+	badStatus = "bad status"
+)
+
+// call makes one call, enters it in the ledger, and returns its outcome.
+func (c *caller) call(id int) string {
+	ctx, cancel := c.context(id)
+	defer cancel()
+	k, to, e := pick(c.Rand, kinds), pick(c.Rand, c.targets), &c.origin.ledger[id]
+	e.unsafe = k.unsafe
+	if !c.oneIn(3) { // untracked calls take another path
+		var receipt *queue.Receipt
+		ctx, receipt = queue.Track(ctx)
+		defer func() {
+			e.notSent = !receipt.MaybeSent()
+			receipt.Settle("tokens", c.IntN(20))
+		}()
+	}
+
+	resp, err := to.client.Do(k.request(ctx, to.url, strconv.Itoa(id)))
+	switch {
+	case errors.Is(err, queue.ErrClosed):
+		return closed
+	case errors.As(err, new(*queue.Error)):
+		return refused
+	case err != nil && ctx.Err() != nil:
+		return hungUp
+	case err != nil:
+		return failed
+	}
+	if e.received = resp.StatusCode == http.StatusOK; c.oneIn(20) {
+		return abandoned // the end of its context must free its slot and connection
+	}
+	defer resp.Body.Close()
+	switch body, err := io.ReadAll(resp.Body); {
+	case err != nil:
+		return broken
+	case !e.received:
+		return badStatus
+	case string(body) != strconv.Itoa(id):
+		c.wrong = append(c.wrong, fmt.Sprintf("call %d to %s got %q", id, to.name, body))
+	}
+	return to.name + " " + resp.Proto
+}
