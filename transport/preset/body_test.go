@@ -32,7 +32,7 @@ func TestModelIsFound(t *testing.T) {
 	assert.Equal(t, "m", model(post(w.FormDataContentType(), upload.String())))
 
 	for body, want := range map[string]string{
-		` { "model" : "m" } `:                                 "m",
+		"{\t\"model\" :\n\"m\" }":                             "m",
 		`{"a":{"model":"x"},"b":["model","x"],"model":"m"}`:   "m",
 		`{"a":"\\","b":"\",\"model\":\"x","model":"m"}`:       "m",
 		`{"mod\u0065l":"ft:\u006d"}`:                          "ft:m",
@@ -115,7 +115,7 @@ func FuzzModelAgreesWithEncodingJSON(f *testing.F) {
 			return
 		}
 		var want string
-		if raw := object["model"]; json.Unmarshal(raw, &want) != nil && len(raw) > 0 && strings.Contains("-0123456789", string(raw[:1])) {
+		if raw := object["model"]; json.Unmarshal(raw, &want) != nil && len(raw) > 0 && bytes.ContainsAny(raw[:1], "-0123456789") {
 			want = string(raw)
 		}
 		require.Equal(t, want, got.fields["model"])

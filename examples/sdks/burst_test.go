@@ -1,0 +1,141 @@
+package sdks_test
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/transport/transporttest"
+)
+
+const burstSize = 500
+
+// A limited server enforces a limit for each Stripe account, or else over all calls.
+type limited struct {
+	vendor  *vendor
+	limit   transporttest.Limit
+	latency time.Duration
+
+	mu                  sync.Mutex
+	accounts            map[string]*transporttest.Provider
+	quota               transporttest.Quota // as the latest call left it
+	accepted, throttled int
+}
+
+func (l *limited) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	// Headers are as of the call's arrival, and the answer takes the latency to come.
+	l.vendor.answer(w, l.spend(r.Header.Get("Stripe-Account")))
+	time.Sleep(l.latency)
+}
+
+func (l *limited) spend(account string) transporttest.Quota {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.accounts == nil {
+		l.accounts = map[string]*transporttest.Provider{}
+	}
+	if l.accounts[account] == nil {
+		l.accounts[account] = transporttest.New(transporttest.Config{
+			Limit: l.limit, Headers: func(_ http.Header, q transporttest.Quota) { l.quota = q },
+		})
+	}
+	l.accounts[account].ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/", nil))
+	if l.quota.RetryAfter > 0 {
+		l.throttled++
+	} else {
+		l.accepted++
+	}
+	return l.quota
+}
+
+// burst makes all its calls at once, for the given number of Stripe accounts.
+func (s *site) burst(v *vendor, accounts int) {
+	call := s.write
+	if v == goGitHub {
+		call = s.read // GitHub allows 500 new issues in an hour
+	}
+	errs := make([]error, burstSize)
+	var wg sync.WaitGroup
+	for i := range burstSize {
+		ctx := context.WithValue(s.t.Context(), connectedAccount{}, fmt.Sprint("acct_", i%accounts))
+		wg.Go(func() { errs[i] = call(queue.WithMaxWait(ctx, time.Hour)) })
+	}
+	wg.Wait()
+	for _, err := range errs {
+		require.NoError(s.t, err)
+	}
+}
+
+// Limits here are of the sizes that providers publish, so the clock is synctest's.
+// Nothing has been learned beforehand: the calls that leave before the first
+// answer comes are beyond any signal's help.
+func TestBurstMeetsOnlyUnavoidable429s(t *testing.T) {
+	t.Parallel()
+	const minute = time.Minute
+	for _, c := range []struct {
+		vendor      *vendor
+		limit       transporttest.Limit
+		unavoidable int
+		shortest    time.Duration // that the limit allows
+	}{
+		{stripeGo, transporttest.SlidingWindow(25, time.Second), 0, 20 * time.Second},
+		{goGitHub, transporttest.FixedWindow(200, minute), 0, 2 * minute},
+		{openAIGo, transporttest.Bucket(200, minute, 200), 300, 90 * time.Second},
+		{anthropicGo, transporttest.Bucket(50, minute, 50), 450, 9 * minute},
+		// Slack says nothing until a 429, so each of nine windows may end in one.
+		{slackGo, transporttest.FixedWindow(50, minute), 450 + 9, 9 * minute},
+		{awsSQS, transporttest.Bucket(300, time.Second, 1), 0, 5 * time.Second / 3},
+	} {
+		bubble(t, c.vendor.name, func(t *testing.T) {
+			server := &limited{vendor: c.vendor, limit: c.limit, latency: 80 * time.Millisecond}
+			began := time.Now()
+			inMemory(t, c.vendor, server).burst(c.vendor, 1)
+			t.Logf("%d throttled; took %v", server.throttled, time.Since(began))
+			assert.Equal(t, burstSize, server.accepted)
+			assert.LessOrEqual(t, server.throttled, c.unavoidable)
+			assert.LessOrEqual(t, time.Since(began), c.shortest*115/100)
+		})
+	}
+}
+
+func TestBurstAfterOneAnswerMeetsNo429(t *testing.T) {
+	t.Parallel()
+	for _, v := range []*vendor{openAIGo, anthropicGo} {
+		bubble(t, v.name, func(t *testing.T) {
+			server := &limited{vendor: v, limit: transporttest.Bucket(50, time.Minute, 50), latency: 800 * time.Millisecond}
+			s := inMemory(t, v, server)
+			require.NoError(t, s.write(t.Context()))
+			s.burst(v, 1)
+			assert.Zero(t, server.throttled)
+		})
+	}
+}
+
+// Over real sockets the limits are brief, and how calls bunch is up to the machine.
+func TestBurstOnLoopback(t *testing.T) {
+	t.Parallel()
+	const allowed = 300
+	limits := map[*vendor]transporttest.Limit{
+		stripeGo:    transporttest.Bucket(25, time.Second, 25),
+		goGitHub:    transporttest.FixedWindow(allowed, 2*time.Second),
+		openAIGo:    transporttest.Bucket(allowed, 2*time.Second, allowed),
+		anthropicGo: transporttest.Bucket(allowed, 2*time.Second, allowed),
+		slackGo:     transporttest.FixedWindow(allowed, 2*time.Second),
+		awsSQS:      transporttest.Bucket(allowed, time.Second, allowed),
+	}
+	eachVendor(t, func(t *testing.T, v *vendor) {
+		server := &limited{vendor: v, limit: limits[v]}
+		onLoopback(t, v, server).burst(v, 10)
+		t.Logf("%d throttled", server.throttled)
+		assert.Equal(t, burstSize, server.accepted)
+		assert.Less(t, server.throttled, allowed)
+	})
+}
