@@ -173,3 +173,23 @@ func TestDebtsDoNotSkewShares(t *testing.T) {
 		assert.InEpsilon(t, spent[0].Load(), spent[1].Load(), 0.05)
 	})
 }
+
+func TestLowEstimatesGainNothing(t *testing.T) {
+	play(t, queue.Config{Limit: throttle.Token(1000, sec, 100).Of("tokens")}, func(t *testing.T, l *timeline) {
+		var served [2]atomic.Int64
+		for i := range 20 {
+			estimate := []int{100, 1}[i%2]
+			l.calls.Go(func() {
+				for l.ctx.Err() == nil {
+					ctx, receipt := queue.Track(queue.WithUnits(l.tenant(fmt.Sprint(estimate)), "tokens", estimate))
+					if l.Do(ctx, func(context.Context) error { time.Sleep(ms); return nil }) == nil {
+						served[i%2].Add(1)
+						receipt.Settle("tokens", 100)
+					}
+				}
+			})
+		}
+		l.at(time.Minute)
+		assert.InEpsilon(t, served[0].Load(), served[1].Load(), 0.1)
+	})
+}

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"hash/maphash"
-	"maps"
 	"net/http"
 	"strings"
 
@@ -22,7 +21,6 @@ type host struct {
 }
 
 func newHost(cfg Host, stored bool) (*host, error) {
-	cfg.Routes = maps.Clone(cfg.Routes)
 	h := &host{Host: cfg, policy: sched.Policy{
 		Bounds:  sched.Bounds{Limit: meter.Limit(cfg.Limit), Capacity: cfg.Capacity, MaxInFlight: cfg.MaxInFlight},
 		MaxWait: cfg.MaxWait, MaxPause: cfg.MaxPause, NoLearning: cfg.NoLearning,

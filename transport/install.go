@@ -19,8 +19,8 @@ import (
 // The client's base transport, RetryMax, Backoff, PrepareRetry and ErrorHandler
 // go on applying. So does its CheckRetry, which can narrow what is retried but
 // never widen it: a POST with no idempotency key stops being repeated after a
-// failure. With no ErrorHandler, the last response is returned, not dropped. The
-// client's log hooks see each call once; use Config.OnEvent to see attempts.
+// failure. With no ErrorHandler, the last response is returned, unless CheckRetry
+// gives an error for it. The client's log hooks see each call once; use Config.OnEvent to see attempts.
 //
 // Install moves these settings into Sluice, and sets RetryMax to 0. Do not change
 // them afterwards.

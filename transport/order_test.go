@@ -168,3 +168,29 @@ func TestBilledCallsSurviveGoAway(t *testing.T) {
 	callers.Wait()
 	assert.EqualValues(t, 400, served.Load())
 }
+
+func TestCallsHeldByOneHostsSlotsAreNoReasonToRefuseAnother(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, transport.Config{
+			Total: transport.Total{Limit: throttle.Leaky(10, sec)}, Hosts: hosts{"api.test": {MaxInFlight: 1, MaxWait: queue.Forever}},
+		}, ok200.after(time.Minute))
+		defer r.crowd(t.Context(), 100, "GET /")()
+		r.until(sec)
+		for _, res := range r.crowd(queue.WithMaxWait(t.Context(), sec), 3, "GET https://idle.test/")() {
+			assert.NoError(t, res.err)
+		}
+	})
+}
+
+func TestSpentQuotaIsNotEvicted(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cfg := only(transport.Host{Limit: throttle.Leaky(100, sec), MaxAttempts: 1})
+		cfg.MaxQueues = 2
+		r := newRig(t, cfg, status(429, "X-RateLimit-Limit", "100", "X-RateLimit-Remaining", "0", "X-RateLimit-Reset", "300"), ok200)
+		for _, key := range []string{"spent", "b", "c"} {
+			assert.NoError(t, r.do(transport.WithKey(t.Context(), key), "GET /").err)
+			time.Sleep(sec)
+		}
+		assert.ErrorIs(t, r.do(transport.WithKey(t.Context(), "spent"), "GET /").err, queue.ErrTooLate)
+	})
+}

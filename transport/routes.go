@@ -49,7 +49,7 @@ func (h *host) addRoutes(stored bool) error {
 	h.policy.Routes = map[string]*sched.Route{}
 	for _, pattern := range slices.Sorted(maps.Keys(h.Routes)) {
 		cfg := h.Routes[pattern]
-		r := &sched.Route{Pattern: pattern, Limit: meter.Limit(cfg.Limit), Cost: int64(cmp.Or(cfg.Cost, 1))}
+		r := &sched.Route{Pattern: pattern, Limit: meter.Limit(cfg.Limit), Cost: int64(cmp.Or(cfg.Cost, 1)), Billed: cfg.Billed}
 		if err := cmp.Or(h.checkRoute(r, stored), rt.add(pattern)); err != nil {
 			return fmt.Errorf("Routes[%q]: %w", pattern, err)
 		}

@@ -31,7 +31,7 @@ func (c *call) prepare() (*http.Request, error) {
 func hasBody(req *http.Request) bool { return req.Body != nil && req.Body != http.NoBody }
 
 func (c *call) billed() bool {
-	return c.host.Billed || c.Route != nil && c.host.Routes[c.Route.Pattern].Billed
+	return c.host.Billed || c.Route != nil && c.Route.Billed
 }
 
 // send makes one attempt.

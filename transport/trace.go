@@ -78,9 +78,11 @@ func (t *connTrace) provesUnsent(req *http.Request, err error) bool {
 	return isRefusal(err) || ok && (op.Op == "dial" || op.Op == "proxyconnect") && !replayable(req)
 }
 
-// unprocessed matches what HTTP/2 returns, for want of GetBody, when the server has
-// said that it did not process a request. net/http gives it no type.
-var unprocessed = regexp.MustCompile(`^http2: Transport: cannot retry err \[[^]]*(graceful shutdown GOAWAY|REFUSED_STREAM)`)
+// unprocessed matches what net/http returns, for want of GetBody, when an HTTP/2
+// server has said that it did not process a request, or the connection was retired
+// before it took the request. These errors have no types.
+var unprocessed = regexp.MustCompile(`^(http2: Transport: cannot retry err \[[^]]*(graceful shutdown GOAWAY|REFUSED_STREAM)` +
+	`|net/http: cannot rewind body after connection loss$)`)
 
 // isRefusal reports whether a base's error comes from another queue inside it.
 func isRefusal(err error) bool {

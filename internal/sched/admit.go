@@ -136,13 +136,17 @@ func (q *Queue) reviewLocked(now meter.Time) {
 	q.refreshLocked(now)
 }
 
-// noteOvertakingLocked has those whom w has just overtaken reviewed, if that may
-// have made any of them late.
-func (q *Queue) noteOvertakingLocked(now meter.Time, w *waiter) {
-	for _, r := range q.gate.crowd.ranks[:w.opts.rank()] {
-		if len(r.shares) > 0 && q.gate.expectedWait(now) >= q.group.Load().waiters.first().alarm-now {
+// reviewIfTightLocked is reviewLocked for news that is common, and mostly harmless.
+func (q *Queue) reviewIfTightLocked(now meter.Time) {
+	for g := range q.gates() {
+		if g.waiting() > 0 && g.expectedWait(now) >= q.group.Load().waiters.first().alarm-now {
 			q.reviewLocked(now)
 			return
 		}
 	}
+}
+
+// overtakes reports whether w, a member, goes ahead of a lower priority.
+func (g *gate) overtakes(w *waiter) bool {
+	return slices.ContainsFunc(g.crowd.ranks[:w.opts.rank()], func(r rank) bool { return len(r.shares) > 0 })
 }

@@ -48,7 +48,7 @@ func (c *Call) Answered(ctx context.Context, a *Answer) {
 		r.cleared(true)
 		refund.Units = c.bill.takeUnits() // Settle may have changed them
 	}
-	if !t.marked && c.Subject != nil && (len(a.Readings) > 0 || q.attentive.Load()) {
+	if t.book == nil && c.Subject != nil && (len(a.Readings) > 0 || q.attentive.Load()) {
 		t.source = q.set.hooks.Source(c.Subject, c.Route.pattern())
 	}
 
@@ -111,7 +111,7 @@ func (t *ticket) slowed(a *Answer) *gate {
 	switch {
 	case a.Slow == SlowNobody:
 		return nil
-	case a.Slow == SlowRoute && t.route != nil:
+	case a.Slow == SlowRoute && t.route != nil && t.q.routes[t.route.route] == t.route: // unless Update has removed it
 		return t.route
 	}
 	return &t.q.gate
@@ -124,8 +124,10 @@ func (q *Queue) learnLocked(now meter.Time, t *ticket, a *Answer, attempt int) (
 	if l := &cmp.Or(t.route, &q.gate).latency; a.Acted && (a.Heard || now-t.at > l.mean) {
 		l.add(now - t.at)
 	}
-	if t.marked {
+	if t.book != nil && t.book == q.book {
 		q.marked--
+	} else {
+		t.mark = learn.Mark{}
 	}
 	if q.policy.NoLearning {
 		return false
@@ -139,6 +141,9 @@ func (q *Queue) learnLocked(now meter.Time, t *ticket, a *Answer, attempt int) (
 			Source: t.source, Mark: t.mark, SentAt: t.at, Charge: t.charge, Rejected: !a.Acted,
 			Unmarked: int(max(0, q.gate.inFlight()-q.marked-1)),
 		}, a.Readings)
+		if quota := q.book.Find(t.source); quota != nil {
+			q.spentUntil = max(q.spentUntil, quota.ReadyAt(now, meter.Charge{}, meter.Charge{Cost: 1}))
+		}
 	}
 	if !a.Heard || a.Explained {
 		return review

@@ -107,7 +107,7 @@ func (c *Call) left(ctx context.Context, waited time.Duration) {
 	c.Attempts++
 	c.unanswered, c.flying = true, true
 	if r := c.Options.Receipt; r != nil {
-		c.bill = r.left(&c.ticket, c.Hop, waited)
+		c.bill = r.left(&c.ticket, keyOf(c.Options), c.Hop, waited)
 	}
 	if c.Queue.set.hooks.OnEvent != nil {
 		e := Event{Kind: EventSent, Wait: waited}

@@ -128,8 +128,12 @@ func (g *gate) unseat(w *waiter) {
 		r.shares.put(s)
 		return
 	}
-	r.shares.drop(s)
-	c.line.put(s)
+	if r.shares.drop(s); s.served > r.clock {
+		c.line.put(s)
+	} else {
+		c.line.drop(s)
+		delete(c.shares, s.shareKey)
+	}
 }
 
 // stepIn puts a member in g's line.
@@ -181,6 +185,18 @@ func (g *gate) serve(w *waiter) {
 		r.recount(s)
 	}
 	s.served += weight
+	if r.lead = max(r.lead, s.served); s.linePlace > 0 {
+		g.crowd.line.put(s)
+	}
+}
+
+// reweigh corrects what a tenant was served, so that it gains nothing by low estimates.
+func (g *gate) reweigh(key shareKey, estimate, actual meter.Charge) {
+	if g == nil || g.crowd == nil || g.crowd.shares[key] == nil {
+		return
+	}
+	s, r := g.crowd.shares[key], &g.crowd.ranks[key.rank]
+	s.served = max(s.served+g.weigh(actual)-g.weigh(estimate), min(s.served, r.clock))
 	if r.lead = max(r.lead, s.served); s.linePlace > 0 {
 		g.crowd.line.put(s)
 	}

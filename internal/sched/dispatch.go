@@ -159,9 +159,14 @@ func (gr *group) parkLocked(now meter.Time, w *waiter, g *gate) {
 	p[w.line].stepOut(w)
 	g.stepIn(w)
 	g.book(w, true)
+	// It still counts at a wider gate if that, and not g, is what will keep it longest.
+	wait := g.expectedWait(now)
+	if _, by := g.readyAt(now, w.charge()); by == bySlots || by == byPause {
+		wait = meter.Never
+	}
 	for _, wider := range p[g.level+1:] {
 		if wider != nil {
-			wider.book(w, wider.expectedWait(now) >= g.expectedWait(now))
+			wider.book(w, wider.expectedWait(now) >= wait)
 			if wider.crowd.offer == w {
 				wider.crowd.offer = nil
 				gr.refreshLocked(now, wider)

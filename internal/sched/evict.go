@@ -49,7 +49,8 @@ func (s *Set) unenrolLocked(q *Queue) {
 // evictLocked makes room for a new queue by dropping those longest at rest. New
 // queues pay for it, so there is no sweeper.
 func (s *Set) evictLocked(now meter.Time, most int) {
-	for evicted := 0; s.counted >= most || len(s.rests) >= keptQueues && evicted < 2; {
+	const looks = 8 // a queue takes two: one to note when it will rest, and one then
+	for i := 0; s.counted >= most || len(s.rests) >= keptQueues && i < looks; i++ {
 		q := s.rests.first()
 		if q.restAt > now {
 			return
@@ -62,7 +63,6 @@ func (s *Set) evictLocked(now meter.Time, most int) {
 			s.retired[q.policy.Pattern] = counts
 			s.unenrolLocked(q)
 			s.queues.remove(q)
-			evicted++
 		} else {
 			q.restAt = at
 			s.rests.put(q)
@@ -78,7 +78,7 @@ func (q *Queue) restAtLocked(now meter.Time, short bool) meter.Time {
 		whileBusy    = 100 * time.Millisecond
 		whileLearned = 10 * time.Second
 	)
-	at, learned := q.lastSent, meter.Time(0)
+	at, learned := max(q.lastSent, q.spentUntil), meter.Time(0)
 	for g := range q.gates() {
 		at, learned = max(at, g.paused, g.meter.RestAt(now)), max(learned, g.pace.RestAt())
 	}

@@ -224,9 +224,10 @@ func (m *model) answer(c *modelCall) {
 			name += c.ticket.route.pattern()
 		}
 		// The route may have been removed since, and put back as another.
-		if g := c.ticket.slowed(&a); slices.Contains(slices.Collect(c.ticket.q.gates()), g) {
-			m.accounts[name].paused = max(m.accounts[name].paused, m.set.now()+a.After)
+		if !slices.Contains(slices.Collect(c.ticket.q.gates()), c.ticket.route) {
+			name = c.host
 		}
+		m.accounts[name].paused = max(m.accounts[name].paused, m.set.now()+a.After)
 	}
 	c.answered = true
 	c.answer <- a
@@ -344,6 +345,9 @@ func checkBookings(t *testing.T, g *gate) {
 	}
 	for _, r := range g.crowd.ranks {
 		got.Add(r.booked, 1)
+	}
+	for _, s := range g.crowd.shares {
+		require.True(t, s.size > 0 || s.linePlace > 0 && s.served > 0, "a tenant that was never served is remembered")
 	}
 	require.NotEmpty(t, members)
 	require.Len(t, members, g.crowd.size)

@@ -67,6 +67,7 @@ type Route struct {
 	Pattern string
 	Limit   meter.Limit
 	Cost    int64
+	Billed  bool // for the Set's user
 }
 
 func (r *Route) pattern() string {

@@ -20,20 +20,21 @@ type Queue struct {
 
 	own group
 	// The group's mutex guards the rest.
-	gate      gate
-	lastSent  meter.Time
-	watchDebt meter.Time
-	gone      bool // evicted
-	reviewDue bool
-	name      string
-	policy    *Policy
-	routes    map[*Route]*gate // each made at first use
-	book      *learn.Book
-	marked    int64              // calls in flight that the book knows of
-	lanes     map[uint64][]*gate // by credential; only those with waiters
-	remote    *remote            // nil without a store
-	budget    budget
-	counts    Stats // its Sent is a correction to gate.sent
+	gate       gate
+	lastSent   meter.Time
+	watchDebt  meter.Time
+	gone       bool // evicted
+	reviewDue  bool
+	name       string
+	policy     *Policy
+	routes     map[*Route]*gate // each made at first use
+	book       *learn.Book
+	marked     int64              // calls in flight that the book knows of
+	spentUntil meter.Time         // when the last quota that was seen spent reopens
+	lanes      map[uint64][]*gate // by credential; only those with waiters
+	remote     *remote            // nil without a store
+	budget     budget
+	counts     Stats // its Sent is a correction to gate.sent
 
 	chores     alarm
 	nextReview meter.Time

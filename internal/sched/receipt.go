@@ -24,6 +24,7 @@ type Receipt struct {
 type bill struct {
 	mu     sync.Mutex
 	ticket ticket
+	payer  shareKey
 }
 
 // Track returns a context whose attempts the Receipt records.
@@ -45,13 +46,13 @@ func (r *Receipt) each(change func(*Receipt)) {
 }
 
 // left records an attempt, and returns its bill.
-func (r *Receipt) left(t *ticket, hop bool, waited time.Duration) (b *bill) {
+func (r *Receipt) left(t *ticket, payer shareKey, hop bool, waited time.Duration) (b *bill) {
 	r.each(func(r *Receipt) {
 		if b == nil {
 			if b = &r.first; r.last != nil || hop {
 				b = new(bill)
 			}
-			b.ticket = *t
+			b.ticket, b.payer = *t, payer
 		}
 		r.exposed++
 		r.attempts++
@@ -104,12 +105,12 @@ func (r *Receipt) Settle(unit string, actual int64) {
 	t := b.ticket
 	b.ticket.charge = t.charge.With(unit, actual)
 	b.mu.Unlock()
-	if delta := actual - t.charge.Of(unit); delta != 0 {
-		t.settle(meter.Charge{}.With(unit, delta), delta > 0)
+	if actual != t.charge.Of(unit) {
+		t.settle(b.payer, unit, actual)
 	}
 }
 
-func (t *ticket) settle(delta meter.Charge, debt bool) {
+func (t *ticket) settle(payer shareKey, unit string, actual int64) {
 	gr, now := t.q.lock()
 	for t.q.gone {
 		// It was evicted once refilled. Its successor owes the debt.
@@ -122,11 +123,12 @@ func (t *ticket) settle(delta meter.Charge, debt bool) {
 		gr, now = q.lock()
 		t.q, t.route = q, q.pathLocked(now, q.policy.Routes[pattern])[routeLevel]
 	}
-	if t.settleLocked(now, delta); debt {
-		t.q.reviewLocked(now)
-	} else {
-		t.q.refreshLocked(now)
+	t.settleLocked(now, meter.Charge{}.With(unit, actual-t.charge.Of(unit)))
+	for _, g := range t.q.pathLocked(now, t.q.policy.Routes[t.route.pattern()]) {
+		g.reweigh(payer, t.charge, t.charge.With(unit, actual))
 	}
+	t.q.reviewIfTightLocked(now)
+	t.q.refreshLocked(now)
 	if stored := t.q.unlockAfterChange(gr, now); stored != nil {
 		<-stored
 	}

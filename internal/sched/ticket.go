@@ -15,10 +15,10 @@ type ticket struct {
 	charge       meter.Charge
 	stamps       [2]learn.Stamp // the route's and the queue's
 	source       learn.Source
+	book         *learn.Book // the one that was told, if any
 	mark         learn.Mark
 	storedAt     int64 // the store's time of its grant, in Unix nanoseconds; 0 if none
 	heldBy       hold
-	marked       bool // the book was told
 	watched      bool // its answer is to be timed and read
 	slotted      bool // it holds a MaxInFlight slot
 }
@@ -47,7 +47,7 @@ func (q *Queue) spendLocked(now, since meter.Time, p *path, retry bool, t *ticke
 		t.slotted = t.slotted || g.slots.Load() > 0
 	}
 	if q.book != nil {
-		t.mark, t.marked, t.watched = q.book.Sent(now, t.source, t.charge), true, true
+		t.book, t.mark, t.watched = q.book, q.book.Sent(now, t.source, t.charge), true
 		q.marked++
 	}
 	if q.watchDebt < now+watchBurst {

@@ -119,7 +119,7 @@ func (q *Queue) setPolicyLocked(now meter.Time, p *Policy, limit meter.Limit) {
 	}
 	q.policy, q.routes = p, routes
 	if p.NoLearning {
-		q.book = nil
+		q.book, q.marked = nil, 0
 	} else if q.book != nil {
 		q.book.SetMaxPause(p.maxPause())
 	}

@@ -75,8 +75,9 @@ func (q *Queue) enterLocked(now meter.Time, w *waiter, p *path) *Refusal {
 	seated := w.path()
 	switch {
 	case !w.hasty:
-		gr.makeRoomLocked(now, w, &seated)
-		q.noteOvertakingLocked(now, w)
+		if gr.makeRoomLocked(now, w, &seated); q.gate.overtakes(w) {
+			q.reviewIfTightLocked(now)
+		}
 	case q.remote != nil && seated.open(now, w.charge()):
 		q.remote.hasty = true
 	default:
