@@ -1,6 +1,7 @@
 package learn
 
 import (
+	"cmp"
 	"math"
 	"time"
 
@@ -19,6 +20,10 @@ const (
 	paceProbeCalls = 300
 	paceLeastProbe = 6 * time.Second
 	paceMostProbe  = 30 * time.Second
+
+	// paceLags is the least number of round trips in which a climb gains its
+	// doubt. It bounds how far the calls in flight can overshoot.
+	paceLags = 10
 
 	// paceCatchUp is the interval below which a trimmed limit makes up for late
 	// timers. At longer ones little is lost, and the short gap that catching
@@ -58,8 +63,8 @@ type paceSearch struct {
 	losses    float64       // its 429s, if it ended a sawtooth
 	refusedAt meter.Time    // its last 429, or the end of that one's hint
 	lag       time.Duration // how long a 429 takes to come back
-	hint      time.Duration // the last one given
-	longest   time.Duration // the longest outage or hint: the provider's window is no shorter
+	hint      time.Duration // its longest hint
+	longest   time.Duration // of recent outages and hints: the provider's window is no shorter
 
 	targets paceTargets
 }
@@ -87,6 +92,10 @@ func (s *paceSearch) depart(now, since meter.Time, cost int64, ceiling float64) 
 	// Just after a 429 callers are backing off, which is no lack of demand.
 	if !s.windowed() {
 		s.span.idle += max(0, since-max(s.next, s.refusedAt+time.Second))
+	}
+	// A rate in doubt that has long outlasted the outage or ban is held by no window.
+	if s.doubt > 2*paceTrim && now-s.refusedAt > min(16*s.longest, 2*time.Minute) {
+		s.fastest = min(s.fastest, paceLags*s.lag)
 	}
 	s.advance(now)
 	// It climbs a little past the ceiling, so that a 429 there still closes a span.
@@ -133,11 +142,9 @@ func (s *paceSearch) refuse(now meter.Time, o Outcome, p *Pace) {
 	e.refused(o)
 	s.span.extend(o)
 	s.refusedAt = max(s.refusedAt, now+o.Hint)
-	if o.Hint > 0 {
-		s.hint = o.Hint
-	}
+	s.hint = max(s.hint, o.Hint)
 	if o.Hint > time.Second {
-		s.longest = max(s.longest, o.Hint)
+		s.longest = max(s.longest, min(o.Hint, time.Minute))
 	}
 	if s.rate > 0 {
 		s.estimate(o, fresh, outage)
@@ -146,7 +153,10 @@ func (s *paceSearch) refuse(now meter.Time, o Outcome, p *Pace) {
 			s.next = max(s.next, s.leftAt+s.interval(s.unit)+s.lag/5)
 		}
 		if outage {
-			s.waitOut(now, o)
+			s.waitOut(now, o, p.ceiling)
+		} else if fresh && o.Attempt == 4 && s.stage == paceMeasured {
+			// Its last attempt is due within this time, and is to find the provider rested.
+			s.next = max(s.next, now+3*time.Second)
 		}
 		s.plan(o, p.ceiling)
 	}
@@ -159,17 +169,21 @@ func (s *paceSearch) refuse(now meter.Time, o Outcome, p *Pace) {
 // then the search starts over.
 func (s *paceSearch) begin(now meter.Time, o Outcome, p *Pace) {
 	first, recent := s.episode.cut == 0, max(p.recent(now), s.unit)
-	s.episode, s.losses = paceEpisode{began: o.SentAt, first: o.Stamp.sent}, 0
-	loose := s.rate == 0 || s.rate > 2*recent && s.heldAt < o.SentAt && now-s.refusedAt > 2*time.Second
-	if !loose || s.windowed() {
-		if loose {
-			s.start(recent, 1)
+	s.episode, s.losses, s.hint = paceEpisode{began: o.SentAt, first: o.Stamp.sent}, 0, 0
+	busy := !first && now-s.refusedAt <= 2*time.Second
+	if paced := s.rate > 0 && (s.heldAt >= o.SentAt || s.rate <= 2*recent); paced || busy || s.windowed() {
+		if s.rate == 0 {
+			s.start(cmp.Or(p.ceiling, recent), 1)
 		}
 		s.stage, s.last, s.failed, s.unsure = paceMeasured, s.mean, p.capped(s.before(s.lag)), s.width()
-		s.span.roll()
+		// A part of a window says nothing of the whole, so it joins the span before.
+		if !s.windowed() || s.span.since(o) > s.longest/2 || s.span.seconds() > 3*s.longest.Seconds() {
+			s.span.roll()
+		}
+		s.longest -= s.longest / 16
 		return
 	}
-	s.mean, s.peak, s.hint, s.longest = 0, 0, 0, 0
+	s.mean, s.last, s.peak, s.longest = 0, 0, 0, 0
 	s.span.open(paceCount{min(p.older.at, o.SentAt-time.Second), p.older.cost}, o, p.sent)
 	switch {
 	case p.ceiling == 0:
@@ -207,7 +221,8 @@ func (s *paceSearch) measure(steady bool) {
 	if steady && s.last > 0 && s.mean > s.last {
 		rate *= math.Sqrt(s.mean / s.last)
 	}
-	if accepted < paceFew*s.unit {
+	// A handful of calls is weak evidence, and so is a ban against a known rate.
+	if accepted < paceFew*s.unit || !steady && s.unsure <= 2*paceTrim {
 		rate = max(rate, s.failed/3)
 	} else {
 		s.peak = max(s.peak, min(s.mean, s.failed))
@@ -229,24 +244,25 @@ func (s *paceSearch) measure(steady bool) {
 }
 
 // waitOut holds calls back in an outage, once enough have been refused to show one.
-func (s *paceSearch) waitOut(now meter.Time, o Outcome) {
-	if o.Hint > 0 || s.episode.calls() < s.targets.quorum(now) {
+func (s *paceSearch) waitOut(now meter.Time, o Outcome, ceiling float64) {
+	window, age := s.span.accepted() > 0 || s.last > 0, o.SentAt-s.episode.began
+	// Past the longest common window, the calls that test it may be to blame. Others get their turn.
+	if o.Hint > 0 || age >= time.Minute || !s.targets.blames(now, o, s.episode.calls(), window, ceiling > 0) {
 		// A lone call has its backoff, and must not take the turns of new ones.
 		if s.stage == paceGuessed && o.Attempt > 1 {
 			s.next = now
 		}
 		return
 	}
-	window := s.span.accepted() > 0
 	s.next, s.scout = max(s.next, o.SentAt+s.episode.wait(o, window)), true
-	if age := o.SentAt - s.episode.began; window && age > s.interval(4*s.unit) {
+	if window && age > s.interval(4*s.unit) {
 		s.longest = max(s.longest, age)
 	}
 }
 
 // plan says how fast to climb back, and for how long to remember the rate.
 func (s *paceSearch) plan(o Outcome, ceiling float64) {
-	s.at, s.period, s.fastest = max(s.refusedAt, s.next), 0, 8*s.lag
+	s.at, s.period, s.fastest = max(s.refusedAt, s.next), 0, paceLags*s.lag
 	if s.stage != paceGuessed {
 		if s.doubt <= 2*paceTrim {
 			s.losses++
@@ -257,7 +273,7 @@ func (s *paceSearch) plan(o Outcome, ceiling float64) {
 		}
 		// A probe that earns a hint also costs a pause.
 		s.period = max(s.period, 60*min(s.hint, time.Second))
-		s.fastest = max(12*s.lag, 4*s.longest)
+		s.fastest = max(s.fastest, 4*s.longest)
 	}
 	// A guess lasts seconds, and a known rate minutes.
 	sure := min(meter.Seconds(3/(s.doubt*s.doubt)), 5*time.Minute)

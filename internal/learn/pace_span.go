@@ -31,6 +31,9 @@ func (m *paceSpan) open(since paceCount, o Outcome, sent int64) {
 // roll begins the next span where this one ended.
 func (m *paceSpan) roll() { m.from = paceCount{m.reopens, m.to.cost} }
 
+// since returns how long the next span would be, if it ended with this 429.
+func (m *paceSpan) since(o Outcome) time.Duration { return o.SentAt - m.idleAt(o) + o.Hint - m.reopens }
+
 // extend moves the end of the span to a 429.
 func (m *paceSpan) extend(o Outcome) {
 	m.refused += o.Cost

@@ -27,6 +27,7 @@ type paceTargets struct {
 	passedAt   meter.Time // when the latest call to pass left
 	clearedAt  meter.Time // the same, among suspects
 	proven     bool       // a suspect has passed, so some limit is real
+	condemned  int
 	pickyUntil meter.Time
 
 	share float64 // of 429s among the last eight answers or so
@@ -47,7 +48,10 @@ func (t *paceTargets) passed(o Outcome) *Outcome {
 		return nil
 	}
 	delete(t.suspects, o.Target)
-	if !t.proven || s.strikes > 0 {
+	if s.strikes >= paceCondemned {
+		t.condemned--
+	}
+	if t.condemned == 0 {
 		t.pickyUntil = 0
 	}
 	t.proven, t.clearedAt = true, o.SentAt
@@ -62,7 +66,10 @@ func (t *paceTargets) refused(now meter.Time, o Outcome) bool {
 		s.since = o.SentAt
 	} else if t.passedAt > s.since && (t.clearedAt < s.since || !t.dense()) {
 		s.since = now
-		if s.strikes++; s.strikes >= paceCondemned || !t.proven && t.share < 0.5 {
+		if s.strikes++; s.strikes == paceCondemned {
+			t.condemned++
+		}
+		if s.strikes >= paceCondemned || !t.proven && t.share < 0.5 {
 			t.pickyUntil = now + pacePicky
 		}
 	}
@@ -78,8 +85,8 @@ func (t *paceTargets) refused(now meter.Time, o Outcome) bool {
 	if !counts && !known {
 		s.withheld = new(o)
 	}
-	if t.suspects == nil || len(t.suspects) >= paceMaxTargets {
-		t.suspects = make(map[uint64]paceSuspect)
+	if !known && (t.suspects == nil || len(t.suspects) >= paceMaxTargets) {
+		t.suspects, t.condemned = make(map[uint64]paceSuspect), 0
 	}
 	t.suspects[o.Target] = s
 	return counts
@@ -91,10 +98,15 @@ func (t *paceTargets) dense() bool { return t.share > 0.3 }
 // unlimited reports whether bad URLs can account for every 429 so far.
 func (t *paceTargets) unlimited() bool { return !t.proven && t.share < 0.6 }
 
-// quorum returns how many different calls must be refused in a row to show an outage.
-func (t *paceTargets) quorum(now meter.Time) int {
-	if t.proven && now >= t.pickyUntil {
-		return 2
+// blames reports whether so many calls, refused in a row, show that the whole
+// host is out. A mistake would keep the good URLs from ever showing otherwise,
+// so it takes more where no limit is known, and is never done on a picky host.
+func (t *paceTargets) blames(now meter.Time, o Outcome, calls int, anyAccepted, configured bool) bool {
+	switch {
+	case now < t.pickyUntil || t.pickyUntil > 0 && !t.proven:
+		return false
+	case o.Target == 0 || t.proven || configured:
+		return calls >= 2
 	}
-	return 6
+	return anyAccepted && calls >= 5
 }
