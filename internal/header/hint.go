@@ -7,7 +7,6 @@ package header
 
 import (
 	"net/http"
-	"strings"
 	"time"
 )
 
@@ -29,10 +28,14 @@ var hints = [...]struct {
 // negative or gone by is no hint.
 func RetryAfter(h http.Header, now time.Time) (time.Duration, bool) {
 	c := clock{header: h, now: func() time.Time { return now }}
+	return c.hint()
+}
+
+func (c *clock) hint() (time.Duration, bool) {
 	for _, hint := range hints {
 		wait := time.Duration(-1)
-		for name, lines := range h {
-			if len(name) != len(hint.name) || !strings.EqualFold(name, hint.name) {
+		for name, lines := range c.header {
+			if !sameName(name, hint.name) {
 				continue
 			}
 			for m := (members{lines: lines}); m.next(); {

@@ -250,6 +250,9 @@ func (r *reader) append(into []learn.Reading, q *learn.Reading) []learn.Reading 
 	if q.Clock == 0 && q.Period > 0 && q.Reset > 10*q.Period {
 		q.Reset, q.Grain = q.Reset/1000, max(q.Grain/1000, 1) // it can only be milliseconds
 	}
+	if q.Remaining == 0 {
+		q.Hint, _ = r.clock.hint() // it wins over the reset
+	}
 	for i := range into[:r.before] {
 		if p := &into[i]; p.Unit == q.Unit && p.Remaining == q.Remaining && p.Limit == q.Limit {
 			return into

@@ -72,6 +72,16 @@ func (k *kind) fly(f flight, sign int64) {
 	}
 }
 
+// land takes a call out of flight. The last takes all that is there, so that a
+// charge that has changed on the way leaves nothing behind.
+func (k *kind) land(c meter.Charge) {
+	if k.flight.calls == 1 {
+		k.fly(k.flight, -1)
+	} else {
+		k.fly(flightOf(c), -1)
+	}
+}
+
 // bind moves k, with its calls in flight, to other quotas.
 func (k *kind) bind(to *Binding) {
 	f := k.flight
@@ -111,17 +121,16 @@ func (a *account) kind(hash uint64) *kind {
 }
 
 // quota returns the quota that r reports, in place of the least heard of if need be.
-func (a *account) quota(b *Book, r *Reading) *quota {
-	id := idOf(r)
+func (a *account) quota(b *Book, now meter.Time, r *Reading) *quota {
 	for _, q := range a.quotas {
-		if q.quotaID == id {
+		if q.reportedBy(r) {
 			return q
 		}
 	}
 	if len(a.quotas) == maxQuotas {
 		a.retire(leastHeard(a.quotas))
 	}
-	q := &quota{quotaID: id, book: b, size: max(float64(r.Limit), 1), heard: meter.Never}
+	q := &quota{quotaID: idOf(r), book: b, size: max(float64(r.Limit), 1), heard: now}
 	a.quotas = append(a.quotas, q)
 	return q
 }

@@ -1,6 +1,7 @@
 package learn
 
 import (
+	"cmp"
 	"math"
 	"time"
 
@@ -53,20 +54,20 @@ func (q *quota) forecast(now meter.Time, amount float64) meter.Time {
 		return now
 	}
 	at := meter.Never
-	if q.grain > 0 && (q.slope.holds() || !q.slope.refuted) {
+	if q.resets.grain > 0 && (q.slope.holds() || !q.slope.refuted) {
 		at = meter.Add(low.sent, meter.Seconds((amount-low.left-1)/q.slope.most))
 	}
 	if !q.slope.holds() {
 		// All of it may come back at the reset, and again after each period.
-		reset := min(low.soonest, meter.Add(q.heard, q.book.maxPause))
+		reset := min(low.soonest, q.testAt())
 		if q.ledger.period > 0 {
 			reset = min(reset, q.ledger.next(low.sent))
 		}
 		periods := math.Floor(max(short, 0) / q.size)
-		at = min(at, meter.Add(reset, meter.Seconds(periods*q.shortest.Seconds())))
+		at = min(at, meter.Add(reset, meter.Seconds(periods*q.resets.shortest.Seconds())))
 	}
 	if amount <= q.size {
-		at = min(at, meter.Add(q.heard, q.book.maxPause))
+		at = min(at, q.testAt())
 	}
 	return max(at, now)
 }
@@ -101,11 +102,9 @@ func (q *quota) perSecond() float64 {
 	return rate
 }
 
-// restAt returns when the quota will be whole again, or no longer hold any call.
-func (q *quota) restAt() meter.Time {
-	wait := q.ledger.period
-	if wait == 0 {
-		wait = time.Minute
-	}
-	return meter.Add(max(q.heard, q.lastSent), min(wait, q.book.maxPause))
+// memory returns how long after its last use the quota is whole again, or untested for too long.
+func (q *quota) memory() time.Duration {
+	return min(cmp.Or(q.ledger.period, time.Minute), q.book.maxPause)
 }
+
+func (q *quota) restAt() meter.Time { return meter.Add(max(q.heard, q.lastSent), q.memory()) }

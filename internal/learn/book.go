@@ -85,23 +85,25 @@ func (b *Book) Answered(now meter.Time, a Answer, readings []Reading) (review bo
 	b.unmarked = a.Unmarked
 	k := a.Mark.kind
 	if k != nil {
-		k.fly(flightOf(a.Charge), -1)
+		k.land(a.Charge)
 	} else {
 		k = b.account(a.Source.Credential).kind(a.Source.Kind)
 	}
-	if len(readings) > 0 {
+	var room [maxBound]*Reading
+	live := room[:0]
+	for i := range readings {
+		if r := &readings[i]; len(live) < maxBound && !b.link.stale(a.SentAt, now, r) {
+			live = append(live, r)
+		}
+	}
+	if len(live) > 0 {
 		b.link.noteTrip(now-a.SentAt, a.Mark.seq != 0)
 	}
-	review = b.rebind(k, &a, readings)
+	review = b.rebind(now, k, &a, live)
 	for _, q := range k.binding.list() {
-		var r *Reading
-		for i := range readings {
-			if idOf(&readings[i]) == q.quotaID {
-				r = &readings[i]
-			}
-		}
-		q.land(now, &a, r, len(readings) > 0 && r == nil)
-		if q.gone(now) {
+		if i := slices.IndexFunc(live, q.reportedBy); i >= 0 {
+			q.see(now, &a, *live[i])
+		} else if q.miss(now, &a, len(live) > 0) {
 			k.account.retire(q)
 			continue
 		}
@@ -113,7 +115,7 @@ func (b *Book) Answered(now meter.Time, a Answer, readings []Reading) (review bo
 
 // rebind binds k to the quotas that its answer reports. It reports whether any
 // calls were set free of a quota that still holds others.
-func (b *Book) rebind(k *kind, answer *Answer, readings []Reading) (freed bool) {
+func (b *Book) rebind(now meter.Time, k *kind, answer *Answer, readings []*Reading) (freed bool) {
 	a := k.account
 	if len(readings) == 0 && !k.reported && !answer.Rejected {
 		// Once could be an outage. Twice, and this kind of call is not metered.
@@ -122,13 +124,12 @@ func (b *Book) rebind(k *kind, answer *Answer, readings []Reading) (freed bool) 
 			return true
 		}
 	}
-	for i := range readings {
-		r := &readings[i]
-		if k.reported && slices.ContainsFunc(k.binding.list(), func(q *quota) bool { return q.quotaID == idOf(r) }) {
+	for _, r := range readings {
+		if k.reported && slices.ContainsFunc(k.binding.list(), func(q *quota) bool { return q.reportedBy(r) }) {
 			continue
 		}
 		freed = b.noteShown(idOf(r)) || freed
-		q := a.quota(b, r)
+		q := a.quota(b, now, r)
 		if k.reported = true; !slices.Contains(k.binding.list(), q) {
 			k.bind(a.with(k.binding, q))
 		}

@@ -10,6 +10,9 @@ import (
 type count struct {
 	sightings [4]sighting // in order of arrival, and so of what is left
 	n         int
+	// rolling means that a reset has moved later before it came, so the quota is no
+	// fixed window and each call comes back by itself.
+	rolling bool
 }
 
 func (c *count) lowest() *sighting { return &c.sightings[0] }
@@ -20,9 +23,11 @@ func (s *sighting) at(t meter.Time, rate float64) float64 {
 }
 
 // add takes the sighting s, which the call numbered seq brought.
-func (c *count) add(s sighting, seq uint64, rate float64) {
+func (c *count) add(s *sighting, seq uint64, rate float64) {
 	switch old := c.lowest(); {
 	case c.n == 0 || s.left > old.left:
+	case s.counted < old.soonest && s.soonest > old.due:
+		c.rolling = true
 	case s.counted < old.soonest && old.counted < s.soonest && s.soonest < old.due && old.soonest < s.due:
 		// Two views of one reset, which had not come at either, narrow it down.
 		s.soonest, s.due = max(s.soonest, old.soonest), min(s.due, old.due)
@@ -38,7 +43,7 @@ func (c *count) add(s sighting, seq uint64, rate float64) {
 	if len(kept) == len(c.sightings) {
 		kept[len(kept)-1].seq = s.seq // a lower figure stands in for it
 	} else {
-		kept = append(kept, s)
+		kept = append(kept, *s)
 	}
 	c.n = len(kept)
 }

@@ -2,6 +2,7 @@ package learn
 
 import (
 	"slices"
+	"sort"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -11,95 +12,104 @@ import (
 // bucket, a quota has a call back one period after counting it. So if nobody
 // else spends it, the ledger tells what is free without waiting for an answer.
 type ledger struct {
-	period  time.Duration // as stated, or else the longest reset seen
-	lines   []line        // oldest first
-	sum     float64
-	dropped float64 // the sum of the lines that are no longer kept
+	period  time.Duration
+	lines   []line     // oldest first
+	opened  meter.Time // the newest line
+	dropped float64    // the total of the lines that are no longer kept
 
-	// The period may be a guess, and other clients may exist. The ledger is
-	// trusted once the quota has run dry, all of it should have come back, and
-	// it still shows no use that is not in the ledger.
-	dryAt   float64 // how much had come back by then
-	dried   bool
+	// The period may be a guess, and other clients may exist. So the ledger is
+	// trusted only once the quota has run dry, all of it should have come back,
+	// and the ledger is still whole.
+	whole   bool // the last count showed no use that is not in it
+	dry     bool
+	dryBack float64 // how much had come back when it ran dry
 	trusted bool
-	whole   bool // the last count showed no such use
 }
 
-// A line is what was counted from first to last. It comes back as late as last does.
+// A line is some calls that were counted by one time.
 type line struct {
-	first, last meter.Time
-	amount      float64
+	at    meter.Time
+	total float64 // of these calls and all before them
 }
 
-// No window is shorter than a second. A reset that always is shorter says when
-// a bucket gains its next call.
-const shortestWindow = 950 * time.Millisecond
+const (
+	// Calls within period/ledgerLines of each other share a line.
+	ledgerLines = 256
+	// No window is shorter than a second. A reset that always is says when a
+	// bucket gains its next call.
+	shortestWindow = 950 * time.Millisecond
+)
 
-// Calls within period/ledgerLines of each other share a line.
-const ledgerLines = 256
+// totalBefore returns the total of the lines before the nth.
+func (l *ledger) totalBefore(n int) float64 {
+	if n == 0 {
+		return l.dropped
+	}
+	return l.lines[n-1].total
+}
+
+func (l *ledger) total() float64 { return l.totalBefore(len(l.lines)) }
+
+// expired returns how many lines have come back by t.
+func (l *ledger) expired(t meter.Time) int {
+	return sort.Search(len(l.lines), func(i int) bool { return l.lines[i].at+l.period > t })
+}
+
+// back returns how much has come back by t, and out how much has not.
+func (l *ledger) back(t meter.Time) float64 { return l.totalBefore(l.expired(t)) }
+func (l *ledger) out(t meter.Time) float64  { return l.total() - l.back(t) }
 
 func (l *ledger) add(at meter.Time, amount float64) {
-	if l.period == 0 {
+	if n := len(l.lines); n > 0 && at-l.opened <= l.period/ledgerLines {
+		l.lines[n-1] = line{max(l.lines[n-1].at, at), l.total() + amount}
 		return
+	} else if n > 0 {
+		at = max(at, l.lines[n-1].at)
 	}
-	l.sum += amount
-	if n := len(l.lines); n > 0 && at-l.lines[n-1].first <= l.period/ledgerLines {
-		last := &l.lines[n-1]
-		last.last, last.amount = max(last.last, at), last.amount+amount
-		return
-	}
-	// Lines outlive their period, for check's sake, until their room is needed.
+	// Lines outlive their period, since a sighting tells of a time gone by.
 	if len(l.lines) == cap(l.lines) {
-		old, gone := l.expired(at - l.period/2)
-		l.lines, l.sum, l.dropped = slices.Delete(l.lines, 0, old), l.sum-gone, l.dropped+gone
+		n := max(l.expired(at-l.period/2), len(l.lines)-4*ledgerLines)
+		l.dropped = l.totalBefore(n)
+		l.lines = slices.Delete(l.lines, 0, n)
 	}
-	l.lines = append(l.lines, line{at, at, amount})
-}
-
-// expired returns how many lines have come back by t, and their sum.
-func (l *ledger) expired(t meter.Time) (n int, sum float64) {
-	for ; n < len(l.lines) && l.lines[n].last+l.period <= t; n++ {
-		sum += l.lines[n].amount
-	}
-	return n, sum
+	l.lines, l.opened = append(l.lines, line{at, l.total() + amount}), at
 }
 
 // check compares the ledger with a sighting of a quota of that size.
 func (l *ledger) check(s *sighting, size, flying float64, stated bool) {
-	_, gone := l.expired(s.sent)
-	l.whole = (stated || l.period >= shortestWindow) && size-s.left <= l.sum-gone+flying
+	back := l.back(s.sent)
+	l.whole = (stated || l.period >= shortestWindow) && size-s.left <= l.total()-back+flying
 	if !l.whole {
 		l.distrust()
-	} else if l.dried && l.dropped+gone-l.dryAt >= 0.9*size {
+	} else if l.dry && back-l.dryBack >= 0.9*size {
 		l.trusted = true
 	}
 }
 
-func (l *ledger) distrust() { l.dried, l.trusted = false, false }
+func (l *ledger) distrust() { l.dry, l.trusted = false, false }
 
 func (l *ledger) ranDry(now meter.Time) {
-	if !l.dried {
-		_, gone := l.expired(now)
-		l.dried, l.dryAt = true, l.dropped+gone
+	if !l.dry {
+		l.dry, l.dryBack = true, l.back(now)
 	}
 }
 
-// fallsTo returns when no more than amount will be out, or Never.
-func (l *ledger) fallsTo(now meter.Time, amount float64) meter.Time {
-	at, out := now, l.sum
-	for i := 0; out > amount+epsilon; i++ {
-		if i == len(l.lines) {
-			return meter.Never
-		}
-		at, out = max(at, l.lines[i].last+l.period), out-l.lines[i].amount
+// fallsTo returns when no more than amount is out, which may be long ago, or Never.
+func (l *ledger) fallsTo(amount float64) meter.Time {
+	back := l.total() - amount - epsilon
+	if back <= l.dropped {
+		return 0
 	}
-	return at
+	if i := sort.Search(len(l.lines), func(i int) bool { return l.lines[i].total >= back }); i < len(l.lines) {
+		return l.lines[i].at + l.period
+	}
+	return meter.Never
 }
 
 // next returns when the first line still out at t comes back.
 func (l *ledger) next(t meter.Time) meter.Time {
-	if n, _ := l.expired(t); n < len(l.lines) {
-		return l.lines[n].last + l.period
+	if n := l.expired(t); n < len(l.lines) {
+		return l.lines[n].at + l.period
 	}
 	return t + l.period
 }

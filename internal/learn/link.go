@@ -13,7 +13,7 @@ type link struct {
 	mean    time.Duration
 	fastest [2]time.Duration // of this block of trips, and of the last
 	trips   int
-	warm    int // trips that began after the first had ended
+	warm    int // trips that began after the first answer
 	// lead is surely no longer than any trip. So a call that leaves at t arrives
 	// after every call whose answer came by t+lead.
 	lead time.Duration
@@ -31,10 +31,10 @@ const (
 
 func (l *link) noteTrip(d time.Duration, warm bool) {
 	if l.trips == 0 {
-		l.fastest[1] = d
+		l.fastest[0] = d
 	}
 	if l.trips%tripBlock == 0 {
-		l.fastest = [2]time.Duration{d, l.fastest[min(l.trips, 1)^1]}
+		l.fastest[0], l.fastest[1] = d, l.fastest[0]
 	}
 	l.trips++
 	l.fastest[0] = min(l.fastest[0], d)
@@ -84,27 +84,27 @@ type sighting struct {
 	seq           uint64     // calls with a greater seq left after the answer came
 }
 
-// place turns a reading into a sighting, and reports false if it is stale.
-func (l *link) place(sent, now meter.Time, r *Reading) (sighting, bool) {
+// stale reports whether a reading is an old copy: its clock has gone backwards,
+// or its reset came before the call even left.
+func (l *link) stale(sent, now meter.Time, r *Reading) bool {
+	return r.Clock != 0 && (!l.noteClock(sent, now, r.Clock) || r.Clock+r.Reset+r.Grain-l.offset < sent)
+}
+
+// place turns a reading into a sighting.
+func (l *link) place(sent, now meter.Time, r *Reading) sighting {
 	s := sighting{left: float64(r.Remaining), sent: sent, counted: max(now-l.lead, sent), soonest: sent, due: meter.Never}
-	if r.Grain == 0 {
-		return s, true
-	}
-	s.soonest += r.Reset - r.Grain
-	s.due = s.counted + r.Wait()
-	if r.Clock != 0 {
-		if !l.noteClock(sent, now, r.Clock) {
-			return s, false
+	if r.Grain > 0 {
+		s.soonest, s.due = sent+r.Reset-r.Grain, s.counted+r.Wait()
+		if r.Clock != 0 {
+			// No lead here: the Date may have been written after all the server's work.
+			s.soonest, s.due = s.soonest-time.Second, r.Clock-l.offset+min(r.Reset, 0)+r.Wait()
 		}
-		// No lead here: the Date may have been written after all the server's work.
-		s.soonest -= time.Second
-		s.due = r.Clock + r.Reset - l.offset
-		if r.Reset == 0 {
-			s.due += r.Wait()
+		if r.Grain < time.Second {
+			s.due += min(r.Grain, 10*time.Millisecond) // fractions are as often cut off as rounded up
 		}
 	}
-	if r.Grain < time.Second {
-		s.due += min(r.Grain, 10*time.Millisecond) // fractions are as often cut off as rounded up
+	if r.Hint > 0 && now+r.Hint < s.due {
+		s.soonest, s.due = min(s.soonest, sent), now+r.Hint
 	}
-	return s, s.due+r.Grain >= sent
+	return s
 }

@@ -19,40 +19,36 @@ import (
 // for a bucket for want of evidence.
 type quota struct {
 	quotaID
-	book     *Book
-	size     float64       // as stated, or else the most that it has been seen to hold
-	grain    time.Duration // of its latest reset; zero if it gives none
-	timed    bool          // it gives a reset or a period
-	inferred bool          // its period comes from resets that are instants
+	book    *Book
+	size    float64 // as stated, or else the most that it has been seen to hold
+	retired bool    // it is no longer in the Book
 
 	stock   float64 // what is left at stockAt, at least, before the calls in flight
 	stockAt meter.Time
-	rate    float64 // how fast it surely refills; zero unless it is a bucket
-	fullAt  meter.Time
-	flight  flight
-	typical float64 // what the last call declared
+	rate    float64    // how fast it surely refills; zero unless it is a bucket
+	fullAt  meter.Time // when a call last found it full
+	doubt   float64    // 429s have taught us to leave this much unspent
+	doubtAt meter.Time
+
+	flight   flight
+	lastSent meter.Time
+	typical  float64 // what the last call to be answered declared
+	probedAt meter.Time
+	probing  bool // the probe has not been answered
+	probed   bool // there has been one
+
+	heard  meter.Time    // when an answer last reported it
+	missed int           // answers since then
+	told   time.Duration // the wait at the last review
 
 	count  count
+	resets resets
 	price  price
 	pulse  pulse
 	slope  slope
 	supply supply
 	ledger ledger
 	scouts scouts
-
-	// What 429s have taught.
-	doubt   float64 // keep this much unspent
-	doubtAt meter.Time
-	late    time.Duration // the reset comes this much later than it says
-
-	heard, lastSent meter.Time
-	probedAt        meter.Time
-	probing         bool // the probe has not been answered
-	waited          bool // there has been a probe
-	missed          int  // answers in a row that should have reported it
-	retired         bool
-	shortest        time.Duration // its period is no shorter
-	told            time.Duration // the forecast at the last review
 }
 
 // A quotaID tells quotas apart.
@@ -63,6 +59,8 @@ type quotaID struct {
 }
 
 func idOf(r *Reading) quotaID { return quotaID{r.Name, r.Limit, r.Unit} }
+
+func (id *quotaID) reportedBy(r *Reading) bool { return *id == idOf(r) }
 
 // epsilon absorbs the rounding of sums of amounts.
 const epsilon = 1e-6
@@ -98,7 +96,20 @@ func (q *quota) free(now meter.Time) float64 {
 // never fit goes when the quota is whole, and the provider has the last word.
 func (q *quota) needs(amount float64) float64 { return min(amount+math.Round(q.doubt), q.size) }
 
-// coveredAt returns when need will be free, if no answer comes first.
+// readyAt returns when a call of that amount may go, if no answer comes first.
+func (q *quota) readyAt(now meter.Time, amount float64) meter.Time {
+	need := q.needs(amount)
+	if q.free(now) >= need+maxScouts {
+		return now
+	}
+	at, p := q.coveredAt(now, need), q.plan()
+	if p.scouts > 0 {
+		at = min(max(at, p.at), q.coveredAt(now, need+p.scouts))
+	}
+	return max(min(at, q.probeAt(need, p)), now)
+}
+
+// coveredAt returns when need will surely be free.
 func (q *quota) coveredAt(now meter.Time, need float64) meter.Time {
 	short := need - q.free(now)
 	if short <= epsilon {
@@ -106,58 +117,62 @@ func (q *quota) coveredAt(now meter.Time, need float64) meter.Time {
 	}
 	at := meter.Never
 	if q.rate > 0 {
-		at = meter.Add(now, meter.Seconds(short/q.rate)+1)
+		at = meter.Add(now+1, meter.Seconds(short/q.rate))
 	}
 	if q.ledger.trusted {
-		at = min(at, q.ledger.fallsTo(now, q.size-need-q.declared()))
+		at = min(at, max(q.ledgerAt(need), now))
 	}
 	return at
 }
 
-// probeAt returns when one call may go although the count does not cover it.
-func (q *quota) probeAt(need float64, p plan) meter.Time {
-	low := q.count.lowest()
-	back := meter.Never
-	if q.ledger.whole {
-		back = q.ledger.fallsTo(0, q.size-need-p.n-q.declared())
+// ledgerAt returns when need is free by the ledger, if that accounts for all use.
+func (q *quota) ledgerAt(need float64) meter.Time {
+	if !q.ledger.whole {
+		return meter.Never
 	}
-	var at meter.Time
+	return q.ledger.fallsTo(q.size - need - q.declared())
+}
+
+// probeAt returns when one call may go although nothing covers it.
+func (q *quota) probeAt(need float64, p plan) meter.Time {
+	low, link := q.count.lowest(), &q.book.link
+	at := q.ledgerAt(need + p.scouts)
 	switch {
 	case low.due != meter.Never:
-		// The ledger may know of an earlier return. But a short period may be
-		// just a bucket's time for one call, which the first probe takes.
-		if at = low.due + q.late; !q.waited || q.ledger.period > shortPeriod || q.scouts.period > 0 {
-			at = min(at, back)
-		}
+		at = q.resetAt(need, at)
 	case q.rate > 0:
 		at = meter.Never
 	case q.blind():
 		at = p.at
-	case back != meter.Never:
-		at = back
-	default:
+	case at == meter.Never:
 		at = q.ledger.next(low.counted)
 	}
-	at = min(at, meter.Add(q.heard, q.book.maxPause))
-	if q.probing || q.inFlight() > 0 && q.lastSent+q.book.link.spread() >= low.soonest {
+	at = min(at, q.testAt())
+	if q.probing || q.inFlight() > 0 && q.lastSent+link.spread() >= low.soonest {
 		// A call in flight may take what the reset brings, and will bring news.
-		at = max(at, q.lastSent+q.book.link.patience())
+		at = max(at, q.lastSent+link.patience())
 	}
 	return at
 }
 
-// readyAt returns when a call of that amount may go, if no answer comes first.
-func (q *quota) readyAt(now meter.Time, amount float64) meter.Time {
-	need := q.needs(amount)
-	at := q.coveredAt(now, need)
-	p := q.plan()
-	if p.n > 0 {
-		at = min(max(at, p.at), q.coveredAt(now, need+p.n))
+// testAt returns when the quota has gone untested for as long as it may.
+func (q *quota) testAt() meter.Time { return meter.Add(q.heard, q.book.maxPause) }
+
+// resetAt returns when some of a quota that gives a reset will have come back.
+func (q *quota) resetAt(need float64, byLedger meter.Time) meter.Time {
+	low, period := q.count.lowest(), q.ledger.period
+	at := low.due
+	switch {
+	case period < shortestWindow && q.unit == Calls:
+		// The reset is a bucket's time for one call, and more may be wanted.
+		return meter.Add(at, meter.Seconds(max(need-low.left-1, 0)*period.Seconds()))
+	case period <= shortPeriod && q.probed && q.scouts.period == 0:
+		return at // it may be the same here, and then the ledger means nothing
+	case byLedger == meter.Never && q.count.rolling && q.rate == 0 && low.due-low.counted >= period-2*time.Second:
+		// The reset is when all of it is back, but our oldest call returns sooner.
+		return min(at, q.ledger.next(low.counted))
 	}
-	if at > now {
-		at = min(at, q.probeAt(need, p))
-	}
-	return max(at, now)
+	return min(at, byLedger)
 }
 
 // send notes a departure, before it joins the flight.
@@ -166,139 +181,14 @@ func (q *quota) send(now meter.Time, amount float64) {
 	if free >= q.size && q.rate > 0 {
 		q.stock, q.stockAt, q.fullAt = q.size+q.flying(), now, now
 	}
-	if p := q.plan(); free < need+amount+p.n {
+	if p := q.plan(); amount > 0 && free < need+amount+p.scouts {
 		q.ledger.ranDry(now)
 		if q.coveredAt(now, need) > now {
-			q.probing, q.waited, q.probedAt = true, true, now
+			q.probing, q.probed, q.probedAt = true, true, now
 		}
-		if p.at > 0 && now >= p.at && now < q.count.lowest().due && q.coveredAt(now, need+p.n) > now {
+		if p.at > 0 && now >= p.at && now < q.count.lowest().due && q.coveredAt(now, need+p.scouts) > now {
 			q.scouts.out, q.scouts.sentAt, q.scouts.trial = true, now, p.trial
 		}
 	}
 	q.lastSent = now
-}
-
-// land notes an answer, once it has left the flight. r is nil if it did not
-// report this quota, and others says whether it reported any.
-func (q *quota) land(now meter.Time, a *Answer, r *Reading, others bool) {
-	probe := q.probing && a.SentAt >= q.probedAt
-	q.probing = q.probing && !probe
-	q.typical = float64(a.Charge.Of(unitNames[q.unit]))
-	amount := q.amount(a.Charge)
-	if a.Rejected || r == nil && others {
-		amount = 0
-	}
-	q.stock -= amount
-	q.supply.spent += amount
-
-	var s sighting
-	live := r != nil
-	if live {
-		s, live = q.book.link.place(a.SentAt, now, r)
-	}
-	if live {
-		q.notePeriod(r, &s)
-	}
-	if amount > 0 {
-		q.ledger.add(max(now-q.book.link.lead, a.SentAt), amount)
-		q.doubt -= q.doubt / 1000
-	}
-	switch {
-	case live:
-		if a.Rejected && s.left < q.amount(a.Charge) {
-			q.refused(now, a, probe)
-		}
-		q.see(now, a, r, s, amount)
-	case !a.Rejected:
-		q.count.spend(amount)
-		q.missed++
-	}
-}
-
-func (q *quota) notePeriod(r *Reading, s *sighting) {
-	q.grain, q.timed, q.inferred = r.Grain, r.Grain > 0 || r.Period > 0, r.Period == 0 && r.Clock != 0
-	switch {
-	case r.Period > 0:
-		q.ledger.period, q.shortest = r.Period, r.Period
-	case q.scouts.period > 0 && r.Reset <= q.scouts.period+time.Second:
-		q.ledger.period = q.scouts.period
-	case r.Grain > 0:
-		q.ledger.period = max(q.ledger.period, min(r.Wait()+q.late+r.Grain%time.Second, s.due+q.late-s.sent))
-		q.shortest = max(q.shortest, s.soonest-s.sent)
-	}
-}
-
-// refused learns from a 429 for a call that we had thought would fit.
-func (q *quota) refused(now meter.Time, a *Answer, probe bool) {
-	q.pulse.moved = true
-	switch low := q.count.lowest(); {
-	case q.count.n == 0 || a.Mark.seq == 0 || a.SentAt < q.doubtAt:
-		// It left before we knew, or is one more of the same mistake.
-	case probe:
-		if a.SentAt >= low.due {
-			q.late = min(q.grain, time.Second)
-		}
-	default:
-		q.doubt, q.doubtAt = min(1.25*q.doubt+q.amount(a.Charge), q.size/4), now
-		q.supply.forget()
-		q.ledger.distrust()
-		q.scouts.period = 0
-		if q.slope.assumed && !q.slope.proved {
-			q.slope.assumed, q.slope.refuted = false, true
-		}
-	}
-}
-
-// see takes in a live reading.
-func (q *quota) see(now meter.Time, a *Answer, r *Reading, s sighting, amount float64) {
-	q.heard, q.missed, s.seq = now, 0, q.book.seq
-	if size := max(s.left+amount, 1); q.limit == 0 && size > q.size {
-		q.size, q.slope = size, slope{}
-	}
-	used, first := q.size-s.left, q.count.n == 0
-	before := min(q.count.lowest().at(s.counted, q.rate), q.size)
-	q.count.add(s, a.Mark.seq, q.rate)
-	low := q.count.lowest()
-
-	blind := q.typical == 0 && q.unit != Calls
-	switch {
-	case first:
-		q.pulse.first, q.lastSent, q.scouts.since = r.Remaining, max(q.lastSent, a.SentAt), a.SentAt
-		if blind {
-			const largeCall = 4096 // tokens; what else is used was most likely used earlier
-			q.price.each = min(used/(1+q.inFlight()), largeCall)
-		}
-	case !a.Rejected:
-		q.pulse.note(r, amount, q.inFlight() > 0)
-		q.price.note(before-low.at(s.counted, q.rate), q.inFlight(), blind)
-	}
-
-	wasBucket := q.slope.holds()
-	if r.Grain > 0 && used > 0 {
-		q.slope.note(r, q.size, amount, now-a.SentAt)
-	}
-	if wasBucket && !q.slope.holds() {
-		q.supply.forget()
-	}
-	q.scouts.note(a.SentAt, q.supply.note(&s, low, q.declared(), q.size, q.book.link.mean))
-	q.ledger.check(&s, q.size, q.declared(), r.Period > 0)
-	switch q.rate = 0; {
-	case q.slope.holds():
-		q.rate = max(q.slope.least, min(q.supply.rate, q.slope.most))
-	case q.supply.steady:
-		q.rate = q.supply.rate
-	}
-
-	// A bucket that has been full since the call left has spilt some of its refill.
-	stock := low.at(now, q.rate)
-	if a.SentAt < q.fullAt {
-		stock = min(stock, q.stock+q.rate*(now-q.stockAt).Seconds())
-	}
-	q.stock, q.stockAt = stock, now
-}
-
-// gone reports whether answers have stopped reporting the quota, or never did so afresh.
-func (q *quota) gone(now meter.Time) bool {
-	const few, many = 3, 256
-	return q.count.n == 0 || q.missed >= few && now >= min(q.count.lowest().due, q.restAt()) || q.missed >= many
 }

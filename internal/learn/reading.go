@@ -27,6 +27,7 @@ type Reading struct {
 	Reset time.Duration // from the answer; negative if it has gone by
 	Grain time.Duration // how finely Reset was written; zero if there was none
 	Clock time.Duration // if Reset was written as an instant, the Unix time it was measured from
+	Hint  time.Duration // the answer's Retry-After, if the quota is used up
 
 	Refills bool // providers that use this spelling refill steadily
 }

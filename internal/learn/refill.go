@@ -22,6 +22,13 @@ type slope struct {
 
 func (s *slope) holds() bool { return s.assumed || s.proved && s.owed <= 0 }
 
+// disbelieve withdraws what was only assumed.
+func (s *slope) disbelieve() {
+	if s.assumed && !s.proved {
+		s.assumed, s.refuted = false, true
+	}
+}
+
 // note takes a reading of a quota of that size, from a call that took own.
 func (s *slope) note(r *Reading, size, own float64, trip time.Duration) {
 	// The reset may be rounded either way, and a Date is rounded and late too.

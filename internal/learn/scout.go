@@ -18,6 +18,7 @@ type scouts struct {
 	trial  time.Duration // the period that it tests; zero if it looks for a bucket
 
 	run    int           // looks in a row that found a bucket; if negative, that did not
+	lost   bool          // the last look found nothing
 	since  meter.Time    // when the quota last came back after a drought
 	missed time.Duration // the longest trial that has failed since then
 	passed time.Duration // the last trial that succeeded
@@ -31,6 +32,8 @@ var roundPeriods = [...]time.Duration{
 }
 
 const (
+	maxScouts = float64(len(roundPeriods) + 1)
+	sureRun   = 4 // looks that found a bucket, after which one scout is enough
 	firstLook = 250 * time.Millisecond
 	// A reset in whole seconds says too little of a period this short to tell a
 	// bucket from a window.
@@ -41,15 +44,18 @@ const (
 
 // note takes an answer to a call that left at sent, and whether it proved a gain.
 func (s *scouts) note(sent meter.Time, gained bool) {
+	if gained && s.passed <= time.Second {
+		s.since = sent // no long drought yet, so it may be a bucket
+	}
 	if !s.out || sent < s.sentAt {
 		return
 	}
 	switch s.out = false; {
 	case s.trial == 0 && gained:
-		s.run = max(s.run, 0) + 1
+		s.run, s.lost = min(max(s.run, 0)+1, sureRun), false
 		s.since, s.missed = sent, 0
 	case s.trial == 0:
-		s.run = min(s.run, 0) - 1
+		s.run, s.lost = s.run-1, true
 	case gained:
 		// Once may be luck: a window on the clock ends early for a client that came late.
 		if s.trial == s.passed {
@@ -61,11 +67,18 @@ func (s *scouts) note(sent meter.Time, gained bool) {
 	}
 }
 
-// A plan says that the last n calls are scouts, and when the next should go.
+// disbelieve gives up a period that a 429 has put in doubt.
+func (s *scouts) disbelieve() {
+	if s.period > 0 {
+		s.period, s.missed = 0, s.period
+	}
+}
+
+// A plan says how many of the last calls are scouts, and when the next should go.
 type plan struct {
-	n     float64
-	at    meter.Time
-	trial time.Duration
+	scouts float64
+	at     meter.Time
+	trial  time.Duration
 }
 
 func (q *quota) plan() plan {
@@ -74,19 +87,22 @@ func (q *quota) plan() plan {
 		return plan{}
 	case q.blind():
 		return q.planBlind()
-	case !q.waited || q.size < 2 || q.unit != Calls:
+	case !q.probed || q.size < 2 || q.unit != Calls:
 		// There is a safe way on, so no call is held until some have had to wait.
 		return plan{}
 	}
-	p := q.planTrial()
-	s, period := &q.scouts, q.ledger.period
-	gap := meter.Seconds(1.5 * period.Seconds() / q.size)
+	s, t, period := &q.scouts, &q.resets, q.ledger.period
+	p, gap := q.planTrial(), meter.Seconds(1.5*period.Seconds()/q.size)
 	if s.run > 0 && q.supply.rate > 0 {
-		gap, p = meter.Seconds(1/q.supply.rate), plan{}
+		p, gap = plan{}, meter.Seconds(1/q.supply.rate)
 	}
-	vague := q.grain == 0 || (q.grain >= time.Second || q.inferred) && period <= shortPeriod
-	if vague && s.run > -2 && gap < shortPeriod && (p.n == 0 || s.sentAt <= max(s.since, q.probedAt)) {
-		return plan{n: p.n + 1, at: q.lastSent + gap}
+	if s.lost {
+		gap = meter.Seconds(3 * gap.Seconds())
+	}
+	vague := t.grain == 0 || (t.grain >= time.Second || t.instants) && period <= shortPeriod
+	looked := s.sentAt > max(s.since, q.probedAt)
+	if vague && s.run > -2 && gap < min(period/2, shortPeriod) && (p.scouts == 0 || !looked) {
+		return plan{scouts: p.scouts + 1, at: q.lastSent + gap}
 	}
 	return p
 }
@@ -96,34 +112,43 @@ func (q *quota) plan() plan {
 func (q *quota) planTrial() plan {
 	period := q.ledger.period
 	trial := (period - 2*time.Millisecond).Truncate(time.Second)
-	if !q.inferred || q.scouts.period > 0 || q.scouts.missed > 0 || trial <= 0 || period > longPeriod {
+	if !q.resets.instants || q.scouts.period > 0 || q.scouts.missed > 0 || trial <= 0 || period > longPeriod {
 		return plan{}
 	}
 	if q.inFlight() > 0 {
 		return plan{1, q.lastSent + trial, trial} // until their answers say which call is the oldest
 	}
 	low := q.count.lowest()
-	at := q.ledger.fallsTo(0, q.size-low.left-1) - (period - trial)
+	at := q.ledger.fallsTo(q.size-low.left-1) - (period - trial)
 	if at >= low.due {
 		return plan{}
 	}
 	return plan{1, at, trial}
 }
 
+// early reports whether a gain came sooner than any window could have given it.
+func (q *quota) early(s *sighting) bool {
+	var excess time.Duration
+	if q.resets.instants && q.scouts.period == 0 {
+		excess = min(time.Second, q.ledger.period/2)
+	}
+	return q.blind() || !q.ledger.whole || q.size-s.left < q.ledger.out(s.counted+excess)
+}
+
 // blind reports whether nothing says when the quota comes back.
-func (q *quota) blind() bool { return !q.timed && !q.ledger.trusted }
+func (q *quota) blind() bool { return !q.resets.timed && !q.ledger.trusted }
 
 // planBlind plans for a quota that has neither a reset nor a period.
 func (q *quota) planBlind() plan {
 	s := &q.scouts
-	p := plan{n: min(float64(len(roundPeriods)+1), float64(int(q.size)/4)), at: q.lastSent + firstLook}
-	if s.run >= 3 {
-		p.n = 1
+	p := plan{scouts: min(maxScouts, float64(int(q.size)/4)), at: q.lastSent + firstLook}
+	if s.run == sureRun {
+		p.scouts = 1
 	}
 	if q.supply.rate > 0 {
 		p.at = q.lastSent + min(meter.Seconds(1/q.supply.rate), max(s.passed, time.Second))
 	}
-	if s.run < 0 && s.sentAt > s.since {
+	if s.lost && s.sentAt > s.since && q.count.n == 1 {
 		for _, p.trial = range roundPeriods {
 			if p.trial > s.missed && p.trial >= s.passed && s.since+p.trial > q.lastSent {
 				p.at = s.since + p.trial + q.book.link.spread()
