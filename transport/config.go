@@ -80,7 +80,8 @@ type Host struct {
 
 	// Billed says that each attempt costs money, so that none that may have been
 	// acted on is repeated, whatever its method or key. To keep net/http from
-	// repeating one, Base is not given its GetBody.
+	// repeating one, Base is not given its GetBody. One replay is left: that of a
+	// read with no body, when an HTTP/2 server resets or refuses its stream.
 	Billed bool
 	// IdempotencyHeader names the header whose presence makes a call safe to
 	// repeat. Empty means Idempotency-Key or X-Idempotency-Key. Sluice never adds one.
