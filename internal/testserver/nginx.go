@@ -96,6 +96,10 @@ func StartNginx(tb testing.TB, cfg NginxConfig) *Nginx {
 		scheme = "https"
 	}
 
+	wrotePID := func(string) bool { // nginx binds first.
+		_, err := os.Stat(filepath.Join(dir, "nginx.pid"))
+		return err == nil
+	}
 	untilBound(tb, func() error {
 		addr := fmt.Sprintf("%s:%d", loopback, freePorts(tb, 1)[0])
 		var conf strings.Builder
@@ -105,7 +109,7 @@ func StartNginx(tb testing.TB, cfg NginxConfig) *Nginx {
 		}{cfg, addr}))
 		write("nginx.conf", conf.String())
 
-		p, err := start(filepath.Join(dir, "nginx.pid"), program, "-p", dir, "-c", "nginx.conf")
+		p, err := start(dir, wrotePID, program, "-p", dir, "-c", "nginx.conf")
 		if err != nil {
 			return err
 		}

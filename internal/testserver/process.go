@@ -6,12 +6,13 @@
 package testserver
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"net"
 	"os"
 	"os/exec"
+	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -76,16 +77,22 @@ type process struct {
 	exited chan struct{}
 }
 
-// start runs a server and waits for its pid file, which both servers write
-// once they listen: a dial could reach whoever took the port. A server that
-// fails leaves its output in the error.
-func start(pidFile, program string, args ...string) (*process, error) {
-	if err := os.RemoveAll(pidFile); err != nil {
+// start runs a server until ready says that it listens. A dial would not prove
+// that, since it could reach whoever took the port. A server that fails leaves
+// its output in the error.
+func start(dir string, ready func(output string) bool, program string, args ...string) (*process, error) {
+	log, err := os.Create(filepath.Join(dir, "output"))
+	if err != nil {
 		return nil, err
 	}
-	var output bytes.Buffer // Read only once the process has exited.
+	defer log.Close() //nolint:errcheck // The server writes to its own copy.
+	output := func() string {
+		text, _ := os.ReadFile(log.Name()) // Unreadable is the same as silent.
+		return string(text)
+	}
+
 	cmd := exec.Command(program, args...)
-	cmd.Stdout, cmd.Stderr = &output, &output
+	cmd.Stdout, cmd.Stderr = log, log
 	cmd.SysProcAttr = dieWithParent()
 	if err := cmd.Start(); err != nil {
 		return nil, err
@@ -96,18 +103,14 @@ func start(pidFile, program string, args ...string) (*process, error) {
 		close(p.exited)
 	}()
 
-	settled := func() bool {
-		_, err := os.Stat(pidFile)
-		return err == nil || p.gone()
-	}
-	if poll(settled) && !p.gone() {
+	if poll(func() bool { return p.gone() || ready(output()) }) && !p.gone() {
 		return p, nil
 	}
 	p.kill()
-	if bytes.Contains(output.Bytes(), []byte("in use")) {
-		return nil, fmt.Errorf("%s: %w:\n%s", program, errPortTaken, &output)
+	if strings.Contains(output(), "in use") {
+		return nil, fmt.Errorf("%s: %w:\n%s", program, errPortTaken, output())
 	}
-	return nil, fmt.Errorf("%s did not start:\n%s", program, &output)
+	return nil, fmt.Errorf("%s did not start:\n%s", program, output())
 }
 
 func (p *process) gone() bool {

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
@@ -83,17 +82,16 @@ func (r *Redis) Restart() {
 }
 
 func (r *Redis) launch() error {
-	pidFile := filepath.Join(r.dir, "redis.pid")
-	args := []string{"--bind", loopback, "--port", strconv.Itoa(r.port), "--dir", r.dir, "--pidfile", pidFile, "--save", ""}
+	args := []string{"--bind", loopback, "--port", strconv.Itoa(r.port), "--dir", r.dir, "--save", ""}
 	if r.clustered {
 		args = append(args, "--cluster-enabled", "yes", "--cluster-port", strconv.Itoa(r.busPort))
 	}
-	p, err := start(pidFile, r.program, args...)
+	ready := func(output string) bool { return strings.Contains(output, "Ready to accept connections") }
+	p, err := start(r.dir, ready, r.program, args...)
 	if err != nil {
 		return err
 	}
 	r.process = p
-	r.must("PING")
 	return nil
 }
 
