@@ -9,6 +9,7 @@ type members struct {
 	lines []string
 	rest  string // of the current line
 	text  string // the current member
+	plain bool   // it has no parameters or quotes
 }
 
 // next moves to the next member that is not empty, and reports whether there is one.
@@ -19,6 +20,10 @@ func (m *members) next() bool {
 				return false
 			}
 			m.rest, m.lines = m.lines[0], m.lines[1:]
+		}
+		if m.plain = isPlain(m.rest); m.plain {
+			m.text, m.rest = m.rest, ""
+			continue
 		}
 		s := m.rest
 		if m.text, m.rest = cut(s, ','); m.rest != "" && isWeekday(m.text) {
@@ -35,12 +40,18 @@ func (m *members) done() bool { return m.rest == "" && len(m.lines) == 0 }
 
 // bare returns the current member without its parameters or quotes.
 func (m *members) bare() string {
+	if m.plain {
+		return m.text
+	}
 	s, _ := cut(m.text, ';')
 	return unquote(s)
 }
 
 // param returns the value of the current member's last parameter of that name.
 func (m *members) param(key string) (value string) {
+	if m.plain {
+		return ""
+	}
 	for _, rest := cut(m.text, ';'); rest != ""; {
 		var k, v string
 		if k, v, rest = cutPair(rest); k == key {
@@ -71,6 +82,16 @@ func cut(s string, sep byte) (before, after string) {
 		}
 	}
 	return trim(s), ""
+}
+
+// isPlain reports whether s has no space, quote, comma or semicolon, as is usual.
+func isPlain(s string) bool {
+	for i := range len(s) {
+		if c := s[i]; c <= ',' || c == ';' {
+			return false
+		}
+	}
+	return true
 }
 
 func trim(s string) string {

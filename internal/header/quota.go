@@ -10,8 +10,10 @@ import (
 	"github.com/sluice/sluice/internal/learn"
 )
 
-// maxReadings is the most quotas that one answer can report.
-const maxReadings = 8
+const (
+	maxReadings = 8  // the most quotas that one answer can report
+	placeholder = -1 // as a Reading's Limit
+)
 
 var seed = maphash.MakeSeed()
 
@@ -108,14 +110,7 @@ func (r *reader) readApart(into []learn.Reading) []learn.Reading {
 	for i := uint64(0); counts.next(); i++ {
 		q := learn.Reading{Name: hash(called.text) + i}
 		if limits.next() {
-			if n, ok := count(limits.bare()); ok {
-				q.Limit = n
-				if n == 0 {
-					continue
-				}
-			} else {
-				q.Period = seconds(limits.bare()) // some put the period there: "1m"
-			}
+			readLimit(&q, limits.bare())
 		}
 		// Resets that outnumber the counts all belong to the last.
 		for last := counts.done(); resets.next(); {
@@ -129,8 +124,11 @@ func (r *reader) readApart(into []learn.Reading) []learn.Reading {
 		if w := counts.param("w"); w != "" {
 			q.Period = seconds(w)
 		}
+		if q.Period == 0 && (i > 0 || !limits.plain) {
+			q.Period = periodOf(q.Limit, r.members(limit))
+		}
 		if q.Period == 0 {
-			q.Period = periodOf(q.Limit, r.members(limit), r.members(policy))
+			q.Period = periodOf(q.Limit, r.members(policy))
 		}
 		into = r.add(into, &q, counts.bare())
 	}
@@ -138,13 +136,11 @@ func (r *reader) readApart(into []learn.Reading) []learn.Reading {
 }
 
 // periodOf finds a limit's window in policies such as "10;w=1, 50;w=60".
-func periodOf(size int64, lists ...members) time.Duration {
-	for _, m := range lists {
-		for m.next() {
-			if w := m.param("w"); w != "" {
-				if n, _ := count(m.bare()); n == size {
-					return seconds(w)
-				}
+func periodOf(size int64, m members) time.Duration {
+	for m.next() {
+		if w := m.param("w"); w != "" {
+			if n, _ := count(m.bare()); n == size {
+				return seconds(w)
 			}
 		}
 	}
@@ -182,7 +178,7 @@ func (r *reader) readPairs(q *learn.Reading, left *string, pairs string) {
 		case "t", "reset", "resets":
 			r.readReset(q, value)
 		case "limit", "total":
-			q.Limit, _ = count(value)
+			readLimit(q, value)
 		}
 	}
 }
@@ -198,7 +194,7 @@ func (r *reader) readPolicy(q *learn.Reading, label string) (calls bool) {
 			var key, value string
 			switch key, value, pairs = cutPair(pairs); key {
 			case "q":
-				q.Limit, _ = count(value)
+				readLimit(q, value)
 			case "w":
 				q.Period = seconds(value)
 			case "qu":
@@ -221,6 +217,20 @@ func (r *reader) readUsedOfSize(into []learn.Reading) []learn.Reading {
 	return into
 }
 
+// readLimit sets q's size. Some put the period in its place, as "1m". Anything
+// else, such as 0 or -1, marks the whole reading as a placeholder.
+func readLimit(q *learn.Reading, s string) {
+	n, ok := count(s)
+	if !ok {
+		if q.Period = seconds(s); q.Period > 0 {
+			return
+		}
+	}
+	if q.Limit = n; !ok || n == 0 {
+		q.Limit = placeholder
+	}
+}
+
 // readReset sets q's reset, unless it has a later one.
 func (r *reader) readReset(q *learn.Reading, s string) {
 	if t, ok := r.clock.read(s, time.Second); ok && (q.Grain == 0 || t.wait > q.Reset) {
@@ -231,7 +241,7 @@ func (r *reader) readReset(q *learn.Reading, s string) {
 // add appends q with the remaining count that left spells, if it spells one.
 func (r *reader) add(into []learn.Reading, q *learn.Reading, left string) []learn.Reading {
 	var ok bool
-	if q.Remaining, ok = count(left); !ok {
+	if q.Remaining, ok = count(left); !ok || q.Limit == placeholder {
 		return into
 	}
 	return r.append(into, q)

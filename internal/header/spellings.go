@@ -112,7 +112,7 @@ type field struct {
 	role     role
 }
 
-// fields indexes the table by a name's length and first letter, which rule out
+// fields indexes the table by a name's length and outer letters, which rule out
 // nearly every other header without a look at its text.
 var fields = func() (index [256][]field) {
 	for i := range spellings {
@@ -129,5 +129,5 @@ func slot(name string) uint8 {
 	if name == "" {
 		return 0
 	}
-	return uint8(len(name)) + (name[0]|0x20)*37 // any odd factor spreads the letters
+	return uint8(len(name)) + (name[0]|0x20)*37 + (name[len(name)-1]|0x20)*11 // any odd factors spread them
 }

@@ -89,11 +89,11 @@ func (b *Book) Answered(now meter.Time, a Answer, readings []Reading) (review bo
 	} else {
 		k = b.account(a.Source.Credential).kind(a.Source.Kind)
 	}
-	var room [maxBound]*Reading
+	var room [maxBound]Reading
 	live := room[:0]
 	for i := range readings {
 		if r := &readings[i]; len(live) < maxBound && !b.link.stale(a.SentAt, now, r) {
-			live = append(live, r)
+			live = append(live, *r)
 		}
 	}
 	if len(live) > 0 {
@@ -101,8 +101,8 @@ func (b *Book) Answered(now meter.Time, a Answer, readings []Reading) (review bo
 	}
 	review = b.rebind(now, k, &a, live)
 	for _, q := range k.binding.list() {
-		if i := slices.IndexFunc(live, q.reportedBy); i >= 0 {
-			q.see(now, &a, *live[i])
+		if i := q.among(live); i >= 0 {
+			q.see(now, &a, &live[i])
 		} else if q.miss(now, &a, len(live) > 0) {
 			k.account.retire(q)
 			continue
@@ -115,7 +115,7 @@ func (b *Book) Answered(now meter.Time, a Answer, readings []Reading) (review bo
 
 // rebind binds k to the quotas that its answer reports. It reports whether any
 // calls were set free of a quota that still holds others.
-func (b *Book) rebind(now meter.Time, k *kind, answer *Answer, readings []*Reading) (freed bool) {
+func (b *Book) rebind(now meter.Time, k *kind, answer *Answer, readings []Reading) (freed bool) {
 	a := k.account
 	if len(readings) == 0 && !k.reported && !answer.Rejected {
 		// Once could be an outage. Twice, and this kind of call is not metered.
@@ -124,7 +124,8 @@ func (b *Book) rebind(now meter.Time, k *kind, answer *Answer, readings []*Readi
 			return true
 		}
 	}
-	for _, r := range readings {
+	for i := range readings {
+		r := &readings[i]
 		if k.reported && slices.ContainsFunc(k.binding.list(), func(q *quota) bool { return q.reportedBy(r) }) {
 			continue
 		}
@@ -170,7 +171,9 @@ func (b *Book) noteShown(id quotaID) bool {
 func (b *Book) account(credential uint64) *account {
 	a := b.accounts[credential]
 	if a == nil {
-		for len(b.accounts) >= maxAccounts && b.evict() {
+		// Two at a time, so that the Book shrinks again after a crowd in flight.
+		for range min(len(b.accounts)-maxAccounts+1, 2) {
+			b.evict()
 		}
 		a = new(account)
 		b.accounts[credential] = a
@@ -179,8 +182,9 @@ func (b *Book) account(credential uint64) *account {
 }
 
 // evict forgets the account that matters least among a few taken at random.
-func (b *Book) evict() (found bool) {
+func (b *Book) evict() {
 	var victim uint64
+	var found bool
 	soonest, tries := meter.Never, 8
 	for credential, a := range b.accounts {
 		if at := a.restAt(); a.calls == 0 && at <= soonest {
@@ -193,7 +197,6 @@ func (b *Book) evict() (found bool) {
 	if found {
 		delete(b.accounts, victim)
 	}
-	return found
 }
 
 // Rate returns the tightest rate among the quotas in force, in calls a second,

@@ -24,6 +24,7 @@ type ledger struct {
 	dry     bool
 	dryBack float64 // how much had come back when it ran dry
 	trusted bool
+	upsets  float64 // having been wrong, it must stay whole for this many more periods
 }
 
 // A line is some calls that were counted by one time.
@@ -35,6 +36,7 @@ type line struct {
 const (
 	// Calls within period/ledgerLines of each other share a line.
 	ledgerLines = 256
+	maxUpsets   = 32
 	// No window is shorter than a second. A reset that always is says when a
 	// bucket gains its next call.
 	shortestWindow = 950 * time.Millisecond
@@ -81,12 +83,20 @@ func (l *ledger) check(s *sighting, size, flying float64, stated bool) {
 	l.whole = (stated || l.period >= shortestWindow) && size-s.left <= l.total()-back+flying
 	if !l.whole {
 		l.distrust()
-	} else if l.dry && back-l.dryBack >= 0.9*size {
+	} else if l.dry && back-l.dryBack >= (0.9+l.upsets)*size {
 		l.trusted = true
 	}
 }
 
-func (l *ledger) distrust() { l.dry, l.trusted = false, false }
+func (l *ledger) distrust() {
+	if l.trusted {
+		l.upsets = min(2*l.upsets+2, maxUpsets)
+	}
+	l.dry, l.trusted = false, false
+}
+
+// disbelieve takes a 429 as a sign of a client that is not always seen.
+func (l *ledger) disbelieve() { l.dry, l.trusted, l.upsets = false, false, maxUpsets }
 
 func (l *ledger) ranDry(now meter.Time) {
 	if !l.dry {

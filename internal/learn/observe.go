@@ -42,11 +42,13 @@ func (q *quota) miss(now meter.Time, a *Answer, others bool) (gone bool) {
 	return q.missed >= many || q.missed >= few && now >= min(q.count.lowest().due, q.heard+q.memory())
 }
 
-// see notes an answer that reported the quota.
-func (q *quota) see(now meter.Time, a *Answer, reading Reading) {
-	r := &reading
+// see notes an answer that reported the quota. It corrects r by what it knows.
+func (q *quota) see(now meter.Time, a *Answer, r *Reading) {
 	if q.resets.inMilliseconds(now, a, r) {
 		q.ledger.period, q.resets.shortest, q.slope, q.count.n = 0, 0, slope{}, 0
+	}
+	if r.Reset == 0 && r.Grain == time.Second && r.Clock == 0 && float64(r.Remaining) < q.size {
+		q.resets.late = time.Second // rounded up, it would not be zero while some is used
 	}
 	r.Reset, r.Grain = q.resets.scale(r.Reset)+q.resets.late, q.resets.scale(r.Grain)
 	s := q.book.link.place(a.SentAt, now, r)
@@ -78,7 +80,7 @@ func (q *quota) see(now meter.Time, a *Answer, reading Reading) {
 // the longest reset seen.
 func (q *quota) notePeriod(r *Reading, s *sighting) {
 	t := &q.resets
-	t.grain, t.timed, t.instants = r.Grain, r.Grain > 0 || r.Period > 0, r.Period == 0 && r.Clock != 0
+	t.grain, t.timed, t.blurred = r.Grain, r.Grain > 0 || r.Period > 0, r.Period == 0 && (r.Clock != 0 || t.late > 0)
 	switch {
 	case r.Period > 0:
 		q.ledger.period, t.shortest = r.Period, r.Period
@@ -153,7 +155,7 @@ func (q *quota) refused(now meter.Time, a *Answer, r *Reading, probe bool) {
 	}
 	q.doubt, q.doubtAt = min(1.5*q.doubt+q.amount(a.Charge), math.Floor(most)), now
 	q.supply.forget()
-	q.ledger.distrust()
+	q.ledger.disbelieve()
 	q.slope.disbelieve()
 	q.scouts.disbelieve()
 }
@@ -161,26 +163,29 @@ func (q *quota) refused(now meter.Time, a *Answer, r *Reading, probe bool) {
 // resets is what is known of how a quota's resets are written.
 type resets struct {
 	timed    bool          // it gives a reset or a period
-	instants bool          // the period has to be worked out from instants
+	blurred  bool          // the longest reset may be up to a second more than the period
 	grain    time.Duration // of the latest; zero if it had none
 	late     time.Duration // they are rounded down, and come up to this much later
 	shortest time.Duration // the period is no shorter
 
 	milliseconds bool
-	last         time.Duration
+	last         time.Duration // a recent one, with the count beside it and its call's departure
+	lastLeft     int64
 	lastSent     meter.Time
-	lastHeard    meter.Time
 }
 
 // inMilliseconds reports whether r is the first to show that a bare reset counts
-// milliseconds: read as seconds, it runs down a thousand times too fast.
+// milliseconds: read as seconds, it runs down far too fast as the quota is spent.
 func (t *resets) inMilliseconds(now meter.Time, a *Answer, r *Reading) bool {
 	if t.milliseconds || r.Grain != time.Second || r.Clock != 0 || r.Refills {
 		return false
 	}
-	fall, least, most := (t.last-r.Reset)/1000, a.SentAt-t.lastHeard, now-t.lastSent
-	t.milliseconds = r.Reset > 2*time.Minute && least >= 0 && fall >= max(least-time.Millisecond, 5*time.Millisecond) && fall <= most+time.Millisecond
-	t.last, t.lastSent, t.lastHeard = r.Reset, a.SentAt, now
+	// A reset that is near may have come between the two.
+	fall, span := t.last-r.Reset, now-min(t.lastSent, a.SentAt)
+	t.milliseconds = r.Reset > span+2*time.Minute && r.Remaining < t.lastLeft && fall > span+3*time.Second && fall/1000 <= span+time.Millisecond
+	if r.Reset > t.last || span > time.Minute {
+		t.last, t.lastLeft, t.lastSent = r.Reset, r.Remaining, a.SentAt
+	}
 	return t.milliseconds
 }
 

@@ -62,6 +62,16 @@ func idOf(r *Reading) quotaID { return quotaID{r.Name, r.Limit, r.Unit} }
 
 func (id *quotaID) reportedBy(r *Reading) bool { return *id == idOf(r) }
 
+// among returns the index of the quota's reading, or -1.
+func (id *quotaID) among(readings []Reading) int {
+	for i := range readings {
+		if id.reportedBy(&readings[i]) {
+			return i
+		}
+	}
+	return -1
+}
+
 // epsilon absorbs the rounding of sums of amounts.
 const epsilon = 1e-6
 

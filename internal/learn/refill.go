@@ -46,10 +46,10 @@ func (s *slope) note(r *Reading, size, own float64, trip time.Duration) {
 	if r.Unit != Calls {
 		tolerance = 1.2 // counts of tokens are often rounded
 	}
-	if s.most == 0 || max(s.least, least) > tolerance*min(s.most, most) {
-		refuted := s.most != 0
-		*s = slope{most: math.Inf(1), firstUsed: used, firstReset: r.Reset, refuted: refuted}
-		if refuted {
+	first := s.most == 0
+	if first || max(s.least, least) > tolerance*min(s.most, most) {
+		*s = slope{most: math.Inf(1), firstUsed: used, firstReset: r.Reset, refuted: !first}
+		if !first {
 			s.owed = size // a window fits for a while by chance, but not for a whole quota
 		}
 	}
@@ -60,8 +60,7 @@ func (s *slope) note(r *Reading, size, own float64, trip time.Duration) {
 	if math.IsInf(s.most, 1) {
 		return
 	}
-	if r.Refills && !s.refuted {
-		s.assumed = true
+	if s.assumed = s.assumed || r.Refills && first; s.assumed {
 		s.least = max(s.least, min(own, used)/(max(r.Reset, 0)+r.Grain+late).Seconds())
 	}
 

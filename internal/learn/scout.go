@@ -99,7 +99,7 @@ func (q *quota) plan() plan {
 	if s.lost {
 		gap = meter.Seconds(3 * gap.Seconds())
 	}
-	vague := t.grain == 0 || (t.grain >= time.Second || t.instants) && period <= shortPeriod
+	vague := t.grain == 0 || (t.grain >= time.Second || t.blurred) && period <= shortPeriod
 	looked := s.sentAt > max(s.since, q.probedAt)
 	if vague && s.run > -2 && gap < min(period/2, shortPeriod) && (p.scouts == 0 || !looked) {
 		return plan{scouts: p.scouts + 1, at: q.lastSent + gap}
@@ -107,12 +107,12 @@ func (q *quota) plan() plan {
 	return p
 }
 
-// planTrial tests a period that was worked out from instants, whose rounding
-// and our doubt of the server's clock make it seem up to a second too long.
+// planTrial tests a period that rounding, and our doubt of the server's clock,
+// may have made seem up to a second too long.
 func (q *quota) planTrial() plan {
 	period := q.ledger.period
 	trial := (period - 2*time.Millisecond).Truncate(time.Second)
-	if !q.resets.instants || q.scouts.period > 0 || q.scouts.missed > 0 || trial <= 0 || period > longPeriod {
+	if !q.resets.blurred || q.scouts.period > 0 || q.scouts.missed > 0 || trial <= 0 || period > longPeriod {
 		return plan{}
 	}
 	if q.inFlight() > 0 {
@@ -129,7 +129,7 @@ func (q *quota) planTrial() plan {
 // early reports whether a gain came sooner than any window could have given it.
 func (q *quota) early(s *sighting) bool {
 	var excess time.Duration
-	if q.resets.instants && q.scouts.period == 0 {
+	if q.resets.blurred && q.scouts.period == 0 {
 		excess = min(time.Second, q.ledger.period/2)
 	}
 	return q.blind() || !q.ledger.whole || q.size-s.left < q.ledger.out(s.counted+excess)
