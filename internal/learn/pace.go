@@ -101,7 +101,7 @@ func (p *Pace) ReadyAt(now meter.Time, ahead int64) meter.Time {
 func (p *Pace) Answered(now meter.Time, o Outcome) (slowed bool) {
 	o.Cost, o.Hint = min(o.Cost, paceMaxCost), min(o.Hint, paceMaxHint)
 	if o.Throttled && (p.search == nil || now >= p.search.restAt) {
-		p.search = new(paceSearch)
+		p.search = &paceSearch{targets: paceTargets{share: paceFirstShare}}
 	}
 	s := p.search
 	if s == nil {

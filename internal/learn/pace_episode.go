@@ -22,6 +22,7 @@ type paceEpisode struct {
 	newest  int64 // the place of the latest call to pass
 
 	attempts [5]int // 429s by attempt number; each counts different calls
+	worst    int    // the highest attempt refused
 }
 
 // fresh reports whether the call left after the last reaction to a 429.
@@ -43,22 +44,30 @@ func (e *paceEpisode) passed(o Outcome) {
 	}
 }
 
-func (e *paceEpisode) refused(o Outcome) { e.attempts[min(max(o.Attempt, 1), len(e.attempts))-1]++ }
+// refused records a 429. One for a URL under suspicion says nothing of the others.
+func (e *paceEpisode) refused(o Outcome, suspect bool) {
+	e.worst = max(e.worst, o.Attempt)
+	if !suspect {
+		e.attempts[min(max(o.Attempt, 1), len(e.attempts))-1]++
+	}
+}
 
 // calls returns how many different calls have been refused, at the least.
 func (e *paceEpisode) calls() int { return slices.Max(e.attempts[:]) }
 
-// wait returns how long to send nothing after a 429 in an outage. The waits
-// grow with the outage. The same call tends to test it each time, so if a spent
-// window is the likely cause, its last two attempts are saved for the ends of
-// the common long windows: ten seconds and a minute.
+// wait returns how long to send nothing after a 429 in an outage. The waits grow
+// with the outage, and the first few end with the commonest window, a second.
+// The same call tends to test it each time, so if a spent window is the likely
+// cause, its last two attempts are saved for the ends of ten seconds and a minute.
 func (e *paceEpisode) wait(o Outcome, window bool) time.Duration {
 	age := o.SentAt - e.began
 	wait := min(2*age, 10*time.Second)
 	switch {
-	case window && o.Attempt == 3:
+	case age < time.Second:
+		return min(wait, time.Second-age)
+	case window && e.worst == 3:
 		return max(wait, 10*time.Second-age)
-	case window && o.Attempt == 4:
+	case window && e.worst > 3:
 		return max(wait, time.Minute-age)
 	}
 	return wait

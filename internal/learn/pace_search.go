@@ -111,6 +111,7 @@ func (s *paceSearch) depart(now, since meter.Time, cost int64, ceiling float64) 
 	if s.scout {
 		s.next, s.scout = max(s.next, now+s.lag*5/4), false
 	}
+	s.restAt = max(s.restAt, s.next)
 }
 
 // keep makes the rate last until t.
@@ -134,12 +135,12 @@ func (s *paceSearch) refuse(now meter.Time, o Outcome, p *Pace) {
 	outage := fresh && e.continues(o, now-o.SentAt) && (s.rate > 0 || o.Hint > 0)
 	s.unit = float64(max(o.Cost, 1))
 	if fresh {
-		s.lag = now - o.SentAt
+		s.lag = min(now-o.SentAt, 5*time.Second)
 	}
 	if fresh && !outage {
 		s.begin(now, o, p)
 	}
-	e.refused(o)
+	e.refused(o, s.targets.struck(o))
 	s.span.extend(o)
 	s.refusedAt = max(s.refusedAt, now+o.Hint)
 	s.hint = max(s.hint, o.Hint)
@@ -147,14 +148,22 @@ func (s *paceSearch) refuse(now meter.Time, o Outcome, p *Pace) {
 		s.longest = max(s.longest, min(o.Hint, time.Minute))
 	}
 	if s.rate > 0 {
-		s.estimate(o, fresh, outage)
+		shut := outage && s.shutOut(now, o, p.ceiling)
+		// One stubborn call must not cut again and again.
+		stubborn := outage && !shut && o.Hint == 0 && (e.worst >= 3 || o.Attempt > 1 && s.stage == paceGuessed)
+		if !stubborn {
+			s.estimate(o, fresh, outage)
+		}
 		if fresh {
 			// The provider has nothing saved, and calls reach it unevenly.
 			s.next = max(s.next, s.leftAt+s.interval(s.unit)+s.lag/5)
 		}
-		if outage {
-			s.waitOut(now, o, p.ceiling)
-		} else if fresh && o.Attempt == 4 && s.stage == paceMeasured {
+		switch {
+		case shut:
+			s.waitOut(o)
+		case stubborn: // It has its backoff. Its turn goes to another, whose fate will tell.
+			s.next = now
+		case fresh && o.Attempt == 4 && s.stage == paceMeasured:
 			// Its last attempt is due within this time, and is to find the provider rested.
 			s.next = max(s.next, now+3*time.Second)
 		}
@@ -243,17 +252,27 @@ func (s *paceSearch) measure(steady bool) {
 	s.start(rate, doubt)
 }
 
-// waitOut holds calls back in an outage, once enough have been refused to show one.
-func (s *paceSearch) waitOut(now meter.Time, o Outcome, ceiling float64) {
-	window, age := s.span.accepted() > 0 || s.last > 0, o.SentAt-s.episode.began
-	// Past the longest common window, the calls that test it may be to blame. Others get their turn.
-	if o.Hint > 0 || age >= time.Minute || !s.targets.blames(now, o, s.episode.calls(), window, ceiling > 0) {
-		// A lone call has its backoff, and must not take the turns of new ones.
-		if s.stage == paceGuessed && o.Attempt > 1 {
-			s.next = now
-		}
-		return
+// shutOut reports whether enough calls have been refused in a row to hold all
+// others back. A mistake keeps the good URLs from showing otherwise, so it takes
+// more where no limit is known, and before the long waits. Past the longest
+// common window, the calls that test the outage may be its only cause.
+func (s *paceSearch) shutOut(now meter.Time, o Outcome, ceiling float64) bool {
+	e := &s.episode
+	switch {
+	case o.Hint > 0 || o.SentAt-e.began >= time.Minute || s.targets.doubts(now):
+		return false
+	case o.Target != 0 && !s.targets.proven && ceiling == 0:
+		return s.served() && e.calls() >= 5
 	}
+	return e.calls() >= 4 || e.calls() >= 2 && e.worst < 3
+}
+
+// served reports whether the provider has accepted anything of late.
+func (s *paceSearch) served() bool { return s.span.accepted() > 0 || s.last > 0 }
+
+// waitOut holds calls back in an outage, and then lets one test it.
+func (s *paceSearch) waitOut(o Outcome) {
+	window, age := s.served(), o.SentAt-s.episode.began
 	s.next, s.scout = max(s.next, o.SentAt+s.episode.wait(o, window)), true
 	if window && age > s.interval(4*s.unit) {
 		s.longest = max(s.longest, age)

@@ -13,8 +13,12 @@ const (
 	// pacePicky is how long a host stays picky after its last strike.
 	pacePicky = 30 * time.Second
 
-	// paceCondemned is the number of strikes from which a URL's 429s are its own.
+	// paceCondemned is the number of strikes from which a URL is taken to be bad.
 	paceCondemned = 2
+
+	// paceFirstShare is the share of 429s assumed at the first, so that it takes
+	// a few successes to suspect a URL rather than the rate.
+	paceFirstShare = 0.4
 )
 
 // paceTargets tells a 429 about the rate from a 429 about one URL. Under a rate
@@ -27,14 +31,14 @@ type paceTargets struct {
 	passedAt   meter.Time // when the latest call to pass left
 	clearedAt  meter.Time // the same, among suspects
 	proven     bool       // a suspect has passed, so some limit is real
-	condemned  int
+	condemned  int        // how many suspects are
 	pickyUntil meter.Time
 
 	share float64 // of 429s among the last eight answers or so
 }
 
 type paceSuspect struct {
-	since    meter.Time // its first 429, or its last strike
+	since    meter.Time // a call that leaves from here on, and passes, speaks against it
 	strikes  int
 	withheld *Outcome // its first 429, if that has not been counted
 }
@@ -61,10 +65,10 @@ func (t *paceTargets) passed(o Outcome) *Outcome {
 // refused records a 429, and reports whether it counts.
 func (t *paceTargets) refused(now meter.Time, o Outcome) bool {
 	s, known := t.suspects[o.Target]
-	// While other suspects pass and 429s are common, a second one is mere bad luck.
-	if !known {
-		s.since = o.SentAt
-	} else if t.passedAt > s.since && (t.clearedAt < s.since || !t.dense()) {
+	// While other suspects pass, a second 429 is mere bad luck.
+	if !known || t.clearedAt >= s.since {
+		s.since = now
+	} else if t.passedAt >= s.since {
 		s.since = now
 		if s.strikes++; s.strikes == paceCondemned {
 			t.condemned++
@@ -73,15 +77,16 @@ func (t *paceTargets) refused(now meter.Time, o Outcome) bool {
 			t.pickyUntil = now + pacePicky
 		}
 	}
-	// Until a limit is proven, retries are left out: bad URLs make five times their share.
-	if s.strikes < paceCondemned && (o.Attempt <= 1 || t.proven) {
+	// Where URLs may be bad, retries are left out: they would count each five times.
+	if s.strikes < paceCondemned && (o.Attempt <= 1 || t.proven && now >= t.pickyUntil) {
 		t.share += (1 - t.share) / 8
 	}
 	if o.Target == 0 {
 		return true
 	}
-	picky := now < t.pickyUntil
-	counts := s.strikes < paceCondemned && !picky || t.share > 0.75 && !(picky && t.proven)
+	// When nearly all is refused it is no single URL, unless bad ones are known:
+	// those bunch up behind any hold.
+	counts := s.strikes == 0 && now >= t.pickyUntil || t.share > 0.75 && (t.condemned == 0 || now >= t.pickyUntil)
 	if !counts && !known {
 		s.withheld = new(o)
 	}
@@ -98,15 +103,10 @@ func (t *paceTargets) dense() bool { return t.share > 0.3 }
 // unlimited reports whether bad URLs can account for every 429 so far.
 func (t *paceTargets) unlimited() bool { return !t.proven && t.share < 0.6 }
 
-// blames reports whether so many calls, refused in a row, show that the whole
-// host is out. A mistake would keep the good URLs from ever showing otherwise,
-// so it takes more where no limit is known, and is never done on a picky host.
-func (t *paceTargets) blames(now meter.Time, o Outcome, calls int, anyAccepted, configured bool) bool {
-	switch {
-	case now < t.pickyUntil || t.pickyUntil > 0 && !t.proven:
-		return false
-	case o.Target == 0 || t.proven || configured:
-		return calls >= 2
-	}
-	return anyAccepted && calls >= 5
+// struck reports whether the URL has been refused again while others passed.
+func (t *paceTargets) struck(o Outcome) bool { return t.suspects[o.Target].strikes > 0 }
+
+// doubts reports whether bad URLs are a likelier cause of a run of 429s than an outage.
+func (t *paceTargets) doubts(now meter.Time) bool {
+	return now < t.pickyUntil || t.pickyUntil > 0 && !t.proven
 }
