@@ -140,11 +140,12 @@ func (s *paceSim) stream(perSecond float64, bad bool) {
 func (s *paceSim) arrive(c *paceCall) {
 	s.calls++
 	c.id, c.target, c.arrived, c.ready = s.calls, s.calls+1e6, s.now, s.now
-	if c.worker && s.badShare > 0 && s.rng.Float64() < s.badShare {
-		c.bad, c.target = true, s.calls+1
-	} else if c.bad {
+	switch {
+	case c.worker && s.badShare > 0 && s.rng.Float64() < s.badShare:
+		c.bad = true
+	case c.bad:
 		c.target = 2 + s.rng.Uint64N(uint64(s.badURLs))
-	} else if s.oneURL {
+	case s.oneURL:
 		c.target = 1
 	}
 	s.waiting = append(s.waiting, c)
