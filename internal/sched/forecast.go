@@ -102,6 +102,7 @@ func (gr *group) forecastLocked(now meter.Time, w *waiter, p *path, top level) (
 // A turn is the next call of one share, in a rehearsal of the fair order.
 type turn struct {
 	w      *waiter
+	rank   int
 	served float64
 	at     int32
 }
@@ -110,29 +111,42 @@ type byRehearsal struct{}
 
 func (byRehearsal) place(t *turn) *int32 { return &t.at }
 func (byRehearsal) less(a, b *turn) bool {
+	if a.rank != b.rank {
+		return a.rank > b.rank
+	}
 	return a.served < b.served || a.served == b.served && a.w.before(b.w)
 }
 
 // members yields g's crowd in the order in which it would leave if only g held
 // it. The crowd must not change meanwhile.
 func (g *gate) members() iter.Seq[*waiter] {
-	return func(yield func(*waiter) bool) {
-		for i := priorities - 1; i >= 0 && g.crowd != nil; i-- {
-			var turns ranking[*turn, byRehearsal]
+	return g.membersOf(func(yield func(*share) bool) {
+		for i := 0; i < priorities && g.crowd != nil; i++ {
 			for _, s := range g.crowd.ranks[i].shares {
-				turns.put(&turn{w: s.oldest, served: s.served})
-			}
-			for t := turns.first(); t != nil; t = turns.first() {
-				if !yield(t.w) {
+				if !yield(s) {
 					return
 				}
-				t.served += g.weigh(t.w.charge())
-				if next := t.w.seatAt(g.level).next; next != nil {
-					t.w = next
-					turns.put(t)
-				} else {
-					turns.drop(t)
-				}
+			}
+		}
+	})
+}
+
+// membersOf is members for some of g's shares, none of them empty.
+func (g *gate) membersOf(shares iter.Seq[*share]) iter.Seq[*waiter] {
+	return func(yield func(*waiter) bool) {
+		var turns ranking[*turn, byRehearsal]
+		for s := range shares {
+			turns.put(&turn{w: s.oldest, rank: s.rank, served: s.served})
+		}
+		for t := turns.first(); t != nil && yield(t.w); t = turns.first() {
+			switch next := t.w.seatAt(g.level).next; {
+			case next == nil:
+				turns.drop(t)
+			case len(turns) == 1:
+				t.w = next
+			default:
+				t.w, t.served = next, t.served+g.weigh(t.w.charge())
+				turns.put(t)
 			}
 		}
 	}

@@ -49,10 +49,13 @@ type remote struct {
 	vetted  int64      // the seq of the waiter that was last asked for first
 	asking  *ask       // the round trip under way
 	batch   int        // how many calls the last one decided
-	hasty   bool       // a waiter may have no time to wait for a turn
+	hasty   []*waiter  // those that may wait for a round trip, and nothing else
 	hurry   meter.Time // when the patience of the least patient waiter ends
 	outbox
 	outage
+
+	waking atomic.Int64        // callers whom credits have released, and who have yet to run
+	unsent atomic.Pointer[ask] // asking, while it waits for them
 }
 
 // A credit is a grant that no call has used yet. Any call with the same route
@@ -185,6 +188,7 @@ func (r *remote) dispatchLocked(now, due meter.Time, w *waiter, p *path) {
 		c := r.credits[i]
 		r.credits = slices.Delete(r.credits, i, i+1)
 		r.spendShares(now, due, w, p)
+		r.waking.Add(1)
 		r.q.releaseLocked(now, due, w, p, c.storedAt)
 		if now-c.at < storeLead {
 			r.askAheadLocked(now)
@@ -221,7 +225,7 @@ func (r *remote) askAheadLocked(now meter.Time) {
 			r.q.choresLaterLocked(turn.at)
 		}
 	}
-	if r.turns[&r.q.gate].at <= now && len(r.pickLocked(now, nil, 1)) > 0 {
+	if len(r.pickLocked(now, nil, 1)) > 0 {
 		r.askLocked(&ask{forCalls: true})
 	}
 }
@@ -243,4 +247,15 @@ func (r *remote) lapseLocked(now meter.Time) {
 	}
 	r.askAheadLocked(now)
 	r.flushLocked(now)
+}
+
+// sweepLocked refuses the hasty waiters once no round trip excuses their wait.
+func (r *remote) sweepLocked(now meter.Time) {
+	r.hasty = slices.DeleteFunc(r.hasty, func(w *waiter) bool {
+		if gr := r.q.group.Load(); w.result == nil && r.asking == nil {
+			gr.refuseLocked(now, w, w.overdue(now))
+			gr.dispatchLocked(now)
+		}
+		return w.result != nil
+	})
 }

@@ -4,16 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime"
 	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/throttle"
 )
-
-// A request has twice as many calls as the last one decided, within these bounds.
-const minBatch, maxBatch = 16, 256
 
 // An ask is one round trip to the store.
 type ask struct {
@@ -29,60 +25,27 @@ type ask struct {
 	stored  chan struct{}
 }
 
-// pickLocked returns at most so many waiters to ask for, in order: head, if it
-// still waits, then those whom only limits hold, and whom no credit covers.
-func (r *remote) pickLocked(now meter.Time, head *waiter, most int) []*waiter {
-	picked := make([]*waiter, 0, min(most, r.q.gate.waiting()))
-	var ahead meter.Charge
-	if head != nil && head.result == nil {
-		picked = append(picked, head)
-		ahead.Add(head.charge(), 1)
-	}
-	covered, looked := len(r.credits), 0
-	for w := range r.q.gate.members() {
-		if looked++; len(picked) == most || looked > len(r.credits)+4*max(most, minBatch) {
-			break
-		}
-		p := w.path()
-		if w == head || w.asleep || !r.couldGo(now, w, &p, ahead, len(picked)+len(r.credits)-covered) {
-			continue
-		}
-		if ahead.Add(w.charge(), 1); covered > 0 && r.creditFor(w, &p) >= 0 {
-			covered--
-		} else {
-			picked = append(picked, w)
-		}
-	}
-	return picked
-}
-
-// couldGo reports whether w could use a grant soon, after n calls that spend ahead.
-func (r *remote) couldGo(now meter.Time, w *waiter, p *path, ahead meter.Charge, n int) bool {
-	soon := now + storeLead
-	for _, g := range p {
-		if g == nil {
-			continue
-		}
-		if slots := g.slots.Load(); slots > 0 && g.inFlight()+int64(n) >= slots {
-			return false
-		}
-		if g.paused > soon || g.probing > soon || g.untested && n > 0 || r.turnAt(g, ahead, w.charge()) > now ||
-			r.shareReadyAt(now, g, ahead, w.charge()) > soon {
-			return false
-		}
-		// The store keeps the same limits, and says when to come back for them.
-		if at, by := g.estimate(now, ahead, w.charge()); at > soon && by != byLimit && by != byRouteLimit {
-			return false
-		}
-	}
-	return true
-}
-
 // askLocked starts a round trip. None may be under way.
 func (r *remote) askLocked(a *ask) {
 	r.asking = a
 	r.q.set.busy.Add(1)
-	go r.roundTrip(a)
+	if r.unsent.Store(a); r.waking.Load() == 0 {
+		r.send()
+	}
+}
+
+// awake is told when a caller whom a credit has released is running again. Busy
+// callers come straight back, so the next request waits to serve them all.
+func (r *remote) awake() {
+	if r.waking.Add(-1) == 0 {
+		r.send()
+	}
+}
+
+func (r *remote) send() {
+	if a := r.unsent.Swap(nil); a != nil {
+		go r.roundTrip(a)
+	}
 }
 
 // compose fills in the request with the notes and the calls.
@@ -121,8 +84,6 @@ func (a *ask) scope(g *gate) int {
 }
 
 func (r *remote) roundTrip(a *ask) {
-	// Callers that are ready to run go first, so that one request serves them all.
-	runtime.Gosched()
 	r.compose(a)
 	ctx, cancel := context.WithTimeout(context.Background(), r.policy.Timeout)
 	defer cancel()
@@ -144,7 +105,7 @@ func (r *remote) handBack(a *ask, reply throttle.Reply) {
 	defer gr.mu.Unlock()
 	for i, d := range reply.Decisions {
 		if c := a.credits[i]; d.Granted {
-			r.noteSettlement(c.route, reply.Now.Add(d.Wait).UnixNano(), c.charge.Negated())
+			r.noteSettlement(c.route, grantTime(reply, d), c.charge.Negated())
 		}
 	}
 	r.flushLocked(now)
@@ -181,6 +142,7 @@ func (r *remote) finish(a *ask, reply throttle.Reply, err error) {
 	r.q.refreshLocked(now)
 	gr.dispatchLocked(now)
 	r.lapseLocked(now)
+	r.sweepLocked(now)
 	r.q.unlockAfterChange(gr, now)
 }
 
@@ -198,7 +160,7 @@ func (r *remote) applyLocked(now meter.Time, a *ask, reply throttle.Reply) {
 	for i, d := range reply.Decisions {
 		c, w := a.credits[i], a.waiters[i]
 		if d.Granted {
-			c.at, c.storedAt = now+d.Wait, reply.Now.Add(d.Wait).UnixNano()
+			c.at, c.storedAt = now+d.Wait, grantTime(reply, d)
 			r.credits = append(r.credits, c)
 			delete(r.turns, &r.q.gate)
 			delete(r.turns, c.route)
@@ -217,11 +179,16 @@ func (r *remote) applyLocked(now meter.Time, a *ask, reply throttle.Reply) {
 			stale: r.notes[g] != nil && len(r.notes[g].settlements) > 0, // settled since the request left
 		}
 		first := r.q.group.Load().waiters.first()
-		review, r.hasty = review || r.hasty || first != nil && first.alarm <= turn, false
+		review = review || first != nil && first.alarm <= turn
 	}
 	if review {
 		r.q.reviewLocked(now)
 	}
+}
+
+// grantTime returns the store's time of a grant. It is never 0, which means none.
+func grantTime(reply throttle.Reply, d throttle.Decision) int64 {
+	return max(1, reply.Now.Add(d.Wait).UnixNano())
 }
 
 func (w *waiter) refusedByStore(now meter.Time, d throttle.Decision) *Refusal {

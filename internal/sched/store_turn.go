@@ -15,16 +15,25 @@ type booking struct {
 	stale  bool        // a refund may have brought it forward
 }
 
-// turnAt returns when to ask the store again for c at g. A turn is no guide to a
-// lighter call or another limit, and asking sooner does not lose it.
+// bookedAt returns when to ask the store again for calls that pass g.
+func (r *remote) bookedAt(g *gate) meter.Time {
+	if b, ok := r.turns[g]; ok && !b.stale && slices.Equal(b.limit.Rules(), g.meter.Limit().Rules()) {
+		return b.at
+	}
+	return 0
+}
+
+// turnAt is bookedAt for own, after ahead. A turn is no guide to a lighter call
+// than it was given for, and asking sooner does not lose it.
 func (r *remote) turnAt(g *gate, ahead, own meter.Charge) meter.Time {
-	b, ok := r.turns[g]
-	lighter := func(u meter.Unit) bool { return ahead.Of(u.Name)+own.Of(u.Name) < u.N }
-	if !ok || b.stale || lighter(meter.Unit{N: b.charge.Cost}) || slices.ContainsFunc(b.charge.Units, lighter) ||
-		!slices.Equal(b.limit.Rules(), g.meter.Limit().Rules()) {
+	at := r.bookedAt(g)
+	lighter := func(rule meter.Rule) bool {
+		return ahead.Of(rule.Unit)+own.Of(rule.Unit) < r.turns[g].charge.Of(rule.Unit)
+	}
+	if at > 0 && slices.ContainsFunc(g.meter.Limit().Rules(), lighter) {
 		return 0
 	}
-	return b.at
+	return at
 }
 
 // hasten has the store asked again before the turn at g.

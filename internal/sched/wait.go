@@ -39,7 +39,11 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path, wat
 		return c.turnAway(ctx, gr, why, w.heldBy)
 	}
 	gr.mu.Unlock()
-	if err := c.await(ctx, w); err != nil {
+	err := c.await(ctx, w)
+	if w.result.ticket.storedAt != 0 {
+		q.remote.awake()
+	}
+	if err != nil {
 		return c.turnedBack(ctx, err, q.set.now()-now, w.heldBy)
 	}
 	if c.ticket = w.result.ticket; c.Policy != w.result.policy {
@@ -78,8 +82,8 @@ func (q *Queue) enterLocked(now meter.Time, w *waiter, p *path) *Refusal {
 		if gr.makeRoomLocked(now, w, &seated); q.gate.overtakes(w) {
 			q.reviewIfTightLocked(now)
 		}
-	case q.remote != nil && seated.open(now, w.charge()):
-		q.remote.hasty = true
+	case q.remote != nil && q.remote.asking != nil && seated.open(now, w.charge()):
+		q.remote.hasty = append(q.remote.hasty, w)
 	default:
 		gr.refuseLocked(now, w, w.overdue(now))
 	}

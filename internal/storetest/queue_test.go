@@ -232,3 +232,34 @@ func TestCallsThatCannotLastUntilTheTurnAreRefusedAtOnce(t *testing.T) {
 		}
 	}
 }
+
+func TestNoWaitIsRefusedAtOnceBehindADearCall(t *testing.T) {
+	for _, arrives := range []time.Duration{0, 100 * ms} { // during a round trip, and with none under way
+		inBubble(t, func(t *testing.T, r *rig) {
+			r.setRTT(2 * ms)
+			p := r.process(queue.Config{Limit: throttle.Token(1, sec, 10)})
+			require.NoError(t, r.process(queue.Config{Limit: throttle.Token(1, sec, 10)}).call(queue.WithCost(t.Context(), 5)))
+			r.workers.Go(func() { assert.NoError(t, p.call(queue.WithCost(queue.WithTenant(t.Context(), "dear"), 10))) })
+			r.sleepUntil(r.now() + arrives)
+
+			assert.ErrorIs(t, p.call(queue.WithMaxWait(t.Context(), queue.NoWait)), queue.ErrTooLate)
+			assert.Less(t, r.now(), arrives+10*ms)
+		})
+	}
+}
+
+// Every call has a charge of its own, so a grant for any but the next would lapse.
+func TestGrantsGoToTheNextOfManyTenants(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		const tenants = 500
+		r.setRTT(ms)
+		p := r.process(queue.Config{Limit: throttle.All(throttle.Leaky(2000, sec), throttle.Daily(tenants, time.UTC))})
+		for i := range tenants {
+			ctx := queue.WithPriority(queue.WithTenant(tokens(t.Context(), i), fmt.Sprint(i)), queue.Priority(i%3-1))
+			r.workers.Go(func() { assert.NoError(t, p.call(ctx)) })
+		}
+		r.workers.Wait()
+		assert.InDelta(t, 250*ms, r.now(), float64(15*ms))
+		assert.Less(t, r.requests.Load(), int64(tenants/6))
+	})
+}

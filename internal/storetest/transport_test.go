@@ -160,3 +160,31 @@ func randomFleet(t *testing.T, r *rig, random *rand.Rand) {
 		assert.LessOrEqual(t, storetest.Peak(r.arrivals(provider, "/slow"), 630*ms), 1)
 	}
 }
+
+// Each of the route's calls is lighter than the other in one way, and grants to
+// other calls keep the queue asking.
+func TestCallsOfARouteKeepTheirOrderWithoutPolling(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.setRTT(ms)
+		provider := transporttest.New(transporttest.Config{})
+		host := transport.Host{Limit: throttle.Leaky(50, sec), Routes: map[string]transport.Route{
+			"/slow/": {Limit: throttle.All(throttle.Token(2, sec, 4), throttle.Token(1000, sec, 1000).Of("tokens"))},
+		}}
+		p := r.pods(1, transport.Config{Base: provider, Hosts: map[string]transport.Host{"*": host}})[0]
+		begin := func(ctx context.Context, path string) {
+			r.workers.Go(func() { assert.NoError(t, p.get(ctx, path)) })
+			r.sleepUntil(r.now())
+		}
+		for range 2 {
+			begin(queue.WithCost(t.Context(), 4), "/slow/dear")
+			begin(queue.WithCost(tokens(t.Context(), 10), 2), "/slow/cheap")
+		}
+		for range 250 {
+			begin(t.Context(), "/")
+		}
+		r.workers.Wait()
+		assert.InDeltaSlice(t, []time.Duration{0, 3 * sec}, r.arrivals(provider, "/slow/dear"), float64(50*ms))
+		assert.InDeltaSlice(t, []time.Duration{sec, 4 * sec}, r.arrivals(provider, "/slow/cheap"), float64(50*ms))
+		assert.Less(t, r.requests.Load(), int64(280))
+	})
+}
