@@ -72,19 +72,18 @@ func (q *quota) forecast(now meter.Time, amount float64) meter.Time {
 	return max(at, now)
 }
 
-// slowed reports whether the wait for a backlog has grown much since it last did.
+// slowed reports whether a backlog would now last much longer than at the last review.
 func (q *quota) slowed(now meter.Time) bool {
 	if !q.binds() || q.free(now) >= q.size/2 {
 		return false
 	}
 	next := q.earliest(now, 0, max(q.typical, 1)) - now
 	wait := min(next/2+(q.forecast(now, 2*q.size)-now)/2, q.book.maxPause)
-	if wait-q.told > q.told/4+time.Second {
-		q.told = wait
-		return true
+	if wait < time.Second || meter.Add(now, wait-wait/4)-time.Second < q.told {
+		return false
 	}
-	q.told = min(q.told, wait)
-	return false
+	q.told = meter.Add(now, wait)
+	return true
 }
 
 // perSecond returns how many calls a second the quota allows, or zero if that is unknown.

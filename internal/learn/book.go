@@ -1,6 +1,7 @@
 package learn
 
 import (
+	"math"
 	"slices"
 	"time"
 
@@ -47,7 +48,7 @@ type Answer struct {
 // NewBook returns an empty Book. However far off a reset is, it lets one call
 // test the quota once maxPause has passed.
 func NewBook(maxPause time.Duration) *Book {
-	return &Book{maxPause: maxPause, accounts: map[uint64]*account{}}
+	return &Book{maxPause: maxPause, unmarked: math.MaxInt, accounts: map[uint64]*account{}}
 }
 
 // SetMaxPause changes the longest that a quota goes untested.
@@ -82,13 +83,15 @@ func (b *Book) Sent(now meter.Time, s Source, c meter.Charge) Mark {
 // no reference to readings. review means that calls which wait may now belong to
 // another Binding, or have to wait much longer.
 func (b *Book) Answered(now meter.Time, a Answer, readings []Reading) (review bool) {
-	b.unmarked = a.Unmarked
 	k := a.Mark.kind
 	if k != nil {
 		k.land(a.Charge)
 	} else {
 		k = b.account(a.Source.Credential).kind(a.Source.Kind)
+		b.unmarked--
 	}
+	// The caller's figure may include calls that are answered but not yet done.
+	b.unmarked = max(min(b.unmarked, a.Unmarked), 0)
 	var room [maxBound]Reading
 	live := room[:0]
 	for i := range readings {

@@ -59,25 +59,21 @@ func (c *count) spend(amount float64) {
 // calls declare when they declare nothing, or when another client spends too.
 type price struct {
 	each        float64
-	fall, calls float64 // of the block now being measured
-	settled     bool    // a whole block has been
+	fall, calls float64 // in all, with the older part fading
 }
 
-// note takes the fall that one answer showed. Over a block much longer than the
-// calls in flight, the errors of answers out of order cancel.
-func (p *price) note(fall, flying float64, guess bool) {
+// note takes the fall that one answer showed. Over many more calls than are in
+// flight, the errors of answers out of order cancel.
+func (p *price) note(fall, flying float64) {
 	p.fall += max(fall, 0)
-	p.calls++
-	switch mean := p.fall / p.calls; {
-	case p.calls >= 2*flying+8:
-		if p.settled {
-			mean = (mean + p.each) / 2
-		}
-		*p = price{each: mean, settled: true}
-	case guess && !p.settled && mean > 0:
-		p.each = mean
+	if p.calls++; p.calls >= 4*flying+32 {
+		*p = price{p.fall / p.calls, p.fall / 2, p.calls / 2}
 	}
 }
+
+// guess makes do with the calls so far. So many of the very first are still in
+// flight, and the fall may or may not include theirs.
+func (p *price) guess(unanswered float64) { p.each = p.fall / (p.calls + unanswered/2) }
 
 // A pulse tells a live count from a placeholder, which never moves.
 type pulse struct {

@@ -97,22 +97,23 @@ func (q *quota) noteCount(a *Answer, r *Reading, s *sighting, amount float64) {
 	before := min(q.count.lowest().at(s.counted, q.rate), q.size)
 	q.count.add(s, a.Mark.seq, q.rate)
 
-	undeclared := q.typical == 0 && q.unit != Calls
-	switch {
-	case first:
+	fall := before - q.count.lowest().at(s.counted, q.rate)
+	if first {
+		const largeCall = 4096 // tokens; any more were most likely used earlier
+		fall = min(q.size-s.left, largeCall*(1+q.inFlight()))
 		q.pulse.first, q.lastSent, q.scouts.since = r.Remaining, max(q.lastSent, a.SentAt), a.SentAt
-		if undeclared {
-			const largeCall = 4096 // tokens; any more were most likely used earlier
-			q.price.each = min((q.size-s.left)/(1+q.inFlight()), largeCall)
-		}
-	case !a.Rejected:
+	} else if !a.Rejected {
 		q.pulse.note(r, amount, q.inFlight() > 0)
-		fall := before - q.count.lowest().at(s.counted, q.rate)
-		q.price.note(fall, q.inFlight(), undeclared)
-		if !undeclared {
-			// A rare caller would be charged with all that others spend between its calls.
-			q.price.each = min(q.price.each, max(4*q.typical, q.size/100))
-		}
+	}
+	switch {
+	case a.Rejected:
+	case q.undeclared():
+		q.price.note(fall, q.inFlight())
+		q.price.guess(float64(q.book.unmarked))
+	case !first:
+		q.price.note(fall, q.inFlight())
+		// A rare caller would be charged with all that others spend between its calls.
+		q.price.each = min(q.price.each, max(4*q.typical, q.size/100))
 	}
 }
 
@@ -129,6 +130,9 @@ func (q *quota) noteRefill(now meter.Time, a *Answer, r *Reading, s *sighting, a
 	}
 	q.scouts.note(a.SentAt, gained)
 
+	if q.unit != Calls {
+		q.supply.forget() // it was measured in estimates
+	}
 	switch q.rate = 0; {
 	case q.slope.holds():
 		q.rate = max(q.slope.least, min(q.supply.rate, q.slope.most))

@@ -37,9 +37,9 @@ type quota struct {
 	probing  bool // the probe has not been answered
 	probed   bool // there has been one
 
-	heard  meter.Time    // when an answer last reported it
-	missed int           // answers since then
-	told   time.Duration // the wait at the last review
+	heard  meter.Time // when an answer last reported it
+	missed int        // answers since then
+	told   meter.Time // when a backlog would have ended, at the last review
 
 	count  count
 	resets resets
@@ -87,8 +87,11 @@ func (q *quota) amount(c meter.Charge) float64 {
 	return n
 }
 
-// declared returns what the calls in flight say that they take.
+// declared returns what the calls in flight say that they take, if they do.
 func (q *quota) declared() float64 {
+	if q.undeclared() {
+		return q.inFlight() * q.price.each
+	}
 	return float64(q.flight.amounts[q.unit]) + float64(q.book.unmarked)*q.typical
 }
 
@@ -104,7 +107,15 @@ func (q *quota) free(now meter.Time) float64 {
 
 // needs returns what must be free for a call of that amount to go. One that can
 // never fit goes when the quota is whole, and the provider has the last word.
-func (q *quota) needs(amount float64) float64 { return min(amount+math.Round(q.doubt), q.size) }
+func (q *quota) needs(amount float64) float64 {
+	if q.undeclared() {
+		amount += q.price.each // it is only an average
+	}
+	return min(amount+math.Round(q.doubt), q.size)
+}
+
+// undeclared reports whether the quota counts tokens, and calls do not say how many.
+func (q *quota) undeclared() bool { return q.unit != Calls && q.typical == 0 }
 
 // readyAt returns when a call of that amount may go, if no answer comes first.
 func (q *quota) readyAt(now meter.Time, amount float64) meter.Time {

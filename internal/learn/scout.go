@@ -144,6 +144,8 @@ func (q *quota) planBlind() plan {
 	p := plan{scouts: min(maxScouts, float64(int(q.size)/4)), at: q.lastSent + firstLook}
 	if s.run == sureRun {
 		p.scouts = 1
+	} else if s.period > 0 {
+		p.scouts = min(p.scouts, 3)
 	}
 	if q.supply.rate > 0 {
 		p.at = q.lastSent + min(meter.Seconds(1/q.supply.rate), max(s.passed, time.Second))

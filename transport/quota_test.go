@@ -1,0 +1,370 @@
+package transport_test
+
+import (
+	"cmp"
+	"fmt"
+	"net/http"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sluice/sluice/internal/quotatest"
+	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/transport"
+)
+
+// quotaBase is a provider that a test writes by hand. It returns a status, or 0
+// for 200, and header lines.
+type quotaBase func(*http.Request) (int, []string)
+
+func (f quotaBase) RoundTrip(req *http.Request) (*http.Response, error) {
+	status, lines := f(req)
+	resp := &http.Response{StatusCode: cmp.Or(status, http.StatusOK), Header: http.Header{}, Body: http.NoBody, Request: req}
+	for _, line := range lines {
+		name, value, _ := strings.Cut(line, ": ")
+		resp.Header.Add(name, value)
+	}
+	return resp, nil
+}
+
+func quotaLines(limit, remaining, reset any, more ...string) []string {
+	return append(more, fmt.Sprint("X-RateLimit-Limit: ", limit), fmt.Sprint("X-RateLimit-Remaining: ", remaining), fmt.Sprint("X-RateLimit-Reset: ", reset))
+}
+
+func quotaTransport(t *testing.T, base http.RoundTripper, host transport.Host) *transport.Transport {
+	t.Helper()
+	tr, err := transport.New(transport.Config{Base: base, Hosts: map[string]transport.Host{"*": host}})
+	require.NoError(t, err)
+	return tr
+}
+
+// quotaGet returns how long a call took, and its error or any status but 200.
+func quotaGet(t *testing.T, rt http.RoundTripper, path string, edits ...func(*http.Request)) (time.Duration, error) {
+	t.Helper()
+	req, _ := http.NewRequestWithContext(t.Context(), http.MethodGet, "https://api.example.com"+path, nil)
+	for _, edit := range edits {
+		edit(req)
+	}
+	start := time.Now()
+	resp, err := rt.RoundTrip(req)
+	if err == nil {
+		if resp.Body.Close(); resp.StatusCode != http.StatusOK {
+			err = fmt.Errorf("status %d", resp.StatusCode)
+		}
+	}
+	return time.Since(start), err
+}
+
+func quotaWait(t *testing.T, rt http.RoundTripper, path string, edits ...func(*http.Request)) time.Duration {
+	t.Helper()
+	took, err := quotaGet(t, rt, path, edits...)
+	assert.NoError(t, err)
+	return took
+}
+
+// quotaBatch shares n calls among workers, and returns how long they took.
+func quotaBatch(t *testing.T, rt http.RoundTripper, n, workers int, edits ...func(*http.Request)) time.Duration {
+	t.Helper()
+	start := time.Now()
+	var taken atomic.Int64
+	var wg sync.WaitGroup
+	for range workers {
+		wg.Go(func() {
+			for taken.Add(1) <= int64(n) {
+				quotaWait(t, rt, "/", edits...)
+			}
+		})
+	}
+	wg.Wait()
+	return time.Since(start)
+}
+
+// quotaRun sends a batch to a fresh server in a bubble of its own.
+func quotaRun(t *testing.T, cfg quotatest.Config, n, workers int) (took time.Duration, result quotatest.Result) {
+	t.Helper()
+	synctest.Test(t, func(t *testing.T) {
+		server := quotatest.New(cfg)
+		var rt http.RoundTripper = server
+		if !cfg.Ideal {
+			rt = quotaTransport(t, server, transport.Host{})
+		}
+		took, result = quotaBatch(t, rt, n, workers), server.Result()
+	})
+	return took, result
+}
+
+func TestPublishedQuotaIsSpentWithNo429(t *testing.T) {
+	const calls, workers = 330, 10
+	for _, shape := range quotatest.Shapes {
+		cfg := quotatest.Config{Shape: shape, Size: 32, Period: 20 * time.Second, Latency: 40 * time.Millisecond, Skew: -200300 * time.Millisecond, Ideal: true}
+		shortest, _ := quotaRun(t, cfg, calls, workers)
+		cfg.Ideal = false
+		for _, cfg.Spelling = range quotatest.Spellings {
+			name := string(shape) + ", " + cfg.Spelling.Name
+			took, result := quotaRun(t, cfg, calls, workers)
+			if timeless := cfg.Spelling.Name == "Shopify" || cfg.Spelling.Name == "Azure"; timeless && !shape.IsBucket() {
+				// Nothing tells the window's length, so it has to be found by trial.
+				assert.LessOrEqual(t, result.Throttled, 1, name)
+				assert.Less(t, took, shortest+cfg.Period*5/4, name)
+				continue
+			}
+			assert.Zero(t, result.Throttled+result.Early, name)
+			assert.LessOrEqual(t, took.Seconds(), 1.05*shortest.Seconds(), name)
+			if shape.IsBucket() {
+				assert.Less(t, result.Silence, 3*time.Second, name)
+			}
+		}
+	}
+}
+
+func TestBucketThatFillsWithinASecondIsFound(t *testing.T) {
+	for _, spelling := range []string{"draft 6", "GitHub", "Shopify"} {
+		cfg := quotatest.Config{Shape: quotatest.BucketFull, Spelling: quotatest.Named(spelling), Size: 10, Period: 250 * time.Millisecond, Latency: 150 * time.Millisecond}
+		took, result := quotaRun(t, cfg, 1200, 10)
+		assert.Zero(t, result.Throttled, spelling)
+		assert.Less(t, took, 34*time.Second, "%s: 30 s at the bucket's rate, and 120 s at one quota a second", spelling)
+	}
+}
+
+func TestAnotherSpenderCostsFew429s(t *testing.T) {
+	for _, shape := range []quotatest.Shape{quotatest.Fixed, quotatest.BucketFull} {
+		cfg := quotatest.Config{Shape: shape, Spelling: quotatest.Named("draft 6"), Size: 50, Period: 5 * time.Second, Latency: 100 * time.Millisecond, Other: 1.0 / 3}
+		took, result := quotaRun(t, cfg, 1000, 20)
+		assert.LessOrEqual(t, result.Throttled, 10, shape)
+		assert.Less(t, took, 160*time.Second, "%s: two thirds of the quota take 150 s", shape)
+	}
+}
+
+func TestResetsRoundedDownCostOne429(t *testing.T) {
+	down := quotatest.Spelling{Write: func(h http.Header, s quotatest.State) {
+		h.Set("RateLimit", fmt.Sprintf("limit=%d, remaining=%d, reset=%d", s.Size, s.Remaining, s.Reset/time.Second))
+	}}
+	cfg := quotatest.Config{Shape: quotatest.Fixed, Spelling: down, Size: 20, Period: 10 * time.Second, Latency: 50 * time.Millisecond}
+	took, result := quotaRun(t, cfg, 190, 10)
+	assert.Equal(t, 1, result.Throttled)
+	assert.Less(t, took, 92*time.Second)
+}
+
+func TestResetInMillisecondsIsToldByItsSpeed(t *testing.T) {
+	millis := quotatest.Spelling{Write: func(h http.Header, s quotatest.State) {
+		h.Set("RateLimit", fmt.Sprintf("limit=%d, remaining=%d, reset=%d", s.Size, s.Remaining, s.Reset.Milliseconds()))
+	}}
+	cfg := quotatest.Config{Shape: quotatest.Fixed, Spelling: millis, Size: 20, Period: 10 * time.Second, Latency: 50 * time.Millisecond}
+	took, result := quotaRun(t, cfg, 60, 5)
+	assert.Zero(t, result.Throttled)
+	assert.Less(t, took, 21*time.Second)
+}
+
+func TestTokenQuotaBindsWithOrWithoutAnEstimate(t *testing.T) {
+	const perCall = 500
+	tokens := quotatest.Spelling{Write: func(h http.Header, s quotatest.State) {
+		h.Set("X-Ratelimit-Limit-Tokens", strconv.Itoa(s.Size*perCall))
+		h.Set("X-Ratelimit-Remaining-Tokens", strconv.Itoa(s.Remaining*perCall))
+		h.Set("X-Ratelimit-Reset-Tokens", s.Reset.Round(time.Millisecond).String())
+	}}
+	for _, estimate := range []int{0, perCall} {
+		synctest.Test(t, func(t *testing.T) {
+			server := quotatest.New(quotatest.Config{Shape: quotatest.BucketFull, Spelling: tokens, Size: 60, Period: time.Minute, Latency: 2 * time.Second})
+			took := quotaBatch(t, quotaTransport(t, server, transport.Host{}), 300, 20, func(req *http.Request) {
+				*req = *req.WithContext(queue.WithUnits(req.Context(), "tokens", estimate))
+			})
+			assert.Zero(t, server.Result().Throttled, estimate)
+			assert.Less(t, took, 252*time.Second, "estimate %d: the bucket allows 242 s", estimate)
+		})
+	}
+}
+
+func TestSpentQuotaHoldsUntilItsReset(t *testing.T) {
+	const date = "Date: Fri, 31 Dec 1999 23:58:30 GMT" // 90 s behind the bubble's clock
+	for name, c := range map[string]struct {
+		status int
+		lines  []string
+		want   time.Duration
+	}{
+		"a list":             {429, quotaLines(10, 0, "7, 7"), 7 * time.Second},
+		"a skewed clock":     {429, quotaLines(10, 0, 946684740, date), 30 * time.Second},
+		"this very second":   {429, quotaLines(10, 0, 946684710, date), time.Second},
+		"Retry-After sooner": {429, quotaLines(10, 0, 3600, "Retry-After: 5"), 5 * time.Second},
+		"Retry-After later":  {429, quotaLines(10, 0, 5, "Retry-After: 8"), 8 * time.Second},
+		"quota to spare":     {429, quotaLines(5000, 4000, 3600, "Retry-After: 2"), 2 * time.Second},
+		"on a success":       {200, quotaLines(10, 0, 60), time.Minute},
+		"on a redirect":      {301, []string{`RateLimit: "problemPolicy";r=0;t=10`}, 10 * time.Second},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			start := time.Now()
+			var arrivals []time.Duration
+			tr := quotaTransport(t, quotaBase(func(*http.Request) (int, []string) {
+				if arrivals = append(arrivals, time.Since(start)); len(arrivals) == 1 {
+					return c.status, c.lines
+				}
+				return 0, nil
+			}), transport.Host{})
+			if _, _ = quotaGet(t, tr, "/"); c.status != http.StatusTooManyRequests {
+				quotaWait(t, tr, "/")
+			}
+			require.Len(t, arrivals, 2, name)
+			assert.GreaterOrEqual(t, arrivals[1], c.want, name)
+			assert.LessOrEqual(t, arrivals[1], c.want*5/4, "%s: jitter adds a little", name)
+		})
+	}
+}
+
+func TestFarResetRefusesAtOnceAndIsTestedAfterTenMinutes(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var calls atomic.Int64
+		tr := quotaTransport(t, quotaBase(func(*http.Request) (int, []string) {
+			calls.Add(1)
+			time.Sleep(100 * time.Millisecond)
+			return http.StatusTooManyRequests, quotaLines(5000, 0, 86400)
+		}), transport.Host{})
+		_, err := quotaGet(t, tr, "/")
+		require.EqualError(t, err, "status 429")
+
+		took, err := quotaGet(t, tr, "/")
+		require.ErrorIs(t, err, queue.ErrTooLate)
+		assert.Zero(t, took)
+
+		time.Sleep(599 * time.Second)
+		var wg sync.WaitGroup
+		for range 5 {
+			wg.Go(func() {
+				took, _ := quotaGet(t, tr, "/")
+				assert.Equal(t, 1100*time.Millisecond, took)
+			})
+		}
+		wg.Wait()
+		assert.EqualValues(t, 2, calls.Load())
+	})
+}
+
+func TestQuotaBindsByCredentialAndKind(t *testing.T) {
+	as := func(token string) func(*http.Request) {
+		return func(req *http.Request) { req.Header.Set("Authorization", "Bearer "+token) }
+	}
+	spent := quotaLines(30, 0, 60, "X-RateLimit-Resource: search")
+	for name, c := range map[string]struct {
+		repos       []string
+		earlier     int // calls to /repos before the search
+		token       string
+		reposWaited time.Duration
+	}{
+		"another name":       {quotaLines(30, 29, 3600, "X-RateLimit-Resource: core"), 1, "a", 0},
+		"another size":       {quotaLines(5000, 4999, 3600, "X-RateLimit-Resource: search"), 1, "a", 0},
+		"another credential": {spent, 0, "b", 0},
+		"the only quota":     {spent, 0, "a", time.Minute},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			tr := quotaTransport(t, quotaBase(func(req *http.Request) (int, []string) {
+				if strings.HasPrefix(req.URL.Path, "/search") {
+					return 0, spent
+				}
+				return 0, c.repos
+			}), transport.Host{})
+			for range c.earlier {
+				quotaWait(t, tr, "/repos/a", as("a"))
+			}
+			quotaWait(t, tr, "/search/code", as("a"))
+
+			var wg sync.WaitGroup
+			if c.reposWaited == 0 {
+				wg.Go(func() { assert.Equal(t, time.Minute, quotaWait(t, tr, "/search/issues", as("a")), name) })
+				synctest.Wait()
+			}
+			assert.Equal(t, c.reposWaited, quotaWait(t, tr, "/repos/b", as(c.token)), name)
+			wg.Wait()
+		})
+	}
+}
+
+func TestCallsThatNeverReportAQuotaAreNotBoundByIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		tr := quotaTransport(t, quotaBase(func(req *http.Request) (int, []string) {
+			if req.URL.Path == "/search" {
+				return 0, quotaLines(10, 9, 60)
+			}
+			return 0, nil
+		}), transport.Host{})
+		quotaWait(t, tr, "/search")
+		assert.Zero(t, quotaBatch(t, tr, 100, 1))
+	})
+}
+
+func TestCountThatIsNotLiveSlowsNothing(t *testing.T) {
+	const latency = 100 * time.Millisecond
+	for name, lines := range map[string][]string{
+		"minus one":        quotaLines(-1, -1, 0),
+		"zeros":            quotaLines(0, 0, 60),
+		"cached":           quotaLines(100, 0, 60, "Age: 30"),
+		"a reset long ago": quotaLines(100, 0, 900000000),
+		"a constant":       quotaLines(100, 2, 60),
+		"always full":      quotaLines(5, 5, 60),
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			tr := quotaTransport(t, quotaBase(func(*http.Request) (int, []string) {
+				time.Sleep(latency)
+				return 0, lines
+			}), transport.Host{})
+			assert.Equal(t, 5*latency, quotaBatch(t, tr, 100, 20), name)
+			for _, stats := range tr.Stats() {
+				assert.Zero(t, stats.LearnedRate, name)
+			}
+		})
+	}
+}
+
+func TestQuotaThatIsNoLongerReportedIsDropped(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var calls atomic.Int64
+		tr := quotaTransport(t, quotaBase(func(*http.Request) (int, []string) {
+			time.Sleep(time.Second)
+			if calls.Add(1) == 1 {
+				return 0, quotaLines(10, 0, 5)
+			}
+			return 0, nil
+		}), transport.Host{})
+		quotaWait(t, tr, "/")
+		assert.Equal(t, 9*time.Second, quotaBatch(t, tr, 50, 50), "5 s, three probes in turn, then all the rest")
+	})
+}
+
+func TestAmpleQuotaSlowsNothing(t *testing.T) {
+	for _, shape := range []quotatest.Shape{quotatest.Fixed, quotatest.BucketFull} {
+		for _, spelling := range quotatest.Spellings {
+			cfg := quotatest.Config{Shape: shape, Spelling: spelling, Size: 250, Period: time.Minute, Latency: time.Second}
+			took, _ := quotaRun(t, cfg, 150, 50)
+			assert.Equal(t, 3*time.Second, took, "%s, %s", shape, spelling.Name)
+		}
+	}
+}
+
+func TestLastCallsOfAQuotaWithAResetAreNotHeld(t *testing.T) {
+	for _, spelling := range []string{"draft 6", "GitHub"} {
+		took, _ := quotaRun(t, quotatest.Config{Shape: quotatest.Anchored, Spelling: quotatest.Named(spelling), Size: 5, Period: time.Second}, 5, 1)
+		assert.Zero(t, took, spelling)
+	}
+}
+
+func TestLearnedQuotaShowsInStatsAndCanBeTurnedOff(t *testing.T) {
+	for off, want := range map[bool]struct {
+		rate      float64
+		throttled int
+	}{false: {2, 0}, true: {0, 1}} {
+		synctest.Test(t, func(t *testing.T) {
+			server := quotatest.New(quotatest.Config{Shape: quotatest.Fixed, Spelling: quotatest.Named("draft 6"), Size: 20, Period: 10 * time.Second})
+			tr := quotaTransport(t, server, transport.Host{NoLearning: off})
+			quotaBatch(t, tr, 30, 1)
+			for _, stats := range tr.Stats() {
+				assert.InDelta(t, want.rate, stats.LearnedRate, 1e-9)
+			}
+			assert.Len(t, tr.Stats(), 1)
+			assert.Equal(t, want.throttled, server.Result().Throttled)
+		})
+	}
+}
