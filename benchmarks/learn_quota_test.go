@@ -13,10 +13,10 @@ import (
 )
 
 func init() {
-	register("quota-published", "Nothing is configured, and the quota is published in headers", publishedQuota)
-	register("quota-vague", "The same, where the headers do not tell when quota returns", vagueQuota)
-	register("quota-shared", "Another client spends a third of the published quota", sharedQuota)
-	register("quota-ample", "The published quota is ample", ampleQuota)
+	register("learn-quota-published", "Nothing is configured, and the quota is published in headers", publishedQuota)
+	register("learn-quota-vague", "The same, where the headers do not tell when quota returns", vagueQuota)
+	register("learn-quota-shared", "Another client spends a third of the published quota", sharedQuota)
+	register("learn-quota-ample", "The published quota is ample", ampleQuota)
 }
 
 // A quotaLoad is a quota, and the traffic that meets it.
@@ -187,7 +187,7 @@ func ampleQuota(t *testing.T, tab *table) {
 			now := time.Now()
 			h := http.Header{"Date": {now.UTC().Format(http.TimeFormat)}}
 			spelling.Write(h, quotatest.State{Now: now, Size: size, Remaining: size - used, Period: time.Hour, Reset: time.Hour})
-			answers = append(answers, &http.Response{StatusCode: http.StatusOK, Header: h, Body: http.NoBody})
+			answers = append(answers, &http.Response{StatusCode: http.StatusOK, Header: h, Body: http.NoBody}) //nolint:bodyclose // It has no body.
 		}
 		rt := newTransport(t, transport.Config{Base: roundTripFunc(func(*http.Request) (resp *http.Response, _ error) {
 			resp, answers = answers[0], answers[1:]

@@ -255,7 +255,7 @@ func (r *reader) append(into []learn.Reading, q *learn.Reading) []learn.Reading 
 		q.Limit = 0 // it is the size of something else
 	}
 	if n := sp.nearest; n > 0 && q.Remaining%n == 0 {
-		q.Remaining = max(q.Remaining-n/2, 0)
+		q.Remaining, q.Slack = max(q.Remaining-n/2, 0), n
 	}
 	if q.Clock == 0 && q.Period > 0 && q.Reset > 10*q.Period {
 		q.Reset, q.Grain = q.Reset/1000, max(q.Grain/1000, 1) // it can only be milliseconds

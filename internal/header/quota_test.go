@@ -105,7 +105,7 @@ var samples = map[string]struct {
 		},
 		readings{
 			{Limit: 4000, Remaining: 3998, Reset: -2 * sec, Grain: sec, Clock: dateUnix, Refills: true},
-			{Unit: learn.InputTokens, Limit: 30000, Remaining: 28500, Refills: true},
+			{Unit: learn.InputTokens, Limit: 30000, Remaining: 28500, Slack: 1000, Refills: true},
 			{Unit: learn.OutputTokens, Limit: 8000, Remaining: 7999, Refills: true},
 		},
 	},

@@ -60,14 +60,16 @@ func (c *count) spend(amount float64) {
 type price struct {
 	each        float64
 	fall, calls float64 // in all, with the older part fading
+	crowd       float64 // the most in flight of late
 }
 
 // note takes the fall that one answer showed. Over many more calls than are in
 // flight, the errors of answers out of order cancel.
 func (p *price) note(fall, flying float64) {
 	p.fall += max(fall, 0)
-	if p.calls++; p.calls >= 4*flying+32 {
-		*p = price{p.fall / p.calls, p.fall / 2, p.calls / 2}
+	p.crowd = max(p.crowd, flying)
+	if p.calls++; p.calls >= 4*p.crowd+32 {
+		*p = price{p.fall / p.calls, p.fall / 2, p.calls / 2, p.crowd * 0.9}
 	}
 }
 

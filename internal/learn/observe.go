@@ -145,19 +145,21 @@ func (q *quota) noteRefill(now meter.Time, a *Answer, r *Reading, s *sighting, a
 func (q *quota) refused(now meter.Time, a *Answer, r *Reading, probe bool) {
 	q.pulse.moved = true
 	switch {
-	case q.count.n == 0 || a.Mark.seq == 0 || a.SentAt < q.doubtAt:
-		return // it left before we knew, or is one more of the same mistake
+	case q.count.n == 0 || a.Mark.seq == 0:
+		return // it left before we knew
 	case probe && r.Grain > 0 && r.Reset <= 0 && q.resets.late == 0:
 		q.resets.late = min(r.Grain, time.Second)
 		return
 	case probe && (q.blind() || a.SentAt >= q.testAt()):
 		return // nothing had promised that it would fit
+	case a.SentAt >= q.doubtAt:
+		q.doubt, q.doubtAt = 1.5*q.doubt, now // what the last mistake taught was not enough
 	}
 	most := q.size / 5 // what a window leaves unspent is lost, but a bucket loses nothing
 	if q.rate > 0 || q.scouts.run > 0 {
 		most = q.size / 2
 	}
-	q.doubt, q.doubtAt = min(1.5*q.doubt+q.amount(a.Charge), math.Floor(most)), now
+	q.doubt = min(q.doubt+q.amount(a.Charge), max(q.doubt/1.5, math.Floor(most)))
 	q.supply.forget()
 	q.ledger.disbelieve()
 	q.slope.disbelieve()

@@ -109,7 +109,7 @@ func (q *quota) free(now meter.Time) float64 {
 // never fit goes when the quota is whole, and the provider has the last word.
 func (q *quota) needs(amount float64) float64 {
 	if q.undeclared() {
-		amount += q.price.each // it is only an average
+		amount += max(q.price.each, q.size/50) // the price is only an average
 	}
 	return min(amount+math.Round(q.doubt), q.size)
 }
@@ -146,9 +146,10 @@ func (q *quota) coveredAt(now meter.Time, need float64) meter.Time {
 	return at
 }
 
-// ledgerAt returns when need is free by the ledger, if that accounts for all use.
+// ledgerAt returns when need is free by the ledger, if that accounts for all
+// use. A bucket that gives its rate has no need of it.
 func (q *quota) ledgerAt(need float64) meter.Time {
-	if !q.ledger.whole {
+	if !q.ledger.whole || q.slope.holds() {
 		return meter.Never
 	}
 	return q.ledger.fallsTo(q.size - need - q.declared())
@@ -184,9 +185,9 @@ func (q *quota) resetAt(need float64, byLedger meter.Time) meter.Time {
 	low, period := q.count.lowest(), q.ledger.period
 	at := low.due
 	switch {
-	case period < shortestWindow && q.unit == Calls:
-		// The reset is a bucket's time for one call, and more may be wanted.
-		return meter.Add(at, meter.Seconds(max(need-low.left-1, 0)*period.Seconds()))
+	case period < shortestWindow && q.supply.rate > 0:
+		// The reset may be a bucket's time for one call, and more may be wanted.
+		return meter.Add(at, meter.Seconds(max(need-low.left-1, 0)*min(period.Seconds(), 1/q.supply.rate)))
 	case period <= shortPeriod && q.probed && q.scouts.period == 0:
 		return at // it may be the same here, and then the ledger means nothing
 	case byLedger == meter.Never && q.count.rolling && q.rate == 0 && low.due-low.counted >= period-2*time.Second:

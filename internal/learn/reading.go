@@ -22,6 +22,7 @@ type Reading struct {
 	Unit      Unit
 	Limit     int64 // its size; zero if not stated
 	Remaining int64
+	Slack     int64         // Remaining may be up to this much too low
 	Period    time.Duration // the length of its window; zero if not stated
 
 	Reset time.Duration // from the answer; negative if it has gone by

@@ -37,15 +37,12 @@ func (s *slope) note(r *Reading, size, own float64, trip time.Duration) {
 		blur, late = time.Second, trip
 	}
 	used := size - float64(r.Remaining)
-	least := (used - 1) / (max(r.Reset, 0) + r.Grain + late).Seconds()
+	least := (used - float64(max(r.Slack, 1))) / (max(r.Reset, 0) + r.Grain + late).Seconds()
 	most := math.Inf(1)
 	if shortest := r.Reset - r.Grain - blur; shortest > 0 {
 		most = used / shortest.Seconds()
 	}
-	tolerance := 1.05
-	if r.Unit != Calls {
-		tolerance = 1.2 // counts of tokens are often rounded
-	}
+	const tolerance = 1.05
 	first := s.most == 0
 	if first || max(s.least, least) > tolerance*min(s.most, most) {
 		*s = slope{most: math.Inf(1), firstUsed: used, firstReset: r.Reset, refuted: !first}
@@ -60,7 +57,7 @@ func (s *slope) note(r *Reading, size, own float64, trip time.Duration) {
 	if math.IsInf(s.most, 1) {
 		return
 	}
-	if s.assumed = s.assumed || r.Refills && first; s.assumed {
+	if s.assumed = s.assumed || r.Refills && first; s.assumed && r.Unit == Calls {
 		s.least = max(s.least, min(own, used)/(max(r.Reset, 0)+r.Grain+late).Seconds())
 	}
 

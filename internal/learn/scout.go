@@ -102,7 +102,8 @@ func (q *quota) plan() plan {
 	vague := t.grain == 0 || (t.grain >= time.Second || t.blurred) && period <= shortPeriod
 	looked := s.sentAt > max(s.since, q.probedAt)
 	if vague && s.run > -2 && gap < min(period/2, shortPeriod) && (p.scouts == 0 || !looked) {
-		return plan{scouts: p.scouts + 1, at: q.lastSent + gap}
+		// Calls that trickle back could put the look off for ever, and waste its call.
+		return plan{scouts: p.scouts + 1, at: min(q.lastSent+gap, meter.Add(max(s.sentAt, q.probedAt)+period, period))}
 	}
 	return p
 }
