@@ -90,8 +90,8 @@ func TestBurstMeetsOnlyUnavoidable429s(t *testing.T) {
 		{goGitHub, transporttest.FixedWindow(200, minute), 0, 2 * minute},
 		{openAIGo, transporttest.Bucket(200, minute, 200), 300, 90 * time.Second},
 		{anthropicGo, transporttest.Bucket(50, minute, 50), 450, 9 * minute},
-		// Slack says nothing until a 429, so each of nine windows may end in one.
-		{slackGo, transporttest.FixedWindow(50, minute), 450 + 9, 9 * minute},
+		// Slack says nothing until a 429, so each window in the time allowed may end in one.
+		{slackGo, transporttest.FixedWindow(50, minute), 450 + 10, 9 * minute},
 		{awsSQS, transporttest.Bucket(300, time.Second, 1), 0, 5 * time.Second / 3},
 	} {
 		bubble(t, c.vendor.name, func(t *testing.T) {
