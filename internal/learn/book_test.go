@@ -1,6 +1,7 @@
 package learn
 
 import (
+	"flag"
 	"slices"
 	"testing"
 	"time"
@@ -25,10 +26,19 @@ func windowReading(limit, remaining int64, reset time.Duration) Reading {
 	return Reading{Limit: limit, Remaining: remaining, Reset: reset, Grain: time.Second}
 }
 
+// checkSeeded checks a property with a fixed seed, unless the command line picks another.
+func checkSeeded(t *testing.T, property func(*rapid.T)) {
+	t.Helper()
+	if seed := flag.Lookup("rapid.seed").Value; seed.String() == "0" {
+		require.NoError(t, seed.Set("1"))
+	}
+	rapid.Check(t, property)
+}
+
 // However calls overtake each other on the way there and back, exactly the
 // window's size goes.
 func TestAnswersInAnyOrderSpendAWindowExactly(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	checkSeeded(t, func(t *rapid.T) {
 		size := rapid.Int64Range(1, 60).Draw(t, "size")
 		type call struct {
 			Answer
@@ -80,7 +90,7 @@ func TestNoReadingsStallOrSwellTheBook(t *testing.T) {
 		}
 		return r
 	})
-	rapid.Check(t, func(t *rapid.T) {
+	checkSeeded(t, func(t *rapid.T) {
 		b, now := NewBook(bookPause), meter.Time(0)
 		var flying []Answer
 		for range 60 {

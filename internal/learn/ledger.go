@@ -77,13 +77,16 @@ func (l *ledger) add(at meter.Time, amount float64) {
 	l.lines, l.opened = append(l.lines, line{at, l.total() + amount}), at
 }
 
-// check compares the ledger with a sighting of a quota of that size.
-func (l *ledger) check(s *sighting, size, flying float64, stated bool) {
-	back := l.back(s.sent)
-	l.whole = (stated || l.period >= shortestWindow) && size-s.left <= l.total()-back+flying
+// check compares the ledger with the newest sighting of a quota of that size, and the lowest.
+func (l *ledger) check(newest, lowest *sighting, size, flying float64, stated bool) {
+	back := l.back(newest.sent)
+	out := l.total() - back
+	l.whole = (stated || l.period >= shortestWindow) && size-newest.left <= out+flying
+	// A crowd in flight could hide another client, so it earns no trust.
+	plain := size-lowest.left <= out+min(flying, size/10)
 	if !l.whole {
 		l.distrust()
-	} else if l.dry && back-l.dryBack >= (0.9+l.upsets)*size {
+	} else if l.dry && plain && back-l.dryBack >= (0.9+l.upsets)*size {
 		l.trusted = true
 	}
 }

@@ -62,8 +62,12 @@ func (q *quota) see(now meter.Time, a *Answer, r *Reading) {
 	if size := max(s.left+amount, 1); q.limit == 0 && size > q.size {
 		q.size, q.slope = size, slope{}
 	}
-	if probe && r.Reset+r.Grain >= q.ledger.period && q.size-s.left > amount+q.inFlight()+q.size/4 {
-		q.count.rolling = !a.Rejected // a fixed window that has just begun is nearly unused
+	if probe {
+		// A fixed window that has just begun is nearly unused.
+		q.resets.partial = q.size-s.left > amount+q.inFlight()+q.size/4
+		if q.resets.partial && r.Reset+r.Grain >= q.ledger.period {
+			q.count.rolling = !a.Rejected
+		}
 	}
 	q.noteCount(a, r, &s, amount)
 	q.noteRefill(now, a, r, &s, amount)
@@ -124,7 +128,7 @@ func (q *quota) noteRefill(now meter.Time, a *Answer, r *Reading, s *sighting, a
 		}
 	}
 	gained := q.supply.note(s, q.count.lowest(), q.declared(), q.size, q.book.link.mean)
-	q.ledger.check(s, q.size, q.declared(), r.Period > 0)
+	q.ledger.check(s, q.count.lowest(), q.size, q.declared(), r.Period > 0)
 	if q.scouts.out && q.scouts.trial == 0 {
 		gained = gained && q.early(s)
 	}
@@ -170,6 +174,7 @@ func (q *quota) refused(now meter.Time, a *Answer, r *Reading, probe bool) {
 type resets struct {
 	timed    bool          // it gives a reset or a period
 	blurred  bool          // the longest reset may be up to a second more than the period
+	partial  bool          // the last brought back only part of the quota
 	grain    time.Duration // of the latest; zero if it had none
 	late     time.Duration // they are rounded down, and come up to this much later
 	shortest time.Duration // the period is no shorter

@@ -184,10 +184,15 @@ func (q *quota) testAt() meter.Time { return meter.Add(q.heard, q.book.maxPause)
 func (q *quota) resetAt(need float64, byLedger meter.Time) meter.Time {
 	low, period := q.count.lowest(), q.ledger.period
 	at := low.due
+	if q.resets.partial && q.unit == Calls {
+		// It may bring back just one call, and more may be wanted.
+		each := period.Seconds() / q.size
+		if period < shortestWindow && q.supply.rate > 0 {
+			each = min(period.Seconds(), 1/q.supply.rate)
+		}
+		at = meter.Add(at, meter.Seconds(max(need-low.left-1, 0)*each))
+	}
 	switch {
-	case period < shortestWindow && q.supply.rate > 0:
-		// The reset may be a bucket's time for one call, and more may be wanted.
-		return meter.Add(at, meter.Seconds(max(need-low.left-1, 0)*min(period.Seconds(), 1/q.supply.rate)))
 	case period <= shortPeriod && q.probed && q.scouts.period == 0:
 		return at // it may be the same here, and then the ledger means nothing
 	case byLedger == meter.Never && q.count.rolling && q.rate == 0 && low.due-low.counted >= period-2*time.Second:
