@@ -60,6 +60,7 @@ type paceSearch struct {
 	peak       float64 // the best mean since 429s were last dense
 
 	episode   paceEpisode
+	afterOne  bool          // the one before it refused a single call
 	losses    float64       // its 429s, if it ended a sawtooth
 	refusedAt meter.Time    // its last 429, or the end of that one's hint
 	lag       time.Duration // how long a 429 takes to come back
@@ -152,7 +153,7 @@ func (s *paceSearch) refuse(now meter.Time, o Outcome, p *Pace) {
 		// One stubborn call must not cut again and again.
 		stubborn := outage && !shut && o.Hint == 0 && (e.worst >= 3 || o.Attempt > 1 && s.stage == paceGuessed)
 		if !stubborn {
-			s.estimate(o, fresh, outage)
+			s.estimate(o, fresh, outage, p.ceiling)
 		}
 		if fresh {
 			// The provider has nothing saved, and calls reach it unevenly.
@@ -178,6 +179,7 @@ func (s *paceSearch) refuse(now meter.Time, o Outcome, p *Pace) {
 // then the search starts over.
 func (s *paceSearch) begin(now meter.Time, o Outcome, p *Pace) {
 	first, recent := s.episode.cut == 0, max(p.recent(now), s.unit)
+	s.afterOne = s.episode.calls() <= 1
 	s.episode, s.losses, s.hint = paceEpisode{began: o.SentAt, first: o.Stamp.sent}, 0, 0
 	busy := !first && now-s.refusedAt <= 2*time.Second
 	if paced := s.rate > 0 && (s.heldAt >= o.SentAt || s.rate <= 2*recent); paced || busy || s.windowed() {
@@ -206,18 +208,30 @@ func (s *paceSearch) begin(now meter.Time, o Outcome, p *Pace) {
 }
 
 // estimate sets the rate from the episode so far.
-func (s *paceSearch) estimate(o Outcome, fresh, outage bool) {
+func (s *paceSearch) estimate(o Outcome, fresh, outage bool, ceiling float64) {
 	switch {
 	case s.stage == paceGuessed:
 		// Some of what passed came out of a burst allowance, so guess below it.
 		s.mean = s.span.accepted() / s.span.seconds()
 		s.start(max(0.7*s.mean, paceLeastGuess*s.unit), 1)
+	case s.stage == paceMeasured && fresh && !outage && s.jitter(o, ceiling):
+		s.start(s.failed*(1-paceTrim/2), paceTrim)
 	case s.stage == paceMeasured && (fresh || o.Hint > time.Second):
 		// Calls that were in flight are left out: a provider with no burst
 		// refuses every other one of them, however slight the excess.
 		s.measure(!outage && o.Hint <= time.Second)
 	}
 }
+
+// jitter reports whether a 429 looks like one more call that came a little
+// early: alone, soon after the last, and close to the configured rate. So short
+// a span would measure the delay that bunched it, and not the limit.
+func (s *paceSearch) jitter(o Outcome, ceiling float64) bool {
+	return paceNear(s.failed, ceiling) && o.Hint == 0 && s.afterOne && s.targets.share < 0.5 &&
+		s.span.seconds() < paceLeastProbe.Seconds()
+}
+
+func paceNear(rate, ceiling float64) bool { return ceiling > 0 && rate > 0.85*ceiling }
 
 // measure sets the rate from the span. The limit lies between the span's mean
 // and the rate that failed: at the mean if the provider saves up what is not
@@ -287,7 +301,7 @@ func (s *paceSearch) plan(o Outcome, ceiling float64) {
 			s.losses++
 		}
 		s.period = min(max(meter.Seconds(paceProbeCalls*s.unit*max(s.losses, 1)/s.rate), paceLeastProbe), paceMostProbe)
-		if ceiling > 0 && s.rate > 0.8*ceiling { // There is little to gain.
+		if paceNear(s.rate, ceiling) { // There is little to gain.
 			s.period = paceMostProbe
 		}
 		// A probe that earns a hint also costs a pause.

@@ -18,7 +18,7 @@ const (
 
 	// paceFirstShare is the share of 429s assumed at the first, so that it takes
 	// a few successes to suspect a URL rather than the rate.
-	paceFirstShare = 0.4
+	paceFirstShare = 0.3
 )
 
 // paceTargets tells a 429 about the rate from a 429 about one URL. Under a rate

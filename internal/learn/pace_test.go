@@ -96,6 +96,16 @@ func TestFirst429AtAConfiguredRate(t *testing.T) {
 	assert.Zero(t, ban.pass(1000, 0))
 }
 
+func TestSecond429FromJitterTrimsAgain(t *testing.T) {
+	var l paceLine
+	l.SetCeiling(40)
+	for range 2 {
+		l.pass(2, 25*time.Millisecond)
+		l.call(25*time.Millisecond, paceBare)
+	}
+	assert.InDelta(t, 37.63, l.Rate(), 0.02)
+}
+
 func TestCallsInFlightCutOnce(t *testing.T) {
 	var p learn.Pace
 	p.SetCeiling(100)
