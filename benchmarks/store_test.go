@@ -26,9 +26,11 @@ func init() {
 	register("store-file", "Calls inside a cap, each on disk before it leaves", fileSpeed)
 }
 
-var answersAtOnce = roundTripFunc(func(*http.Request) (*http.Response, error) {
-	return &http.Response{StatusCode: http.StatusOK, Body: http.NoBody}, nil
-})
+// answersAtOnce allocates nothing, like the base of the other speed scenarios.
+// Nobody here changes a response, so one serves all.
+var answersAtOnce = roundTripFunc(func(*http.Request) (*http.Response, error) { return plainOK, nil })
+
+var plainOK = &http.Response{StatusCode: http.StatusOK, Body: http.NoBody}
 
 func sharedSpeed(t *testing.T, tab *table) {
 	addr := testserver.StartRedis(t).Addr

@@ -197,17 +197,17 @@ func (r *remote) dispatchLocked(now, due meter.Time, w *waiter, p *path) {
 		r.spendShares(now, due, w, p)
 		r.q.releaseLocked(now, due, w, p, 0)
 		if r.down != nil && r.asking == nil && now >= r.retryAt {
-			r.askLocked(new(ask))
+			r.askLocked(false, nil)
 		}
 	case r.down != nil && now < r.retryAt:
 		why := p.refusal(ErrStore, "Store", "")
 		why.Cause, why.RetryAfter = r.down, r.retryAt-now
 		r.q.group.Load().refuseLocked(now, w, why)
 	case r.down != nil:
-		r.askLocked(new(ask)) // a store that grants too slowly to be heard would drain a cap
+		r.askLocked(false, nil) // a store that grants too slowly to be heard would drain a cap
 	default:
 		r.vetted = w.seq
-		r.askLocked(&ask{forCalls: true, head: w})
+		r.askLocked(true, w)
 	}
 }
 
@@ -225,8 +225,8 @@ func (r *remote) askAheadLocked(now meter.Time) {
 			r.q.choresLaterLocked(turn.at)
 		}
 	}
-	if len(r.pickLocked(now, nil, 1)) > 0 {
-		r.askLocked(&ask{forCalls: true})
+	if len(r.pickLocked(nil, now, nil, 1)) > 0 {
+		r.askLocked(true, nil)
 	}
 }
 

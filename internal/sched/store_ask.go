@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -25,9 +26,20 @@ type ask struct {
 	stored  chan struct{}
 }
 
+// asks holds answered asks, for the sake of their slices.
+var asks = sync.Pool{New: func() any { return new(ask) }}
+
+func (a *ask) recycle() {
+	clear(a.waiters)
+	clear(a.credits)
+	*a = ask{waiters: a.waiters[:0], credits: a.credits[:0]}
+	asks.Put(a)
+}
+
 // askLocked starts a round trip. None may be under way.
-func (r *remote) askLocked(a *ask) {
-	r.asking = a
+func (r *remote) askLocked(forCalls bool, head *waiter) {
+	a := asks.Get().(*ask)
+	a.forCalls, a.head, r.asking = forCalls, head, a
 	r.q.set.busy.Add(1)
 	if r.unsent.Store(a); r.waking.Load() == 0 {
 		r.send()
@@ -55,12 +67,12 @@ func (r *remote) compose(a *ask) {
 	a.req, a.sentAt = throttle.Request{Key: r.key, Member: r.member}, now
 	a.scope(&r.q.gate)
 	if r.takeNotes(now, a); a.forCalls {
-		a.waiters = r.pickLocked(now, a.head, min(max(2*r.batch, minBatch), maxBatch))
+		a.waiters = r.pickLocked(a.waiters, now, a.head, min(max(2*r.batch, minBatch), maxBatch))
 	}
-	a.req.Calls, a.credits = make([]throttle.Call, len(a.waiters)), make([]credit, len(a.waiters))
+	a.req.Calls = make([]throttle.Call, len(a.waiters))
 	for i, w := range a.waiters {
 		p, call := w.path(), &a.req.Calls[i]
-		a.credits[i] = credit{route: p[routeLevel], charge: w.charge()}
+		a.credits = append(a.credits, credit{route: p[routeLevel], charge: w.charge()})
 		if call.Scope, call.Cost = a.scope(p.timed()), w.cost; !w.hasty {
 			call.Within = max(0, w.latest(&p)-now-1)
 		}
@@ -94,6 +106,7 @@ func (r *remote) roundTrip(a *ask) {
 	reply, err := r.spend(ctx, a.req)
 	if stop() {
 		r.finish(a, reply, err)
+		a.recycle()
 	} else if err == nil {
 		r.handBack(a, reply)
 	}

@@ -105,7 +105,7 @@ func (r *remote) flushLocked(now meter.Time) <-chan struct{} {
 		r.resendLaterLocked(now)
 		return nil
 	case r.asking == nil:
-		r.askLocked(new(ask))
+		r.askLocked(false, nil)
 	}
 	if r.down != nil {
 		return nil

@@ -12,10 +12,9 @@ import (
 // A request has twice as many calls as the last one decided, within these bounds.
 const minBatch, maxBatch = 16, 256
 
-// pickLocked returns at most so many waiters to ask for, in order: head, if it
+// pickLocked fills picked with at most so many waiters to ask for: head, if it
 // still waits, then those whom only limits hold, and whom no credit covers.
-func (r *remote) pickLocked(now meter.Time, head *waiter, most int) []*waiter {
-	picked := make([]*waiter, 0, min(most, r.q.gate.waiting()))
+func (r *remote) pickLocked(picked []*waiter, now meter.Time, head *waiter, most int) []*waiter {
 	lines := path{queueLevel: &r.q.gate}
 	var ahead meter.Charge
 	if head != nil && head.result == nil {

@@ -37,7 +37,7 @@ func (s *Store) keys(req throttle.Request) []string {
 //	to the end, for each run of like calls: withins, scope, list of (unit, amount)
 //	    withins: a float64 for each call, which is read only if the call must wait
 func encode(now time.Time, req throttle.Request) []any {
-	args := make([]any, 0, 32)
+	args := make([]any, 0, 16)
 	args = append(args, req.Member, fmt.Sprintf("%020d", req.Seq)) // compared as text: Lua has no uint64
 	for _, s := range req.Scopes {
 		limit := meter.Limit(s.Limit)
