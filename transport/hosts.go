@@ -11,19 +11,22 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"unicode"
 
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/internal/sched"
 )
 
-// A directory is a checked Config. It does not change.
+// A directory is a checked Config. Only its shortcuts change.
 type directory struct {
 	settings sched.Settings
 	names    map[string]*host
 	ports    map[[2]string]*host // by name and port
 	suffixes map[string]*host    // by ".example.com"
 	others   *host
+
+	shortcuts [64]atomic.Pointer[shortcut]
 }
 
 func newDirectory(cfg Config, stored bool) (*directory, error) {
@@ -124,9 +127,6 @@ func badLabel(label string) bool {
 // splitHost returns the canonical name and port in a URL's host. It allocates
 // only for capital letters and IPv6.
 func splitHost(hostport string) (name, port string) {
-	if isPlainName(hostport) {
-		return hostport, ""
-	}
 	u := url.URL{Host: hostport}
 	name, port = strings.ToLower(strings.TrimSuffix(u.Hostname(), ".")), u.Port()
 	if strings.Contains(name, ":") {
@@ -153,6 +153,9 @@ func placeOf(u *url.URL) sched.Place {
 	if u.Scheme == "http" || u.Scheme == "ws" {
 		usual = "80"
 	}
+	if isPlainName(u.Host) {
+		return sched.Place{Name: u.Host, Address: u.Host, Port: usual}
+	}
 	name, port := splitHost(u.Host)
 	p := sched.Place{Name: name, Address: u.Host, Port: cmp.Or(port, usual)}
 	if rest, ok := strings.CutPrefix(u.Host, name); p.Port == usual {
@@ -166,25 +169,19 @@ func placeOf(u *url.URL) sched.Place {
 // isPlainName reports whether a host is canonical already, and has no port.
 func isPlainName(host string) bool {
 	for i := range len(host) {
-		if c := host[i]; c-'a' > 'z'-'a' && c-'-' > '9'-'-' {
+		if !plainBytes[host[i]] {
 			return false
 		}
 	}
 	return !strings.HasSuffix(host, ".")
 }
 
-// findURL is find for a URL. Most need no parsing.
-func (d *directory) findURL(u *url.URL) (string, *host) {
-	if len(d.ports) == 0 {
-		if h := d.names[u.Host]; h != nil {
-			return h.policy.Pattern, h
-		}
-		if isPlainName(u.Host) {
-			return u.Host, d.wildcard(u.Host)
-		}
+var plainBytes = func() (set [256]bool) {
+	for _, c := range []byte("abcdefghijklmnopqrstuvwxyz0123456789-.") {
+		set[c] = true
 	}
-	return d.find(placeOf(u))
-}
+	return set
+}()
 
 // find returns the settings for a place, and the name of its queues.
 func (d *directory) find(p sched.Place) (string, *host) {
@@ -196,17 +193,12 @@ func (d *directory) find(p sched.Place) (string, *host) {
 	if h := d.names[p.Name]; h != nil {
 		return h.policy.Pattern, h
 	}
-	return p.Address, d.wildcard(p.Name)
-}
-
-// wildcard returns the settings of the longest wildcard that covers a name.
-func (d *directory) wildcard(name string) *host {
-	for i := 1; len(d.suffixes) > 0 && i < len(name); i++ {
-		if name[i] == '.' {
-			if h := d.suffixes[name[i:]]; h != nil {
-				return h
+	for i := 1; len(d.suffixes) > 0 && i < len(p.Name); i++ {
+		if p.Name[i] == '.' {
+			if h := d.suffixes[p.Name[i:]]; h != nil {
+				return p.Address, h
 			}
 		}
 	}
-	return d.others
+	return p.Address, d.others
 }

@@ -93,7 +93,13 @@ func (c *call) findQueue(ctx context.Context) (err error) {
 	if req.URL == nil {
 		return errors.New("sluice: the request has no URL")
 	}
-	name, h := t.hosts.Load().findURL(req.URL)
+	hosts := t.hosts.Load()
+	to := hosts.shortcutFor(req.URL)
+	if to == nil {
+		to = new(shortcut) // on the stack
+		to.name, to.host = hosts.find(placeOf(req.URL))
+	}
+	h := to.host
 	c.host, c.Policy, c.Subject, c.Options = h, &h.policy, req, sched.OptionsOf(ctx)
 	c.Abort = req.Cancel //nolint:staticcheck // deprecated, but it is all that some callers set
 	if h.policy.Match != nil {
@@ -108,8 +114,14 @@ func (c *call) findQueue(ctx context.Context) (err error) {
 	if h.Key != nil && !c.Options.HasKey {
 		key = h.Key(req)
 	}
-	if c.Queue = t.set.Find(name, key); c.Queue == nil {
+	if c.Queue = to.queue; c.Queue != nil && key == to.key {
+		return nil
+	}
+	if c.Queue = t.set.Find(to.name, key); c.Queue == nil {
 		c.Queue, err = t.set.Open(ctx, placeOf(req.URL), key)
+	}
+	if err == nil && to.queue == nil {
+		hosts.remember(req.URL, key, c.Queue)
 	}
 	return err
 }

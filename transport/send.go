@@ -11,7 +11,7 @@ import (
 // prepare returns the request for the attempt that has just been admitted.
 func (c *call) prepare() (*http.Request, error) {
 	if c.Policy != &c.host.policy { // an Update came while it waited
-		_, c.host = c.sender.t.hosts.Load().findURL(c.req.URL)
+		_, c.host = c.sender.t.hosts.Load().find(placeOf(c.req.URL))
 	}
 	if c.Attempts == 1 {
 		return c.req, nil

@@ -48,13 +48,27 @@ func (m *Meter) Limit() Limit { return m.limit }
 func (m *Meter) ReadyAt(now Time, ahead, own Charge) Time {
 	at := now
 	for _, p := range m.parts {
-		// A call with no units still waits out a debt, as it may settle some later.
-		if n := own.Of(p.Unit); n > 0 || p.Unit != "" {
+		if n := own.Of(p.Unit); p.holds(n) {
 			at = max(at, p.readyAt(now, ahead.Of(p.Unit), n))
 		}
 	}
 	return at
 }
+
+// Ready reports whether c may go now.
+func (m *Meter) Ready(now Time, c *Charge) bool {
+	for i := range m.parts {
+		p := &m.parts[i]
+		if n := c.Of(p.Unit); p.holds(n) && p.readyAt(now, 0, n) > now {
+			return false
+		}
+	}
+	return true
+}
+
+// holds reports whether a call that takes n of the rule's unit has to wait for it.
+// One with no units still waits out a debt, as it may settle some later.
+func (r *Rule) holds(n int64) bool { return n > 0 || r.Unit != "" }
 
 // Spend charges c at now. since is when the call would have left had its timer
 // been punctual, no more than CatchUp ago.

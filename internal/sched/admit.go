@@ -66,10 +66,8 @@ func (gr *group) makeRoomLocked(now meter.Time, w *waiter, p *path) {
 // open reports whether c could pass every gate now, were nobody ahead.
 func (p *path) open(now meter.Time, c meter.Charge) bool {
 	for _, g := range p {
-		if g != nil {
-			if at, _ := g.readyAt(now, c); at > now {
-				return false
-			}
+		if g != nil && !g.open(now, &c) {
+			return false
 		}
 	}
 	return true

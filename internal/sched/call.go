@@ -39,7 +39,7 @@ func (c *Call) admit(ctx context.Context, watched bool) error {
 		return err
 	}
 	gr, now := c.Queue.lock()
-	for c.Queue.gone {
+	for c.Queue.Gone() {
 		gr.mu.Unlock()
 		q, err := c.Queue.set.Open(ctx, c.Queue.place, c.Queue.key)
 		if err != nil {
@@ -55,12 +55,17 @@ func (c *Call) admit(ctx context.Context, watched bool) error {
 	if !retry {
 		// Were it to be retried, it is older than any waiter that came at this instant.
 		c.arrival, c.seq = now, math.MinInt64+q.gate.sent
+	} else {
+		c.ticket = ticket{}
 	}
 	if len(gr.waiters) > 0 {
 		gr.dispatchLocked(now) // what is due goes first
 	}
-	p := q.pathLocked(now, c.Route)
-	c.ticket = ticket{charge: c.Options.chargeOn(c.Route)}
+	var p path // pathLocked's copy would cost a twentieth of the call
+	if p[queueLevel], p[totalLevel] = &q.gate, q.total; c.Route != nil {
+		p[routeLevel] = q.routeLocked(now, c.Route)
+	}
+	c.ticket.charge.Cost, c.ticket.charge.Units = c.Options.costOn(c.Route), c.Options.Charge.Units
 	if !c.clearLocked(now, &p) {
 		return c.wait(ctx, gr, now, &p, watched)
 	}
@@ -76,17 +81,14 @@ func (c *Call) clearLocked(now meter.Time, p *path) bool {
 	if q.remote != nil || c.notBefore > now || q.set.closed.Load() {
 		return false
 	}
-	if wait := q.maxWait(c.Options); c.Attempts > 0 && wait != NoWait && now-c.arrival >= wait {
+	if c.Attempts > 0 && q.maxWait(c.Options) != NoWait && now-c.arrival >= q.maxWait(c.Options) {
 		return false
 	}
 	if (t.charge.Cost != 1 || t.charge.Units != nil) && p.misfit(t.charge) != nil {
 		return false
 	}
 	for _, g := range p[routeLevel:] {
-		if g == nil {
-			continue
-		}
-		if at, _ := g.readyAt(now, t.charge); at > now || g.front() != nil {
+		if g != nil && (!g.open(now, &t.charge) || g.crowd != nil && g.front() != nil) {
 			return false
 		}
 	}

@@ -57,7 +57,8 @@ func (s *Set) evictLocked(now meter.Time, most int) {
 		}
 		gr, _ := q.lock()
 		at := q.restAtLocked(now, len(s.rests) >= most)
-		if q.gone = at <= q.restAt; q.gone {
+		if at <= q.restAt {
+			q.gone.Store(true)
 			counts := s.retired[q.policy.Pattern]
 			counts.add(q.countsLocked())
 			s.retired[q.policy.Pattern] = counts

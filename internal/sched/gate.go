@@ -119,6 +119,16 @@ func (g *gate) readyAt(now meter.Time, c meter.Charge) (meter.Time, hold) {
 	return at, by
 }
 
+// open reports whether c can pass now. It is readyAt with a short cut for a gate
+// that has only its limit to consult.
+func (g *gate) open(now meter.Time, c *meter.Charge) bool {
+	if g.lane == nil && g.slots.Load() == 0 && !g.pace.Active() && max(g.paused, g.probing) <= now {
+		return g.meter.Ready(now, c)
+	}
+	at, _ := g.readyAt(now, *c)
+	return at <= now
+}
+
 // spend charges a call that leaves now, and reports whether it is a probe.
 func (g *gate) spend(now, since meter.Time, c meter.Charge) (probe bool) {
 	g.sent++

@@ -55,17 +55,15 @@ func (c *optionsCtx) Value(key any) any {
 
 func (c *optionsCtx) String() string { return fmt.Sprint(c.Context) + ".WithSluiceOptions" }
 
-// chargeOn returns what a call with these options spends on a route, which may be nil.
-func (o *Options) chargeOn(r *Route) meter.Charge {
-	c := o.Charge
+// costOn returns the cost of a call with these options on a route, which may be nil.
+func (o *Options) costOn(r *Route) int64 {
 	switch {
 	case o.HasCost:
+		return o.Charge.Cost
 	case r != nil:
-		c.Cost = r.Cost
-	default:
-		c.Cost = 1
+		return r.Cost
 	}
-	return c
+	return 1
 }
 
 // priorities is how many there are, and rank numbers them from the lowest.

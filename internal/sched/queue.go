@@ -17,13 +17,14 @@ type Queue struct {
 	group atomic.Pointer[group] // own, or the set's while it has a total
 	// attentive is set while even a plain success has something to teach.
 	attentive atomic.Bool
+	gone      atomic.Bool // evicted; set under the group's mutex
 
 	own group
 	// The group's mutex guards the rest.
 	gate       gate
+	total      *gate // nil unless the group is the set's
 	lastSent   meter.Time
 	watchDebt  meter.Time
-	gone       bool // evicted
 	reviewDue  bool
 	name       string
 	policy     *Policy
@@ -45,6 +46,9 @@ type Queue struct {
 	counted   bool // against MaxQueues
 }
 
+// Gone reports whether q has been evicted. A Call would find its successor.
+func (q *Queue) Gone() bool { return q.gone.Load() }
+
 // lock locks q's group and reads the clock.
 func (q *Queue) lock() (*group, meter.Time) {
 	for {
@@ -58,20 +62,21 @@ func (q *Queue) lock() (*group, meter.Time) {
 }
 
 // pathLocked returns the gates of a route of the current policy, but for any quota's.
-func (q *Queue) pathLocked(now meter.Time, r *Route) (p path) {
-	p[queueLevel] = &q.gate
-	if gr := q.group.Load(); gr != &q.own {
-		p[totalLevel] = gr.root
-	}
+func (q *Queue) pathLocked(now meter.Time, r *Route) path {
+	return path{routeLevel: q.routeLocked(now, r), queueLevel: &q.gate, totalLevel: q.total}
+}
+
+func (q *Queue) routeLocked(now meter.Time, r *Route) *gate {
 	if r == nil {
-		return p
+		return nil
 	}
-	if p[routeLevel] = q.routes[r]; p[routeLevel] == nil {
-		g := &gate{level: routeLevel, q: q, route: r}
+	g := q.routes[r]
+	if g == nil {
+		g = &gate{level: routeLevel, q: q, route: r}
 		g.setBounds(now, Bounds{Limit: r.Limit})
-		q.routes[r], p[routeLevel] = g, g
+		q.routes[r] = g
 	}
-	return p
+	return g
 }
 
 // gates yields q's own gate and those of its routes.

@@ -112,7 +112,7 @@ func (r *Receipt) Settle(unit string, actual int64) {
 
 func (t *ticket) settle(payer shareKey, unit string, actual int64) {
 	gr, now := t.q.lock()
-	for t.q.gone {
+	for t.q.Gone() {
 		// It was evicted once refilled. Its successor owes the debt.
 		pattern := t.route.pattern()
 		gr.mu.Unlock()

@@ -156,8 +156,8 @@ func (s *Set) groupFor(q *Queue) *group {
 
 // joinLocked puts q, in which nobody waits, under another group.
 func (q *Queue) joinLocked(gr *group) {
-	if q.own.root = nil; gr == &q.own {
-		q.own.root = &q.gate
+	if q.own.root, q.total = nil, gr.root; gr == &q.own {
+		q.own.root, q.total = &q.gate, nil
 	}
 	q.group.Store(gr)
 }

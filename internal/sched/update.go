@@ -47,7 +47,7 @@ func (s *Set) apply(settings *Settings, limits map[*Queue]meter.Limit, commit fu
 	defer shared.mu.Unlock()
 
 	s.settings.Store(settings)
-	commit()
+	defer commit() // once every queue has its new name
 	shared.root.setBounds(s.now(), settings.Total)
 	all := s.queues.all()
 	for _, q := range all {
@@ -92,7 +92,7 @@ func (s *Set) reconfigureLocked(q *Queue, settings *Settings, limit meter.Limit)
 	q.setPolicyLocked(now, p, limit)
 	for i, w := range all {
 		all[i].route = p.match(w.subject)
-		w.cost = w.opts.chargeOn(all[i].route).Cost
+		w.cost = w.opts.costOn(all[i].route)
 	}
 	if gr.sitDownLocked(now, all, queueLevel); gr == &q.own {
 		gr.dispatchLocked(now)
