@@ -40,11 +40,15 @@ func (gr *group) setAlarmLocked(a *alarm, at meter.Time) {
 	}
 }
 
+// wakeUp is the part of meter.CatchUp that is left for a released goroutine to start
+// running, so that the bound holds where the downstream sees it too.
+const wakeUp = 500 * time.Microsecond
+
 // dispatchLocked releases every call that can leave now, and arms the timer for
 // the next event. Whatever changes a gate or a crowd ends by calling it.
 func (gr *group) dispatchLocked(now meter.Time) {
 	// Had the timer been punctual, these calls would have left when it was due.
-	due := max(min(gr.timerAt, now), now-meter.CatchUp)
+	due := max(min(gr.timerAt, now), now-meter.CatchUp+wakeUp)
 	next := meter.Never
 	gr.ringLocked(now)
 	for {
