@@ -211,13 +211,15 @@ func rawHTTP2(t *testing.T, h transport.Host, answers ...h2Frame) *wire {
 // net/http repeats a request whose stream the server refuses, and also one that it
 // resets with PROTOCOL_ERROR, although that may have been acted on.
 func TestHTTP2Replays(t *testing.T) {
-	t.Run("a Billed call with a body arrives once", func(t *testing.T) {
-		w := rawHTTP2(t, transport.Host{Billed: true}, h2ProtocolError, h2Status(200))
-		res, maybeSent := w.track("POST", keyed...)
-		assert.Error(t, res.err)
-		assert.True(t, maybeSent)
-		assert.EqualValues(t, 1, w.calls.Load())
-	})
+	for _, method := range []string{"POST", "DELETE"} { // with a body, and without
+		t.Run("a Billed write arrives once/"+method, func(t *testing.T) {
+			w := rawHTTP2(t, transport.Host{Billed: true}, h2ProtocolError, h2Status(200))
+			res, maybeSent := w.track(method, keyed...)
+			assert.Error(t, res.err)
+			assert.True(t, maybeSent)
+			assert.EqualValues(t, 1, w.calls.Load())
+		})
+	}
 	for method, h := range map[string]transport.Host{"POST": {}, "GET": {Billed: true}} {
 		t.Run("a 429 after a replay is no proof/"+method, func(t *testing.T) {
 			w := rawHTTP2(t, h, h2ProtocolError, h2Status(429))

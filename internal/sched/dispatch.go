@@ -211,7 +211,8 @@ func (gr *group) refreshLocked(now meter.Time, g *gate) {
 
 // releaseLocked charges w and lets it go.
 func (q *Queue) releaseLocked(now, due meter.Time, w *waiter, p *path, storedAt int64) {
-	r := &result{ticket: ticket{charge: w.charge(), heldBy: w.heldBy, storedAt: storedAt}, policy: q.policy}
+	r := results.Get().(*result)
+	r.policy, r.ticket.charge, r.ticket.heldBy, r.ticket.storedAt = q.policy, w.charge(), w.heldBy, storedAt
 	if q.book != nil {
 		r.ticket.source = q.set.hooks.Source(w.subject, p[routeLevel].pattern())
 	}

@@ -49,6 +49,8 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path, wat
 	if c.ticket = w.result.ticket; c.Policy != w.result.policy {
 		c.Policy, c.Route = w.result.policy, w.result.policy.match(c.Subject)
 	}
+	*w.result = result{}
+	results.Put(w.result)
 	c.left(ctx, c.ticket.at-now)
 	return nil
 }

@@ -2,6 +2,7 @@ package sched
 
 import (
 	"cmp"
+	"sync"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -11,7 +12,7 @@ import (
 // only some calls need is behind more, and its result is made as it leaves.
 type waiter struct {
 	woken   chan struct{} // closed once result is set
-	result  *result
+	result  *result       // only its own goroutine looks inside
 	opts    *Options
 	subject any
 	cost    int64
@@ -46,6 +47,10 @@ type result struct {
 	policy *Policy // as it left
 	err    error
 }
+
+// results holds zeroed ones. With a store every call waits, if only for a round
+// trip, and these would be a quarter of the garbage.
+var results = sync.Pool{New: func() any { return new(result) }}
 
 // seatAt returns w's seat at a level, or nil if it can have none there.
 func (w *waiter) seatAt(l level) *seat {
