@@ -58,7 +58,7 @@ func (c *Call) admit(ctx context.Context, watched bool) error {
 	} else {
 		c.ticket = ticket{}
 	}
-	if len(gr.waiters) > 0 {
+	if !gr.waiters.empty() {
 		gr.dispatchLocked(now) // what is due goes first
 	}
 	var p path // pathLocked's copy would cost a twentieth of the call

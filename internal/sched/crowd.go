@@ -41,7 +41,7 @@ type share struct {
 	gate           *gate
 	oldest, newest *waiter // all its members, linked through their seats
 	size           int
-	inLine         ranking[*waiter, byArrival]
+	inLine         lineup[byArrival]
 	served         float64
 	booked         meter.Charge
 	fresh, counted bool // whether it awaits its first turn, and is in rank.fresh
@@ -58,10 +58,10 @@ func (byTurn) less(a, b *share) bool {
 		return a.rank > b.rank
 	case a.served != b.served:
 		return a.served < b.served
-	case len(a.inLine) == 0 || len(b.inLine) == 0:
-		return len(a.inLine) < len(b.inLine)
+	case a.inLine.empty() || b.inLine.empty():
+		return !b.inLine.empty()
 	}
-	return a.inLine[0].before(b.inLine[0])
+	return a.inLine.first().before(b.inLine.first())
 }
 
 type bySize struct{}
@@ -105,7 +105,7 @@ func (g *gate) unseat(w *waiter) {
 	g.book(w, false)
 	c, at := g.crowd, w.seatAt(g.level)
 	s := at.share
-	if w.linePlace > 0 && w.line == g.level {
+	if w.linePlace != 0 && w.line == g.level {
 		g.stepOut(w)
 	}
 	if c.offer == w {
@@ -139,7 +139,7 @@ func (g *gate) unseat(w *waiter) {
 // stepIn puts a member in g's line.
 func (g *gate) stepIn(w *waiter) {
 	s := w.seatAt(g.level).share
-	if len(s.inLine) == 0 {
+	if s.inLine.empty() {
 		s.served = max(s.served, g.crowd.ranks[s.rank].clock)
 	}
 	w.line = g.level
@@ -149,7 +149,7 @@ func (g *gate) stepIn(w *waiter) {
 
 func (g *gate) stepOut(w *waiter) {
 	s := w.seatAt(g.level).share
-	if s.inLine.drop(w); len(s.inLine) > 0 {
+	if s.inLine.drop(w); !s.inLine.empty() {
 		g.crowd.line.put(s)
 	} else {
 		g.crowd.line.drop(s)
@@ -161,8 +161,8 @@ func (g *gate) front() *waiter {
 	c := g.crowd
 	for c != nil && len(c.line) > 0 {
 		s := c.line[0]
-		if len(s.inLine) > 0 {
-			return s.inLine[0]
+		if !s.inLine.empty() {
+			return s.inLine.first()
 		}
 		c.ranks[s.rank].clock = max(c.ranks[s.rank].clock, s.served)
 		if c.line.drop(s); s.size == 0 {

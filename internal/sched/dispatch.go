@@ -13,7 +13,7 @@ type group struct {
 	root    *gate
 	set     *Set
 	alarms  ranking[*alarm, byTime]
-	waiters ranking[*waiter, byAlarm] // all of them
+	waiters lineup[byAlarm] // all of them
 	timer   *time.Timer
 	timerAt meter.Time   // Never unless the timer is armed
 	sum     meter.Charge // scratch space
@@ -262,8 +262,8 @@ func (gr *group) armLocked(now, next meter.Time) {
 	}
 	if w := gr.waiters.first(); w != nil {
 		next = min(next, w.alarm)
-	} else {
-		gr.waiters = nil // a backlog's worth of memory
+	} else if cap(gr.waiters.run)+cap(gr.waiters.rest) > maxBatch {
+		gr.waiters = lineup[byAlarm]{} // a backlog's worth of memory
 	}
 	switch {
 	case next == gr.timerAt:

@@ -257,7 +257,7 @@ func (m *model) check() {
 		seated += q.gate.waiting()
 		require.LessOrEqual(m.t, q.gate.waiting(), q.gate.capacity)
 		require.LessOrEqual(m.t, gr.root.waiting(), gr.root.capacity)
-		require.Equal(m.t, len(gr.waiters) == 0, gr.timerAt == meter.Never, "a timer runs exactly while someone waits")
+		require.Equal(m.t, gr.waiters.empty(), gr.timerAt == meter.Never, "a timer runs exactly while someone waits")
 		for w := range q.gate.members() {
 			require.Less(m.t, now-w.arrival, q.maxWait(w.opts), "it has outstayed MaxWait")
 			require.True(m.t, heldOrBehind(now, w, gr), "a call waits although it could go")
@@ -319,7 +319,7 @@ func withinRule(r meter.Rule, log []*modelCall) bool {
 // heldOrBehind reports whether a gate of w's is shut to it, or to another call of
 // no lower priority that it must not overtake.
 func heldOrBehind(now meter.Time, w *waiter, gr *group) bool {
-	for _, v := range gr.waiters {
+	for _, v := range slices.Collect(gr.root.members()) {
 		theirs := v.path()
 		for l, g := range w.path() {
 			if g != nil && g == theirs[l] && v.opts.Priority >= w.opts.Priority {
