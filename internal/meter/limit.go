@@ -115,9 +115,9 @@ func (l Limit) Rate() float64 {
 // weighs on most.
 func (l Limit) Weight(c Charge) float64 {
 	var most float64
-	for _, r := range l.rules {
-		if !r.IsCap() {
-			most = max(most, float64(c.Of(r.Unit))/r.Rate())
+	for i := range l.rules {
+		if r := &l.rules[i]; !r.IsCap() {
+			most = max(most, float64(c.Of(r.Unit))*float64(r.Per)/(float64(r.N)*float64(time.Second)))
 		}
 	}
 	return most

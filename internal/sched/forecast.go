@@ -57,10 +57,12 @@ func (g *gate) ahead(w *waiter, sum *meter.Charge) {
 		if s != nil && s.booked.Cost > 0 {
 			// Every other tenant is served until it has had as much as w's own will
 			// have, or has nothing left.
-			behind := max(0, r.lead-s.served)
-			sum.Add(r.booked, 1)
-			sum.Add(s.booked, -1)
-			sum.Scale(min(1, max(0, g.weigh(s.booked)-behind)/r.heaviest))
+			if len(r.shares) > 1 {
+				behind := max(0, r.lead-s.served)
+				sum.Add(r.booked, 1)
+				sum.Add(s.booked, -1)
+				sum.Scale(min(1, max(0, g.weigh(s.booked)-behind)/r.heaviest))
+			}
 			sum.Add(s.booked, 1)
 		}
 		// Each tenant that has not had a turn yet gets one first.
