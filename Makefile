@@ -20,7 +20,7 @@ bench: servers
 
 # Ten minutes of faults over real connections.
 soak: servers
-	go test ./internal/soak -run TestSoak -timeout 20m -soak 10m
+	go test ./internal/soak -v -run TestSoak -timeout 20m -soak 10m
 
 lint: linter
 	$(call each,golangci-lint run ./...)
