@@ -75,12 +75,12 @@ var seed = maphash.MakeSeed()
 // and by route, or else by method and first path segment.
 func sourceOf(subject any, route string) learn.Source {
 	req := subject.(*http.Request)
-	kind := [2]string{route}
-	if route == "" {
-		first, _, _ := strings.Cut(strings.TrimPrefix(req.URL.Path, "/"), "/")
-		kind = [2]string{cmp.Or(req.Method, http.MethodGet), first}
+	credential := header.Credential(req.Header)
+	if route != "" {
+		return learn.Source{Credential: credential, Kind: hash(route)}
 	}
-	return learn.Source{Credential: header.Credential(req.Header), Kind: hash(kind[0], kind[1])}
+	first, _, _ := strings.Cut(strings.TrimPrefix(req.URL.Path, "/"), "/")
+	return learn.Source{Credential: credential, Kind: hash(cmp.Or(req.Method, http.MethodGet), first)}
 }
 
 func hash(parts ...string) (sum uint64) {

@@ -54,7 +54,7 @@ func (c *Call) Answered(ctx context.Context, a *Answer) {
 
 	gr, now := q.lock()
 	review := q.learnLocked(now, t, a, c.Attempts)
-	refresh := t.endProbeLocked()
+	refresh := t.endProbeLocked(true)
 	if !a.Acted && len(refund.Units) > 0 {
 		t.settleLocked(now, refund.Negated())
 		refresh = true
@@ -171,11 +171,12 @@ func (q *Queue) learning() bool {
 	return q.book != nil
 }
 
-// endProbeLocked lets others follow, if t was the first call after a pause.
-func (t *ticket) endProbeLocked() (was bool) {
+// endProbeLocked lets others follow, if t was the first call after a pause. If it
+// was not sent after all, the next call takes its part.
+func (t *ticket) endProbeLocked(sent bool) (was bool) {
 	for _, g := range [...]*gate{t.route, &t.q.gate} {
 		if g != nil && g.probing == t.at+probeWait {
-			g.probing, was = 0, true
+			g.probing, g.untested, was = 0, !sent, true
 		}
 	}
 	return was
@@ -184,11 +185,7 @@ func (t *ticket) endProbeLocked() (was bool) {
 // returnLocked undoes the charge of an attempt that will not be sent after all.
 func (t *ticket) returnLocked(now meter.Time, retry bool) {
 	q := t.q
-	for _, g := range [...]*gate{t.route, &q.gate} {
-		if g != nil && g.probing == t.at+probeWait {
-			g.probing, g.untested = 0, true
-		}
-	}
+	t.endProbeLocked(false)
 	t.settleLocked(now, t.charge.Negated())
 	q.learnLocked(now, t, &Answer{}, 0)
 	if q.gate.done.Add(1); t.total != nil {

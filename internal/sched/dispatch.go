@@ -255,6 +255,9 @@ func (gr *group) unseatLocked(w *waiter) path {
 	return p
 }
 
+// keptPlaces is how much room for waiters an idle group keeps. A backlog's worth is let go.
+const keptPlaces = 256
+
 // armLocked sets the timer for the earliest of next and the alarms.
 func (gr *group) armLocked(now, next meter.Time) {
 	if a := gr.alarms.first(); a != nil {
@@ -262,8 +265,8 @@ func (gr *group) armLocked(now, next meter.Time) {
 	}
 	if w := gr.waiters.first(); w != nil {
 		next = min(next, w.alarm)
-	} else if cap(gr.waiters.run)+cap(gr.waiters.rest) > maxBatch {
-		gr.waiters = lineup[byAlarm]{} // a backlog's worth of memory
+	} else if cap(gr.waiters.run)+cap(gr.waiters.rest) > keptPlaces {
+		gr.waiters = lineup[byAlarm]{}
 	}
 	switch {
 	case next == gr.timerAt:

@@ -121,7 +121,7 @@ func (t *ticket) settle(payer shareKey, unit string, actual int64) {
 			return
 		}
 		gr, now = q.lock()
-		t.q, t.route = q, q.pathLocked(now, q.policy.Routes[pattern])[routeLevel]
+		t.q, t.route = q, q.routeLocked(now, q.policy.Routes[pattern])
 	}
 	t.settleLocked(now, meter.Charge{}.With(unit, actual-t.charge.Of(unit)))
 	for _, g := range t.q.pathLocked(now, t.q.policy.Routes[t.route.pattern()]) {
