@@ -279,3 +279,12 @@ func TestTotalBindsAllHosts(t *testing.T) {
 		paused().answered(t, 200, 30*sec)
 	})
 }
+
+func TestSchemeDecidesTheDefaultPortOnEveryCall(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, transport.Config{Hosts: hosts{"api.test:443": {Limit: throttle.Leaky(1, time.Hour)}}})
+		assert.True(t, r.passes("GET https://api.test/"))
+		assert.True(t, r.passes("GET http://api.test/"))
+		assert.False(t, r.passes("GET https://api.test/"))
+	})
+}
