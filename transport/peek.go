@@ -19,6 +19,17 @@ const (
 
 var errStalled = errors.New("sluice: the response body stalled, and was closed to make way for a retry")
 
+// Peek returns the start of the response body: all of it, or its first 64 KiB, or
+// what arrives within a second. The caller still gets the whole body. Do not peek
+// at a stream, since that delays it.
+func (a *Answer) Peek() []byte {
+	if a.Response == nil || a.Response.StatusCode == http.StatusSwitchingProtocols {
+		return nil
+	}
+	data, _ := readAhead(a.Request.Context(), a.Response).start()
+	return data[:min(len(data), maxKept)]
+}
+
 // A peekedBody is a response body whose start has been read ahead. A Read cannot
 // be interrupted without losing the rest, so a goroutine makes them.
 type peekedBody struct {

@@ -24,17 +24,6 @@ type Answer struct {
 	Attempt int
 }
 
-// Peek returns the start of the response body: all of it, or its first 64 KiB, or
-// what arrives within a second. The caller still gets the whole body. Do not peek
-// at a stream, since that delays it.
-func (a *Answer) Peek() []byte {
-	if a.Response == nil || a.Response.StatusCode == http.StatusSwitchingProtocols {
-		return nil
-	}
-	data, _ := readAhead(a.Request.Context(), a.Response).start()
-	return data[:min(len(data), maxKept)]
-}
-
 // A Verdict decides two things apart: whether to send a call again, and whom to
 // slow. The zero Verdict returns the answer and slows nobody.
 type Verdict struct {
