@@ -40,8 +40,9 @@ func (r *Receipt) Wait() time.Duration {
 
 // Settle gives the true amount of a unit for the last attempt, at any time after
 // it has left. The difference from its estimate is refunded, or becomes a debt
-// that later calls wait out. A negative amount is ignored. With a Store, Settle
-// returns once the store has the figure or has failed.
+// that later calls wait out. After redirects it goes to the hop that was charged
+// the unit. A negative amount is ignored. With a Store, Settle returns once the
+// store has the figure or has failed.
 func (r *Receipt) Settle(unit string, actual int) {
 	(*sched.Receipt)(r).Settle(unit, int64(actual))
 }

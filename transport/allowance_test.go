@@ -89,7 +89,7 @@ func TestUnits(t *testing.T) {
 		{name: "a 429 refunds its attempt", script: []reply{status(429), ok200}, sent: times{0, sec, 11 * sec}},
 		{name: "a 503 does not", script: []reply{status(503), ok200}, sent: times{0, 10 * sec, 20 * sec}},
 		{name: "Settle is for the last attempt", script: []reply{status(503), ok200}, settle: 20, sent: times{0, 10 * sec, 12 * sec}},
-		{name: "a redirect hop carries none", script: []reply{status(307, "Location", "/b"), ok200}, units: 100, sent: times{0, 0, 10 * sec}},
+		{name: "units move to the hop that follows a 307", script: []reply{status(307, "Location", "/b"), ok200}, units: 100, sent: times{0, 0, 10 * sec}},
 		{name: "and is not what Settle is for", script: []reply{status(307, "Location", "/b"), ok200}, settle: 20, sent: times{0, 0, 2 * sec}},
 	} {
 		bubble(t, tc.name, func(t *testing.T) {

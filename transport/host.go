@@ -39,11 +39,27 @@ func newHost(cfg Host, stored bool) (*host, error) {
 	if err := h.policy.Validate(stored); err != nil {
 		return nil, err
 	}
-	return h, h.addRoutes(stored)
+	if err := h.addRoutes(stored); err != nil {
+		return nil, err
+	}
+	h.policy.Keyless = cfg.Key == nil && cfg.KeyLimit == nil && h.policy.HasCap()
+	return h, nil
+}
+
+// keyOf returns the key whose allowance a request spends.
+func (h *host) keyOf(req *http.Request, opts *sched.Options) string {
+	switch {
+	case h.policy.Keyless:
+		return ""
+	case opts.HasKey || h.Key == nil:
+		return opts.Key
+	}
+	return h.Key(req)
 }
 
 // WithKey sets the key whose allowance calls made with the context spend. It
-// wins over Host.Key.
+// wins over Host.Key. A host that has a Daily or Monthly cap, and neither Key nor
+// KeyLimit, ignores it: a key that was meant for another host must not multiply a cap.
 func WithKey(ctx context.Context, key string) context.Context {
 	return sched.WithOptions(ctx, func(o *sched.Options) { o.Key, o.HasKey = key, true })
 }

@@ -105,15 +105,13 @@ func (c *call) findQueue(ctx context.Context) (err error) {
 	if h.policy.Match != nil {
 		c.Route = h.policy.Match(req)
 	}
-	if req.Response != nil {
-		c.followRedirect()
-	} else if h.Estimate != nil {
+	if h.Estimate != nil {
 		c.estimate()
 	}
-	key := c.Options.Key
-	if h.Key != nil && !c.Options.HasKey {
-		key = h.Key(req)
+	if req.Response != nil {
+		c.Follow(earlierHops(req))
 	}
+	key := h.keyOf(req, c.Options)
 	if c.Queue = to.queue; c.Queue != nil && key == to.key {
 		return nil
 	}
@@ -124,14 +122,6 @@ func (c *call) findQueue(ctx context.Context) (err error) {
 		hosts.remember(req.URL, key, c.Queue)
 	}
 	return err
-}
-
-// followRedirect notes that the hop before this one was answered, and paid the units.
-func (c *call) followRedirect() {
-	opts := *c.Options
-	opts.Charge.Units = nil
-	opts.Receipt.Expose()
-	c.Options, c.Hop = &opts, true
 }
 
 // estimate adds the host's estimate to the context's units.
@@ -204,7 +194,10 @@ func (c *call) giveUp(err error) (*http.Response, error) {
 // answer is the last step of every call that reached a queue.
 func (c *call) answer(resp *http.Response, err error) (*http.Response, error) {
 	if c.Attempts > 1 && c.sender.retrier != nil {
-		return markTries(resp, err, c.req, c.Attempts)
+		resp, err = markTries(resp, err, c.req, c.Attempts)
+	}
+	if resp != nil && isRedirect(resp) {
+		resp.Request = c.handOn(resp)
 	}
 	return resp, err
 }

@@ -43,10 +43,10 @@ func (c *Call) Succeeded() { c.unanswered = false }
 func (c *Call) Answered(ctx context.Context, a *Answer) {
 	t, q := &c.ticket, c.ticket.q
 	c.unanswered = false
-	refund := meter.Charge{Units: t.charge.Units}
-	if r := c.Options.Receipt; r != nil && !a.Acted {
-		r.cleared(true)
-		refund.Units = c.bill.takeUnits() // Settle may have changed them
+	var refund meter.Charge
+	if !a.Acted {
+		c.Options.Receipt.cleared(true)
+		refund.Units = c.takeUnits()
 	}
 	if t.book == nil && c.Subject != nil && (len(a.Readings) > 0 || q.attentive.Load()) {
 		t.source = q.set.hooks.Source(c.Subject, c.Route.pattern())
@@ -86,6 +86,11 @@ func (c *Call) Answered(ctx context.Context, a *Answer) {
 	if a.Slow != SlowNobody {
 		c.Emit(ctx, event)
 	}
+	awaitStore(ctx, stored)
+}
+
+// awaitStore waits until stored, which may be nil, is closed or ctx ends.
+func awaitStore(ctx context.Context, stored <-chan struct{}) {
 	if stored != nil {
 		select {
 		case <-stored:

@@ -18,7 +18,6 @@ type Call struct {
 	Subject any // what Policy.Match and Hooks.Source look at
 	Options *Options
 	Abort   <-chan struct{} // ends a wait, as the context does; may be nil
-	Hop     bool            // it follows a redirect, so Settle is not for it
 
 	Attempts int // how many have left
 
@@ -27,7 +26,8 @@ type Call struct {
 	seq                int64
 	unanswered, flying bool
 	ticket             ticket
-	bill               *bill // if it is tracked
+	bill               *bill            // if it is tracked
+	paid               map[string]*bill // as in Hops
 }
 
 // Admit returns nil once the next attempt is charged and may leave. Otherwise it
@@ -109,7 +109,7 @@ func (c *Call) left(ctx context.Context, waited time.Duration) {
 	c.Attempts++
 	c.unanswered, c.flying = true, true
 	if r := c.Options.Receipt; r != nil {
-		c.bill = r.left(&c.ticket, keyOf(c.Options), c.Hop, waited)
+		c.bill = r.left(&c.ticket, keyOf(c.Options), c.paid, waited)
 	}
 	if c.Queue.set.hooks.OnEvent != nil {
 		e := Event{Kind: EventSent, Wait: waited}
@@ -118,6 +118,17 @@ func (c *Call) left(ctx context.Context, waited time.Duration) {
 		}
 		c.Emit(ctx, e)
 	}
+}
+
+// Capped reports whether the attempt that has been admitted counts against a cap.
+func (c *Call) Capped() bool { return c.ticket.capped }
+
+// takeUnits returns the attempt's units for a refund, as Settle may have changed them.
+func (c *Call) takeUnits() []meter.Unit {
+	if c.bill != nil {
+		return c.bill.takeUnits()
+	}
+	return c.ticket.charge.Units
 }
 
 // turnedBack records that an attempt will not leave, and returns err.

@@ -213,6 +213,7 @@ func (gr *group) refreshLocked(now meter.Time, g *gate) {
 func (q *Queue) releaseLocked(now, due meter.Time, w *waiter, p *path, storedAt int64) {
 	r := results.Get().(*result)
 	r.policy, r.ticket.charge, r.ticket.heldBy, r.ticket.storedAt = q.policy, w.charge(), w.heldBy, storedAt
+	r.ticket.capped = storedAt != 0 && p.capped()
 	if q.book != nil {
 		r.ticket.source = q.set.hooks.Source(w.subject, p[routeLevel].pattern())
 	}

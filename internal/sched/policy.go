@@ -57,6 +57,7 @@ type Policy struct {
 	Wildcard          bool   // whether they serve any number of hosts
 	MaxWait, MaxPause time.Duration
 	NoLearning        bool
+	Keyless           bool                         // every key spends one allowance
 	KeyLimit          func(key string) meter.Limit // users' code; may be nil
 	Routes            map[string]*Route            // by pattern
 	Match             func(subject any) *Route     // nil if there are no Routes
@@ -86,6 +87,16 @@ func (p *Policy) Validate(hasStore bool) error {
 		return fmt.Errorf("MaxPause is %v; make it positive, or 0 for the default", p.MaxPause)
 	}
 	return p.Bounds.Validate(hasStore)
+}
+
+// HasCap reports whether the policy's own limit, or that of a route, has a cap.
+func (p *Policy) HasCap() bool {
+	for _, r := range p.Routes {
+		if r.Limit.HasCap() {
+			return true
+		}
+	}
+	return p.Limit.HasCap()
 }
 
 func (p *Policy) maxPause() time.Duration { return cmp.Or(p.MaxPause, defaultMaxPause) }

@@ -25,6 +25,7 @@ type bill struct {
 	mu     sync.Mutex
 	ticket ticket
 	payer  shareKey
+	paid   map[string]*bill // the earlier hops that Settle is for, by unit
 }
 
 // Track returns a context whose attempts the Receipt records.
@@ -46,19 +47,18 @@ func (r *Receipt) each(change func(*Receipt)) {
 }
 
 // left records an attempt, and returns its bill.
-func (r *Receipt) left(t *ticket, payer shareKey, hop bool, waited time.Duration) (b *bill) {
+func (r *Receipt) left(t *ticket, payer shareKey, paid map[string]*bill, waited time.Duration) (b *bill) {
 	r.each(func(r *Receipt) {
 		if b == nil {
-			if b = &r.first; r.last != nil || hop {
+			if b = &r.first; r.last != nil {
 				b = new(bill)
 			}
-			b.ticket, b.payer = *t, payer
+			b.ticket, b.payer, b.paid = *t, payer, paid
 		}
 		r.exposed++
 		r.attempts++
-		if r.wait += waited; !hop {
-			r.last = b
-		}
+		r.wait += waited
+		r.last = b
 	})
 	return b
 }
@@ -99,6 +99,9 @@ func (r *Receipt) Settle(unit string, actual int64) {
 	r.mu.Unlock()
 	if b == nil || actual < 0 {
 		return
+	}
+	if earlier := b.paid[unit]; earlier != nil {
+		b = earlier
 	}
 	actual = min(actual, meter.MaxAmount)
 	b.mu.Lock()

@@ -20,6 +20,7 @@ type ticket struct {
 	storedAt     int64 // the store's time of its grant, in Unix nanoseconds; 0 if none
 	heldBy       hold
 	watched      bool // its answer is to be timed and read
+	capped       bool // it counts against a cap
 	slotted      bool // it holds a MaxInFlight slot
 }
 
