@@ -5,18 +5,23 @@ each = @status=0; for module in $(MODULES); do echo "== $$module: $(1)"; (cd $$m
 
 LINT_VERSION := 2.15.0
 LINT_DIR := $(CURDIR)/.bin/$(LINT_VERSION)
-export PATH := $(LINT_DIR):$(PATH)
+APIDIFF_VERSION := v0.0.0-20261211212107-2c960c75c82f
+APIDIFF_DIR := $(CURDIR)/.bin/$(APIDIFF_VERSION)
+export PATH := $(LINT_DIR):$(APIDIFF_DIR):$(PATH)
 
-.PHONY: test bench soak lint vet tidy servers linter
+# The latest release. The hash is whole, since a shallow clone has to fetch it.
+RELEASED := cee94217628d0d20f7ebb5b07636309986e745b5
+
+.PHONY: test bench soak lint vet tidy api servers linter apidiff
 
 # The tests of every module, with the race detector and real servers.
 test bench soak: export SLUICE_REQUIRE_SERVERS := 1
 test: servers
 	$(call each,go test -race ./...)
 
-# Sluice beside its peers. ONLY='hangup|ban' picks scenarios by name.
+# Sluice beside its peers. ONLY='hangup|ban' picks scenarios by name, and ALONE=1 leaves out the peers in virtual time.
 bench: servers
-	@cd benchmarks && go test -run '^TestReport$$' -timeout 0 -scenarios "$${ONLY:-.}"
+	@cd benchmarks && go test -run '^TestReport$$' -timeout 0 -scenarios "$${ONLY:-.}" $(if $(ALONE),-alone)
 
 # Ten minutes of faults over real connections.
 soak: servers
@@ -32,6 +37,10 @@ vet:
 tidy:
 	$(call each,go mod tidy -diff)
 
+# Fails, listing the changes, if the public packages would break a program written for the latest release.
+api: apidiff
+	@.ci/check-api $(RELEASED)
+
 servers:
 	@.ci/install-servers
 
@@ -41,3 +50,9 @@ linter:
 		echo "Installing golangci-lint $(LINT_VERSION) into .bin"; \
 		GOFLAGS= CGO_ENABLED=0 GOBIN='$(LINT_DIR)' go install -gcflags=all=-dwarf=false -ldflags='-s -w' \
 			github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION); }
+
+apidiff:
+	@test -x '$(APIDIFF_DIR)/apidiff' || { \
+		echo "Installing apidiff $(APIDIFF_VERSION) into .bin"; \
+		GOFLAGS= CGO_ENABLED=0 GOBIN='$(APIDIFF_DIR)' go install -gcflags=all=-dwarf=false -ldflags='-s -w' \
+			golang.org/x/exp/cmd/apidiff@$(APIDIFF_VERSION); }
