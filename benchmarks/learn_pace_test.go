@@ -33,6 +33,12 @@ func init() {
 	register("learn-bare-urls", "Nothing configured, and no limit; three calls a second go to URLs that always get a bare 429", badURLs)
 }
 
+// These rows are named, since guards refer to them.
+const (
+	all429s      = "429s in 100 calls"
+	informed429s = "The same, less calls sent before the first 429 came back"
+)
+
 // paceLearners leaves out uber-go/ratelimit: told no rate, its stack is that of x/time/rate.
 func paceLearners() []contender { return []contender{peers[0], peers[2], awsAdaptive, sluiceAlone[0]} }
 
@@ -115,7 +121,7 @@ func (s paceSweep) run(t *testing.T, tab *table) {
 					continue
 				}
 				for _, limit := range s.limits {
-					inVirtualTime(t, paceLearners(), func(t *testing.T, c contender) { s.cell(t, tab, c, limit, pool, rate, later) })
+					tab.cell(t, paceLearners(), func(t *testing.T, c contender) { s.cell(t, tab, c, limit, pool, rate, later) })
 				}
 			}
 		}
@@ -153,8 +159,8 @@ func (s paceSweep) cell(t *testing.T, tab *table, c contender, limit paceLimit, 
 	passed, failed := pool.run(t.Context(), c.build(t, setup{base: base}), span)
 
 	allowed := limit.saved*float64(rate) + float64(rate+later)/2*span.Seconds()
-	tab.row("429s in 100 calls", count, s.per100).add(c.name, cell, 100*tally(provider.Arrivals(), throttled)/passed)
-	tab.row("The same, less calls sent before the first 429 came back", count, s.per100).add(c.name, cell, 100*float64(informed.Load())/passed)
+	tab.row(all429s, count, s.per100).add(c.name, cell, 100*tally(provider.Arrivals(), throttled)/passed)
+	tab.row(informed429s, count, s.per100).add(c.name, cell, 100*float64(informed.Load())/passed)
 	tab.row("Allowance used", percent, s.used).add(c.name, cell, min(passed/allowed, 1))
 	tab.row("Calls that failed", count, atMost(0)).add(c.name, cell, failed)
 }
@@ -168,7 +174,7 @@ func badURLs(t *testing.T, tab *table) {
 	})
 	for _, pool := range []pacePool{{10, 20 * ms}, {10, 500 * ms}, {50, 100 * ms}, {200, 500 * ms}} {
 		for _, urls := range []int64{1, 20, 300} {
-			inVirtualTime(t, paceLearners(), func(t *testing.T, c contender) {
+			tab.cell(t, paceLearners(), func(t *testing.T, c contender) {
 				rt := c.build(t, setup{base: transporttest.New(transporttest.Config{Handler: locked, Latency: around(pool.latency, 0.2, uint64(urls))})})
 				ctx, cancel := context.WithCancel(t.Context())
 				var sent atomic.Int64

@@ -19,6 +19,12 @@ func init() {
 	register("learn-quota-ample", "The published quota is ample", ampleQuota)
 }
 
+// These rows are named, since guards refer to them.
+const (
+	late429s     = "429s for calls sent after the first answer"
+	overShortest = "Time over the shortest possible"
+)
+
 // A quotaLoad is a quota, and the traffic that meets it.
 type quotaLoad struct {
 	size    int
@@ -103,16 +109,22 @@ func (c quotaCell) run(t *testing.T, who *contender) (seen quotatest.Result, too
 // With no rate to go by, the stacks over x/time/rate and uber's limiter are the same.
 var quotaPeers = []contender{peers[0], peers[2], awsAdaptive}
 
+// mostQuickCalls keeps the two fastest loads out of a quick sweep. They take longer than all the rest.
+const mostQuickCalls = 2500
+
 // quotaRuns runs Sluice in every cell. No peer reads quota headers, so each runs
 // once for all spellings.
-func quotaRuns(t *testing.T, cells []quotaCell, note func(who string, c quotaCell, seen quotatest.Result, took time.Duration, failed int)) {
+func quotaRuns(t *testing.T, tab *table, cells []quotaCell, note func(who string, c quotaCell, seen quotatest.Result, took time.Duration, failed int)) {
+	cells = slices.DeleteFunc(cells, func(c quotaCell) bool {
+		return tab.quick() && c.calls > mostQuickCalls || tab.skipsNext()
+	})
 	for len(cells) > 0 {
 		first := cells[0]
 		n := slices.IndexFunc(cells, func(c quotaCell) bool { return c.Shape != first.Shape || c.Seed != first.Seed })
 		if n < 0 {
 			n = len(cells)
 		}
-		for _, peer := range quotaPeers {
+		for _, peer := range tab.contenders(quotaPeers) {
 			seen, took, failed := first.run(t, &peer)
 			for _, c := range cells[:n] {
 				note(peer.name, c, seen, took, failed)
@@ -134,15 +146,15 @@ func vagueQuota(t *testing.T, tab *table) { spendQuotas(t, tab, quotaCells(quota
 
 func spendQuotas(t *testing.T, tab *table, cells []quotaCell) {
 	shortest := map[string]time.Duration{}
-	quotaRuns(t, cells, func(who string, c quotaCell, seen quotatest.Result, took time.Duration, failed int) {
+	quotaRuns(t, tab, cells, func(who string, c quotaCell, seen quotatest.Result, took time.Duration, failed int) {
 		key := fmt.Sprint(c.Shape, c.Seed)
 		if shortest[key] == 0 {
 			_, shortest[key], _ = c.run(t, nil)
 		}
 		cell := c.String()
-		tab.row("429s for calls sent after the first answer", count, atMost(0)).add(who, cell, float64(seen.Throttled))
+		tab.row(late429s, count, atMost(0)).add(who, cell, float64(seen.Throttled))
 		tab.row("429s for calls sent before it", count, lowerIsBetter).add(who, cell, float64(seen.Early))
-		tab.row("Time over the shortest possible", percent, atMost(0.05)).add(who, cell, took.Seconds()/shortest[key].Seconds()-1)
+		tab.row(overShortest, percent, atMost(0.05)).add(who, cell, took.Seconds()/shortest[key].Seconds()-1)
 		tab.row("Calls that failed", count, atMost(0)).add(who, cell, float64(failed))
 		if c.Shape.IsBucket() {
 			tab.row("A bucket's longest silence, once emptied", seconds, lowerIsBetter).add(who, cell, seen.Silence.Seconds())
@@ -157,7 +169,7 @@ func sharedQuota(t *testing.T, tab *table) {
 	for i := range cells {
 		cells[i].Other = 1.0 / 3
 	}
-	quotaRuns(t, cells, func(who string, c quotaCell, seen quotatest.Result, took time.Duration, failed int) {
+	quotaRuns(t, tab, cells, func(who string, c quotaCell, seen quotatest.Result, took time.Duration, failed int) {
 		shape := "Windows"
 		if c.Shape.IsBucket() {
 			shape = "Buckets"
@@ -172,6 +184,9 @@ func sharedQuota(t *testing.T, tab *table) {
 func ampleQuota(t *testing.T, tab *table) {
 	slower := tab.row("Time over that with no limiter", percent, atMost(0))
 	for _, c := range quotaCells(func(c quotaCell) bool { return c.Size <= 120 }) {
+		if tab.skipsNext() {
+			continue
+		}
 		c.Size, c.calls, c.Jitter = 2000, 1000, 0
 		_, shortest, _ := c.run(t, nil)
 		_, took, _ := c.run(t, &sluiceAlone[0])

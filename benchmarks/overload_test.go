@@ -26,7 +26,7 @@ func hangUps(t *testing.T, tab *table) {
 			for _, latency := range []time.Duration{2 * ms, 20 * ms, 100 * ms} {
 				seed++
 				cell := fmt.Sprintf("%d/s, hang up at %v, latency %v, seed %d", rate, patience, latency, seed)
-				inVirtualTime(t, everyone, func(t *testing.T, c contender) {
+				tab.cell(t, everyone, func(t *testing.T, c contender) {
 					provider := transporttest.New(transporttest.Config{Limit: policed(rate), Latency: around(latency, 0.5, seed)})
 					answered, end := overload(c.build(t, setup{base: provider, rate: rate}), 2*rate, seed, func() (context.Context, context.CancelFunc) {
 						ctx, cancel := context.WithCancel(t.Context())
@@ -53,7 +53,7 @@ func deadlines(t *testing.T, tab *table) {
 			for _, spread := range []float64{0, 0.1, 0.5} {
 				seed++
 				cell := fmt.Sprintf("%d/s, latency %v ± %.0f%%, seed %d", rate, latency, 100*spread, seed)
-				inVirtualTime(t, everyone, func(t *testing.T, c contender) {
+				tab.cell(t, everyone, func(t *testing.T, c contender) {
 					provider := transporttest.New(transporttest.Config{Limit: policed(rate), Latency: around(latency, spread, seed)})
 					rt := c.build(t, setup{base: provider, rate: rate, maxWait: time.Second})
 					answered, _ := overload(rt, 3*rate, seed, func() (context.Context, context.CancelFunc) {

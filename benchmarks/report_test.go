@@ -13,7 +13,10 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-var picked = flag.String("scenarios", "", "run the scenarios whose names match this regular expression")
+var (
+	picked = flag.String("scenarios", "", "run the scenarios whose names match this regular expression")
+	alone  = flag.Bool("alone", false, "leave the peers out of the scenarios in virtual time")
+)
 
 // A scenario fills one table of the report. Each registers itself from its own file.
 type scenario struct {
@@ -48,17 +51,17 @@ func TestReport(t *testing.T) {
 	tables, misses := map[string]*table{}, []string{}
 	for _, name := range names {
 		t.Run(name, func(t *testing.T) {
-			tab := &table{}
+			tab := &table{sweep: sweep{alone: *alone}}
 			scenarios[name].run(t, tab)
 			fmt.Printf("### %s (`%s`)\n\n%s\n", scenarios[name].title, name, tab.markdown())
 			tables[name] = tab
-			for _, r := range tab.rows {
-				if r.missed() {
-					misses = append(misses, fmt.Sprintf("- `%s`: %s: %s, not %s\n", name, r.name, r.figure(sluice), r.target()))
-				}
+			for _, miss := range tab.misses() {
+				misses = append(misses, fmt.Sprintf("- `%s`: %s\n", name, miss))
 			}
 		})
 	}
 	fmt.Printf("Targets missed: %d\n%s\n", len(misses), strings.Join(misses, ""))
-	saveChart(t, tables)
+	if !*alone {
+		saveChart(t, tables)
+	}
 }

@@ -27,7 +27,7 @@ func ban(t *testing.T, tab *table) {
 		for _, latency := range []time.Duration{3 * ms, 40 * ms, 220 * ms} {
 			for _, from := range []time.Duration{510 * ms, 1337 * ms} {
 				cell := fmt.Sprintf("%d/s, latency %v, ban at %v", rate, latency, from)
-				inVirtualTime(t, everyone, func(t *testing.T, c contender) {
+				tab.cell(t, everyone, func(t *testing.T, c contender) {
 					provider := transporttest.New(transporttest.Config{RetryAfter: true, Latency: around(latency, 0, 0)})
 					time.AfterFunc(from, func() { provider.Ban(6 * time.Second) })
 					n := 300 + int(from.Seconds()*float64(rate))
@@ -55,7 +55,7 @@ func chargeThenFail(t *testing.T, tab *table) {
 	for _, status := range []int{500, 502, 503, 504} {
 		for _, latency := range []time.Duration{0, 200 * ms, 5 * time.Second} {
 			cell := fmt.Sprintf("status %d, latency %v", status, latency)
-			inVirtualTime(t, everyone, func(t *testing.T, c contender) {
+			tab.cell(t, everyone, func(t *testing.T, c contender) {
 				provider := transporttest.New(transporttest.Config{Latency: around(latency, 0, 0), Handler: answering(status)})
 				req := newRequest(t.Context(), http.MethodPost, providerURL+"/v1/charges", strings.NewReader("amount=500"))
 				answers := 0.0
@@ -78,7 +78,7 @@ func outage(t *testing.T, tab *table) {
 				for _, latency := range []time.Duration{5 * ms, 200 * ms} {
 					seed++
 					cell := fmt.Sprintf("%d/s, %d calls, %d workers, latency %v, seed %d", rate, n, workers, latency, seed)
-					inVirtualTime(t, everyone, func(t *testing.T, c contender) {
+					tab.cell(t, everyone, func(t *testing.T, c contender) {
 						provider := transporttest.New(transporttest.Config{Latency: around(latency, 0.5, seed), Handler: answering(500)})
 						batch(t.Context(), c.build(t, setup{base: provider, rate: rate}), providerURL, n, workers)
 						require.GreaterOrEqual(t, len(provider.Arrivals()), n, "%s refused calls at %s", c.name, cell)

@@ -38,7 +38,7 @@ func jumpTheBacklog(t *testing.T, tab *table) {
 		for _, rate := range []int{5, 20, 200} {
 			for _, after := range []float64{0.01, 20, 20.5} {
 				cell := fmt.Sprintf("%d/s, %v intervals in", rate, after)
-				inVirtualTime(t, everyone, func(t *testing.T, c contender) {
+				tab.cell(t, everyone, func(t *testing.T, c contender) {
 					provider := transporttest.New(transporttest.Config{Limit: policed(rate)})
 					rt := c.build(t, setup{base: provider, rate: rate})
 					ctx := queue.WithTenant(t.Context(), "batch")
@@ -73,7 +73,7 @@ func fairShares(t *testing.T, tab *table) {
 			for range 2 {
 				seed++
 				cell := fmt.Sprintf("%d/s, costs mixed within a tenant: %v, seed %d", rate, mixed, seed)
-				inVirtualTime(t, everyone, func(t *testing.T, c contender) {
+				tab.cell(t, everyone, func(t *testing.T, c contender) {
 					gap.add(c.name, cell, largestGap(t, c, rate, tenantBacklogs(seed, mixed)))
 				})
 			}
@@ -133,6 +133,9 @@ func slowRoute(t *testing.T, tab *table) {
 	for _, rate := range []int{20, 100, 500} {
 		for _, slowRate := range []int{1, 3, 5} {
 			seed++
+			if tab.skipsNext() {
+				continue
+			}
 			cell := fmt.Sprintf("host %d/s, route %d/s, seed %d", rate, slowRate, seed)
 			beside := func(burst int, others func(*testing.T, http.RoundTripper, *transporttest.Provider)) {
 				synctest.Test(t, func(t *testing.T) {

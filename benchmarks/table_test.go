@@ -13,12 +13,18 @@ import (
 const sluice = "Sluice"
 
 // A table holds what one scenario measured.
-type table struct{ rows []*row }
+type table struct {
+	sweep
+	rows []*row
+}
 
 // row returns the row of that name, adding it on first use.
 func (t *table) row(name string, u unit, g goal) *row {
 	if r := t.find(name); r != nil {
 		return r
+	}
+	if t.alone && g.relative {
+		g = goal{sign: g.sign} // There is no peer to compare with.
 	}
 	r := &row{name: name, unit: u, goal: g}
 	t.rows = append(t.rows, r)
@@ -43,6 +49,17 @@ func (t *table) columns() []string {
 		}
 	}
 	return append(names, sluice)
+}
+
+// misses describes the targets that were missed, except in the rows named.
+func (t *table) misses(except ...string) []string {
+	var misses []string
+	for _, r := range t.rows {
+		if r.missed() && !slices.Contains(except, r.name) {
+			misses = append(misses, fmt.Sprintf("%s: %s, not %s", r.name, r.figure(sluice), r.target()))
+		}
+	}
+	return misses
 }
 
 func (t *table) markdown() string {
