@@ -24,6 +24,9 @@ const (
 	EventStoreDown = sched.EventStoreDown
 	// EventStoreUp: the Store answers again.
 	EventStoreUp = sched.EventStoreUp
+	// EventCapRestored: the Store had lost some of what a cap has spent, and this
+	// process has restored the last tally that it saw.
+	EventCapRestored = sched.EventCapRestored
 )
 
 // An Event is something that a queue did. The OnEvent hook gets it on the calling

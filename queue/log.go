@@ -24,7 +24,7 @@ const (
 // that is nil. Queues and transports may share one.
 //
 //	Error  the Store fails
-//	Warn   a call is refused, or an answer says to slow down
+//	Warn   a call is refused, an answer says to slow down, or a lost cap is restored
 //	Info   a call left or hung up after a second or more, a call will be retried, or the Store is back
 //	Debug  a call left or hung up after a shorter wait
 //
@@ -166,6 +166,8 @@ func describe(e *Event) (slog.Level, string) {
 		return slog.LevelError, "sluice: store is down"
 	case EventStoreUp:
 		return slog.LevelInfo, "sluice: store is back"
+	case EventCapRestored:
+		return slog.LevelWarn, "sluice: the store had lost a cap's tally, which is now restored"
 	case EventRefused:
 		return slog.LevelWarn, "sluice: call refused"
 	case EventThrottled:

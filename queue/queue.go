@@ -124,7 +124,7 @@ func (q *Queue) Do(ctx context.Context, call func(context.Context) error) error 
 
 // Throttled is for a call to return when its downstream has turned it away for
 // going too fast. The queue pauses for the given time or, if that is zero, slows
-// down. The call's units are refunded, and [Queue.Do] returns err with no retry.
+// down. The call's units are refunded, it counts against no cap, and [Queue.Do] returns err with no retry.
 func Throttled(err error, after time.Duration) error { return &throttled{err, after} }
 
 type throttled struct {
@@ -145,6 +145,9 @@ func (t *throttled) Error() string {
 // longer fit are refused. It keeps debts and pauses, and grants no fresh burst.
 // Name, Store and OnEvent stay as New set them. On an error nothing changes.
 func (q *Queue) Update(cfg Config) error {
+	if cfg.Store != nil && !q.stored {
+		return errors.New("sluice: Store cannot be added by Update; give it to New")
+	}
 	settings, err := q.settings(cfg)
 	if err != nil {
 		return err

@@ -48,9 +48,11 @@ func (l *Ledger) Apply(now time.Time, req Request) Reply {
 	l.s.forget(wall)
 
 	fresh := l.s.admit(wall, req)
+	restored := false
 	books := make([]*book, len(req.Scopes))
 	for i, s := range req.Scopes {
-		books[i] = l.s.open(now, s, req.Member)
+		books[i] = l.s.open(now, s, req)
+		restored = books[i].merge(s.Seen) || restored
 		for _, st := range s.Settlements {
 			if fresh {
 				books[i].settle(st)
@@ -59,8 +61,11 @@ func (l *Ledger) Apply(now time.Time, req Request) Reply {
 	}
 
 	reply := decide(books, req.Calls)
-	reply.Now = now
-	for _, b := range books {
+	reply.Now, reply.Restored = now, restored
+	for i, b := range books {
+		if len(b.caps) > 0 {
+			put(&reply.Tallies, i, b.tallies())
+		}
 		reply.Paused = append(reply.Paused, b.paused())
 		b.close()
 	}
@@ -134,9 +139,9 @@ func (s *ledgerState) admit(wall meter.Time, req Request) bool {
 	return true
 }
 
-func put[V any](m *map[string]V, key string, v V) {
+func put[K comparable, V any](m *map[K]V, key K, v V) {
 	if *m == nil {
-		*m = map[string]V{}
+		*m = map[K]V{}
 	}
 	(*m)[key] = v
 }

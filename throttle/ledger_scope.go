@@ -1,12 +1,14 @@
 package throttle
 
 import (
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/pattern"
 )
 
 // An account is the stored state of one scope.
@@ -18,14 +20,7 @@ type account struct {
 	Paused meter.Time             `json:"paused,omitempty"`
 	Line   []turn                 `json:"line,omitempty"`
 	Rates  map[string]meter.State `json:"rates,omitempty"`
-	Caps   map[string]*tally      `json:"caps,omitempty"`
-}
-
-// A tally is what a cap has spent in one period.
-type tally struct {
-	Start meter.Time `json:"start"`
-	End   meter.Time `json:"end"`
-	Used  int64      `json:"used"`
+	Caps   map[string]*capRecord  `json:"caps,omitempty"`
 }
 
 func (a *account) valid() bool {
@@ -75,13 +70,14 @@ type book struct {
 
 type openCap struct {
 	meter.Rule
-	*tally
+	*capRecord
+	id string
 }
 
 // open brings a scope up to now, and applies its pause.
-func (s *ledgerState) open(now time.Time, scope Scope, member string) *book {
-	wall := meter.Time(now.UnixNano())
-	route := strings.ToValidUTF8(scope.Route, "\uFFFD") // as JSON would have it
+func (s *ledgerState) open(now time.Time, scope Scope, req Request) *book {
+	wall, member := meter.Time(now.UnixNano()), req.Member
+	route := s.storedRoute(wall, scope)
 	a := s.Scopes[route]
 	if a == nil {
 		a = &account{}
@@ -90,7 +86,7 @@ func (s *ledgerState) open(now time.Time, scope Scope, member string) *book {
 	a.Shift = max(a.Shift, a.Clock-wall)
 	a.Clock = wall + a.Shift
 	maps.DeleteFunc(a.Rates, func(_ string, s meter.State) bool { return s.Rest <= a.Clock })
-	maps.DeleteFunc(a.Caps, func(_ string, t *tally) bool { return t.End <= wall })
+	maps.DeleteFunc(a.Caps, func(_ string, t *capRecord) bool { return t.End <= wall })
 	a.Line = slices.DeleteFunc(a.Line, func(t turn) bool {
 		return t.At+placeLife <= a.Clock || scope.Leave && t.Member == member
 	})
@@ -101,9 +97,12 @@ func (s *ledgerState) open(now time.Time, scope Scope, member string) *book {
 		if r := b.limit.Rules()[i]; r.IsCap() {
 			if a.Caps[id] == nil {
 				start, end := r.Period(now)
-				put(&a.Caps, id, &tally{Start: meter.Time(start.UnixNano()), End: meter.Time(end.UnixNano())})
+				put(&a.Caps, id, &capRecord{
+					Start: meter.Time(start.UnixNano()), End: meter.Time(end.UnixNano()),
+					Record: fmt.Sprintf("%s/%020d", member, req.Seq),
+				})
 			}
-			b.caps = append(b.caps, openCap{r, a.Caps[id]})
+			b.caps = append(b.caps, openCap{r, a.Caps[id], id})
 		}
 	}
 
@@ -116,22 +115,71 @@ func (s *ledgerState) open(now time.Time, scope Scope, member string) *book {
 	return b
 }
 
+// storedRoute returns the name of a scope's account. A cap stays under the spelling
+// of its route that it was first counted under, until its period ends.
+func (s *ledgerState) storedRoute(wall meter.Time, scope Scope) string {
+	route := strings.ToValidUTF8(scope.Route, "\uFFFD") // as JSON would have it
+	if route == "" || !meter.Limit(scope.Limit).HasCap() || s.Scopes[route].countsCaps(wall) {
+		return route
+	}
+	for _, other := range slices.Sorted(maps.Keys(s.Scopes)) {
+		if s.Scopes[other].countsCaps(wall) && pattern.Canonical(other) == pattern.Canonical(route) {
+			return other
+		}
+	}
+	return route
+}
+
+// countsCaps reports whether a, which may be nil, has a cap's record for this period.
+func (a *account) countsCaps(wall meter.Time) bool {
+	if a == nil {
+		return false
+	}
+	for _, c := range a.Caps {
+		if c.End > wall {
+			return true
+		}
+	}
+	return false
+}
+
+// merge adds what a process has seen to the caps, and reports whether any had been lost.
+func (b *book) merge(seen []Tally) (restored bool) {
+	for _, t := range seen {
+		for _, c := range b.caps {
+			if c.id == t.Rule && c.Start == meter.Time(t.Start.UnixNano()) {
+				restored = c.merge(t) || restored
+			}
+		}
+	}
+	return restored
+}
+
+func (b *book) tallies() (all []Tally) {
+	for _, c := range b.caps {
+		all = append(all, c.tally(c.id))
+	}
+	return all
+}
+
 func (b *book) close() {
 	if b.Rates == nil {
 		b.Rates = map[string]meter.State{}
 	}
 	b.meter.Save(b.Clock, b.Rates)
-	maps.DeleteFunc(b.Caps, func(_ string, t *tally) bool { return t.Used == 0 })
+	maps.DeleteFunc(b.Caps, func(_ string, t *capRecord) bool { return t.Used == 0 && t.Charged == 0 })
 }
 
 func (b *book) paused() time.Duration { return max(0, b.Paused-b.Clock) }
 
 func (b *book) settle(s Settlement) {
 	at := meter.Time(s.At.UnixMicro()) * meter.Tick
-	b.meter.SettleBooked(b.Clock, at+b.Shift, s.Unit, s.Delta)
+	if !s.CapsOnly {
+		b.meter.SettleBooked(b.Clock, at+b.Shift, s.Unit, s.Delta)
+	}
 	for _, c := range b.caps {
 		if c.Unit == s.Unit && (s.Delta > 0 || c.Start <= at && at < c.End) {
-			c.Used = max(0, c.Used+s.Delta)
+			c.add(s.Delta)
 		}
 	}
 }
@@ -158,7 +206,7 @@ func (b *book) capsFor(c meter.Charge) (reopens, closes time.Duration) {
 func (b *book) grant(c meter.Charge, wait time.Duration) {
 	b.meter.Book(b.Clock, b.Clock+wait, c)
 	for _, p := range b.caps {
-		p.Used += c.Of(p.Unit)
+		p.add(c.Of(p.Unit))
 	}
 	b.Line = slices.DeleteFunc(b.Line, b.isMine)
 	b.granted++

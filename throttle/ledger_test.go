@@ -35,12 +35,15 @@ func TestSavedLedgerConforms(t *testing.T) {
 }
 
 func TestLedgerFormat(t *testing.T) {
-	golden, err := os.ReadFile("testdata/ledger-v1.json")
-	require.NoError(t, err)
-	var saved []byte
+	var golden, saved []byte
+	for _, name := range []string{"ledger-v1.json", "ledger-current.json"} {
+		var err error
+		golden, err = os.ReadFile("testdata/" + name)
+		require.NoError(t, err)
+		storetest.ReadSample(t, through(new(golden)))
+	}
 	storetest.WriteSample(t, through(&saved))
 	assert.JSONEq(t, string(golden), string(saved))
-	storetest.ReadSample(t, through(&golden))
 }
 
 func TestLedgerRejectsWhatItCannotTrust(t *testing.T) {

@@ -32,7 +32,7 @@ type Policy struct {
 }
 
 // A Request is one round trip to a [Store], for one queue of one process.
-// Pauses and settlements apply first, then the calls in order.
+// Tallies, pauses and settlements apply first, then the calls in order.
 type Request struct {
 	// Key names the allowance: a host, and a hash of the caller's key if there is one.
 	Key string
@@ -53,14 +53,31 @@ type Scope struct {
 	Limit       Limit         // may be zero, to share only pauses
 	Pause       time.Duration // pause for at least this much longer
 	Settlements []Settlement
-	Leave       bool // no call of this process waits here any more, so it gives up its turn
+	Leave       bool    // no call of this process waits here any more, so it gives up its turn
+	Seen        []Tally // what the process knows of the scope's caps; the store adds any of it that it lacks
+}
+
+// A Tally is what one cap has counted in one period. Each process sends back the
+// last that it was given, so that a store which has lost data can restore it.
+type Tally struct {
+	Rule  string    // which of the scope's caps it is
+	Start time.Time // when the period began
+	Used  int64
+	// Record identifies the store's record, and Charged sums all that was ever added
+	// to it. So a lost record shows as another Record, and an old copy as a lower Charged.
+	Record  string
+	Charged int64
+	// Inherited holds the parts of Used that were counted under other values of
+	// Request.Key, such as a host's name with its default port.
+	Inherited map[string]int64
 }
 
 // A Settlement corrects an earlier grant.
 type Settlement struct {
-	At    time.Time // the moment of the grant: its Reply.Now plus its Decision.Wait
-	Unit  string    // empty for calls
-	Delta int64     // negative for a refund, positive for a debt
+	At       time.Time // the moment of the grant: its Reply.Now plus its Decision.Wait
+	Unit     string    // empty for calls
+	Delta    int64     // negative for a refund, positive for a debt
+	CapsOnly bool      // the call was made, so rates still count it, but it was not acted on
 }
 
 // A Call asks for allowance from Scopes[0] and Scopes[Scope] together.
@@ -87,6 +104,10 @@ type Reply struct {
 	Paused []time.Duration
 	// Members is how many processes have lately used this key, or 0 if unknown.
 	Members int
+	// Tallies holds, by index of scope, those of the scopes that have caps.
+	Tallies map[int][]Tally
+	// Restored means that the store had lost part of a tally, and took it from Scope.Seen.
+	Restored bool
 }
 
 // A Decision grants a call or refuses it.

@@ -38,6 +38,7 @@ func newDirectory(cfg Config, stored bool) (*directory, error) {
 			name, h := d.find(p)
 			return name, &h.policy
 		},
+		CapNames: d.capNames,
 	}
 	if d.settings.Total.Limit.HasCap() {
 		return nil, errors.New("sluice: Total.Limit: a Daily or Monthly cap needs the Store, but Total is per process; put the cap on a host")
@@ -201,4 +202,32 @@ func (d *directory) find(p sched.Place) (string, *host) {
 		}
 	}
 	return p.Address, d.others
+}
+
+// capNames returns the name under which a store counts the caps of the queues called
+// name, and the other spellings under which it may once have. A default port is left
+// out, unless the Config tells the host's ports apart.
+func (d *directory) capNames(name string) (stored string, former []string) {
+	bare := name
+	if host, port, err := net.SplitHostPort(name); err == nil {
+		if port != "443" && port != "80" {
+			return name, nil
+		}
+		bare = host
+	}
+	stored = bare
+	for _, port := range []string{"", "443", "80"} {
+		spelling, other := address(bare, port), d.ports[[2]string{bare, port}]
+		if port == "" {
+			other = d.names[bare]
+		}
+		if other != nil && spelling != name {
+			stored = name
+			if other.policy.HasCap() || other.KeyLimit != nil {
+				continue // what is counted there is the other host's
+			}
+		}
+		former = append(former, spelling)
+	}
+	return stored, slices.DeleteFunc(former, func(spelling string) bool { return spelling == stored })
 }

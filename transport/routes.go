@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 
 	"github.com/sluice/sluice/internal/meter"
+	routepattern "github.com/sluice/sluice/internal/pattern"
 	"github.com/sluice/sluice/internal/sched"
 )
 
@@ -49,11 +50,14 @@ func (h *host) addRoutes(stored bool) error {
 	h.policy.Routes = map[string]*sched.Route{}
 	for _, pattern := range slices.Sorted(maps.Keys(h.Routes)) {
 		cfg := h.Routes[pattern]
-		r := &sched.Route{Pattern: pattern, Limit: meter.Limit(cfg.Limit), Cost: int64(cmp.Or(cfg.Cost, 1)), Billed: cfg.Billed}
+		r := &sched.Route{
+			Pattern: pattern, Canonical: routepattern.Canonical(pattern),
+			Limit: meter.Limit(cfg.Limit), Cost: int64(cmp.Or(cfg.Cost, 1)), Billed: cfg.Billed,
+		}
 		if err := cmp.Or(h.checkRoute(r, stored), rt.add(pattern)); err != nil {
 			return fmt.Errorf("Routes[%q]: %w", pattern, err)
 		}
-		rt.routes, h.policy.Routes[pattern] = append(rt.routes, r), r
+		rt.routes, h.policy.Routes[r.Canonical] = append(rt.routes, r), r
 	}
 	h.policy.Match = func(subject any) *sched.Route { return rt.match(subject.(*http.Request)) }
 	return nil

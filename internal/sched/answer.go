@@ -59,6 +59,9 @@ func (c *Call) Answered(ctx context.Context, a *Answer) {
 		t.settleLocked(now, refund.Negated())
 		refresh = true
 	}
+	if !a.Acted && t.capped {
+		q.remote.noteUnbilled(t)
+	}
 	var event Event
 	if a.Slow != SlowNobody {
 		q.counts.Throttled++

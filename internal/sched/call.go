@@ -149,9 +149,11 @@ func (c *Call) Emit(ctx context.Context, e Event) {
 		return
 	}
 	// A store's news waits for a caller's goroutine, where a panic can be recovered.
-	if news := &c.Queue.set.news; news.Load() != nil {
-		if n := news.Swap(nil); n != nil {
-			hook(ctx, *n)
+	for news := c.Queue.set.news; len(news) > 0; {
+		select {
+		case n := <-news:
+			hook(ctx, n)
+		default:
 		}
 	}
 	e.Host, e.Pattern, e.Route, e.Attempt = c.host, c.Policy.Pattern, c.Route.pattern(), c.Attempts

@@ -86,6 +86,9 @@ func (q *Queue) restAtLocked(now meter.Time, short bool) meter.Time {
 	if q.book != nil {
 		learned = max(learned, q.book.RestAt())
 	}
+	if q.remote != nil && len(q.remote.tallies) > 0 {
+		learned = meter.Never
+	}
 	if !short {
 		at = max(at, min(learned, now+whileLearned))
 	}

@@ -118,7 +118,7 @@ func (m *model) drawSettings() *Settings {
 	p := &Policy{Bounds: m.drawBounds(), MaxWait: pick(m, 0, 0, 2*time.Second), NoLearning: pick(m, true, true, false)}
 	p.Routes = map[string]*Route{}
 	for i, pattern := range modelRoutes[1:pick(m, 1, 2, 3, 3)] {
-		p.Routes[pattern] = &Route{Pattern: pattern, Limit: m.drawLimit(), Cost: int64(i + 1)}
+		p.Routes[pattern] = &Route{Pattern: pattern, Canonical: pattern, Limit: m.drawLimit(), Cost: int64(i + 1)}
 	}
 	p.Match = func(subject any) *Route { return p.Routes[subject.(string)] }
 	s := &Settings{Total: pick(m, Bounds{}, m.drawBounds()), Resolve: func(at Place) (string, *Policy) { return at.Name, p }}

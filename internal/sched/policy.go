@@ -59,16 +59,17 @@ type Policy struct {
 	NoLearning        bool
 	Keyless           bool                         // every key spends one allowance
 	KeyLimit          func(key string) meter.Limit // users' code; may be nil
-	Routes            map[string]*Route            // by pattern
+	Routes            map[string]*Route            // by Route.Canonical
 	Match             func(subject any) *Route     // nil if there are no Routes
 }
 
 // A Route is a kind of call with its own cost, limit and pauses.
 type Route struct {
-	Pattern string
-	Limit   meter.Limit
-	Cost    int64
-	Billed  bool // for the Set's user
+	Pattern   string
+	Canonical string // the same for every spelling of Pattern
+	Limit     meter.Limit
+	Cost      int64
+	Billed    bool // for the Set's user
 }
 
 func (r *Route) pattern() string {
@@ -100,6 +101,15 @@ func (p *Policy) HasCap() bool {
 }
 
 func (p *Policy) maxPause() time.Duration { return cmp.Or(p.MaxPause, defaultMaxPause) }
+
+// route returns the route that covers the same calls as r, which may be nil or
+// belong to an earlier policy.
+func (p *Policy) route(r *Route) *Route {
+	if r == nil {
+		return nil
+	}
+	return p.Routes[r.Canonical]
+}
 
 func (p *Policy) match(subject any) *Route {
 	if p.Match == nil {

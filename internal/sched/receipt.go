@@ -115,19 +115,22 @@ func (r *Receipt) Settle(unit string, actual int64) {
 
 func (t *ticket) settle(payer shareKey, unit string, actual int64) {
 	gr, now := t.q.lock()
+	var route *Route
+	if t.route != nil {
+		route = t.route.route
+	}
 	for t.q.Gone() {
 		// It was evicted once refilled. Its successor owes the debt.
-		pattern := t.route.pattern()
 		gr.mu.Unlock()
 		q, err := t.q.set.open(t.q.place, t.q.key, true)
 		if err != nil {
 			return
 		}
 		gr, now = q.lock()
-		t.q, t.route = q, q.routeLocked(now, q.policy.Routes[pattern])
+		t.q, t.route = q, q.routeLocked(now, q.policy.route(route))
 	}
 	t.settleLocked(now, meter.Charge{}.With(unit, actual-t.charge.Of(unit)))
-	for _, g := range t.q.pathLocked(now, t.q.policy.Routes[t.route.pattern()]) {
+	for _, g := range t.q.pathLocked(now, t.q.policy.route(route)) {
 		g.reweigh(payer, t.charge, t.charge.With(unit, actual))
 	}
 	t.q.reviewIfTightLocked(now)

@@ -30,13 +30,14 @@ type Refusal struct {
 
 // The kinds of Event. Package queue documents them.
 const (
-	EventSent      = "sent"
-	EventRefused   = "refused"
-	EventAbandoned = "abandoned"
-	EventRetry     = "retry"
-	EventThrottled = "throttled"
-	EventStoreDown = "store_down"
-	EventStoreUp   = "store_up"
+	EventSent        = "sent"
+	EventRefused     = "refused"
+	EventAbandoned   = "abandoned"
+	EventRetry       = "retry"
+	EventThrottled   = "throttled"
+	EventStoreDown   = "store_down"
+	EventStoreUp     = "store_up"
+	EventCapRestored = "cap_restored"
 )
 
 // Event converts to queue.Event, which documents it.

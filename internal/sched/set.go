@@ -27,7 +27,7 @@ type Set struct {
 	shared group
 	seq    atomic.Int64 // numbers the waiters
 	busy   atomic.Int64 // waiters, and round trips to the store
-	news   atomic.Pointer[Event]
+	news   chan Event   // about the store, for the next caller to pass on
 	slots  unwatched
 
 	updating sync.Mutex // held through an Update
@@ -53,6 +53,9 @@ type Settings struct {
 	MaxQueues int
 	// Resolve returns the name of the queues that serve a place, and their policy.
 	Resolve func(Place) (string, *Policy)
+	// CapNames returns the name in the store of queues that have a cap, and the other
+	// names under which that may have been counted. It may be nil.
+	CapNames func(name string) (stored string, former []string)
 }
 
 // A Place is where calls go. Only Settings.Resolve looks inside.
@@ -70,7 +73,7 @@ func NewSet(hooks Hooks, settings *Settings) *Set {
 	s.queues.resize(1)
 	s.settings.Store(settings)
 	if hooks.Store != nil {
-		s.link = newLink(hooks.Store)
+		s.link, s.news = newLink(hooks.Store), make(chan Event, maxNews)
 	}
 	return s
 }

@@ -44,6 +44,8 @@ type remote struct {
 	*link
 	q       *Queue
 	key     string
+	former  []string // other keys under which its caps may have been counted
+	tallies map[*gate]*tallies
 	credits []credit
 	turns   map[*gate]booking
 	vetted  int64      // the seq of the waiter that was last asked for first
@@ -68,16 +70,35 @@ type credit struct {
 }
 
 func newRemote(q *Queue) *remote {
-	return &remote{link: q.set.link, q: q, key: storeKey(q), turns: map[*gate]booking{}}
+	return &remote{link: q.set.link, q: q, turns: map[*gate]booking{}}
 }
 
-// storeKey names q's allowance without giving away its key.
-func storeKey(q *Queue) string {
-	if q.key == "" {
-		return q.name
+// name works out the queue's key in the store, under its present settings.
+func (r *remote) name() {
+	q := r.q
+	name, key, formerNames := q.name, q.key, []string(nil)
+	if capNames := q.set.settings.Load().CapNames; capNames != nil && (q.policy.HasCap() || q.gate.meter.Limit().HasCap()) {
+		name, formerNames = capNames(name)
 	}
-	sum := sha256.Sum256([]byte(q.key))
-	return q.name + "#" + hex.EncodeToString(sum[:16])
+	if q.policy.Keyless {
+		key = ""
+	}
+	if r.key != storeKey(name, key) {
+		r.key, r.tallies = storeKey(name, key), nil
+	}
+	r.former = nil
+	for _, former := range formerNames {
+		r.former = append(r.former, storeKey(former, key))
+	}
+}
+
+// storeKey names an allowance without giving away its key.
+func storeKey(name, key string) string {
+	if key == "" {
+		return name
+	}
+	sum := sha256.Sum256([]byte(key))
+	return name + "#" + hex.EncodeToString(sum[:16])
 }
 
 // busy reports whether the queue must stay for the store's sake.

@@ -24,6 +24,7 @@ type ask struct {
 	credits []credit  // likewise
 	notes   map[*gate]*note
 	stored  chan struct{}
+	reads   []formerRead
 }
 
 // asks holds answered asks, for the sake of their slices.
@@ -83,6 +84,7 @@ func (r *remote) compose(a *ask) {
 			}
 		}
 	}
+	r.addTallies(now, a)
 }
 
 // scope returns g's index among the request's scopes, and adds it if need be.
@@ -103,7 +105,11 @@ func (r *remote) roundTrip(a *ask) {
 	stop := context.AfterFunc(ctx, func() {
 		r.finish(a, throttle.Reply{}, fmt.Errorf("no answer within %v", r.policy.Timeout))
 	})
-	reply, err := r.spend(ctx, a.req)
+	var reply throttle.Reply
+	err := r.readFormerKeys(ctx, a)
+	if err == nil {
+		reply, err = r.spend(ctx, a.req)
+	}
 	if stop() {
 		r.finish(a, reply, err)
 		a.recycle()
@@ -150,6 +156,7 @@ func (r *remote) finish(a *ask, reply throttle.Reply, err error) {
 		r.failLocked(now, a, err)
 	} else {
 		r.recoverLocked(now, reply.Members)
+		r.noteTallies(now, a, reply)
 		r.applyLocked(now, a, reply)
 	}
 	r.q.refreshLocked(now)

@@ -62,6 +62,17 @@ func (r *remote) noteSettlement(route *gate, storedAt int64, delta meter.Charge)
 	}
 }
 
+// noteUnbilled takes a call that was made, but not acted on, off its caps.
+func (r *remote) noteUnbilled(t *ticket) {
+	capsCalls := func(rule meter.Rule) bool { return rule.IsCap() && rule.Unit == "" }
+	for _, g := range [...]*gate{t.route, &r.q.gate} {
+		if g != nil && t.charge.Cost > 0 && slices.ContainsFunc(g.meter.Limit().Rules(), capsCalls) {
+			n := r.noteFor(g)
+			n.settlements = append(n.settlements, throttle.Settlement{At: time.Unix(0, t.storedAt), Delta: -t.charge.Cost, CapsOnly: true})
+		}
+	}
+}
+
 func (r *remote) pending() bool { return len(r.notes) > 0 || r.unsure != nil }
 
 func (r *remote) worthResending(now meter.Time) bool {

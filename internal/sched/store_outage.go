@@ -14,6 +14,8 @@ const (
 	// shareAfter is how long a process keeps to its share once the store is back.
 	// The others may not have noticed yet, and their shares would add to its limit.
 	shareAfter = 3 * time.Second
+	// maxNews bounds the events about the store that wait for a caller.
+	maxNews = 16
 )
 
 // outage is the state of a queue whose store has failed.
@@ -71,7 +73,17 @@ func (r *remote) recoverLocked(now meter.Time, members int) {
 }
 
 func (r *remote) announceLocked(kind string, err error) {
-	r.q.set.news.Store(&Event{Kind: kind, Host: r.q.name, Pattern: r.q.policy.Pattern, Err: err})
+	for news := r.q.set.news; ; {
+		select {
+		case news <- Event{Kind: kind, Host: r.q.name, Pattern: r.q.policy.Pattern, Err: err}:
+			return
+		default:
+		}
+		select {
+		case <-news: // the newest matters most
+		default:
+		}
+	}
 }
 
 // shareOf returns the meter of this process's share of g, or nil if none applies.

@@ -1,6 +1,8 @@
 package sched
 
 import (
+	"maps"
+
 	"github.com/sluice/sluice/internal/learn"
 	"github.com/sluice/sluice/internal/meter"
 )
@@ -77,9 +79,7 @@ func (s *Set) reconfigureLocked(q *Queue, settings *Settings, limit meter.Limit)
 	name, p := settings.Resolve(q.place)
 	if s.Find(name, q.key) == nil { // the host's port has started or stopped mattering
 		s.queues.remove(q)
-		if q.name = name; q.remote != nil {
-			q.remote.key = storeKey(q)
-		}
+		q.name = name
 		s.queues.add(q)
 	}
 	s.enrolLocked(q, p, limit)
@@ -108,7 +108,7 @@ func (q *Queue) setPolicyLocked(now meter.Time, p *Policy, limit meter.Limit) {
 		routes = map[*Route]*gate{}
 	}
 	for g := range q.gates() {
-		if r := p.Routes[g.pattern()]; r != nil {
+		if r := p.route(g.route); r != nil {
 			g.route, routes[r] = r, g
 			g.setBounds(now, Bounds{Limit: r.Limit})
 		}
@@ -118,6 +118,10 @@ func (q *Queue) setPolicyLocked(now meter.Time, p *Policy, limit meter.Limit) {
 		}
 	}
 	q.policy, q.routes = p, routes
+	if q.remote != nil {
+		q.remote.name()
+		maps.DeleteFunc(q.remote.tallies, func(g *gate, _ *tallies) bool { return g != &q.gate && routes[g.route] != g })
+	}
 	if p.NoLearning {
 		q.book, q.marked = nil, 0
 	} else if q.book != nil {

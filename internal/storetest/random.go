@@ -47,13 +47,15 @@ func forgive(got, want throttle.Reply) throttle.Reply {
 // traffic makes the requests of a few processes on a host with two routes.
 type traffic struct {
 	*rand.Rand
-	now    time.Time
-	pace   time.Duration // the scale of the periods, and of the time between requests
-	limits [3]throttle.Limit
-	shapes [3]uint64 // seeds of the limits' kinds, units and periods
-	grants []granted
-	last   throttle.Request
-	turn   time.Duration
+	now     time.Time
+	pace    time.Duration // the scale of the periods, and of the time between requests
+	limits  [3]throttle.Limit
+	shapes  [3]uint64 // seeds of the limits' kinds, units and periods
+	route   string    // the first route's spelling
+	grants  []granted
+	last    throttle.Request
+	turn    time.Duration
+	tallies map[int][]throttle.Tally // of the last reply
 }
 
 type granted struct {
@@ -64,7 +66,7 @@ type granted struct {
 func pick[T any](r *rand.Rand, from ...T) T { return from[r.IntN(len(from))] }
 
 func newTraffic(seed uint64) *traffic {
-	tr := &traffic{Rand: rand.New(rand.NewPCG(seed, 0))}
+	tr := &traffic{Rand: rand.New(rand.NewPCG(seed, 0)), route: "GET /a/{id}"}
 	tr.pace = pick(tr.Rand, 10*time.Millisecond, 100*time.Millisecond, time.Second, time.Minute, 6*time.Hour)
 	// A month is about to end in New York, and its clocks go back the next night.
 	tr.now = time.Date(2026, time.November, 1, 0, 0, 0, 0, zone("America/New_York")).Add(-tr.span(20 * tr.pace))
@@ -110,6 +112,7 @@ func (tr *traffic) request() throttle.Request {
 		tr.shapes[i] = tr.Uint64()
 		fallthrough
 	case 3, 4:
+		tr.route = pick(tr.Rand, "GET /a/{id}", "GET /a/{item}")
 		tr.limits[i] = tr.limit(tr.shapes[i])
 	case 5, 6:
 		if tr.last.Seq > 0 {
@@ -119,8 +122,8 @@ func (tr *traffic) request() throttle.Request {
 	tr.now = tr.now.Truncate(time.Microsecond)
 
 	req := throttle.Request{Key: "a}b{c", Member: fmt.Sprint("process ", tr.IntN(4)), Seq: tr.last.Seq + uint64(pick(tr.Rand, 1, 1, 7))}
-	for i, route := range []string{"", "GET /a/{id}", "POST /\xff"} {
-		scope := throttle.Scope{Route: route, Limit: tr.limits[i], Leave: tr.IntN(20) == 0}
+	for i, route := range []string{"", tr.route, "POST /\xff"} {
+		scope := throttle.Scope{Route: route, Limit: tr.limits[i], Leave: tr.IntN(20) == 0, Seen: tr.seen(i)}
 		if tr.IntN(40) == 0 {
 			scope.Pause = tr.span(3 * tr.pace)
 		}
@@ -141,6 +144,23 @@ func (tr *traffic) request() throttle.Request {
 	return req
 }
 
+// seen returns a scope's last tallies, now and then with more than the store has.
+func (tr *traffic) seen(scope int) []throttle.Tally {
+	tallies := slices.Clone(tr.tallies[scope])
+	for i := range tallies {
+		t, more := &tallies[i], tr.Int64N(4)
+		switch tr.IntN(20) {
+		case 0:
+			t.Record, t.Used = "lost", more
+		case 1:
+			t.Used, t.Charged = t.Used+more, t.Charged+more
+		case 2:
+			t.Record, t.Used, t.Inherited = "", more, map[string]int64{pick(tr.Rand, "a:443", "a#0"): more}
+		}
+	}
+	return tallies
+}
+
 // settle corrects one of the latest grants.
 func (tr *traffic) settle(scopes []throttle.Scope) {
 	if len(tr.grants) == 0 {
@@ -150,7 +170,7 @@ func (tr *traffic) settle(scopes []throttle.Scope) {
 	g := tr.grants[i]
 	tr.grants = slices.Delete(tr.grants, i, i+1)
 	s := pick(tr.Rand,
-		throttle.Settlement{At: g.at, Delta: -g.Cost},
+		throttle.Settlement{At: g.at, Delta: -g.Cost, CapsOnly: tr.IntN(2) == 0},
 		throttle.Settlement{At: g.at, Unit: "tokens", Delta: tr.Int64N(500) - g.Units["tokens"]},
 		throttle.Settlement{At: g.at, Unit: "tokens", Delta: -g.Units["tokens"]},
 	)
@@ -160,7 +180,7 @@ func (tr *traffic) settle(scopes []throttle.Scope) {
 }
 
 func (tr *traffic) note(req throttle.Request, reply throttle.Reply) {
-	tr.last, tr.turn = req, reply.Turn
+	tr.last, tr.turn, tr.tallies = req, reply.Turn, reply.Tallies
 	for i, d := range reply.Decisions {
 		if d.Granted {
 			tr.grants = append(tr.grants, granted{reply.Now.Add(d.Wait), req.Calls[i]})

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/http"
+	"slices"
 	"testing"
 	"time"
 
@@ -152,7 +153,8 @@ func randomFleet(t *testing.T, r *rig, random *rand.Rand) {
 		require.NoError(t, p.Shutdown(t.Context()))
 	}
 	assert.Less(t, r.now(), 3*time.Minute)
-	assert.LessOrEqual(t, len(r.arrivals(provider, "/capped")), routeCap)
+	billed := slices.DeleteFunc(provider.Arrivals(), func(a transporttest.Arrival) bool { return a.Throttled || a.Path != "/capped" })
+	assert.LessOrEqual(t, len(billed), routeCap)
 	assert.Less(t, r.requests.Load(), int64(5*calls))
 	if !faulty {
 		// A grant may be used a little late, so a second is measured a little short.

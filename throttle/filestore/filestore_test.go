@@ -58,13 +58,14 @@ func TestConforms(t *testing.T) {
 }
 
 func TestFormat(t *testing.T) {
-	golden := contents(t, "testdata/v1.golden")
 	path := tempPath(t)
 	storetest.WriteSample(t, open(t, path).SpendAt)
-	assert.Equal(t, string(golden), string(contents(t, path)))
+	assert.Equal(t, string(contents(t, "testdata/current.golden")), string(contents(t, path)))
 
-	require.NoError(t, os.WriteFile(path, golden, 0o600))
-	storetest.ReadSample(t, open(t, path).SpendAt)
+	for _, name := range []string{"v1.golden", "current.golden"} {
+		require.NoError(t, os.WriteFile(path, contents(t, "testdata/"+name), 0o600))
+		storetest.ReadSample(t, open(t, path).SpendAt)
+	}
 }
 
 func TestNoCutOrFlippedBitPassesUnnoticed(t *testing.T) {

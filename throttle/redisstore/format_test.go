@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -43,10 +44,20 @@ func TestFormat(t *testing.T) {
 	lines, err := client.Eval(t.Context(), dump, nil).StringSlice()
 	require.NoError(t, err)
 	slices.Sort(lines)
-	golden, err := os.ReadFile("testdata/v1.golden")
+	golden, err := os.ReadFile("testdata/current.golden")
 	require.NoError(t, err)
 	assert.Equal(t, string(golden), strings.Join(lines, "\n")+"\n")
 
+	for _, name := range []string{"v1.golden", "current.golden"} {
+		storetest.ReadSample(t, load(t, client, name))
+	}
+}
+
+// load returns a store that holds what a golden file lists, and goes by the test's clock.
+func load(t *testing.T, client *redis.Client, name string) storetest.Spend {
+	t.Helper()
+	golden, err := os.ReadFile("testdata/" + name)
+	require.NoError(t, err)
 	spend := clocked(t, client)
 	for line := range strings.Lines(string(golden)) {
 		f := strings.Split(strings.TrimSpace(line), "\t")
@@ -60,5 +71,5 @@ func TestFormat(t *testing.T) {
 		}
 		require.NoError(t, err)
 	}
-	storetest.ReadSample(t, spend)
+	return spend
 }

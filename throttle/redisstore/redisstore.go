@@ -5,8 +5,8 @@
 //
 // It needs Redis 6.2 or later, standalone or in a cluster. It goes by Redis's
 // clock, so the processes' clocks need not agree, and every key that it writes
-// expires. A Daily or Monthly cap is only as lasting as the server's data: give
-// that persistence and the noeviction policy.
+// expires. Running processes restore a Daily or Monthly cap that the server has lost,
+// but a new process cannot: give the server persistence and the noeviction policy.
 package redisstore
 
 import (
@@ -48,12 +48,14 @@ type Store struct {
 var (
 	//go:embed gauges.lua
 	gaugesLua string
+	//go:embed cap.lua
+	capLua string
 	//go:embed scope.lua
 	scopeLua string
 	//go:embed spend.lua
 	spendLua string
 
-	source = gaugesLua + scopeLua + spendLua
+	source = gaugesLua + capLua + scopeLua + spendLua
 )
 
 // New returns a Store that uses client, which stays the caller's to close. It
@@ -77,17 +79,20 @@ func (s *Store) Spend(ctx context.Context, req throttle.Request) (throttle.Reply
 	}
 	keys := s.keys(req)
 	now := time.Now()
-	// A cap's period is worked out here. If Redis's clock is in another, the script
-	// changes nothing and tells its time. That may itself be just before midnight.
-	for range 3 {
-		values, err := s.script.Run(ctx, s.client, keys, encode(now, req)...).Int64Slice()
+	// The script changes nothing if Redis's clock is in another period than the one that
+	// was worked out here, or if a cap is counted under another spelling of its route.
+	// It then tells its time and the right keys. That time may itself be just before midnight.
+	for range 4 {
+		parts, err := s.script.Run(ctx, s.client, keys, encode(now, req)...).Slice()
 		if err != nil {
 			return throttle.Reply{}, fmt.Errorf("redisstore: %w", err)
 		}
-		if len(values) != 1 {
-			return decode(values, req), nil
+		numbers := listOf[int64](parts[0])
+		if len(numbers) > 1 {
+			return decode(numbers, listOf[[]any](parts[1]), req), nil
 		}
-		now = time.UnixMicro(values[0])
+		now = time.UnixMicro(numbers[0])
+		copy(keys[firstScopeKey:], listOf[string](parts[1]))
 	}
 	return throttle.Reply{}, errors.New("redisstore: the server's clock keeps jumping between days")
 }

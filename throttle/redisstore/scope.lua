@@ -5,7 +5,7 @@ local PLACE_LIFE = 1e6
 
 local time = redis.call('TIME')
 local now = time[1] * 1e6 + time[2]
-local member = ARGV[1]
+local member, seq = ARGV[1], ARGV[2]
 
 local cursor = 2
 local function text()
@@ -56,11 +56,10 @@ local function load(key)
   return s
 end
 
--- open loads a scope and applies its pause, leave and rules from ARGV. Redis has
+-- open applies a scope's pause, leave and rules from ARGV. Redis has
 -- no time zones, so the client sends each cap's period; open returns nil if one
 -- is needed and is not the period that Redis's clock is in.
-local function open(key)
-  local s = load(key)
+local function open(s)
   s.pause = max(s.paused - s.clock, number())
   s.paused = s.pause > 0 and s.clock + s.pause or 0
   if number() == 1 then leave(s) end
@@ -74,7 +73,7 @@ local function open(key)
       s.rates[r.id], s.spaced = r.gauge, s.spaced or r.kind == leaky
       table.insert(s.rateRules, r)
     else
-      local fresh = {start = number(), stop = number(), used = 0}
+      local fresh = {start = number(), stop = number(), used = 0, record = member .. '/' .. seq}
       r.tally = s.caps[r.id] or fresh
       if r.tally == fresh and (now < fresh.start or now >= fresh.stop) then return nil end
       s.caps[r.id] = r.tally
@@ -84,14 +83,38 @@ local function open(key)
   return s
 end
 
-local function settle(s, at, unit, n)
+-- mergeSeen adds the tallies in ARGV to a scope's caps, and returns whether any had been lost.
+local function mergeSeen(s)
+  local restored = false
+  for _ = 1, number() do
+    local seen = {rule = text(), start = number(), used = number(), record = text(), charged = number(), inherited = {}}
+    for _ = 1, number() do
+      local key = text()
+      seen.inherited[key] = number()
+    end
+    for _, r in ipairs(s.capRules) do
+      if r.id == seen.rule and r.tally.start == seen.start then restored = merge(r.tally, seen) or restored end
+    end
+  end
+  return restored
+end
+
+-- homeOf returns the key of the scope that counts s's caps. That is another scope if
+-- they were first counted under another spelling of the route.
+local function homeOf(s)
+  local stored = s.routeKey and not next(s.caps) and redis.call('HGET', s.routeKey, 'state')
+  local home = stored and cmsgpack.unpack(stored)
+  return home and home.stop > now and home.key or s.key
+end
+
+local function settle(s, at, unit, n, capsOnly)
   for _, r in ipairs(s.rateRules) do
-    if r.unit == unit then r.kind.settle(s, r, r.gauge, at + s.shift, n) end
+    if r.unit == unit and not capsOnly then r.kind.settle(s, r, r.gauge, at + s.shift, n) end
   end
   for _, r in ipairs(s.capRules) do
     local tally = r.tally
     if r.unit == unit and (n > 0 or tally.start <= at and at < tally.stop) then
-      tally.used = max(0, tally.used + n)
+      addTo(tally, n)
     end
   end
 end
@@ -105,9 +128,15 @@ local function close(s)
   for _, turn in ipairs(s.line) do expires = max(expires, turn.at + PLACE_LIFE) end
   for _, g in pairs(s.rates) do expires = max(expires, g.rest) end
   expires = expires - s.shift
+  local capsEnd = 0
   for id, tally in pairs(s.caps) do
-    if tally.used == 0 then s.caps[id] = nil else expires = max(expires, tally.stop) end
+    if tally.used == 0 and not tally.charged then s.caps[id] = nil else capsEnd = max(capsEnd, tally.stop) end
   end
+  if s.routeKey and capsEnd > now then
+    redis.call('HSET', s.routeKey, 'state', cmsgpack.pack({key = s.key, stop = capsEnd}))
+    expireAt(s.routeKey, capsEnd)
+  end
+  expires = max(expires, capsEnd)
   if expires <= now then
     if s.existed then redis.call('DEL', s.key) end
     return

@@ -62,7 +62,7 @@ local function grant(s, charge, wait, calls)
     local n = charge[r.unit] or 0
     if n > 0 then r.kind.book(s, r, r.gauge, wait, n * calls) end
   end
-  for _, r in ipairs(s.capRules) do r.tally.used = r.tally.used + (charge[r.unit] or 0) * calls end
+  for _, r in ipairs(s.capRules) do addTo(r.tally, (charge[r.unit] or 0) * calls) end
   leave(s)
   s.granted = s.granted + calls
 end
@@ -140,17 +140,26 @@ local function join(key, turn)
   return redis.call('ZCARD', key)
 end
 
-local membersKey, markKey, seq = KEYS[1], KEYS[2], ARGV[2]
-local scopes, reply, limited, mark = {}, {now, 0, 0, 0}, false, nil
-for i = 1, #KEYS - 2 do
-  local s = open(KEYS[i + 2])
-  if not s then return {now} end
+local membersKey, markKey = KEYS[1], KEYS[2]
+local scopes, homes, moved = {}, {}, false
+for i = 1, number() do
+  local s = load(KEYS[i + 2])
+  s.index, s.routeKey = i - 1, KEYS[number()]
+  scopes[i], homes[i] = s, homeOf(s)
+  moved = moved or homes[i] ~= s.key
+end
+if moved then return {{now}, homes} end
+
+local reply, limited, mark = {now, 0, 0, 0, 0}, false, nil
+for i, s in ipairs(scopes) do
+  if not open(s) then return {{now}, homes} end
+  if mergeSeen(s) then reply[5] = 1 end
   for _ = 1, number() do
-    local at, unit, n = number(), text(), number()
+    local at, unit, n, capsOnly = number(), text(), number(), number() == 1
     mark = mark or redis.call('GET', markKey) or ''
-    if seq > mark and n ~= 0 then settle(s, at, unit, n) end
+    if seq > mark and n ~= 0 then settle(s, at, unit, n, capsOnly) end
   end
-  s.index, scopes[i], reply[i + 4], limited = i - 1, s, s.pause, limited or s.limited
+  reply[i + 5], limited = s.pause, limited or s.limited
 end
 
 reply[3], reply[4] = decide(scopes, reply)
@@ -159,6 +168,10 @@ if mark and seq > mark then
   redis.call('SET', markKey, seq)
   expireAt(markKey, now + MARK_LIFE)
 end
-for _, s in ipairs(scopes) do close(s) end
+local tallies = {}
+for _, s in ipairs(scopes) do
+  for _, r in ipairs(s.capRules) do table.insert(tallies, describe(s, r)) end
+  close(s)
+end
 if limited then reply[2] = join(membersKey, reply[3]) end
-return reply
+return {reply, tallies}

@@ -10,14 +10,19 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/pattern"
 	"github.com/sluice/sluice/throttle"
 )
 
 // escape keeps users' text from opening or closing a cluster hash tag.
 var escape = strings.NewReplacer("%", "%25", "{", "%7B", "}", "%7D").Replace
 
-// keys returns the script's KEYS: the members, this member's mark, and each
-// scope. The hash tag puts them in one slot, and holds the format's version.
+// firstScopeKey is the index of the first scope among the keys.
+const firstScopeKey = 2
+
+// keys returns the script's KEYS: the members, this member's mark, each scope, and a
+// pointer to the scope of each capped route. The hash tag puts them in one slot, and
+// holds the format's version.
 func (s *Store) keys(req throttle.Request) []string {
 	base := s.prefix + ":{v1:" + escape(req.Key) + "}:"
 	keys := make([]string, 0, 2+len(req.Scopes))
@@ -25,20 +30,38 @@ func (s *Store) keys(req throttle.Request) []string {
 	for _, scope := range req.Scopes {
 		keys = append(keys, base+"scope:"+scope.Route)
 	}
+	for _, scope := range req.Scopes {
+		if isCappedRoute(scope) {
+			keys = append(keys, base+"route:"+pattern.Canonical(scope.Route))
+		}
+	}
 	return keys
 }
+
+func isCappedRoute(s throttle.Scope) bool { return s.Route != "" && meter.Limit(s.Limit).HasCap() }
 
 // encode returns the script's ARGV. A list starts with its length, and times are
 // in microseconds, but for per, which is in nanoseconds.
 //
-//	member, seq
-//	for each scope: pause, leave, list of rules, list of (at, unit, delta)
+//	member, seq, list of each scope's pointer as an index into KEYS, or 0
+//	for each scope: pause, leave, list of rules, list of tallies, list of (at, unit, delta, caps only)
+//	    a tally: rule, start, used, record, charged, list of (key, amount)
 //	    a rule: id, unit, n, most, and then per, or a cap's start and end
 //	to the end, for each run of like calls: withins, scope, list of (unit, amount)
 //	    withins: a float64 for each call, which is read only if the call must wait
 func encode(now time.Time, req throttle.Request) []any {
-	args := make([]any, 0, 16)
+	args := make([]any, 0, 24)
 	args = append(args, req.Member, fmt.Sprintf("%020d", req.Seq)) // compared as text: Lua has no uint64
+	args = append(args, len(req.Scopes))
+	lastKey := firstScopeKey + len(req.Scopes) // Lua counts from 1
+	for _, s := range req.Scopes {
+		pointer := 0
+		if isCappedRoute(s) {
+			lastKey++
+			pointer = lastKey
+		}
+		args = append(args, pointer)
+	}
 	for _, s := range req.Scopes {
 		limit := meter.Limit(s.Limit)
 		args = append(args, meter.Ticks(s.Pause).Microseconds(), s.Leave, len(limit.Rules()))
@@ -52,9 +75,16 @@ func encode(now time.Time, req throttle.Request) []any {
 				args = append(args, r.Per.Nanoseconds())
 			}
 		}
+		args = append(args, len(s.Seen))
+		for _, t := range s.Seen {
+			args = append(args, t.Rule, t.Start.UnixMicro(), t.Used, t.Record, t.Charged, len(t.Inherited))
+			for key, amount := range t.Inherited {
+				args = append(args, key, amount)
+			}
+		}
 		args = append(args, len(s.Settlements))
 		for _, st := range s.Settlements {
-			args = append(args, st.At.UnixMicro(), st.Unit, st.Delta)
+			args = append(args, st.At.UnixMicro(), st.Unit, st.Delta, st.CapsOnly)
 		}
 	}
 	buf := make([]byte, 0, 8*len(req.Calls))
@@ -80,13 +110,21 @@ func alike(a, b throttle.Call) bool {
 // The script's outcomes for a call. Any other is a plain refusal.
 const granted, capped = 0, 2
 
-// decode reads the script's reply:
+// decode reads the script's reply. That is a list of tallies, after these numbers:
 //
-//	now, members, turn, the turn's scope, each scope's pause
+//	now, members, turn, the turn's scope, restored, each scope's pause
 //	to the end, for each run of like decisions: count, outcome, wait, scope
-func decode(v []int64, req throttle.Request) throttle.Reply {
+func decode(v []int64, tallies [][]any, req throttle.Request) throttle.Reply {
 	reply := throttle.Reply{Now: time.UnixMicro(v[0]), Members: int(v[1]), Turn: micros(v[2]), TurnScope: int(v[3])}
-	pauses, runs := v[4:4+len(req.Scopes)], v[4+len(req.Scopes):]
+	reply.Restored = v[4] == 1
+	if len(tallies) > 0 {
+		reply.Tallies = map[int][]throttle.Tally{}
+	}
+	for _, fields := range tallies {
+		scope := int(fields[0].(int64))
+		reply.Tallies[scope] = append(reply.Tallies[scope], decodeTally(fields[1:]))
+	}
+	pauses, runs := v[5:5+len(req.Scopes)], v[5+len(req.Scopes):]
 	for _, pause := range pauses {
 		reply.Paused = append(reply.Paused, micros(pause))
 	}
@@ -100,6 +138,31 @@ func decode(v []int64, req throttle.Request) throttle.Reply {
 		}
 	}
 	return reply
+}
+
+// decodeTally reads rule, start, used, record and charged, and then pairs of key and amount.
+func decodeTally(v []any) throttle.Tally {
+	t := throttle.Tally{
+		Rule: v[0].(string), Start: time.UnixMicro(v[1].(int64)), Used: v[2].(int64),
+		Record: v[3].(string), Charged: v[4].(int64),
+	}
+	if len(v) > 5 {
+		t.Inherited = map[string]int64{}
+	}
+	for pair := range slices.Chunk(v[5:], 2) {
+		t.Inherited[pair[0].(string)] = pair[1].(int64)
+	}
+	return t
+}
+
+// listOf converts one of the script's lists.
+func listOf[T any](list any) []T {
+	items := list.([]any)
+	typed := make([]T, len(items))
+	for i, item := range items {
+		typed[i] = item.(T)
+	}
+	return typed
 }
 
 func micros(n int64) time.Duration { return time.Duration(n) * time.Microsecond }

@@ -1,0 +1,275 @@
+package storetest_test
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/transport"
+)
+
+type (
+	hosts  = map[string]transport.Host
+	routes = map[string]transport.Route
+)
+
+// A shop is a provider that bills each call that it answers with a 200.
+type shop struct {
+	billed atomic.Int64
+	// divert may answer a request in another way. It returns 0 to have it billed,
+	// and -1 to refuse the connection.
+	divert func(*http.Request) (status int, location string)
+}
+
+func (s *shop) RoundTrip(req *http.Request) (*http.Response, error) {
+	resp := &http.Response{Header: http.Header{}, Body: http.NoBody}
+	if s.divert != nil {
+		var location string
+		resp.StatusCode, location = s.divert(req)
+		resp.Header.Set("Location", location)
+	}
+	switch resp.StatusCode {
+	case -1:
+		return nil, &net.OpError{Op: "dial", Err: errRefused}
+	case 0:
+		resp.StatusCode = http.StatusOK
+		s.billed.Add(1)
+	}
+	return resp, nil
+}
+
+// open starts a process that calls the shop.
+func (r *rig) open(s *shop, h hosts) pod { return r.pods(1, transport.Config{Base: s, Hosts: h})[0] }
+
+// post makes n calls, one after the other, and returns how many got a 200.
+func (p pod) post(ctx context.Context, n int, url string) (passed int) {
+	for range n {
+		req, err := http.NewRequestWithContext(ctx, http.MethodPost, url, strings.NewReader("order"))
+		require.NoError(p.line.t, err)
+		resp, err := (&http.Client{Transport: p}).Do(req)
+		if err != nil {
+			continue
+		}
+		_, _ = io.Copy(io.Discard, resp.Body)
+		resp.Body.Close()
+		if resp.StatusCode == http.StatusOK {
+			passed++
+		}
+	}
+	return passed
+}
+
+func monthly(n int) throttle.Limit { return throttle.Monthly(n, time.UTC) }
+
+func cents(ctx context.Context, n int) context.Context { return queue.WithUnits(ctx, "cents", n) }
+
+func redirecting(status int, hops map[string]string) *shop {
+	return &shop{divert: func(req *http.Request) (int, string) {
+		if to, ok := hops[req.URL.Host+req.URL.Path]; ok {
+			return status, "https://" + to
+		}
+		return 0, ""
+	}}
+}
+
+func TestUnitsAreChargedOnceToTheHopThatDoesTheWork(t *testing.T) {
+	budget := transport.Host{Limit: monthly(1000).Of("cents")}
+	estimated := func(h transport.Host) transport.Host {
+		h.Estimate = func(*http.Request) map[string]int { return map[string]int{"cents": 100} }
+		return h
+	}
+	hops := map[string]string{"a.test/": "b.test/", "b.test/": "b.test/done"}
+	for _, tc := range []struct {
+		name     string
+		statuses []int
+		hosts    hosts
+		units    int
+		free     string // a host whose budget must be left whole
+	}{
+		{"from a host with no limit", []int{301, 302, 303, 307, 308}, hosts{"b.test": budget}, 100, ""},
+		{"by the first host's estimate", []int{302, 308}, hosts{"a.test": estimated(transport.Host{}), "b.test": budget}, 0, ""},
+		{"by the last host's estimate", []int{302, 308}, hosts{"b.test": estimated(budget)}, 0, ""},
+		{"when the work moves", []int{307, 308}, hosts{"a.test": budget, "b.test": budget}, 100, "a.test"},
+		{"when the work is done first", []int{301, 302, 303}, hosts{"a.test": budget, "b.test": estimated(budget)}, 100, "b.test"},
+	} {
+		for _, status := range tc.statuses {
+			t.Run(fmt.Sprint(tc.name, " ", status), func(t *testing.T) {
+				inBubble(t, func(t *testing.T, r *rig) {
+					p, ctx := r.open(redirecting(status, hops), tc.hosts), t.Context()
+					if tc.units > 0 {
+						ctx = cents(ctx, tc.units)
+					}
+					assert.Equal(t, 10, p.post(ctx, 100, "https://a.test/"))
+					if tc.free != "" {
+						assert.Equal(t, 10, p.post(cents(t.Context(), 100), 11, "https://"+tc.free+"/direct"))
+					}
+				})
+			})
+		}
+	}
+}
+
+func TestSettleGoesWhereEachUnitWent(t *testing.T) {
+	for status, centsAt := range map[int]string{303: "a.test", 307: "b.test"} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			p := r.open(redirecting(status, map[string]string{"a.test/": "b.test/"}), hosts{
+				"a.test": {Limit: monthly(10).Of("cents")},
+				"b.test": {Limit: throttle.All(monthly(10).Of("cents"), monthly(10).Of("tokens"))},
+			})
+			ctx, receipt := queue.Track(cents(t.Context(), 9)) // tokens have no estimate
+			require.Equal(t, 1, p.post(ctx, 1, "https://a.test/"))
+			receipt.Settle("cents", 4)
+			receipt.Settle("tokens", 7)
+			for _, host := range []string{"a.test", "b.test"} {
+				left := map[bool]int{true: 6, false: 10}[host == centsAt]
+				assert.Equal(t, left, p.post(cents(t.Context(), 1), 11, "https://"+host+"/direct"), "cents at %s after a %d", host, status)
+			}
+			assert.Equal(t, 3, p.post(tokens(t.Context(), 1), 11, "https://b.test/direct"))
+		})
+	}
+}
+
+func TestKeyMeantForAnotherHostDoesNotMultiplyACap(t *testing.T) {
+	for name, tc := range map[string]struct {
+		host transport.Host
+		want int
+	}{
+		"on the host":   {transport.Host{Limit: monthly(10)}, 10},
+		"on a route":    {transport.Host{Routes: routes{"/": {Limit: monthly(10)}}}, 10},
+		"with Key":      {transport.Host{Limit: monthly(10), Key: transport.KeyByHeader("Account")}, 50},
+		"with KeyLimit": {transport.Host{KeyLimit: func(string) throttle.Limit { return monthly(10) }}, 50},
+	} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			s := new(shop)
+			p := r.open(s, hosts{"api.test": tc.host})
+			for key := range 5 {
+				p.post(transport.WithKey(t.Context(), fmt.Sprint(key)), 20, "https://api.test/")
+			}
+			assert.EqualValues(t, tc.want, s.billed.Load(), name)
+		})
+	}
+}
+
+func TestCapCountsOnlyCallsThatMayHaveBeenActedOn(t *testing.T) {
+	for status, want := range map[int]int{-1: 100, 429: 100, 502: 40} {
+		for name, h := range map[string]transport.Host{
+			"host":  {Limit: monthly(100)},
+			"route": {Routes: routes{"/": {Limit: monthly(200), Cost: 2}}},
+		} {
+			inBubble(t, func(t *testing.T, r *rig) {
+				s := &shop{divert: func(*http.Request) (int, string) { return status, "" }}
+				h.Billed, h.NoLearning = true, true
+				p := r.open(s, hosts{"api.test": h})
+				require.Zero(t, p.post(t.Context(), 60, "https://api.test/"))
+				s.divert = nil
+				assert.Equal(t, want, p.post(t.Context(), 200, "https://api.test/"), "%s, after %d", name, status)
+			})
+		}
+	}
+}
+
+func TestThrottledCallLeavesTheCapButStillSpendsTheRate(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		fleet := r.fleet(2, queue.Config{Limit: throttle.All(monthly(1), throttle.Window(1, time.Minute)), NoLearning: true})
+		err := fleet[0].Do(t.Context(), func(context.Context) error { return queue.Throttled(errRefused, 0) })
+		require.ErrorIs(t, err, errRefused)
+		require.NoError(t, fleet[1].call(t.Context()))
+		assert.Equal(t, time.Minute, r.now())
+	})
+}
+
+func TestCapFollowsWhatItCoversHoweverThatIsSpelt(t *testing.T) {
+	onRoute := func(host, pattern string) hosts { return hosts{host: {Routes: routes{pattern: {Limit: monthly(10)}}}} }
+	onHost := func(host string) hosts { return hosts{host: {Limit: monthly(10)}} }
+	besidePlain := hosts{"api.test:443": {Limit: monthly(10)}, "api.test": {}}
+	for name, spellings := range map[string][2]hosts{
+		"a wildcard's name":     {onRoute("api.test", "/x/{id}"), onRoute("api.test", "/x/{item}")},
+		"the rest of a path":    {onRoute("api.test", "POST /x/"), onRoute("api.test", "POST  /x/{rest...}")},
+		"a default port":        {onHost("api.test:443"), onHost("api.test")},
+		"a wildcard host":       {onHost("api.test:443"), onHost("*.test")},
+		"port and route":        {onRoute("api.test:443", "/x/{id}"), onRoute("api.test", "/x/{item}")},
+		"other ports set apart": {onHost("api.test:443"), besidePlain},
+	} {
+		for _, by := range []string{"Update", "restart"} {
+			t.Run(name+", by "+by, func(t *testing.T) {
+				inBubble(t, func(t *testing.T, r *rig) {
+					s := new(shop)
+					p := r.open(s, spellings[0])
+					for turn := 1; turn <= 5; turn++ { // there and back, three calls at a time
+						p.post(t.Context(), 3, "https://api.test/x/1")
+						assert.EqualValues(t, min(3*turn, 10), s.billed.Load())
+						if by == "Update" {
+							require.NoError(t, p.Update(transport.Config{Hosts: spellings[turn%2]}))
+						} else {
+							p = r.open(s, spellings[turn%2])
+						}
+					}
+				})
+			})
+		}
+	}
+}
+
+func TestPortsWithCapsOfTheirOwnCountApart(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		h := hosts{"api.test:443": {Limit: monthly(5)}, "api.test": {Limit: monthly(5)}, "api.test:8443": {Limit: monthly(5)}}
+		for _, url := range []string{"https://api.test", "http://api.test", "https://api.test:8443"} {
+			assert.Equal(t, 5, r.open(new(shop), h).post(t.Context(), 9, url), url)
+		}
+	})
+}
+
+func TestRunningProcessesRestoreACapThatTheStoreHasLost(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		var events []string
+		fleet := r.fleet(3, queue.Config{Limit: monthly(100), OnEvent: func(_ context.Context, e queue.Event) {
+			events = append(events, e.Kind)
+		}})
+		spend := func(p *process, n int) {
+			for range n {
+				if err := p.call(t.Context()); err != nil {
+					assert.Equal(t, "spent cap", refusal(t, err, queue.ErrTooLate).HeldBy)
+				}
+			}
+		}
+		spend(fleet[0], 20)
+		spend(fleet[1], 30)
+		assert.NotContains(t, events, queue.EventCapRestored)
+		r.Wipe()
+		spend(fleet[2], 5)  // new, so it knows nothing
+		spend(fleet[0], 5)  // it saw 20
+		spend(fleet[1], 10) // it saw 50
+		r.Wipe()
+		spend(fleet[1], 100)
+		spend(fleet[0], 100)
+		r.Wipe()
+		spend(fleet[0], 1)
+		assert.Len(t, r.departures(), 100)
+		assert.Len(t, slices.DeleteFunc(events, func(kind string) bool { return kind != queue.EventCapRestored }), 4)
+
+		r.Wipe()
+		time.Sleep(31 * 24 * time.Hour)
+		spend(fleet[0], 200)
+		assert.Len(t, r.departures(), 200, "the last period's tally does not count in this one")
+	})
+}
+
+func TestUpdateCannotAddAStore(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		q, err := queue.New(queue.Config{})
+		require.NoError(t, err)
+		assert.ErrorContains(t, q.Update(queue.Config{Store: &r.Memory}), "Store cannot be added")
+	})
+}

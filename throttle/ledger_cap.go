@@ -1,0 +1,68 @@
+package throttle
+
+import (
+	"maps"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+// A capRecord is what a cap has counted in one period. It is a stored format.
+type capRecord struct {
+	Start meter.Time `json:"start"`
+	End   meter.Time `json:"end"`
+	Used  int64      `json:"used"`
+
+	// These are as in Tally. A record that is older than they are has none of them.
+	Record    string           `json:"record,omitempty"`
+	Charged   int64            `json:"charged,omitempty"`
+	Inherited map[string]int64 `json:"inherited,omitempty"`
+	// Restored is the part of Used that comes from lost records.
+	Restored int64 `json:"restored,omitempty"`
+}
+
+// add corrects the count by n, which is negative for a refund.
+func (c *capRecord) add(n int64) {
+	c.Used = max(0, c.Used+n)
+	c.Charged += max(0, n)
+}
+
+// merge adds what a process has seen and the record lacks, and reports whether the
+// store had lost any of that. Merging a tally again changes nothing.
+func (c *capRecord) merge(seen Tally) (restored bool) {
+	var missing int64
+	direct := seen.Used - sum(seen.Inherited)
+	switch {
+	case seen.Record == c.Record && seen.Charged > c.Charged:
+		// The store has gone back to an older copy of this record.
+		missing = max(0, direct-(c.Used-sum(c.Inherited)))
+		c.Used += missing
+		c.Charged = seen.Charged
+	case seen.Record != c.Record && c.Record != "":
+		// This record replaces a lost one, of which each process saw more or less.
+		missing = max(0, direct-c.Restored)
+		c.Restored += missing
+		c.add(missing)
+	}
+	for key, n := range seen.Inherited {
+		if n > c.Inherited[key] {
+			c.add(n - c.Inherited[key])
+			put(&c.Inherited, key, n)
+		}
+	}
+	return missing > 0
+}
+
+func (c *capRecord) tally(rule string) Tally {
+	return Tally{
+		Rule: rule, Start: time.Unix(0, int64(c.Start)), Used: c.Used,
+		Record: c.Record, Charged: c.Charged, Inherited: maps.Clone(c.Inherited),
+	}
+}
+
+func sum(amounts map[string]int64) (total int64) {
+	for _, n := range amounts {
+		total += n
+	}
+	return total
+}
