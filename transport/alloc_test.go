@@ -58,3 +58,26 @@ func TestCallInsideItsLimitAllocatesLittleOrNothing(t *testing.T) {
 		})
 	}
 }
+
+func TestKeepingAWriteFromBeingReplayedAllocatesLittle(t *testing.T) {
+	resp := &http.Response{StatusCode: http.StatusOK, Body: http.NoBody}
+	answer := reply(func(*http.Request) (*http.Response, error) { return resp, nil })
+	direct := new(http.Transport)
+	direct.RegisterProtocol("test", answer)
+	for name, tc := range map[string]struct {
+		base   http.RoundTripper
+		header []string
+		most   float64
+	}{
+		"keyed":                {answer, keyed, 0},
+		"straight to net/http": {direct, nil, 1},
+		"through another base": {answer, nil, 10},
+	} {
+		req := request(t.Context(), "POST test://api.test/", tc.header...)
+		allocs := func(rt http.RoundTripper) float64 {
+			return testing.AllocsPerRun(100, func() { _, _ = rt.RoundTrip(req) }) //nolint:bodyclose // it is NoBody
+		}
+		added := allocs(mustNew(t, transport.Config{Base: tc.base})) - allocs(tc.base)
+		assert.LessOrEqual(t, added, tc.most, name)
+	}
+}

@@ -19,7 +19,7 @@ import (
 	"github.com/sluice/sluice/transport"
 )
 
-func TestBodyIsReplayedThroughGetBodyOnly(t *testing.T) {
+func TestBodyThatCannotBeHadAgainIsSentOnce(t *testing.T) {
 	stream := func(t *testing.T) *http.Request {
 		req := request(t.Context(), "PUT /")
 		req.GetBody, req.ContentLength = nil, -1

@@ -43,8 +43,8 @@ func TestThrottlingInsideA200(t *testing.T) {
 		r := newRig(t, transport.Config{}, ok200.saying(body))
 		got := r.hold(t.Context(), "POST /graphql")
 		defer got.Close()
-		require.IsType(t, &spyBody{}, got)
-		assert.Zero(t, got.(*spyBody).read.Load())
+		synctest.Wait()
+		assert.Zero(t, r.bodies[len(r.bodies)-1].read.Load())
 		assert.Len(t, r.sent(), 1)
 	})
 }

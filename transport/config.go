@@ -16,7 +16,8 @@ import (
 type Config struct {
 	// Base sends each attempt. Nil means [http.DefaultTransport] as it is when
 	// New is called. Sign requests inside it, so that each attempt is signed as
-	// it leaves.
+	// it leaves. A request that is not safe to repeat, or that counts against a
+	// cap, comes to Base with no GetBody, so that net/http cannot replay it.
 	Base http.RoundTripper
 	// Hosts holds settings by "host:port", "host", "*.example.com" or "*". The
 	// most specific key wins, whole: nothing is inherited. Letter case, a trailing
@@ -44,7 +45,9 @@ type Total struct {
 }
 
 // Host holds the settings for a host. Its funcs may be called from many
-// goroutines at once, and must leave the request as they found it.
+// goroutines at once, and must leave the request as they found it. They can read its
+// body through GetBody, which Sluice supplies if the body's length is known and
+// 1 MiB at most, while a Transport keeps no more than 64 MiB of such bodies.
 type Host struct {
 	// Limit is the allowance. Zero means none but what is learned.
 	Limit throttle.Limit
@@ -79,9 +82,7 @@ type Host struct {
 	Estimate func(*http.Request) map[string]int
 
 	// Billed says that each attempt costs money, so that none that may have been
-	// acted on is repeated, whatever its method or key. To keep net/http from
-	// repeating one, Base is not given its GetBody. One replay is left: that of a
-	// read with no body, when an HTTP/2 server resets or refuses its stream.
+	// acted on is repeated, whatever its method or key.
 	Billed bool
 	// IdempotencyHeader names the header whose presence makes a call safe to
 	// repeat. Empty means Idempotency-Key or X-Idempotency-Key. Sluice never adds one.

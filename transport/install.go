@@ -21,6 +21,7 @@ import (
 // never widen it: a POST with no idempotency key stops being repeated after a
 // failure. With no ErrorHandler, the last response is returned, unless CheckRetry
 // gives an error for it. The client's log hooks see each call once; use Config.OnEvent to see attempts.
+// A body of any length is repeated from the client's own copy.
 //
 // Install moves these settings into Sluice, and sets RetryMax to 0. Do not change
 // them afterwards.

@@ -33,7 +33,7 @@ func (c *call) handOn(resp *http.Response) *http.Request {
 	}
 	req := resp.Request
 	if req == nil {
-		req = c.req
+		req = c.original
 	}
 	return req.WithContext(context.WithValue(req.Context(), unitsKey{}, record))
 }

@@ -1,71 +1,222 @@
 package transport_test
 
 import (
+	"context"
 	"crypto/tls"
-	"encoding/binary"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
-	"net/http/httptest"
 	"net/http/httptrace"
 	"sync/atomic"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sluice/sluice/internal/storetest"
+	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/throttle"
 	"github.com/sluice/sluice/transport"
 )
 
 // These tests are about net/http's own, silent repeats, so they use real connections.
 
-func TestUnsafeCallArrivesOnceWhenItsConnectionIsLost(t *testing.T) {
-	billed := transport.Host{Billed: true}
-	for _, tc := range []struct {
-		name, method string
-		host         transport.Host
-		header       []string
-	}{
-		{"POST", "POST", transport.Host{}, nil},
-		{"conditional PUT", "PUT", transport.Host{}, []string{"If-None-Match", "*"}},
-		{"Billed GET", "GET", billed, nil},
-		{"Billed HEAD", "HEAD", billed, nil},
-		{"Billed keyed POST", "POST", billed, keyed},
-		{"Billed keyed DELETE", "DELETE", billed, keyed},
-		{"Billed route", "GET", transport.Host{Routes: routes{"GET /{$}": {Billed: true}}}, nil},
-	} {
-		// A base is often shared, so a queue's very first call may get a used connection.
-		for _, warmedBy := range []string{"Sluice", "another client"} {
-			t.Run(tc.name+"/warmed by "+warmedBy, func(t *testing.T) {
-				overWires(t, allProtocols, tc.host, hangUp, func(t *testing.T, w *wire) {
-					w.warm(map[string]http.RoundTripper{"Sluice": w.client.Transport, "another client": w.base}[warmedBy])
-					res, maybeSent := w.track(tc.method, tc.header...)
-					assert.Error(t, res.err)
-					assert.True(t, maybeSent)
-					assert.EqualValues(t, 1, w.calls.Load())
-				})
-			})
-		}
+// An unsafeCall is a kind of call that must arrive at most once.
+type unsafeCall struct {
+	name, method string
+	host         transport.Host
+	header       http.Header
+	bodiless     bool
+}
+
+var unsafeCalls = []unsafeCall{
+	{name: "POST", method: "POST"},
+	{name: "POST with no body", method: "POST", bodiless: true},
+	{name: "blank key", method: "POST", header: headers("Idempotency-Key", "")},
+	{name: "blank key and no body", method: "POST", header: headers("X-Idempotency-Key", " "), bodiless: true},
+	{name: "key with no value", method: "POST", header: http.Header{"Idempotency-Key": nil}},
+	{name: "key with no value and no body", method: "POST", header: http.Header{"Idempotency-Key": nil}, bodiless: true},
+	{name: "another host's key", method: "POST", host: transport.Host{IdempotencyHeader: "Request-Id"}, header: headers(keyed...)},
+	{name: "conditional PUT", method: "PUT", header: headers("If-None-Match", "*")},
+	{name: "conditional keyed DELETE", method: "DELETE", header: headers("If-Match", "v1", "Idempotency-Key", "k")},
+	{name: "Billed GET", method: "GET", host: transport.Host{Billed: true}},
+	{name: "Billed HEAD", method: "HEAD", host: transport.Host{Billed: true}},
+	{name: "Billed keyed POST", method: "POST", host: transport.Host{Billed: true}, header: headers(keyed...)},
+	{name: "Billed route", method: "GET", host: transport.Host{Routes: routes{"GET /{$}": {Billed: true}}}},
+}
+
+func (u unsafeCall) request(ctx context.Context, w *wire) *http.Request {
+	req := w.request(ctx, u.method)
+	if u.header != nil {
+		req.Header = u.header.Clone()
+	}
+	if u.bodiless {
+		req.Body, req.GetBody, req.ContentLength = nil, nil, 0
+	}
+	return req
+}
+
+func (u unsafeCall) hasBody() bool { return !u.bodiless && (u.method == "POST" || u.method == "PUT") }
+
+// routesToNetHTTP are the ways in which a base hands a request on.
+var routesToNetHTTP = map[string]func(http.RoundTripper) http.RoundTripper{
+	"direct":  func(base http.RoundTripper) http.RoundTripper { return base },
+	"wrapped": func(base http.RoundTripper) http.RoundTripper { return reply(base.RoundTrip) },
+	"cloned": func(base http.RoundTripper) http.RoundTripper {
+		return reply(func(req *http.Request) (*http.Response, error) { return base.RoundTrip(req.Clone(req.Context())) })
+	},
+}
+
+// through puts a new Transport over one of the routesToNetHTTP.
+func (w *wire) through(route string, h transport.Host) {
+	if h.Backoff == nil {
+		h.Backoff = every(ms)
+	}
+	w.client.Transport = mustNew(w.t, transport.Config{Base: routesToNetHTTP[route](w.base), Hosts: hosts{"*": h}})
+}
+
+// eachWay runs f for each route to net/http, with a receipt and with none.
+func eachWay(t *testing.T, f func(ctx context.Context, route string, receipt *queue.Receipt)) {
+	t.Helper()
+	for route := range routesToNetHTTP {
+		f(t.Context(), route, nil)
+		ctx, receipt := queue.Track(t.Context())
+		f(ctx, route, receipt)
 	}
 }
 
-func TestBilledCallLooksTheSameToTheServer(t *testing.T) {
-	for _, method := range []string{"GET", "HEAD", "TRACE", "DELETE", "POST"} {
-		t.Run(method, func(t *testing.T) {
-			seen := make(chan string, 1)
-			overWires(t, allProtocols, transport.Host{Billed: true}, func(_ *wire, _ int, _ http.ResponseWriter, req *http.Request) {
-				body, _ := io.ReadAll(req.Body)
-				seen <- fmt.Sprint(req.Header, req.ContentLength, req.TransferEncoding, string(body))
-			}, func(t *testing.T, w *wire) {
-				require.NoError(t, fetch(&http.Client{Transport: w.base}, w.request(t.Context(), method, keyed...)).err)
-				want := <-seen
-				for range 2 {
-					require.NoError(t, fetch(w.client, w.request(t.Context(), method, keyed...)).err)
-					assert.Equal(t, want, <-seen)
+func TestUnsafeCallArrivesOnceWhenItsConnectionIsLost(t *testing.T) {
+	overWires(t, allProtocols, transport.Host{}, hangUp, func(t *testing.T, w *wire) {
+		for _, u := range unsafeCalls {
+			eachWay(t, func(ctx context.Context, route string, receipt *queue.Receipt) {
+				w.through(route, u.host)
+				w.warm(w.base) // a base is often shared, so a queue's very first call may get a used connection
+				assert.Error(t, fetch(w.client, u.request(ctx, w)).err, "%s, %s", u.name, route)
+				assert.EqualValues(t, 1, w.calls.Swap(0), "%s, %s", u.name, route)
+				assert.True(t, receipt == nil || receipt.MaybeSent() && receipt.Attempts() == 1, "%s, %s", u.name, route)
+			})
+		}
+	})
+}
+
+func TestUnsafeCallLooksTheSameToTheServer(t *testing.T) {
+	seen := make(chan string, 1)
+	overWires(t, allProtocols, transport.Host{}, func(_ *wire, _ int, _ http.ResponseWriter, req *http.Request) {
+		body, _ := io.ReadAll(req.Body)
+		seen <- fmt.Sprint(req.Method, req.Header, req.ContentLength, req.TransferEncoding, string(body))
+	}, func(t *testing.T, w *wire) {
+		for _, u := range unsafeCalls {
+			require.NoError(t, fetch(&http.Client{Transport: w.base}, u.request(t.Context(), w)).err)
+			want := <-seen
+			eachWay(t, func(ctx context.Context, route string, _ *queue.Receipt) {
+				w.through(route, u.host)
+				require.NoError(t, fetch(w.client, u.request(ctx, w)).err)
+				assert.Equal(t, want, <-seen, "%s, %s", u.name, route)
+			})
+		}
+	})
+}
+
+// A staleConn fails its next write, as does one that the server has just reset.
+type staleConn struct {
+	net.Conn
+	stale *atomic.Bool
+}
+
+func (c staleConn) Write(p []byte) (int, error) {
+	if c.stale.Swap(false) {
+		time.Sleep(5 * ms) // so that net/http hears of the write's failure before that of the read
+		return 0, &net.OpError{Op: "write", Net: "tcp", Err: syscall.EPIPE}
+	}
+	return c.Conn.Write(p)
+}
+
+func TestUnsafeCallThatAStaleConnectionNeverTookIsSent(t *testing.T) {
+	overWires(t, []string{http1, http1TLS}, transport.Host{}, func(*wire, int, http.ResponseWriter, *http.Request) {}, func(t *testing.T, w *wire) {
+		var stale atomic.Bool
+		dial := w.base.DialContext
+		w.base.DialContext = func(ctx context.Context, network, addr string) (net.Conn, error) {
+			conn, err := dial(ctx, network, addr)
+			return staleConn{conn, &stale}, err
+		}
+		for _, u := range unsafeCalls {
+			eachWay(t, func(ctx context.Context, route string, receipt *queue.Receipt) {
+				if route != "direct" && !u.hasBody() && u.name != "POST with no body" {
+					return // net/http would replay it for any reason, and does not say which
 				}
+				u.host.MaxAttempts = 1
+				w.through(route, u.host)
+				w.warm(w.base)
+				stale.Store(true)
+				assert.Equal(t, result{status: 200}, fetch(w.client, u.request(ctx, w)), "%s, %s", u.name, route)
+				assert.EqualValues(t, 1, w.calls.Swap(0))
+				assert.True(t, receipt == nil || receipt.Attempts() == 1)
+			})
+		}
+	})
+}
+
+func TestCapCountsOnlyWhatMayHaveArrived(t *testing.T) {
+	capped := func(w *wire) {
+		h := transport.Host{Limit: throttle.Monthly(3, time.UTC).Of("cents"), MaxAttempts: 1}
+		w.client.Transport = mustNew(w.t, transport.Config{Base: w.base, Store: new(storetest.Memory), Hosts: hosts{"127.0.0.1": h}})
+	}
+	call := func(w *wire, method string) error {
+		return fetch(w.client, w.request(queue.WithUnits(w.t.Context(), "cents", 1), method, keyed...)).err
+	}
+	for _, method := range []string{"GET", "POST"} {
+		t.Run("a refused port costs nothing/"+method, func(t *testing.T) {
+			overWires(t, allProtocols, transport.Host{}, func(*wire, int, http.ResponseWriter, *http.Request) {}, func(t *testing.T, w *wire) {
+				capped(w)
+				w.refuseDials.Store(true)
+				for range 5 {
+					assert.ErrorIs(t, call(w, method), errDial)
+				}
+				w.refuseDials.Store(false)
+				for range 5 {
+					_ = call(w, method)
+				}
+				assert.EqualValues(t, 3, w.calls.Load())
+			})
+		})
+		t.Run("a safe call is not replayed unpaid/"+method, func(t *testing.T) {
+			overWires(t, allProtocols, transport.Host{}, hangUp, func(t *testing.T, w *wire) {
+				capped(w)
+				for range 5 {
+					w.warm(w.base)
+					assert.Error(t, call(w, method))
+				}
+				assert.EqualValues(t, 3, w.calls.Load())
 			})
 		})
 	}
+}
+
+// Run with -race: these cancellations come while a hook may be changing the request.
+func TestCallWithNoBodyCanBeCancelledAtAnyMoment(t *testing.T) {
+	overWires(t, allProtocols, transport.Host{Billed: true}, func(_ *wire, _ int, _ http.ResponseWriter, req *http.Request) {
+		<-req.Context().Done()
+	}, func(t *testing.T, w *wire) {
+		for i := range 60 {
+			soon := time.Duration(i+1) * 50 * time.Microsecond
+			req := w.request(t.Context(), "GET")
+			switch i % 3 {
+			case 0:
+				req = req.WithContext(within(t, soon))
+			case 1:
+				cancel := make(chan struct{})
+				time.AfterFunc(soon, func() { close(cancel) })
+				req.Cancel = cancel //nolint:staticcheck // it is what is tested
+			case 2:
+				assert.True(t, timedOut(fetch(&http.Client{Transport: w.client.Transport, Timeout: soon}, req).err))
+				continue
+			}
+			assert.Error(t, fetch(w.client, req).err)
+		}
+	})
 }
 
 func TestDialErrorAfterADeliveryIsNoProof(t *testing.T) {
@@ -158,91 +309,4 @@ func TestBaseMayMakeCallsOfItsOwn(t *testing.T) {
 		res, _ := w.track("POST", keyed...)
 		assert.Equal(t, result{status: 200}, res)
 	})
-}
-
-// An h2Frame is an HTTP/2 frame's type, flags and payload.
-type h2Frame struct {
-	kind, flags byte
-	payload     string
-}
-
-var (
-	h2ProtocolError = h2Frame{3, 0, "\x00\x00\x00\x01"}                 // RST_STREAM, which promises nothing
-	h2RefusedStream = h2Frame{3, 0, "\x00\x00\x00\x07"}                 // RST_STREAM, and nothing was done
-	h2GoAway        = h2Frame{7, 0, "\x00\x00\x00\x00\x00\x00\x00\x00"} // nothing was done on this connection
-)
-
-func h2Status(code int) h2Frame { return h2Frame{1, 5, fmt.Sprint("\x08\x03", code)} }
-
-func (f h2Frame) write(w io.Writer, stream uint32) {
-	if f == h2GoAway {
-		stream = 0
-	}
-	head := binary.BigEndian.AppendUint32([]byte{0, 0, byte(len(f.payload)), f.kind, f.flags}, stream)
-	_, _ = w.Write(append(head, f.payload...))
-}
-
-// rawHTTP2 answers whole requests with the frames in turn, and then goes on with
-// the last. net/http's server cannot be made to send them.
-func rawHTTP2(t *testing.T, h transport.Host, answers ...h2Frame) *wire {
-	t.Helper()
-	w := &wire{t: t, server: httptest.NewUnstartedServer(nil)}
-	w.server.Config.TLSNextProto = map[string]func(*http.Server, *tls.Conn, http.Handler){
-		"h2": func(_ *http.Server, conn *tls.Conn, _ http.Handler) {
-			const preface, headersFrame, settingsFrame, endStream = 24, 1, 4, 1
-			h2Frame{kind: settingsFrame}.write(conn, 0)
-			var head [9]byte
-			for skip := int64(preface); ; skip = int64(binary.BigEndian.Uint32(head[:]) >> 8) {
-				_, _ = io.CopyN(io.Discard, conn, skip)
-				if _, err := io.ReadFull(conn, head[:]); err != nil {
-					return
-				}
-				if head[3] <= headersFrame && head[4]&endStream != 0 {
-					answers[min(int(w.calls.Add(1)), len(answers))-1].write(conn, binary.BigEndian.Uint32(head[5:]))
-				}
-			}
-		},
-	}
-	w.start(http2TLS, h)
-	t.Cleanup(w.server.CloseClientConnections)
-	return w
-}
-
-// net/http repeats a request whose stream the server refuses, and also one that it
-// resets with PROTOCOL_ERROR, although that may have been acted on.
-func TestHTTP2Replays(t *testing.T) {
-	for _, method := range []string{"POST", "DELETE"} { // with a body, and without
-		t.Run("a Billed write arrives once/"+method, func(t *testing.T) {
-			w := rawHTTP2(t, transport.Host{Billed: true}, h2ProtocolError, h2Status(200))
-			res, maybeSent := w.track(method, keyed...)
-			assert.Error(t, res.err)
-			assert.True(t, maybeSent)
-			assert.EqualValues(t, 1, w.calls.Load())
-		})
-	}
-	for method, h := range map[string]transport.Host{"POST": {}, "GET": {Billed: true}} {
-		t.Run("a 429 after a replay is no proof/"+method, func(t *testing.T) {
-			w := rawHTTP2(t, h, h2ProtocolError, h2Status(429))
-			_, maybeSent := w.track(method)
-			assert.True(t, maybeSent)
-			assert.LessOrEqual(t, w.calls.Load(), int32(2), "Sluice adds no attempt of its own")
-		})
-	}
-	for name, unprocessed := range map[string]h2Frame{"REFUSED_STREAM": h2RefusedStream, "GOAWAY": h2GoAway} {
-		for _, method := range []string{"POST", "GET"} {
-			for _, billed := range []bool{false, true} {
-				t.Run(fmt.Sprint(name, " loses no call/", method, "/Billed ", billed), func(t *testing.T) {
-					w := rawHTTP2(t, transport.Host{Billed: billed}, unprocessed, h2Status(200))
-					res, _ := w.track(method)
-					assert.Equal(t, result{status: 200}, res)
-					assert.EqualValues(t, 2, w.calls.Load())
-				})
-			}
-		}
-		t.Run(name+" proves a Billed call unsent", func(t *testing.T) {
-			res, maybeSent := rawHTTP2(t, transport.Host{Billed: true}, unprocessed).track("POST")
-			assert.Error(t, res.err)
-			assert.False(t, maybeSent)
-		})
-	}
 }

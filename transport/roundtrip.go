@@ -23,7 +23,9 @@ type sender struct {
 type call struct {
 	sched.Call
 	sender   *sender
-	req      *http.Request
+	original *http.Request // the caller's
+	req      *http.Request // original, or a copy whose body Sluice keeps
+	copied   int64         // the bytes that the call has reserved for that body
 	host     *host
 	body     io.ReadCloser // a request body that the base has yet to take
 	schedule backoff.BackOff
@@ -45,9 +47,12 @@ type outcome struct {
 }
 
 func (s *sender) RoundTrip(req *http.Request) (*http.Response, error) {
-	c := call{sender: s, req: req, body: req.Body}
+	c := call{sender: s, original: req, req: req, body: req.Body}
 	defer c.cleanUp()
 	ctx := req.Context()
+	if err := c.keepBody(ctx); err != nil {
+		return nil, err
+	}
 	if err := c.findQueue(ctx); err != nil {
 		return nil, err
 	}
@@ -82,6 +87,9 @@ func (s *sender) CloseIdleConnections() {
 func (c *call) cleanUp() {
 	c.last.discard()
 	c.Finish()
+	if c.copied > 0 {
+		c.sender.t.copied.Add(-c.copied)
+	}
 	if c.body != nil {
 		_ = c.body.Close()
 	}
@@ -194,7 +202,7 @@ func (c *call) giveUp(err error) (*http.Response, error) {
 // answer is the last step of every call that reached a queue.
 func (c *call) answer(resp *http.Response, err error) (*http.Response, error) {
 	if c.Attempts > 1 && c.sender.retrier != nil {
-		resp, err = markTries(resp, err, c.req, c.Attempts)
+		resp, err = markTries(resp, err, c.original, c.Attempts)
 	}
 	if resp != nil && isRedirect(resp) {
 		resp.Request = c.handOn(resp)

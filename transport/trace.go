@@ -4,90 +4,260 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"io"
 	"net"
 	"net/http"
 	"net/http/httptrace"
-	"regexp"
+	"net/textproto"
 	"strings"
-	"sync/atomic"
-
-	"github.com/sluice/sluice/queue"
+	"sync"
 )
 
-// A connTrace watches whether an attempt ever had a connection to be written to,
-// and whether net/http sends it again by itself. It does that on HTTP/1 when a
-// reused connection dies, and on HTTP/2 after some stream errors.
-type connTrace struct {
-	req   http.Request // the attempt's own copy
-	hooks httptrace.ClientTrace
-	stop  context.CancelCauseFunc // set if a replay is forbidden
+// A tracedRequest is a copy of a request that follows its own progress through
+// net/http. It learns whether it ever had a connection, and whether net/http
+// replayed it, which means sent it again unasked. net/http does that on HTTP/1 when
+// a reused connection dies, and on HTTP/2 after some stream errors.
+//
+// If stop is set, the request must arrive at most once. net/http does not replay a
+// body that has no GetBody, and returns an error that gives the reason instead. So
+// the copy has no GetBody, and one with no body is given a decoy once its headers
+// are fixed. A base can undo both by making its own copy, so gotConn also stops a
+// replay that is about to be written.
+type tracedRequest struct {
+	context.Context // the request's, with the hooks in it
 
-	sought, got atomic.Bool
-	pending     atomic.Int32 // the HTTP version of a request that is written and unanswered
-	again       atomic.Bool  // a connection was taken while one was pending
+	hooks      httptrace.ClientTrace
+	stop       context.CancelCauseFunc
+	direct     bool // the base is net/http's Transport, with nothing in between
+	bodiless   bool
+	rewindable bool // Sluice can get the body again
+
+	mu       sync.Mutex
+	req      http.Request
+	noBody   io.ReadCloser // nil or http.NoBody, whichever the decoy stands in for
+	conn     net.Conn      // the latest connection
+	stage    stage
+	http2    bool // the latest headers were written as HTTP/2
+	replays  bool // net/http takes the request to be idempotent
+	interim  int  // how many 1xx responses have come
+	finished bool // the base has returned
+	progress
 }
 
-var errNoReplay = errors.New("sluice: connection lost, and a Billed call is not sent twice")
-
-// forbidReplay returns a context that ends if net/http starts to replay the attempt.
-func (t *connTrace) forbidReplay(ctx context.Context) (context.Context, context.CancelFunc) {
-	ctx, t.stop = context.WithCancelCause(ctx)
-	return ctx, func() { t.stop(nil) }
+// progress is what a trace has seen of a request.
+type progress struct {
+	sought   bool  // a connection was asked for
+	got      bool  // a connection was given
+	replayed bool  // the request may have arrived more than once
+	stopped  error // why the trace cancelled the request, if it did
 }
 
-func (t *connTrace) attach(ctx context.Context) context.Context {
-	t.hooks.GetConn = func(string) { t.sought.Store(true) }
+// A stage is how far a request has come on its latest connection.
+type stage uint8
+
+const (
+	settled   stage = iota // nothing is under way, so a base is free to make another call
+	connected              // it has a connection, and has written nothing
+	written                // it has begun to write, and has no final answer
+)
+
+// maxInterim stands in for net/http's bound on 1xx responses, which a hook turns off.
+const maxInterim = 1 << 16
+
+var (
+	errNoReplay   = errors.New("sluice: no answer, and the call was not replayed since it may have been acted on")
+	errBodyClosed = errors.New("sluice: the connection was retired before it took the request")
+	errInterim    = errors.New("sluice: too many 1xx responses")
+)
+
+// newTracedRequest copies req. If stop is not nil, it must cancel ctx.
+func newTracedRequest(ctx context.Context, stop context.CancelCauseFunc, req *http.Request, direct bool) *tracedRequest {
+	t := &tracedRequest{stop: stop, direct: direct, bodiless: !hasBody(req), replays: replayable(req)}
+	t.hooks.GetConn = t.getConn
 	t.hooks.GotConn = t.gotConn
-	t.hooks.WroteHeaderField = func(name string, _ []string) {
-		if strings.HasPrefix(name, ":") {
-			t.pending.Store(2)
-		}
-		t.pending.CompareAndSwap(0, 1)
+	t.hooks.WroteHeaderField = t.wroteHeaderField
+	t.hooks.GotFirstResponseByte = t.settle
+	t.hooks.Got1xxResponse = t.gotInterim
+	if stop != nil && t.bodiless && direct {
+		t.hooks.WroteHeaders = t.wroteHeaders
 	}
-	// What follows an answer is no replay: a base may fetch a token first, say.
-	t.hooks.GotFirstResponseByte = func() { t.pending.Store(0) }
-	return httptrace.WithClientTrace(ctx, &t.hooks)
+	t.Context = httptrace.WithClientTrace(ctx, &t.hooks)
+	t.req = *req.WithContext(t)
+	if t.bodiless {
+		t.noBody = req.Body
+	} else {
+		t.rewindable = req.GetBody != nil
+	}
+	//nolint:staticcheck // Request.Cancel is deprecated, but Client.Timeout sets it
+	if stop != nil && t.bodiless && req.Cancel != nil {
+		t.req.Cancel = nil
+		go t.forward(req.Cancel)
+	}
+	return t
+}
+
+// forward turns a Request.Cancel into the end of the context, so that every
+// cancellation passes through Err.
+func (t *tracedRequest) forward(cancel <-chan struct{}) {
+	select {
+	case <-cancel:
+		t.stop(nil)
+	case <-t.Done():
+	}
+}
+
+// Err takes the lock, to order a change of decoy before the reads that net/http
+// makes once it sees that the request is cancelled.
+func (t *tracedRequest) Err() error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.Context.Err()
+}
+
+// tracedKey finds the tracedRequest of a Transport whose base is another Transport.
+type tracedKey struct{}
+
+func (t *tracedRequest) Value(key any) any {
+	if key == (tracedKey{}) {
+		return t
+	}
+	return t.Context.Value(key)
+}
+
+// settleOuter tells the Transports around this one that the next send is no replay.
+func settleOuter(ctx context.Context) {
+	if outer, ok := ctx.Value(tracedKey{}).(*tracedRequest); ok {
+		outer.settle()
+		settleOuter(outer.Context)
+	}
+}
+
+// A decoy is an empty body that net/http does not know to be empty. It is never sent.
+type decoy struct{}
+
+func (decoy) Read([]byte) (int, error) { return 0, io.EOF }
+func (decoy) Close() error             { return nil }
+
+// setDecoyLocked puts the decoy in or takes it out. After a cancellation it does
+// neither, since net/http then reads the request without waiting for its hooks.
+func (t *tracedRequest) setDecoyLocked(in bool) {
+	if t.stop == nil || !t.bodiless || t.finished || t.Context.Err() != nil {
+		return
+	}
+	switch _, isIn := t.req.Body.(decoy); {
+	case in && !isIn:
+		t.req.Body = decoy{}
+	case !in && isIn:
+		t.req.Body = t.noBody
+	}
+}
+
+func (t *tracedRequest) getConn(string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.sought = true
 }
 
 // gotConn runs on the caller's goroutine, before anything is written to the connection.
-func (t *connTrace) gotConn(info httptrace.GotConnInfo) {
-	if t.got.Store(true); t.pending.Load() == 0 {
-		return
-	}
-	// An HTTP/2 replay gets here only if the call has no body. It nearly always follows
-	// a routine GOAWAY, so stopping it loses calls that the server never saw. Only a
-	// write is worth that.
-	if t.again.Store(true); t.stop == nil || t.pending.Load() == 2 && isRead(t.req.Method) {
-		return
-	}
-	t.stop(errNoReplay)
-	// HTTP/2 looks at the context before it writes, and shares its connection. HTTP/1 does neither.
-	secure, _ := info.Conn.(*tls.Conn)
-	if info.Conn != nil && (secure == nil || secure.ConnectionState().NegotiatedProtocol != "h2") {
-		_ = info.Conn.Close()
+func (t *tracedRequest) gotConn(info httptrace.GotConnInfo) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	before, sameConn := t.stage, sameConn(t.conn, info.Conn)
+	t.got, t.conn, t.stage = true, info.Conn, connected
+	switch {
+	case t.finished || before == settled:
+	case before == connected:
+		// HTTP/2 has closed the body, unread, and for want of GetBody would now send it.
+		if t.stop != nil && t.rewindable && isHTTP2(info.Conn, true) {
+			t.stopped = errBodyClosed
+			t.stop(t.stopped)
+		}
+	case t.stop == nil:
+		t.replayed = true
+	case t.bodiless && (t.http2 && sameConn || !t.http2 && !t.replays):
+		// HTTP/2 stays on a connection only after REFUSED_STREAM, and HTTP/1 replays
+		// this request only if no byte left. Another base may have reasons of its own.
+		t.replayed = t.replayed || !t.direct
+	default:
+		t.replayed, t.stopped = true, errNoReplay
+		t.stop(t.stopped)
+		// HTTP/2 looks at the context before it writes, and shares its connection. HTTP/1 does neither.
+		if info.Conn != nil && !isHTTP2(info.Conn, t.http2) {
+			_ = info.Conn.Close()
+		}
 	}
 }
 
-// provesUnsent reports whether an attempt that failed cannot have left. t may be nil.
-func (t *connTrace) provesUnsent(req *http.Request, err error) bool {
-	if t != nil && (t.sought.Load() || t.got.Load()) {
-		return !t.got.Load() || !t.again.Load() && unprocessed.MatchString(err.Error())
-	}
-	// If net/http replays the request, the dial that failed may have followed a delivery.
-	op, ok := errors.AsType[*net.OpError](err)
-	return isRefusal(err) || ok && (op.Op == "dial" || op.Op == "proxyconnect") && !replayable(req)
+// sameConn compares only TLS connections, since == panics on some other types.
+func sameConn(a, b net.Conn) bool {
+	secure, ok := a.(*tls.Conn)
+	return ok && b == net.Conn(secure)
 }
 
-// unprocessed matches what net/http returns, for want of GetBody, when an HTTP/2
-// server has said that it did not process a request, or the connection was retired
-// before it took the request. These errors have no types.
-var unprocessed = regexp.MustCompile(`^(http2: Transport: cannot retry err \[[^]]*(graceful shutdown GOAWAY|REFUSED_STREAM)` +
-	`|net/http: cannot rewind body after connection loss$)`)
+// isHTTP2 returns the guess for a connection that does not show its protocol.
+func isHTTP2(conn net.Conn, guess bool) bool {
+	if secure, ok := conn.(*tls.Conn); ok {
+		return secure.ConnectionState().NegotiatedProtocol == "h2"
+	}
+	return guess
+}
 
-// isRefusal reports whether a base's error comes from another queue inside it.
-func isRefusal(err error) bool {
-	_, ok := errors.AsType[*queue.Error](err)
-	return ok
+// wroteHeaderField runs before the field reaches the wire. By then HTTP/2 has
+// decided whether there is a body, and HTTP/1 has not.
+func (t *tracedRequest) wroteHeaderField(name string, _ []string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if name == keyHeader || name == xKeyHeader {
+		t.replays = true // a base may have added the key
+	}
+	if t.stage == written {
+		return
+	}
+	t.stage, t.http2 = written, strings.HasPrefix(name, ":")
+	if t.http2 {
+		t.setDecoyLocked(true)
+	}
+}
+
+func (t *tracedRequest) wroteHeaders() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.http2 && t.replays {
+		t.setDecoyLocked(true)
+	}
+}
+
+// settle notes that what follows is no replay: a base may fetch a token first, say.
+func (t *tracedRequest) settle() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.stage = settled
+	if t.http2 {
+		t.setDecoyLocked(false)
+	}
+}
+
+// gotInterim undoes settle, because HTTP/2 still replays after a 1xx response.
+func (t *tracedRequest) gotInterim(int, textproto.MIMEHeader) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.http2 {
+		t.stage = written
+		t.setDecoyLocked(true)
+	}
+	t.interim++
+	if t.interim > maxInterim {
+		return errInterim
+	}
+	return nil
+}
+
+// finish ends the trace, and reports what it saw.
+func (t *tracedRequest) finish() progress {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.finished = true
+	return t.progress
 }
 
 // replayable reports whether net/http silently sends req again when a reused

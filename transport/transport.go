@@ -29,6 +29,7 @@ type Transport struct {
 	set    *sched.Set
 	hosts  atomic.Pointer[directory]
 	stored bool
+	copied atomic.Int64 // the bytes of request bodies that calls now keep
 }
 
 // New returns a Transport, or an error that names the host, the field and the mend.

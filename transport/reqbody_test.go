@@ -1,0 +1,238 @@
+package transport_test
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httptrace"
+	"net/http/httputil"
+	"net/url"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"testing/iotest"
+	"testing/synctest"
+	"time"
+
+	"github.com/hashicorp/go-retryablehttp"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/transport"
+	"github.com/sluice/sluice/transport/preset"
+)
+
+const mib = 1 << 20
+
+// upload builds a POST that has no GetBody.
+func upload(ctx context.Context, body io.Reader, length int) *http.Request {
+	req := request(ctx, "POST /")
+	closer, ok := body.(io.ReadCloser)
+	if !ok {
+		closer = io.NopCloser(body)
+	}
+	req.Body, req.GetBody, req.ContentLength = closer, nil, int64(length)
+	return req
+}
+
+func TestSmallBodyOfKnownLengthIsKept(t *testing.T) {
+	for _, tc := range []struct{ size, declared, attempts int }{{1, 1, 2}, {mib, mib, 2}, {mib + 1, mib + 1, 1}, {7, 0, 1}, {7, -1, 1}} {
+		bubble(t, fmt.Sprint(tc.size, " bytes declared as ", tc.declared), func(t *testing.T) {
+			r, body := newRig(t, transport.Config{}, retryAfter("1"), ok200), strings.Repeat("x", tc.size)
+			r.send(upload(t.Context(), iotest.HalfReader(strings.NewReader(body)), tc.declared))
+			require.Len(t, r.attempts, tc.attempts)
+			for _, a := range r.attempts {
+				assert.Zero(t, strings.Compare(body, a.body)) // Equal would print both
+			}
+		})
+	}
+}
+
+func TestHostsFuncsCanReadAKeptBody(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		saw := map[string]string{}
+		read := func(who string, req *http.Request) string {
+			body, err := req.GetBody()
+			require.NoError(t, err)
+			data, _ := io.ReadAll(body)
+			saw[who] = string(data)
+			return ""
+		}
+		r := hostRig(t, transport.Host{
+			Key:        func(req *http.Request) string { return read("Key", req) },
+			Estimate:   func(req *http.Request) map[string]int { read("Estimate", req); return nil },
+			Idempotent: func(req *http.Request) bool { read("Idempotent", req); return true },
+			Classify: func(a *transport.Answer, v transport.Verdict) transport.Verdict {
+				read("Classify", a.Request)
+				return v
+			},
+		}, status(503), ok200)
+		req := upload(t.Context(), r.spy("request", io.NopCloser(strings.NewReader("hi"))), 2)
+		before := req.Clone(t.Context())
+		resp, err := r.RoundTrip(req)
+		assert.Equal(t, 200, collect(resp, err).status)
+		assert.Equal(t, map[string]string{"Key": "hi", "Estimate": "hi", "Idempotent": "hi", "Classify": "hi"}, saw)
+		assert.Same(t, req, resp.Request)
+		assert.Equal(t, before, req)
+	})
+}
+
+func TestBadBodyIsNeverSent(t *testing.T) {
+	for want, body := range map[string]io.Reader{
+		"has 3 bytes, but its ContentLength is 5":  strings.NewReader("abc"),
+		"longer than its ContentLength of 5":       strings.NewReader("abcdef"),
+		"reading the request body: unexpected EOF": io.MultiReader(strings.NewReader("abc"), iotest.ErrReader(io.ErrUnexpectedEOF)),
+	} {
+		bubble(t, want, func(t *testing.T) {
+			r := newRig(t, transport.Config{})
+			assert.ErrorContains(t, r.send(upload(t.Context(), body, 5)).err, want)
+			assert.Empty(t, r.sent())
+		})
+	}
+}
+
+func TestReadingABodyHeedsTheContext(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, transport.Config{})
+		silent, _ := io.Pipe()
+		res := r.send(upload(cancelledAfter(t, 100*ms), silent, 5))
+		assert.ErrorIs(t, res.err, context.Canceled)
+		assert.Equal(t, 100*ms, res.at)
+		assert.Empty(t, r.sent())
+	})
+}
+
+func TestSlowBodyIsKeptUnlessItStalls(t *testing.T) {
+	for gap, attempts := range map[time.Duration]int{900 * ms: 2, 1100 * ms: 1} {
+		bubble(t, fmt.Sprint(gap), func(t *testing.T) {
+			r := newRig(t, transport.Config{}, retryAfter("1"), ok200)
+			pr, pw := io.Pipe()
+			go func() {
+				for i := range 5 {
+					fmt.Fprint(pw, i)
+					time.Sleep(gap)
+				}
+				_ = pw.Close()
+			}()
+			r.send(upload(t.Context(), pr, 5))
+			require.Len(t, r.attempts, attempts)
+			assert.Equal(t, "01234", r.attempts[attempts-1].body)
+		})
+	}
+}
+
+func TestKeptBodiesShare64MiBAndGiveItBack(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var kept atomic.Int32
+		data := make([]byte, mib)
+		tr := mustNew(t, transport.Config{
+			Base: reply(func(req *http.Request) (*http.Response, error) {
+				_ = req.Body.Close()
+				return ok200.after(time.Minute)(req)
+			}),
+			Hosts: hosts{"api.test": {Estimate: func(req *http.Request) map[string]int {
+				if req.GetBody != nil {
+					kept.Add(1)
+				}
+				return nil
+			}}},
+		})
+		send := func(ctx context.Context, body io.Reader) result { return collect(tr.RoundTrip(upload(ctx, body, mib))) }
+		silent, _ := io.Pipe()
+		assert.Error(t, send(cancelledAfter(t, ms), silent).err)
+		assert.Error(t, send(t.Context(), strings.NewReader("short")).err)
+		assert.Error(t, send(queue.WithCost(t.Context(), -1), bytes.NewReader(data)).err)
+		assert.Error(t, send(within(t, sec), bytes.NewReader(data)).err)
+		for range 2 {
+			kept.Store(0)
+			for range 70 {
+				go func() { assert.Equal(t, 200, send(t.Context(), bytes.NewReader(data)).status) }()
+			}
+			time.Sleep(time.Hour)
+			assert.EqualValues(t, 64, kept.Load())
+		}
+	})
+}
+
+func TestBodyMayWaitForTheServer(t *testing.T) {
+	t.Parallel()
+	echo := func(_ *wire, _ int, rw http.ResponseWriter, req *http.Request) {
+		control := http.NewResponseController(rw)
+		_ = control.EnableFullDuplex()
+		if req.Header.Get("Answer") == "first" {
+			_ = control.Flush()
+		}
+		_, _ = io.Copy(rw, req.Body)
+	}
+	for name, header := range map[string][]string{"for the response": {"Answer", "first"}, "for 100 Continue": {"Expect", "100-continue"}} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			overWires(t, []string{http1, http2TLS}, transport.Host{}, echo, func(t *testing.T, w *wire) {
+				t.Parallel()
+				pr, pw := io.Pipe()
+				write := func() { fmt.Fprint(pw, "hello"); _ = pw.Close() }
+				ctx := httptrace.WithClientTrace(within(t, time.Minute), &httptrace.ClientTrace{Got100Continue: func() { go write() }})
+				req := w.request(ctx, "POST", header...)
+				req.Body, req.GetBody, req.ContentLength = pr, nil, 5
+				w.base.ExpectContinueTimeout = time.Minute
+				resp, err := w.client.Do(req)
+				if header[0] == "Answer" {
+					go write()
+				}
+				assert.Equal(t, result{status: 200, body: "hello"}, collect(resp, err))
+			})
+		})
+	}
+}
+
+func TestTokensAreCountedBehindAReverseProxy(t *testing.T) {
+	host := preset.OpenAI()
+	host.Limit = throttle.Window(10_000, time.Hour).Of("tokens")
+	overWires(t, []string{http1}, host, func(*wire, int, http.ResponseWriter, *http.Request) {}, func(t *testing.T, w *wire) {
+		target, _ := url.Parse(w.server.URL)
+		proxy := httputil.NewSingleHostReverseProxy(target)
+		proxy.Transport = w.client.Transport
+		proxy.ErrorHandler = func(rw http.ResponseWriter, _ *http.Request, _ error) { rw.WriteHeader(http.StatusTooManyRequests) }
+		front := httptest.NewServer(proxy)
+		defer front.Close()
+		body := `{"model":"m","messages":[{"role":"user","content":"` + strings.Repeat("abc ", 4000) + `"}]}`
+		for range 50 {
+			require.NoError(t, collect(front.Client().Post(front.URL+"/v1/chat/completions", "application/json", strings.NewReader(body))).err)
+		}
+		assert.EqualValues(t, 2, w.calls.Load())
+	})
+}
+
+func TestStandardClientRepeatsAnyBodyAfterInstall(t *testing.T) {
+	data := strings.Repeat("x", 2*mib)
+	type (
+		seeker struct {
+			io.ReadSeeker
+			io.Closer
+		}
+		file struct {
+			*strings.Reader
+			io.Closer
+		}
+	)
+	for name, body := range map[string]io.Reader{
+		"a plain reader": io.MultiReader(strings.NewReader(data)),
+		"a seeker":       seeker{strings.NewReader(data), http.NoBody},
+		"a file":         file{strings.NewReader(data), http.NoBody},
+	} {
+		bubble(t, name, func(t *testing.T) {
+			var client *retryablehttp.Client
+			r, _ := installed(t, transport.Host{}, func(c *retryablehttp.Client) { client = c }, retryAfter("1"), ok200)
+			req, err := http.NewRequestWithContext(t.Context(), http.MethodPut, api, body)
+			require.NoError(t, err)
+			assert.Equal(t, 200, fetch(client.StandardClient(), req).status)
+			require.Len(t, r.attempts, 2)
+			assert.True(t, r.attempts[0].body == data && r.attempts[1].body == data)
+		})
+	}
+}
