@@ -2,6 +2,11 @@ package transport_test
 
 import (
 	"bytes"
+	"compress/flate"
+	"compress/gzip"
+	"compress/zlib"
+	"crypto/rand"
+	"io"
 	"net/http"
 	"strings"
 	"testing"
@@ -152,4 +157,48 @@ func TestPeekIsBoundedAndPutBack(t *testing.T) {
 		r := hostRig(t, transport.Host{Classify: onWord("x", turnedAway)}, ok200.dripping(time.Hour, "a", "b"))
 		require.NoError(t, r.hold(t.Context(), "GET /").Close())
 	})
+}
+
+func TestPeekDecompressesAndTheCallerGetsTheBodyAsItCame(t *testing.T) {
+	compress := func(format, text string) string {
+		var packed strings.Builder
+		raw, err := flate.NewWriter(&packed, flate.DefaultCompression)
+		require.NoError(t, err)
+		w := map[string]io.WriteCloser{"gzip": gzip.NewWriter(&packed), "zlib": zlib.NewWriter(&packed), "raw": raw}[format]
+		_, err = io.WriteString(w, text)
+		require.NoError(t, err)
+		require.NoError(t, w.Close())
+		return packed.String()
+	}
+	const problem = `{"error":"slow down"}`
+	repetitive := strings.Repeat("x", 8<<20)
+	var varied strings.Builder
+	for varied.Len() < 256<<10 {
+		varied.WriteString(rand.Text())
+	}
+	short := compress("gzip", problem)
+	for _, tc := range []struct{ name, encoding, body, peeked string }{
+		{"gzip", "gzip", short, problem},
+		{"gzip by its old name", "X-Gzip", short, problem},
+		{"deflate", "deflate", compress("zlib", problem), problem},
+		{"deflate with no wrapper", "deflate", compress("raw", problem), problem},
+		{"a small body that expands greatly", "gzip", compress("gzip", repetitive), repetitive[:64<<10]},
+		{"longer than a peek", "gzip", compress("gzip", varied.String()), varied.String()[:64<<10]},
+		{"cut short", "gzip", short[:len(short)-4], problem},
+		{"wrongly labelled gzip", "gzip", problem, problem},
+		{"wrongly labelled deflate", "deflate", "failed", "failed"},
+		{"an unknown encoding", "br", short, short},
+		{"empty", "gzip", "", ""},
+	} {
+		bubble(t, tc.name, func(t *testing.T) {
+			var peeked string
+			res := hostRig(t, transport.Host{Classify: func(a *transport.Answer, v transport.Verdict) transport.Verdict {
+				peeked = string(a.Peek())
+				return v
+			}}, status(400, "Content-Encoding", tc.encoding).saying(tc.body)).get()
+			res.answered(t, 400, 0)
+			assert.Equal(t, tc.peeked, peeked)
+			assert.Equal(t, tc.body, res.body)
+		})
+	}
 }

@@ -3,10 +3,14 @@ package transport
 import (
 	"bytes"
 	"cmp"
+	"compress/flate"
+	"compress/gzip"
+	"compress/zlib"
 	"context"
 	"errors"
 	"io"
 	"net/http"
+	"strings"
 	"sync"
 	"time"
 )
@@ -20,14 +24,44 @@ const (
 var errStalled = errors.New("sluice: the response body stalled, and was closed to make way for a retry")
 
 // Peek returns the start of the response body: all of it, or its first 64 KiB, or
-// what arrives within a second. The caller still gets the whole body. Do not peek
-// at a stream, since that delays it.
+// what arrives within a second. If the Content-Encoding is gzip or deflate, Peek
+// decompresses that start, again to 64 KiB at most. The caller still gets the whole
+// body, as it came. Do not peek at a stream, since that delays it.
 func (a *Answer) Peek() []byte {
 	if a.Response == nil || a.Response.StatusCode == http.StatusSwitchingProtocols {
 		return nil
 	}
 	data, _ := readAhead(a.Request.Context(), a.Response).start()
-	return data[:min(len(data), maxKept)]
+	return decompress(data[:min(len(data), maxKept)], a.Response.Header.Get("Content-Encoding"))
+}
+
+// decompress returns up to maxKept bytes of what data holds. Data that is not in
+// the named encoding, or is in one that the standard library lacks, comes back as it is.
+func decompress(data []byte, encoding string) []byte {
+	var (
+		r   io.Reader
+		err error
+	)
+	switch strings.ToLower(encoding) {
+	case "gzip", "x-gzip":
+		r, err = gzip.NewReader(bytes.NewReader(data))
+	case "deflate":
+		r, err = zlib.NewReader(bytes.NewReader(data))
+		if err != nil { // some servers leave out the zlib wrapper
+			r, err = flate.NewReader(bytes.NewReader(data)), nil
+		}
+	default:
+		return data
+	}
+	if err != nil {
+		return data
+	}
+	// The start of a long body breaks off with an error, but what came before is good.
+	plain, err := io.ReadAll(io.LimitReader(r, maxKept))
+	if _, corrupt := errors.AsType[flate.CorruptInputError](err); corrupt {
+		return data
+	}
+	return plain
 }
 
 // A peekedBody is a response body whose start has been read ahead. A Read cannot
@@ -71,7 +105,8 @@ func (b *peekedBody) fill() {
 		n, err := b.body.Read(chunk[:min(room, len(chunk))])
 		b.mu.Lock()
 		b.ahead.Write(chunk[:n])
-		if b.err, room = err, room-n; err != nil || b.stopped {
+		b.err, room = err, room-n
+		if err != nil || b.stopped {
 			room = 0
 		}
 		b.mu.Unlock()
