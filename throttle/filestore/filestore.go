@@ -48,9 +48,12 @@ func Open(path string) (*Store, error) {
 		return nil, fmt.Errorf("filestore: %s: %w", path, err)
 	}
 	s := &Store{path: resolved, busy: make(chan struct{}, 1)}
-	// Look before locking, so that a wrong path leaves no lock file beside it.
-	if _, err := read(s.path); err != nil {
-		return nil, fmt.Errorf("filestore: %s: %w", path, err)
+	// A path that names a directory or a device leaves no lock file beside it. The
+	// file is opened only under the lock: on Windows, a reader makes another
+	// process's rename fail.
+	info, err := os.Stat(s.path)
+	if err == nil && !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("filestore: %s: not a regular file", path)
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), s.Policy().Timeout)
 	defer cancel()
