@@ -61,10 +61,7 @@ func sinceEpoch(t time.Time) time.Duration {
 
 func (c *clock) until(unix, grain time.Duration, numeric bool) moment {
 	if c.unix == 0 {
-		t, ok := time.Time{}, false
-		if lines := c.header["Date"]; len(lines) > 0 {
-			t, ok = date(trim(lines[0]))
-		}
+		t, ok := date(trim(firstLine(c.header["Date"], maxBytes)))
 		if !ok {
 			t = c.now()
 		}

@@ -21,16 +21,17 @@ var signerParams = [...]string{"Credential", "oauth_consumer_key", "oauth_token"
 // each process, and so gives nothing away.
 func Credential(h http.Header) (sum uint64) {
 	for key, lines := range h {
-		if key == "" || len(lines) == 0 {
+		value := firstLine(lines, maxCredentialBytes)
+		if value == "" {
 			continue
 		}
 		if sameName(key, "Authorization") {
-			sum += signer(lines[0])
+			sum += signer(value)
 			continue
 		}
 		for _, suffix := range credentialSuffixes {
 			if n := len(key) - len(suffix); n >= 0 && sameName(key[n:], suffix) {
-				sum += hash(lines[0])
+				sum += hash(value)
 				break
 			}
 		}
@@ -47,7 +48,7 @@ func signer(authorization string) (sum uint64) {
 		account, _, _ := strings.Cut(rest, ":")
 		return hash(account)
 	}
-	for rest != "" {
+	for n := 0; rest != "" && n < maxMembers; n++ {
 		var pair string
 		pair, rest = cut(rest, ',')
 		key, value, _ := cutPair(pair)

@@ -3,6 +3,11 @@
 //
 // It reads whatever a server plausibly meant. What it cannot read it ignores,
 // so nothing here returns an error.
+//
+// A header of an answer is ignored if it has over 2 KiB or 32 members, and so is
+// the quota that it helps to describe. A credential is ignored if it has over
+// 16 KiB, and only its first 32 parameters are read. Past those bounds a header
+// costs no more than a look at its name and length.
 package header
 
 import (
@@ -35,7 +40,7 @@ func (c *clock) hint() (time.Duration, bool) {
 	for _, hint := range hints {
 		wait := time.Duration(-1)
 		for name, lines := range c.header {
-			if !sameName(name, hint.name) {
+			if !sameName(name, hint.name) || !withinBounds(lines) {
 				continue
 			}
 			for m := (members{lines: lines}); m.next(); {

@@ -31,6 +31,7 @@ func Quotas(h http.Header, now func() time.Time, into []learn.Reading) []learn.R
 		s       sheet
 		found   uint8
 		spelled uint32 // a bit for each spelling whose remaining count is there
+		tooLong uint32 // a bit for each spelling that has a header past the bounds
 	)
 	for key, lines := range h {
 		for _, f := range fields[slot(key)] {
@@ -40,9 +41,13 @@ func Quotas(h http.Header, now func() time.Time, into []learn.Reading) []learn.R
 				if f.role == remaining {
 					spelled |= 1 << f.spelling
 				}
+				if !withinBounds(lines) {
+					tooLong |= 1 << f.spelling
+				}
 			}
 		}
 	}
+	spelled &^= tooLong
 	if spelled == 0 || cached(h) {
 		return into
 	}
@@ -69,7 +74,7 @@ func sameName(a, b string) bool {
 
 func cached(h http.Header) bool {
 	if age := h["Age"]; len(age) > 0 {
-		n, _ := count(age[0])
+		n, _ := count(firstLine(age, maxBytes))
 		return n > 0
 	}
 	return h["X-From-Cache"] != nil // as caching RoundTrippers mark their answers
@@ -248,6 +253,9 @@ func (r *reader) add(into []learn.Reading, q *learn.Reading, left string) []lear
 }
 
 func (r *reader) append(into []learn.Reading, q *learn.Reading) []learn.Reading {
+	if len(into) >= maxReadings {
+		return into
+	}
 	sp := &spellings[r.index]
 	q.Name += uint64(r.index) << 32
 	q.Unit, q.Refills, q.Period = sp.unit, sp.refills, max(q.Period, sp.period)
@@ -260,18 +268,15 @@ func (r *reader) append(into []learn.Reading, q *learn.Reading) []learn.Reading 
 	if q.Clock == 0 && q.Period > 0 && q.Reset > 10*q.Period {
 		q.Reset, q.Grain = q.Reset/1000, max(q.Grain/1000, 1) // it can only be milliseconds
 	}
-	if q.Remaining == 0 {
-		q.Hint, _ = r.clock.hint() // it wins over the reset
-	}
 	for i := range into[:r.before] {
 		if p := &into[i]; p.Unit == q.Unit && p.Remaining == q.Remaining && p.Limit == q.Limit {
 			return into
 		}
 	}
-	if len(into) < maxReadings {
-		into = append(into, *q)
+	if q.Remaining == 0 {
+		q.Hint, _ = r.clock.hint() // the hint wins over the reset
 	}
-	return into
+	return append(into, *q)
 }
 
 func seconds(s string) time.Duration {

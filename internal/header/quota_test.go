@@ -97,6 +97,17 @@ var samples = map[string]struct {
 			{Unit: learn.Tokens, Limit: 150000, Remaining: 149984, Reset: 6 * time.Minute, Grain: sec, Refills: true},
 		},
 	},
+	"OpenAI's projects": {
+		[]string{"x-ratelimit-remaining-tokens: 900", "x-ratelimit-limit-project-tokens: 600", "x-ratelimit-remaining-project-tokens: 30", "x-ratelimit-reset-project-tokens: 3s"},
+		readings{
+			{Unit: learn.Tokens, Remaining: 900, Refills: true},
+			{Unit: learn.Tokens, Limit: 600, Remaining: 30, Reset: 3 * sec, Grain: sec, Refills: true},
+		},
+	},
+	"Anthropic's fast mode": {
+		[]string{"anthropic-fast-input-tokens-limit: 900", "anthropic-fast-input-tokens-remaining: 800", "anthropic-fast-output-tokens-remaining: 70"},
+		readings{{Unit: learn.InputTokens, Limit: 900, Remaining: 800, Refills: true}, {Unit: learn.OutputTokens, Remaining: 70, Refills: true}},
+	},
 	"Anthropic": {
 		[]string{
 			"anthropic-ratelimit-requests-limit: 4000", "anthropic-ratelimit-requests-remaining: 3998", "anthropic-ratelimit-requests-reset: 2024-12-31T23:59:58Z",
@@ -217,6 +228,9 @@ func FuzzStructuredList(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, text string) {
 		list, err := httpsfv.UnmarshalList([]string{text})
+		if len(text) > maxBytes || len(list) > maxMembers {
+			return
+		}
 		if err != nil || strings.Contains(text, `%"`) { // a display string has escapes of its own, and no use here
 			return
 		}

@@ -62,10 +62,13 @@ var spellings = [...]spelling{
 
 	bucket("X-RateLimit-*-Requests", learn.Calls, 0), // OpenAI
 	bucket("X-RateLimit-*-Tokens", learn.Tokens, 0),
+	bucket("X-RateLimit-*-Project-Tokens", learn.Tokens, 0),
 	bucket("Anthropic-RateLimit-Requests-*", learn.Calls, 0),
 	bucket("Anthropic-RateLimit-Tokens-*", learn.Tokens, 1000),
 	bucket("Anthropic-RateLimit-Input-Tokens-*", learn.InputTokens, 1000),
 	bucket("Anthropic-RateLimit-Output-Tokens-*", learn.OutputTokens, 1000),
+	bucket("Anthropic-Fast-Input-Tokens-*", learn.InputTokens, 0),
+	bucket("Anthropic-Fast-Output-Tokens-*", learn.OutputTokens, 0),
 
 	window("X-RateLimit-*-Second", time.Second),
 	window("X-RateLimit-*-Minute", time.Minute),
