@@ -42,7 +42,11 @@ func SQSHost() transport.Host {
 			_ = json.Unmarshal(a.Peek(), &body) // what is not JSON names no code
 			code := body.Type[strings.IndexByte(body.Type, '#')+1:]
 			if _, ok := retry.DefaultThrottleErrorCodes[code]; ok {
-				v.Rejected, v.Slow = true, transport.SlowQueue
+				v.Slow = transport.SlowQueue
+			}
+			// Some codes in the SDK's list also come from calls that ran. These do not.
+			if a.Response.StatusCode < http.StatusInternalServerError && (code == "ThrottlingException" || code == "RequestThrottled") {
+				v.Rejected = true
 			}
 			return v
 		},

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"testing"
 	"text/template"
+	"time"
 
 	"github.com/stretchr/testify/require"
 )
@@ -25,6 +26,9 @@ type NginxConfig struct {
 
 	TLS      bool   // serve HTTPS, with HTTP/2 and HTTP/1.1
 	Upstream string // proxy accepted calls, unbuffered and once only, to this loopback host:port
+	// DownAfter, if set, is how long nginx waits for Upstream. A timeout or a lost
+	// upstream then gets nginx's own 503 page, the same that limit_req gives.
+	DownAfter time.Duration
 }
 
 // Nginx is a running nginx.
@@ -68,6 +72,10 @@ http {
 			proxy_buffering off;
 			proxy_request_buffering off;
 			proxy_next_upstream off;
+			{{if .DownAfter}}
+			proxy_read_timeout {{.DownAfter.Milliseconds}}ms;
+			error_page 502 504 = @down;
+			{{end}}
 			{{else}}
 			root .;
 			try_files /ok =500;
@@ -75,6 +83,7 @@ http {
 			{{end}}
 		}
 		location @ok { return 200 "ok\n"; }
+		location @down { return 503; }
 	}
 }
 `))

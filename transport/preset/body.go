@@ -18,14 +18,22 @@ const (
 	maxBody = 64 << 20
 	// maxField bounds the values that are read: names, numbers and tokens.
 	maxField = 1 << 10
+
+	multipartForm = "multipart/form-data"
 )
 
 // A summary is what one pass over a request's body found.
 type summary struct {
 	fields map[string]string // those asked for, at the top level
+
 	// The rest is set only for JSON.
-	text   int  // bytes in strings, less encoded files
-	cached bool // some part has a cache_control
+	complete bool // the body was read to the end of its object
+	text     int  // bytes in strings, less encoded files
+	tokenIDs int  // numbers that stand for a prompt's tokens
+	// parts are the parts of a prompt, in the order of cacheOrder.
+	parts [len(cacheOrder)]part
+	// autoCached means that the body has a cache_control at the top level.
+	autoCached bool
 }
 
 // summarize looks for the named fields in a JSON, form or multipart body. What it
@@ -33,26 +41,36 @@ type summary struct {
 // not go by ContentLength, which some SDKs leave at zero.
 func summarize(req *http.Request, names ...string) summary {
 	s := summary{fields: map[string]string{}}
+	readBody(req, func(body io.Reader) {
+		switch kind, params := mediaType(req); kind {
+		case "application/x-www-form-urlencoded":
+			s.readForm(bufio.NewReaderSize(body, 4*maxField), names)
+		case multipartForm:
+			s.readParts(multipart.NewReader(body, params["boundary"]), names)
+		default:
+			s.readJSON(bufio.NewReader(body), names)
+		}
+	})
+	return s
+}
+
+func mediaType(req *http.Request) (kind string, params map[string]string) {
+	kind, params, _ = mime.ParseMediaType(req.Header.Get("Content-Type"))
+	return kind, params
+}
+
+// readBody calls read with a copy of the request's body, if a copy can be had.
+func readBody(req *http.Request, read func(io.Reader)) {
 	if req.GetBody == nil {
-		return s
+		return
 	}
 	body, err := req.GetBody()
 	if err != nil {
-		return s
+		return
 	}
 	defer rewind(req)
 	defer body.Close()
-
-	bounded := io.LimitReader(body, maxBody)
-	switch kind, params, _ := mime.ParseMediaType(req.Header.Get("Content-Type")); kind {
-	case "application/x-www-form-urlencoded":
-		s.readForm(bufio.NewReaderSize(bounded, 4*maxField), names)
-	case "multipart/form-data":
-		s.readParts(multipart.NewReader(bounded, params["boundary"]), names)
-	default:
-		s.readJSON(bufio.NewReader(bounded), names)
-	}
-	return s
+	read(io.LimitReader(body, maxBody))
 }
 
 // rewind undoes a read of GetBody's reader. Some SDKs' GetBody seeks the very

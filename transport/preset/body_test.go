@@ -114,6 +114,7 @@ func FuzzModelAgreesWithEncodingJSON(f *testing.F) {
 		if json.Unmarshal([]byte(body), &object) != nil || len(body) > maxField {
 			return
 		}
+		require.True(t, got.complete || object == nil)
 		var want string
 		if raw := object["model"]; json.Unmarshal(raw, &want) != nil && len(raw) > 0 && bytes.ContainsAny(raw[:1], "-0123456789") {
 			want = string(raw)

@@ -57,6 +57,13 @@ func TestBurstIsHeldToAReportedBucket(t *testing.T) {
 		{"OpenAI's tokens", preset.OpenAI(), prompt, &bucket{size: 30_000, perSecond: 500, charge: 2000, headers: func(left float64, full time.Duration) []string {
 			return []string{"x-ratelimit-limit-tokens: 30000", fmt.Sprint("x-ratelimit-remaining-tokens: ", int(left)), fmt.Sprint("x-ratelimit-reset-tokens: ", full.Round(ms))}
 		}}},
+		{"OpenAI's project tokens", preset.OpenAI(), prompt, &bucket{size: 30_000, perSecond: 500, charge: 2000, headers: func(left float64, full time.Duration) []string {
+			return []string{"x-ratelimit-limit-project-tokens: 30000", fmt.Sprint("x-ratelimit-remaining-project-tokens: ", int(left)), fmt.Sprint("x-ratelimit-reset-project-tokens: ", full.Round(ms))}
+		}}},
+		{"Anthropic's fast mode", preset.Anthropic(), prompt, &bucket{size: 30_000, perSecond: 500, charge: 2000, headers: func(left float64, full time.Duration) []string {
+			const name = "anthropic-fast-input-tokens-"
+			return []string{name + "limit: 30000", fmt.Sprint(name, "remaining: ", int(left)), name + "reset: " + time.Now().Add(full).UTC().Format(time.RFC3339)}
+		}}},
 		{"Anthropic's input tokens", preset.Anthropic(), prompt, &bucket{size: 30_000, perSecond: 500, charge: 2000, headers: func(left float64, full time.Duration) []string {
 			const name = "anthropic-ratelimit-input-tokens-"
 			return []string{name + "limit: 30000", fmt.Sprint(name, "remaining: ", int(math.Round(left/1000)*1000)), name + "reset: " + time.Now().Add(full).UTC().Format(time.RFC3339)}

@@ -1,13 +1,32 @@
 package preset
 
 import (
+	"encoding/json"
+	"io"
 	"net/http"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/sluice/sluice/throttle"
 	"github.com/sluice/sluice/transport"
+)
+
+const (
+	contentUnit    = "content"
+	graphQLUnit    = "graphql-points"
+	pointsPerWrite = 5
+)
+
+var (
+	// createsContent matches the paths at which a POST creates content. GitHub
+	// redirects a renamed repository's calls to its number.
+	createsContent = regexp.MustCompile(`^/(repos/[^/]+|repositories)/[^/]+/(issues|pulls|releases|` +
+		`(issues|pulls|commits)/[^/]+/comments|pulls/[^/]+/(reviews|comments/[^/]+/replies))$`)
+	// hasMutation matches the keyword where an operation can start: at the top of a
+	// GraphQL document or after another definition, past any comments.
+	hasMutation = regexp.MustCompile(`(^|\})([\s,\x{FEFF}]|#.*\n)*mutation\b`)
 )
 
 // GitHub is for api.github.com, REST and GraphQL. Each credential has its own
@@ -18,34 +37,36 @@ import (
 // reset. GitHub reports that with a 403, a 429 or, for GraphQL, a 200.
 //
 // Secondary limits have no headers, so the published ones are set: 100 calls in
-// flight; a minute's 900 reads, 180 writes of each method or 2,000 GraphQL calls;
-// and 80 a minute and 500 an hour for each of new issues, issue comments and pull
-// requests. GitHub counts the reads and writes by endpoint, without saying what
-// one is; the preset counts them together, in routes such as "GET /". Meeting a
-// secondary limit pauses the credential for as long as Retry-After says, or else
-// for a minute, doubled at each further attempt.
+// flight; a minute's 900 reads, or 180 writes of each method; and a minute's 2,000
+// "graphql-points", of which a query takes one and a mutation five. GitHub counts
+// the reads and writes by endpoint, without saying what one is; the preset counts
+// them together, in routes such as "GET /". New issues, pull requests, comments,
+// reviews and releases share 80 a minute and 500 an hour, as the unit "content" of
+// the route "POST /". Estimate supplies both units, so an Estimate of your own
+// should call the preset's. Meeting a secondary limit pauses the credential for as
+// long as Retry-After says, or else for a minute, doubled at each further attempt.
 //
 // See https://docs.github.com/rest/using-the-rest-api/rate-limits-for-the-rest-api
 // and https://docs.github.com/graphql/overview/rate-limits-and-query-limits-for-the-graphql-api.
 func GitHub() transport.Host {
-	const points, pointsPerWrite = 900, 5
+	const points = 900
 	// A write's points are not its Cost, since the primary limit counts it once.
 	reads, writes := throttle.Window(points, time.Minute), throttle.Window(points/pointsPerWrite, time.Minute)
-	content := throttle.All(throttle.Window(80, time.Minute), throttle.Window(500, time.Hour))
+	// On the host's Limit this would be lost when a user sets that, and reads would
+	// wait behind the calls that it holds.
+	content := throttle.All(throttle.Window(80, time.Minute), throttle.Window(500, time.Hour)).Of(contentUnit)
+	graphQL := throttle.Window(2000, time.Minute)
 	return transport.Host{
 		MaxInFlight: 100,
 		Key:         func(req *http.Request) string { return keyOf("token", token(req)) },
+		Estimate:    estimateGitHub,
 		Classify:    classifyGitHub,
 		Routes: map[string]transport.Route{
-			"GET /": {Limit: reads}, "POST /": {Limit: writes}, "PUT /": {Limit: writes},
+			"GET /": {Limit: reads}, "POST /": {Limit: throttle.All(writes, content)}, "PUT /": {Limit: writes},
 			"PATCH /": {Limit: writes}, "DELETE /": {Limit: writes},
 
-			"POST /repos/{owner}/{repo}/issues":                   {Limit: content},
-			"POST /repos/{owner}/{repo}/issues/{number}/comments": {Limit: content},
-			"POST /repos/{owner}/{repo}/pulls":                    {Limit: content},
-
 			// A learned quota binds the routes that report it, so each resource needs its own.
-			"POST /graphql":                                   {Limit: throttle.Window(2000, time.Minute)},
+			"POST /graphql":                                   {Limit: throttle.All(graphQL, graphQL.Of(graphQLUnit))},
 			"GET /search/{kind}":                              {},
 			"GET /search/code":                                {},
 			"GET /rate_limit":                                 {},
@@ -64,6 +85,30 @@ func GitHub() transport.Host {
 			"DELETE /scim/":                                                   {},
 		},
 	}
+}
+
+func estimateGitHub(req *http.Request) map[string]int {
+	switch {
+	case req.Method != http.MethodPost:
+		return nil
+	case createsContent.MatchString(req.URL.Path):
+		return map[string]int{contentUnit: 1}
+	case req.URL.Path != "/graphql":
+		return nil
+	case isGraphQLQuery(req):
+		return map[string]int{graphQLUnit: 1}
+	}
+	return map[string]int{graphQLUnit: pointsPerWrite}
+}
+
+// isGraphQLQuery reports whether a request is known to hold no mutation.
+func isGraphQLQuery(req *http.Request) bool {
+	const longest = 1 << 20 // the decoder holds all that it reads
+	var call struct{ Query string }
+	readBody(req, func(body io.Reader) {
+		_ = json.NewDecoder(io.LimitReader(body, longest)).Decode(&call) // a failure leaves Query empty
+	})
+	return call.Query != "" && !hasMutation.MatchString(call.Query)
 }
 
 func classifyGitHub(a *transport.Answer, v transport.Verdict) transport.Verdict {
@@ -106,8 +151,10 @@ func gitHubThrottled(a *transport.Answer, v transport.Verdict) bool {
 			Data   any
 			Errors []problem
 		}](a)
-		return body.Data == nil && slices.ContainsFunc(body.Errors, func(p problem) bool {
-			return strings.HasPrefix(p.Type, "RATE_LIMIT") || p.Type == "" && strings.Contains(p.Message, "secondary rate limit")
+		// With data, or another error, some of a mutation may have run.
+		return body.Data == nil && len(body.Errors) > 0 && !slices.ContainsFunc(body.Errors, func(p problem) bool {
+			limited := strings.HasPrefix(p.Type, "RATE_LIMIT") || p.Type == "" && strings.Contains(p.Message, "secondary rate limit")
+			return !limited
 		})
 	}
 	return false

@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
+	"github.com/sluice/sluice/throttle"
 	"github.com/sluice/sluice/transport/preset"
 )
 
@@ -40,6 +41,7 @@ func TestGitHubAnswers(t *testing.T) {
 		{name: "GraphQL primary", call: query, replies: []reply{answer(200, limited, spent...), ok}, attempts: at(0, 30*sec), slows: true},
 		{name: "GraphQL secondary", call: query, replies: []reply{answer(200, `{"errors":[{"message":"You have exceeded a secondary rate limit."}]}`, ample...), ok}, attempts: at(0, 60*sec), slows: true},
 		{name: "GraphQL that partly ran", call: query, replies: []reply{answer(200, `{"data":{"a":1},"errors":[{"type":"RATE_LIMITED"}]}`, spent...)}, attempts: at(0)},
+		{name: "GraphQL with another error too", call: query, replies: []reply{answer(200, `{"errors":[{"type":"INTERNAL"},{"type":"RATE_LIMITED"}]}`, ample...)}, attempts: at(0)},
 		{name: "a file that looks like an error", call: ask("GET /repos/o/r/contents/e.json", ""), replies: []reply{answer(200, limited)}, attempts: at(0)},
 	})
 }
@@ -80,4 +82,53 @@ func TestGitHubSecondaryRates(t *testing.T) {
 			assert.Equal(t, time.Minute, r.wait(ask(target, "")))
 		})
 	}
+}
+
+func TestGitHubContentHasOneLimit(t *testing.T) {
+	paths := []string{
+		"/repos/o/r/issues", "/repos/o/r/issues/1/comments", "/repos/o/other/pulls", "/repos/o/r/pulls/1/reviews",
+		"/repos/o/r/pulls/1/comments/2/replies", "/repos/o/r/commits/c/comments", "/repos/o/r/releases", "/repositories/7/issues",
+	}
+	create := func(i int) call { return ask("POST "+paths[i%len(paths)], "{}") }
+	for name, limit := range map[string]throttle.Limit{"as it comes": {}, "with a Limit of the user's": throttle.Window(5000, time.Hour)} {
+		bubble(t, name, func(t *testing.T) {
+			h := preset.GitHub()
+			h.Limit = limit
+			r := newRig(t, h)
+			assert.Zero(t, r.burst(80, create))
+			assert.Zero(t, r.wait(ask("POST /repos/o/r/statuses/c", "{}")))
+
+			rest := make(chan time.Duration)
+			go func() { rest <- r.burst(420, create) }()
+			synctest.Wait()
+			for _, target := range []string{"GET /repos/o/r/issues", "PATCH /repos/o/r/issues/1", "POST /graphql"} {
+				assert.Zero(t, r.wait(ask(target, "{}")), "%s, while content waits", target)
+			}
+			assert.Equal(t, 6*time.Minute, <-rest)
+			assert.Equal(t, 54*time.Minute, r.wait(create(0)))
+		})
+	}
+}
+
+func TestGitHubMutationCostsFivePoints(t *testing.T) {
+	graphQL := func(document string) call { return ask("POST /graphql", fmt.Sprintf(`{"query":%q}`, document)) }
+	for document, n := range map[string]int{"query { a }": 2000, "mutation { a }": 400} {
+		bubble(t, document, func(t *testing.T) {
+			r := newRig(t, preset.GitHub())
+			assert.Zero(t, r.burst(n, func(int) call { return graphQL(document) }))
+			assert.Equal(t, time.Minute, r.wait(graphQL(document)))
+		})
+	}
+	points := func(c call) int { return preset.GitHub().Estimate(c.request(t.Context()))["graphql-points"] }
+	for document, want := range map[string]int{
+		"{ a }":                           1,
+		`{ search(query: "mutation") }`:   1,
+		"# no mutation\nquery { a }":      1,
+		"mutation($a: ID!) { a }":         5,
+		"\n# Add.\r\n  mutation M { a }":  5,
+		"fragment F on T { a } mutation{": 5,
+	} {
+		assert.Equal(t, want, points(graphQL(document)), document)
+	}
+	assert.Equal(t, 5, points(ask("POST /graphql", "unreadable")))
 }

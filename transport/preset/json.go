@@ -8,51 +8,126 @@ import (
 	"slices"
 )
 
+// maxDepth bounds the nesting that is followed, and so the memory that a walk takes.
+const maxDepth = 1000
+
+// A walk is the state of one pass over a JSON object.
+type walk struct {
+	*summary
+	names  []string
+	open   []container // the outermost first
+	key    []byte      // of the member being read, as written
+	scalar []byte      // the start of the latest string, number or literal, as written
+	size   int         // of that string's text
+	part   *part       // the part of a prompt that is being read, if any
+}
+
+// A container is an object or array that has yet to close. An object's members come
+// in any order, so what depends on more than one of them is settled at its end.
+type container struct {
+	start    int  // the summary's text when it opened
+	data     int  // the size of its "data", which is text only in a plain-text document
+	result   int  // the size of its "result", which is text unless it is an image
+	isText   bool // its type is "text"
+	isImage  bool // its type is "image_generation_call"
+	cached   bool // it has a cache_control
+	tokenIDs bool // it is an array whose numbers are a prompt's tokens
+}
+
 // readJSON walks an object without holding it. A json.Decoder would hold each
 // string whole, and one image can be tens of megabytes.
 func (s *summary) readJSON(r *bufio.Reader, names []string) {
-	var (
-		depth  int
-		key    []byte // of the member being read, as written
-		scalar []byte // the start of the latest string, number or literal, as written
-		size   int    // of that string's text
-	)
-	for {
+	w := walk{summary: s, names: names}
+	for !s.complete && len(w.open) <= maxDepth {
 		c, err := r.ReadByte()
 		if err != nil {
 			return
 		}
 		switch {
 		case c <= ' ':
-		case depth == 0 && c != '{':
+		case len(w.open) == 0 && c != '{':
 			return
 		case c == '{' || c == '[':
-			if depth++; depth == 2 {
-				s.keep(key, nil, names)
-			}
-			s.cached = s.cached || string(key) == `"cache_control"`
-			key = key[:0]
+			w.enter(c == '[')
 		case c == '"':
-			scalar, size = readString(r, scalar[:0])
+			w.scalar, w.size = readString(r, w.scalar[:0])
 		case c == ':':
-			key, scalar = append(key[:0], scalar...), scalar[:0]
-			s.text, size = s.text+size, 0
-		case c == ',' || c == '}' || c == ']':
-			if depth == 1 {
-				s.keep(key, scalar, names)
-			}
-			if !isEncoded(key, scalar) {
-				s.text += size
-			}
-			key, scalar, size = key[:0], scalar[:0], 0
-			if c != ',' {
-				if depth--; depth == 0 {
-					return
-				}
-			}
-		case len(scalar) < maxField:
-			scalar = append(scalar, c)
+			w.key, w.scalar = append(w.key[:0], w.scalar...), w.scalar[:0]
+			s.text, w.size = s.text+w.size, 0
+		case c == ',':
+			w.endValue()
+		case c == '}' || c == ']':
+			w.endValue()
+			w.leave()
+		case len(w.scalar) < maxField:
+			w.scalar = append(w.scalar, c)
 		}
+	}
+}
+
+// enter notes the start of an object or an array.
+func (w *walk) enter(array bool) {
+	inner := container{start: w.text}
+	if depth := len(w.open); depth > 0 {
+		outer := &w.open[depth-1]
+		outer.cached = outer.cached || string(w.key) == `"cache_control"`
+		inner.tokenIDs = array && outer.tokenIDs
+		if depth == 1 {
+			w.keep(w.key, nil, w.names)
+			w.part = w.partNamed(w.key)
+			inner.tokenIDs = array && (string(w.key) == `"input"` || string(w.key) == `"prompt"`)
+		}
+	}
+	w.open = append(w.open, inner)
+	w.key = w.key[:0]
+}
+
+// endValue counts the string, number or literal that has just been read, if any.
+func (w *walk) endValue() {
+	in := &w.open[len(w.open)-1]
+	if len(w.open) == 1 {
+		w.keep(w.key, w.scalar, w.names)
+		if p := w.partNamed(w.key); p != nil { // a system prompt may be a plain string
+			p.text += w.size
+		}
+	}
+	switch {
+	case in.tokenIDs && len(w.scalar) > 0 && w.scalar[0] >= '0' && w.scalar[0] <= '9':
+		w.tokenIDs++
+	case string(w.key) == `"data"`:
+		in.data += w.size
+	case string(w.key) == `"result"`:
+		in.result += w.size
+	case string(w.key) == `"type"`:
+		in.isText = string(w.scalar) == `"text"`
+		in.isImage = string(w.scalar) == `"image_generation_call"`
+		w.text += w.size
+	case !isEncoded(w.key, w.scalar):
+		w.text += w.size
+	}
+	w.key, w.scalar, w.size = w.key[:0], w.scalar[:0], 0
+}
+
+// leave notes the end of an object or an array.
+func (w *walk) leave() {
+	closed := w.open[len(w.open)-1]
+	w.open = w.open[:len(w.open)-1]
+	if closed.isText {
+		w.text += closed.data
+	}
+	if !closed.isImage {
+		w.text += closed.result
+	}
+	switch depth := len(w.open); {
+	case depth == 0:
+		w.complete, w.autoCached = true, closed.cached
+	case w.part == nil:
+	case depth == 1:
+		w.part.text = w.text - closed.start
+	case closed.cached:
+		w.part.cached = w.text - w.open[1].start
+	case depth == 2:
+		w.part.last = w.text - closed.start
 	}
 }
 
@@ -97,7 +172,7 @@ func (s *summary) keep(key, scalar []byte, names []string) {
 // says little of its tokens.
 func isEncoded(key, scalar []byte) bool {
 	switch string(key) {
-	case `"data"`, `"file_data"`, `"encrypted_content"`, `"signature"`:
+	case `"file_data"`, `"encrypted_content"`, `"signature"`:
 		return true
 	case `"url"`, `"image_url"`:
 		return bytes.HasPrefix(scalar, []byte(`"data:`))

@@ -4,12 +4,10 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/sluice/sluice/transport"
 )
-
-// bytesPerToken is both providers' rule of thumb for English.
-const bytesPerToken = 4
 
 // OpenAI is for api.openai.com. Each model, as the request's body names it, has
 // its own allowance for each credential, organization and project. Limits depend
@@ -17,12 +15,17 @@ const bytesPerToken = 4
 // see [KeyLimits].
 //
 // A call's "tokens" are estimated as OpenAI counts them: the larger of its bound
-// on output and a quarter of its text's length. Images, audio and files count
-// nothing. Use queue.WithUnits to give a better figure.
+// on output and a quarter of its text's length, or the number of its token ids.
+// Images, audio and files count nothing. A body that cannot be read counts a quarter
+// of its length, or all of its length if it is compressed, and at least 4,096. Calls
+// with no body, uploads and batches count nothing. Use queue.WithUnits to give a
+// better figure.
 //
 // A 429 for spent credit, a spending limit or a request larger than the limit
-// comes back at once and slows nobody. A POST that fails with a 5xx or a lost
-// connection may have been billed, and is not sent again.
+// comes back at once and slows nobody. A 503 that says server_is_overloaded is sent
+// again, whatever the method, and pauses the model if it has a Retry-After. A POST
+// that fails with another 5xx or a lost connection may have been billed, and is not
+// sent again.
 //
 // See https://developers.openai.com/api/docs/guides/rate-limits and
 // https://developers.openai.com/api/docs/guides/error-codes.
@@ -38,11 +41,11 @@ func OpenAI() transport.Host {
 
 func estimateOpenAI(req *http.Request) map[string]int {
 	bounds := []string{"max_tokens", "max_completion_tokens", "max_output_tokens"}
-	body, ok := prompt(req, bounds...)
+	body := prompt(req, bounds...)
+	tokens, ok := body.inputTokens(req, body.text)
 	if !ok {
 		return nil
 	}
-	tokens := body.tokens()
 	for _, name := range bounds {
 		if n, err := strconv.ParseInt(body.fields[name], 10, 32); err == nil {
 			tokens = max(tokens, int(n))
@@ -52,11 +55,14 @@ func estimateOpenAI(req *http.Request) map[string]int {
 }
 
 func classifyOpenAI(a *transport.Answer, v transport.Verdict) transport.Verdict {
-	if status(a) != http.StatusTooManyRequests {
-		return v
-	}
 	type body struct {
 		Error struct{ Type, Code, Message string }
+	}
+	if status(a) == http.StatusServiceUnavailable && peekJSON[body](a).Error.Code == "server_is_overloaded" {
+		return overloaded(v.After)
+	}
+	if status(a) != http.StatusTooManyRequests {
+		return v
 	}
 	e := peekJSON[body](a).Error
 	switch e.Code {
@@ -71,79 +77,87 @@ func classifyOpenAI(a *transport.Answer, v transport.Verdict) transport.Verdict 
 }
 
 // Anthropic is for api.anthropic.com. Each model, as the request's body names it,
-// has its own allowance for each credential. Limits depend on the account, so
+// has its own allowance for each credential, for each workspace that the header
+// Anthropic-Workspace-Id names, and for fast mode. Limits depend on the account, so
 // they are learned from the anthropic-ratelimit headers; to set them, see
 // [KeyLimits].
 //
 // A call's "input-tokens", and its "tokens", are estimated as a quarter of its
-// text's length. Images and files count nothing. A call that uses cache_control
-// is estimated at one token, since most models do not count what is read from the
-// cache. Output is not estimated, since max_tokens is not charged. Use
-// queue.WithUnits and queue.Receipt.Settle to give better figures.
+// text's length, plain-text documents included. Images and other files count
+// nothing. Most models do not count what is read from the cache, so only what
+// follows the last block with a cache_control counts or, with a cache_control at
+// the top level, only the last message. A body that cannot be read counts as for
+// [OpenAI]. Output is not estimated, since max_tokens is not charged. Use
+// queue.WithUnits and queue.Receipt.Settle to give better figures, as for a call
+// that writes to the cache.
 //
-// A 529 (overloaded) is sent again, whatever the method, and pauses the model if
-// it has a Retry-After. A 429 for the monthly spend limit comes back at once and
-// slows nobody. A POST that fails with another 5xx or a lost connection may have
-// been billed, and is not sent again.
+// A 529 that says overloaded_error is sent again, whatever the method, and pauses
+// the model if it has a Retry-After. A 429 for a monthly or contractual spend limit
+// comes back at once and slows nobody. A POST that fails with another 5xx or a lost
+// connection may have been billed, and is not sent again.
 //
 // See https://platform.claude.com/docs/en/api/rate-limits and
 // https://platform.claude.com/docs/en/api/errors.
 func Anthropic() transport.Host {
-	return transport.Host{
-		Key: func(req *http.Request) string {
-			return keyOf(model(req), token(req)+req.Header.Get("X-Api-Key"))
-		},
-		Estimate: estimateAnthropic,
-		Classify: classifyAnthropic,
+	return transport.Host{Key: anthropicKey, Estimate: estimateAnthropic, Classify: classifyAnthropic}
+}
+
+func anthropicKey(req *http.Request) string {
+	body := prompt(req, "speed")
+	// Stores hold caps under these keys, so a call that has no workspace and no fast
+	// mode must get nothing added to its key.
+	whose := []string{token(req) + req.Header.Get("X-Api-Key")}
+	if workspace := req.Header.Get("Anthropic-Workspace-Id"); workspace != "" {
+		whose = append(whose, "workspace "+workspace)
 	}
+	if body.fields["speed"] == "fast" {
+		whose = append(whose, "fast")
+	}
+	return keyOf(body.fields["model"], whose...)
 }
 
 func estimateAnthropic(req *http.Request) map[string]int {
-	body, ok := prompt(req)
+	body := prompt(req)
+	tokens, ok := body.inputTokens(req, body.uncachedText())
 	if !ok {
 		return nil
-	}
-	tokens := body.tokens()
-	if body.cached {
-		tokens = 1 // enough to wait while the headers say that none are left
 	}
 	return map[string]int{"tokens": tokens, "input-tokens": tokens}
 }
 
 func classifyAnthropic(a *transport.Answer, v transport.Verdict) transport.Verdict {
-	const overloaded = 529
+	const statusOverloaded = 529
 	type body struct {
 		Error struct {
+			Type    string
 			Details struct {
 				Code string `json:"error_code"`
 			}
 		}
 	}
-	switch {
-	case status(a) == overloaded && v.After > 0:
-		return turnedAway(transport.SlowQueue, v.After)
-	case status(a) == overloaded: // others' load says nothing of our own pace
-		return turnedAway(transport.SlowNobody, 0)
-	case status(a) == http.StatusTooManyRequests && peekJSON[body](a).Error.Details.Code == "enforced_spend_limit_reached":
-		return hopeless()
+	switch status(a) {
+	case statusOverloaded:
+		// Only the body shows that the 529 is Anthropic's own, and not a proxy's.
+		if peekJSON[body](a).Error.Type == "overloaded_error" {
+			return overloaded(v.After)
+		}
+	case http.StatusTooManyRequests:
+		switch peekJSON[body](a).Error.Details.Code {
+		case "enforced_spend_limit_reached", "contract_spend_limit_reached":
+			return hopeless()
+		}
 	}
 	return v
 }
 
-// model returns the model whose allowance a request spends, or "".
-func model(req *http.Request) string {
-	body, _ := prompt(req)
-	return body.fields["model"]
-}
-
-// prompt summarizes a request, and reports whether it runs a model. One that only
-// counts tokens names a model too, but spends nothing of its allowance.
-func prompt(req *http.Request, names ...string) (summary, bool) {
-	if path := req.URL.Path; strings.HasSuffix(path, "/count_tokens") || strings.HasSuffix(path, "/input_tokens") {
-		return summary{}, false
+// overloaded is the verdict on a call that a model was too busy to take. Other
+// customers' load says nothing of our own pace, so only a hint holds other calls.
+func overloaded(hint time.Duration) transport.Verdict {
+	if hint > 0 {
+		return turnedAway(transport.SlowQueue, hint)
 	}
-	body := summarize(req, append([]string{"model"}, names...)...)
-	return body, body.fields["model"] != ""
+	return turnedAway(transport.SlowNobody, 0)
 }
 
-func (s *summary) tokens() int { return (s.text + bytesPerToken - 1) / bytesPerToken }
+// model returns the model whose allowance a request spends, or "".
+func model(req *http.Request) string { return prompt(req).fields["model"] }

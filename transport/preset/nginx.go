@@ -1,7 +1,6 @@
 package preset
 
 import (
-	"bytes"
 	"net/http"
 
 	"github.com/sluice/sluice/transport"
@@ -11,21 +10,18 @@ import (
 // away with a 503 unless told otherwise. Set Limit if you know the rate; else it
 // is learned.
 //
-// A 503 with nginx's own error page never reached the application, so it counts
-// as a 429, and any method is sent again. Any other 503 slows the host too, but
-// may come from an application that has acted, and is sent again only if safe.
+// A 503 slows the host as a 429 does, but the call is sent again only if it is safe
+// to repeat. Not even nginx's own error page proves that the application did
+// nothing, since error_page can give that same page after a timeout. If the server
+// is yours, set limit_req_status and limit_conn_status to 429: then any call that
+// is turned away is sent again.
 //
 // See https://nginx.org/en/docs/http/ngx_http_limit_req_module.html.
 func Nginx() transport.Host { return transport.Host{Classify: classifyNginx} }
 
 func classifyNginx(a *transport.Answer, v transport.Verdict) transport.Verdict {
-	if status(a) != http.StatusServiceUnavailable {
-		return v
+	if status(a) == http.StatusServiceUnavailable {
+		v.Slow = transport.SlowQueue
 	}
-	page := a.Peek()
-	if bytes.Contains(page, []byte("<title>503 Service Temporarily Unavailable</title>")) && bytes.Contains(page, []byte("<center>nginx")) {
-		return turnedAway(transport.SlowQueue, v.After)
-	}
-	v.Slow = transport.SlowQueue
 	return v
 }

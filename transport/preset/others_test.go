@@ -95,26 +95,68 @@ func behindNginx(t *testing.T, cfg testserver.NginxConfig, h transport.Host, app
 	return &http.Client{Transport: tr}, nginx.URL
 }
 
-func TestNginxOwn503IsSentAgainWhateverTheMethod(t *testing.T) {
+func TestNginxSendsAgainWhatItsLimitTurnedAway(t *testing.T) {
 	t.Parallel()
-	var handled atomic.Int32
-	h := preset.Nginx()
-	h.MaxAttempts = 50 // how many it takes depends on the machine's load
-	client, url := behindNginx(t, testserver.NginxConfig{Rate: 10}, h, func(http.ResponseWriter, *http.Request) { handled.Add(1) })
-	var wg sync.WaitGroup
-	const n = 6
-	for range n {
-		wg.Go(func() {
-			resp, err := client.Post(url, "text/plain", strings.NewReader("charge"))
-			if assert.NoError(t, err) {
-				defer resp.Body.Close()
-				assert.Equal(t, http.StatusOK, resp.StatusCode)
+	for method, status := range map[string]int{http.MethodPut: 503, http.MethodPost: 429} {
+		t.Run(method, func(t *testing.T) {
+			t.Parallel()
+			var handled atomic.Int32
+			h := preset.Nginx()
+			h.MaxAttempts = 50 // how many it takes depends on the machine's load
+			client, url := behindNginx(t, testserver.NginxConfig{Rate: 10, Status: status}, h, func(http.ResponseWriter, *http.Request) { handled.Add(1) })
+			var wg sync.WaitGroup
+			const n = 4
+			for range n {
+				wg.Go(func() {
+					status, _, _ := send(t, client, method, url)
+					assert.Equal(t, http.StatusOK, status)
+				})
 			}
+			wg.Wait()
+			assert.EqualValues(t, n, handled.Load())
+			assert.Positive(t, client.Transport.(*transport.Transport).Stats()["127.0.0.1"].Throttled)
 		})
 	}
-	wg.Wait()
-	assert.EqualValues(t, n, handled.Load())
-	assert.Positive(t, client.Transport.(*transport.Transport).Stats()["127.0.0.1"].Throttled)
+}
+
+// send makes a call that must be answered.
+func send(t *testing.T, client *http.Client, method, url string) (status int, body string, _ *queue.Receipt) {
+	ctx, receipt := queue.Track(t.Context())
+	req, err := http.NewRequestWithContext(ctx, method, url, strings.NewReader("charge"))
+	assert.NoError(t, err)
+	resp, err := client.Do(req)
+	if !assert.NoError(t, err) {
+		return 0, "", receipt
+	}
+	defer resp.Body.Close()
+	data, err := io.ReadAll(resp.Body)
+	assert.NoError(t, err)
+	return resp.StatusCode, string(data), receipt
+}
+
+func TestNginxOwn503PageIsNoProofThatNothingWasDone(t *testing.T) {
+	t.Parallel()
+	for name, fail := range map[string]func(*http.Request){
+		"the application times out": func(req *http.Request) { <-req.Context().Done() },
+		"the application dies":      func(*http.Request) { panic(http.ErrAbortHandler) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			ran := make(chan struct{}, 10)
+			client, url := behindNginx(t, testserver.NginxConfig{DownAfter: 200 * ms}, preset.Nginx(), func(_ http.ResponseWriter, req *http.Request) {
+				_, _ = io.Copy(io.Discard, req.Body)
+				ran <- struct{}{}
+				fail(req)
+			})
+			status, page, receipt := send(t, client, http.MethodPost, url)
+			assert.Equal(t, http.StatusServiceUnavailable, status)
+			assert.Contains(t, page, "<title>503 Service Temporarily Unavailable</title>")
+			assert.True(t, receipt.MaybeSent())
+			assert.Equal(t, 1, receipt.Attempts())
+			<-ran
+			assert.Empty(t, ran, "the application ran again")
+		})
+	}
 }
 
 func TestNginxPassedOn503IsNotRepeated(t *testing.T) {
@@ -124,15 +166,8 @@ func TestNginxPassedOn503IsNotRepeated(t *testing.T) {
 		handled.Add(1)
 		http.Error(w, "charged, then failed", http.StatusServiceUnavailable)
 	})
-	ctx, receipt := queue.Track(t.Context())
-	req, err := http.NewRequestWithContext(ctx, http.MethodPost, url, strings.NewReader("charge"))
-	require.NoError(t, err)
-	resp, err := client.Do(req)
-	require.NoError(t, err)
-	defer resp.Body.Close()
-	body, err := io.ReadAll(resp.Body)
-	require.NoError(t, err)
-	assert.Equal(t, "charged, then failed\n", string(body))
+	_, body, receipt := send(t, client, http.MethodPost, url)
+	assert.Equal(t, "charged, then failed\n", body)
 	assert.EqualValues(t, 1, handled.Load())
 	assert.True(t, receipt.MaybeSent())
 }

@@ -12,8 +12,9 @@
 // it. Where several credentials share one allowance, or one is rotated often,
 // name the allowance with [transport.WithKey].
 //
-// Some presets read the request's body. They do so through GetBody, in constant
+// Some presets read the request's body. They do so through GetBody, in bounded
 // memory and no further than 64 MiB, and never touch a body that has no GetBody.
+// A body that they cannot read is given a cautious estimate of its units.
 package preset
 
 import (
@@ -32,6 +33,9 @@ import (
 // KeyLimits returns a Host.KeyLimit that gives limits by name: to the models of
 // [OpenAI] and [Anthropic], or the methods of [Slack]. Each credential gets the
 // whole limit. A key set by [transport.WithKey] is its own name, up to any space.
+//
+// The name "" stands for the calls whose model is not named or cannot be read. Like
+// any name that has no limit here, they get Host.Limit.
 func KeyLimits(byName map[string]throttle.Limit) func(key string) throttle.Limit {
 	byName = maps.Clone(byName)
 	return func(key string) throttle.Limit {

@@ -1,9 +1,13 @@
 package preset_test
 
 import (
+	"compress/gzip"
 	"context"
+	"errors"
+	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -157,7 +161,29 @@ type exchange struct {
 
 func at(times ...time.Duration) []time.Duration { return times }
 
-func play(t *testing.T, host func() transport.Host, exchanges []exchange) {
+// gzipped returns e as it goes for a caller who has set Accept-Encoding.
+func (e exchange) gzipped(t *testing.T) exchange {
+	e.name += ", gzipped"
+	e.replies = slices.Clone(e.replies)
+	for i, r := range e.replies {
+		if r.status == 0 {
+			continue
+		}
+		var body strings.Builder
+		w := gzip.NewWriter(&body)
+		_, err := io.WriteString(w, r.body)
+		require.NoError(t, errors.Join(err, w.Close()))
+		e.replies[i] = answer(r.status, body.String(), append(slices.Clone(r.headers), "Content-Encoding: gzip")...)
+	}
+	return e
+}
+
+// play runs each exchange twice: with plain answers, and with compressed ones.
+func play(t *testing.T, host func() transport.Host, plain []exchange) {
+	var exchanges []exchange
+	for _, e := range plain {
+		exchanges = append(exchanges, e, e.gzipped(t))
+	}
 	for _, e := range exchanges {
 		bubble(t, e.name, func(t *testing.T) {
 			h := host()
@@ -229,6 +255,8 @@ func TestEachCredentialHasItsOwnPause(t *testing.T) {
 		{"OpenAI", "Authorization: Bearer a", "Authorization: Bearer a", "Authorization: Bearer b"},
 		{"OpenAI", "OpenAI-Project: a", "OpenAI-Project: a", "OpenAI-Project: b"},
 		{"Anthropic", "X-Api-Key: a", "Authorization: Bearer a", "X-Api-Key: b"},
+		{"Anthropic", "Anthropic-Workspace-Id: a", "Anthropic-Workspace-Id: a", "Anthropic-Workspace-Id: b"},
+		{"Anthropic", "Anthropic-Workspace-Id: a", "Anthropic-Workspace-Id: a", "Accept: */*"},
 		{"Slack", "Authorization: Bearer a", "Authorization: Bearer a", "Authorization: Bearer b"},
 		{"Shopify", "X-Shopify-Access-Token: a", "X-Shopify-Access-Token: a", "X-Shopify-Access-Token: b"},
 	} {
@@ -250,4 +278,40 @@ func TestKeyLimitsGoByName(t *testing.T) {
 		assert.Zero(t, r.burst(3, func(int) call { return ask("POST /v1/responses", `{"model":"bigger"}`) }))
 		assert.Equal(t, throttle.Leaky(1, sec), h.KeyLimit("big"), "a key from WithKey")
 	})
+}
+
+func TestAProxysErrorPageIsNeverProofThatNothingWasDone(t *testing.T) {
+	const page = "<html><head><title>503 Service Temporarily Unavailable</title></head><body><center>nginx</center></body></html>"
+	for name, host := range presets {
+		for _, status := range []int{500, 502, 503, 504, 529} {
+			for _, hint := range []string{"Retry-After: 1", "Server: nginx"} {
+				bubble(t, fmt.Sprint(name, status, hint), func(t *testing.T) {
+					r := newRig(t, host(), answer(status, page, hint))
+					ctx, receipt := queue.Track(t.Context())
+					assert.Equal(t, status, r.do(ctx, chat("m", "hi")).status)
+					assert.Len(t, r.arrivals, 1)
+					assert.True(t, receipt.MaybeSent())
+				})
+			}
+		}
+	}
+}
+
+// A store holds a cap under its key, so a key that changed would start the cap afresh.
+func TestKeysStayAsStoresHaveThem(t *testing.T) {
+	const auth = "Authorization: Bearer a"
+	for _, c := range []struct {
+		preset string
+		call   call
+		want   string
+	}{
+		{"Anthropic", ask("POST /v1/messages", `{"model":"m"}`, auth), "m ca978112ca1bbdcafac231b3"},
+		{"Anthropic", ask("POST /v1/messages", `{"model":"m","speed":"standard"}`, auth), "m ca978112ca1bbdcafac231b3"},
+		{"Anthropic", ask("POST /v1/messages", "unreadable", auth), " ca978112ca1bbdcafac231b3"},
+		{"OpenAI", ask("POST /v1/responses", `{"model":"m"}`, auth), "m a7da489976d0047490617adb"},
+		{"Slack", ask("POST /api/chat.postMessage", `{"channel":"C1"}`, auth), "chat.postMessage ca978112ca1bbdcafac231b3"},
+		{"GitHub", ask("POST /repos/o/r/issues", "{}", auth), "token ca978112ca1bbdcafac231b3"},
+	} {
+		assert.Equal(t, c.want, presets[c.preset]().Key(c.call.request(t.Context())), "%s %v", c.preset, c.call)
+	}
 }

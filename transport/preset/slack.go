@@ -14,12 +14,18 @@ import (
 // workspace. Slack publishes only what it allows at least, so no limit is set; to
 // set some, see [KeyLimits].
 //
+// Slack limits chat.postMessage by channel too, to about one a second. A 429 for a
+// post therefore holds no other call: the channel's throttled posts are sent again
+// after the hint, about a second apart. The method is paused only if three channels
+// are throttled at once, or a minute's worth of posts meet a hint of over a second. A
+// limit or cap that you set still covers all channels together.
+//
 // Clients send reads as POSTs. Methods that only read, such as users.info and
 // conversations.history, are known by their names, and are safe to repeat.
 //
 // See https://docs.slack.dev/apis/web-api/rate-limits.
 func Slack() transport.Host {
-	return transport.Host{Key: slackKey, Idempotent: isSlackRead}
+	return transport.Host{Key: slackKey, Idempotent: isSlackRead, Classify: new(slackChannels).classify}
 }
 
 func slackKey(req *http.Request) string {

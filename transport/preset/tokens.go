@@ -1,0 +1,100 @@
+package preset
+
+import (
+	"net/http"
+	"slices"
+	"strings"
+)
+
+const (
+	// bytesPerToken is both providers' rule of thumb for English.
+	bytesPerToken = 4
+	// unreadTokens is the least that is estimated for a body that cannot be read.
+	unreadTokens = 4096
+)
+
+// cacheOrder lists the parts of an Anthropic prompt in the order in which they are
+// cached, whatever their order in the body.
+var cacheOrder = [...]string{`"tools"`, `"system"`, `"messages"`}
+
+// A part is the tools, the system prompt or the messages. Its sizes are bytes of text.
+type part struct {
+	text   int // all of it
+	cached int // up to the end of its last block that has a cache_control
+	last   int // its last item
+}
+
+func (s *summary) partNamed(key []byte) *part {
+	for i, name := range cacheOrder {
+		if string(key) == name {
+			return &s.parts[i]
+		}
+	}
+	return nil
+}
+
+// uncachedText returns the size of the text that cannot be read from Anthropic's cache.
+func (s *summary) uncachedText() int {
+	if s.autoCached {
+		// The whole prompt is cached, but its last message is new and has to be written.
+		return s.parts[len(s.parts)-1].last
+	}
+	after := 0
+	for _, p := range slices.Backward(s.parts[:]) {
+		after += p.text - p.cached
+		if p.cached > 0 {
+			return after
+		}
+	}
+	return s.text
+}
+
+// prompt summarizes a request for its model and the named fields. A call that only
+// counts tokens names a model too, but spends nothing of that model's allowance.
+func prompt(req *http.Request, names ...string) summary {
+	if onlyCounts(req) {
+		return summary{}
+	}
+	return summarize(req, append([]string{"model"}, names...)...)
+}
+
+func onlyCounts(req *http.Request) bool {
+	return strings.HasSuffix(req.URL.Path, "/count_tokens") || strings.HasSuffix(req.URL.Path, "/input_tokens")
+}
+
+// onlyStores reports whether a call hands over files, or a batch that has limits of
+// its own. Such a body may be huge, and spends no tokens.
+func onlyStores(req *http.Request) bool {
+	for segment := range strings.SplitSeq(req.URL.Path, "/") {
+		switch segment {
+		case "files", "uploads", "batches", "skills":
+			return true
+		}
+	}
+	return false
+}
+
+// inputTokens estimates a request's tokens, given how much of its text counts. It
+// reports false for a call that runs no model.
+func (s *summary) inputTokens(req *http.Request, text int) (int, bool) {
+	named := s.fields["model"] != ""
+	if !named && (req.Body == nil || req.Body == http.NoBody || onlyCounts(req) || onlyStores(req)) {
+		return 0, false
+	}
+	if s.complete {
+		// One token is enough to make a call wait while the headers say that none are left.
+		return max(tokensIn(text), s.tokenIDs, 1), true
+	}
+	length := int(min(req.ContentLength, maxBody))
+	switch kind, _ := mediaType(req); {
+	case kind == multipartForm && named: // images and audio count nothing
+		return 0, true
+	case kind == multipartForm:
+		return unreadTokens, true
+	case req.Header.Get("Content-Encoding") != "": // text compresses to about a byte a token
+		return max(length, unreadTokens), true
+	}
+	return max(tokensIn(max(length, s.text)), s.tokenIDs, unreadTokens), true
+}
+
+func tokensIn(text int) int { return (text + bytesPerToken - 1) / bytesPerToken }
