@@ -9,25 +9,28 @@ type members struct {
 	lines []string
 	rest  string // of the current line
 	text  string // the current member
-	plain bool   // it has no parameters or quotes
+	plain bool   // the current member has no parameters or quotes
 }
 
 // next moves to the next member that is not empty, and reports whether there is one.
 func (m *members) next() bool {
-	for m.text = ""; m.text == ""; {
+	m.text = ""
+	for m.text == "" {
 		if m.rest == "" {
 			if len(m.lines) == 0 {
 				return false
 			}
 			m.rest, m.lines = m.lines[0], m.lines[1:]
 		}
-		if m.plain = isPlain(m.rest); m.plain {
+		m.plain = isPlain(m.rest)
+		if m.plain {
 			m.text, m.rest = m.rest, ""
 			continue
 		}
 		s := m.rest
-		if m.text, m.rest = cut(s, ','); m.rest != "" && isWeekday(m.text) {
-			// The comma in an HTTP date makes no list.
+		m.text, m.rest = cut(s, ',')
+		if m.rest != "" && isWeekday(m.text) {
+			// The comma after an HTTP date's weekday does not separate members.
 			_, after := cut(m.rest, ',')
 			m.text, m.rest = strings.Trim(s[:len(s)-len(after)], " \t,"), after
 		}
@@ -54,7 +57,8 @@ func (m *members) param(key string) (value string) {
 	}
 	for _, rest := cut(m.text, ';'); rest != ""; {
 		var k, v string
-		if k, v, rest = cutPair(rest); k == key {
+		k, v, rest = cutPair(rest)
+		if k == key {
 			value = v
 		}
 	}

@@ -25,7 +25,8 @@ func cutNumber(s string) (n, step float64, rest string) {
 		whole = whole*10 + uint64(s[i]-'0')
 	}
 	const exactDigits = 19 // as many as always fit in 64 bits
-	if n = float64(whole); i > exactDigits {
+	n = float64(whole)
+	if i > exactDigits {
 		n, _ = strconv.ParseFloat(s[:i], 64) // too many digits give +Inf, which is right
 	}
 	point, scale := i, 1.0
@@ -64,8 +65,10 @@ func duration(s string, unit time.Duration) (d, grain time.Duration, ok bool) {
 		if step == 0 {
 			return 0, 0, false
 		}
-		if s = rest; s != "" || !first {
-			if unit, s = cutUnit(s); unit == 0 {
+		s = rest
+		if s != "" || !first {
+			unit, s = cutUnit(s)
+			if unit == 0 {
 				return 0, 0, false
 			}
 		}

@@ -119,7 +119,8 @@ func (r *reader) readApart(into []learn.Reading) []learn.Reading {
 		}
 		// Resets that outnumber the counts all belong to the last.
 		for last := counts.done(); resets.next(); {
-			if r.readReset(&q, resets.bare()); !last {
+			r.readReset(&q, resets.bare())
+			if !last {
 				break
 			}
 		}
@@ -163,7 +164,9 @@ func (r *reader) readStructured(into []learn.Reading) []learn.Reading {
 			continue
 		}
 		q, left := learn.Reading{Name: hash(unquote(label))}, ""
-		if r.readPairs(&q, &left, rest); r.readPolicy(&q, unquote(label)) {
+		r.readPairs(&q, &left, rest)
+		countsCalls := r.readPolicy(&q, unquote(label))
+		if countsCalls {
 			into = r.add(into, &q, left)
 		}
 	}
@@ -177,7 +180,8 @@ func (r *reader) readStructured(into []learn.Reading) []learn.Reading {
 func (r *reader) readPairs(q *learn.Reading, left *string, pairs string) {
 	for pairs != "" {
 		var key, value string
-		switch key, value, pairs = cutPair(pairs); key {
+		key, value, pairs = cutPair(pairs)
+		switch key {
 		case "r", "remaining":
 			*left = value
 		case "t", "reset", "resets":
@@ -197,7 +201,8 @@ func (r *reader) readPolicy(q *learn.Reading, label string) (calls bool) {
 		}
 		for _, pairs := cut(m.text, ';'); pairs != ""; {
 			var key, value string
-			switch key, value, pairs = cutPair(pairs); key {
+			key, value, pairs = cutPair(pairs)
+			switch key {
 			case "q":
 				readLimit(q, value)
 			case "w":
@@ -222,23 +227,26 @@ func (r *reader) readUsedOfSize(into []learn.Reading) []learn.Reading {
 	return into
 }
 
-// readLimit sets q's size. Some put the period in its place, as "1m". Anything
-// else, such as 0 or -1, marks the whole reading as a placeholder.
+// readLimit sets q's size. Some servers put the period in its place, as "1m".
+// Anything else, such as 0 or -1, marks the whole reading as a placeholder.
 func readLimit(q *learn.Reading, s string) {
 	n, ok := count(s)
 	if !ok {
-		if q.Period = seconds(s); q.Period > 0 {
+		q.Period = seconds(s)
+		if q.Period > 0 {
 			return
 		}
 	}
-	if q.Limit = n; !ok || n == 0 {
+	q.Limit = n
+	if !ok || n == 0 {
 		q.Limit = placeholder
 	}
 }
 
 // readReset sets q's reset, unless it has a later one.
 func (r *reader) readReset(q *learn.Reading, s string) {
-	if t, ok := r.clock.read(s, time.Second); ok && (q.Grain == 0 || t.wait > q.Reset) {
+	t, ok := r.clock.read(s, time.Second)
+	if ok && (q.Grain == 0 || t.wait > q.Reset) {
 		q.Reset, q.Grain, q.Clock = t.wait, t.grain, t.from
 	}
 }
@@ -246,7 +254,8 @@ func (r *reader) readReset(q *learn.Reading, s string) {
 // add appends q with the remaining count that left spells, if it spells one.
 func (r *reader) add(into []learn.Reading, q *learn.Reading, left string) []learn.Reading {
 	var ok bool
-	if q.Remaining, ok = count(left); !ok || q.Limit == placeholder {
+	q.Remaining, ok = count(left)
+	if !ok || q.Limit == placeholder {
 		return into
 	}
 	return r.append(into, q)
@@ -260,13 +269,13 @@ func (r *reader) append(into []learn.Reading, q *learn.Reading) []learn.Reading 
 	q.Name += uint64(r.index) << 32
 	q.Unit, q.Refills, q.Period = sp.unit, sp.refills, max(q.Period, sp.period)
 	if q.Remaining > q.Limit {
-		q.Limit = 0 // it is the size of something else
+		q.Limit = 0 // a limit below the remaining count belongs to some other quota
 	}
 	if n := sp.nearest; n > 0 && q.Remaining%n == 0 {
 		q.Remaining, q.Slack = max(q.Remaining-n/2, 0), n
 	}
 	if q.Clock == 0 && q.Period > 0 && q.Reset > 10*q.Period {
-		q.Reset, q.Grain = q.Reset/1000, max(q.Grain/1000, 1) // it can only be milliseconds
+		q.Reset, q.Grain = q.Reset/1000, max(q.Grain/1000, 1) // a reset of many periods must be in milliseconds
 	}
 	for i := range into[:r.before] {
 		if p := &into[i]; p.Unit == q.Unit && p.Remaining == q.Remaining && p.Limit == q.Limit {

@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// maxBody is past the largest JSON request that the providers take. It has to
-	// be, since their SDKs write "model" after the messages and their images.
+	// maxBody is more than the largest JSON request that the providers take. The whole
+	// body has to be read, since their SDKs write "model" after the messages and their images.
 	maxBody = 64 << 20
 	// maxField bounds the values that are read: names, numbers and tokens.
 	maxField = 1 << 10
@@ -76,19 +76,24 @@ func readBody(req *http.Request, read func(io.Reader)) {
 // rewind undoes a read of GetBody's reader. Some SDKs' GetBody seeks the very
 // reader that is the request's Body, which would otherwise be sent empty.
 func rewind(req *http.Request) {
-	if body, err := req.GetBody(); err == nil {
+	body, err := req.GetBody()
+	if err == nil {
 		_ = body.Close()
 	}
 }
 
+// readForm reads one pair at a time. A pair that overflows the buffer is skipped, in
+// as many pieces as it takes.
 func (s *summary) readForm(r *bufio.Reader, names []string) {
 	for whole := true; ; {
 		pair, err := r.ReadSlice('&')
 		full := errors.Is(err, bufio.ErrBufferFull)
-		if name, value, _ := bytes.Cut(pair, []byte("=")); whole && !full && slices.Contains(names, string(name)) {
+		name, value, _ := bytes.Cut(pair, []byte("="))
+		if whole && !full && slices.Contains(names, string(name)) {
 			s.fields[string(name)], _ = url.QueryUnescape(string(bytes.TrimSuffix(value, []byte("&"))))
 		}
-		if whole = !full; err != nil && !full {
+		whole = !full
+		if err != nil && !full {
 			return
 		}
 	}
@@ -101,7 +106,8 @@ func (s *summary) readParts(r *multipart.Reader, names []string) {
 			return
 		}
 		if name := part.FormName(); slices.Contains(names, name) {
-			if value, err := io.ReadAll(io.LimitReader(part, maxField+1)); err == nil && len(value) <= maxField {
+			value, err := io.ReadAll(io.LimitReader(part, maxField+1))
+			if err == nil && len(value) <= maxField {
 				s.fields[name] = string(value)
 			}
 		}

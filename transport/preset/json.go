@@ -141,13 +141,18 @@ func readString(r *bufio.Reader, start []byte) (_ []byte, size int) {
 			return start[:0], 0
 		}
 		start = append(start, chunk[:min(len(chunk), maxField-len(start))]...)
-		for size += len(chunk); len(chunk) > 0; {
+		size += len(chunk)
+		for len(chunk) > 0 {
 			if escaped {
-				if size--; chunk[0] == 'u' {
+				size--
+				if chunk[0] == 'u' {
 					size -= len("0000")
 				}
 				chunk, escaped = chunk[1:], false
-			} else if _, chunk, escaped = bytes.Cut(chunk, []byte(`\`)); !escaped && err == nil {
+				continue
+			}
+			_, chunk, escaped = bytes.Cut(chunk, []byte(`\`))
+			if !escaped && err == nil { // the chunk ended in a quote that is not escaped
 				return start, max(size-len(`"`), 0)
 			}
 		}

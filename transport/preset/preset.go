@@ -44,9 +44,9 @@ func KeyLimits(byName map[string]throttle.Limit) func(key string) throttle.Limit
 	}
 }
 
-// keyOf names an allowance of whoever the credentials stand for. Keys reach
-// users' KeyLimit, so secrets are digested, and alike in every process that
-// shares a Store.
+// keyOf returns the key for a named allowance of the given credentials. Users'
+// KeyLimit funcs see keys, so the credentials are hashed. The hash has no seed, since
+// every process that shares a Store must arrive at the same key.
 func keyOf(name string, credentials ...string) string {
 	sum := sha256.Sum256([]byte(strings.Join(credentials, "\n")))
 	return name + " " + hex.EncodeToString(sum[:12])
@@ -80,6 +80,6 @@ func turnedAway(slow transport.Scope, after time.Duration) transport.Verdict {
 	return transport.Verdict{Retry: true, Rejected: true, Slow: slow, After: after}
 }
 
-// hopeless is the verdict on a 429 that waiting cannot mend, and that says
-// nothing of the pace.
+// hopeless is the verdict on a 429 that no wait will fix, such as one for spent
+// credit. The call is not sent again, and no other is slowed.
 func hopeless() transport.Verdict { return transport.Verdict{Rejected: true} }

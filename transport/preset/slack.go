@@ -31,7 +31,7 @@ func Slack() transport.Host {
 func slackKey(req *http.Request) string {
 	method, ok := slackMethod(req)
 	if !ok {
-		return keyOf("webhook", req.URL.Path, token(req)) // its path is its secret
+		return keyOf("webhook", req.URL.Path, token(req)) // a webhook's path is its credential
 	}
 	secret := token(req)
 	if secret == "" {

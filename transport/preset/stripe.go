@@ -81,7 +81,7 @@ func stripe(calls, newAccounts int) transport.Host {
 	}
 }
 
-// perSecond is even, since Stripe publishes no burst.
+// perSecond spaces calls evenly, since Stripe publishes no burst.
 func perSecond(n int) throttle.Limit { return throttle.Leaky(n, time.Second) }
 
 func stripeKey(name string, req *http.Request) string {
