@@ -31,10 +31,10 @@ func slackRig(t *testing.T, hint time.Duration) *rig {
 		defer mu.Unlock()
 		channel := req.FormValue("channel")
 		if time.Now().Before(opens[channel]) {
-			return &http.Response{StatusCode: 429, Header: header([]string{fmt.Sprint("Retry-After: ", hint.Seconds())}), Body: http.NoBody}, nil
+			return &http.Response{StatusCode: http.StatusTooManyRequests, Header: header([]string{fmt.Sprint("Retry-After: ", hint.Seconds())}), Body: http.NoBody}, nil
 		}
 		opens[channel] = time.Now().Add(sec)
-		return &http.Response{StatusCode: 200, Body: http.NoBody}, nil
+		return &http.Response{StatusCode: http.StatusOK, Body: http.NoBody}, nil
 	})
 	tr, err := transport.New(transport.Config{Base: slack, Hosts: map[string]transport.Host{"provider.test": preset.Slack()}})
 	require.NoError(t, err)
