@@ -13,8 +13,9 @@
 // name the allowance with [transport.WithKey].
 //
 // Some presets read the request's body. They do so through GetBody, in bounded
-// memory and no further than 64 MiB, and never touch a body that has no GetBody.
-// A body that they cannot read is given a cautious estimate of its units.
+// memory and no further than 64 MiB. If a request has no GetBody, they can read its
+// body only if the transport keeps a copy, as it does for a known length of up to
+// 1 MiB. A body that they cannot read is given a cautious estimate of its units.
 package preset
 
 import (
