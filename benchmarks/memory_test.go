@@ -44,9 +44,13 @@ func upload(t *testing.T, tab *table) {
 		for _, c := range everyone {
 			rt := c.build(t, setup{base: transporttest.New(transporttest.Config{}), rate: 10})
 			body := &io.LimitedReader{R: endless{}, N: 256 * mib}
+			req := newRequest(t.Context(), method, providerURL, body)
+			if method == http.MethodPut {
+				req.ContentLength = body.N // a known length must not tempt Sluice to keep it
+			}
 			var before, after runtime.MemStats
 			runtime.ReadMemStats(&before)
-			require.Equal(t, http.StatusOK, send(rt, newRequest(t.Context(), method, providerURL, body)), c.name)
+			require.Equal(t, http.StatusOK, send(rt, req), c.name)
 			runtime.ReadMemStats(&after)
 			require.Zero(t, body.N, "%s left some of the body unsent", c.name)
 			allocated.add(c.name, method, float64(after.TotalAlloc-before.TotalAlloc))

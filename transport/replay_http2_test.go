@@ -175,6 +175,27 @@ func TestUnsafeCallThatWasNotProcessedIsSentAgainAtOnce(t *testing.T) {
 	}
 }
 
+// net/http closes the body, and with no GetBody would then try to read it.
+func TestConnectionThatRetiresAtTheLastMomentLosesNoBody(t *testing.T) {
+	w := newRawHTTP2(t)
+	w.through("direct", transport.Host{MaxAttempts: 1})
+	w.expect(h2GoAway(0, noStream))
+	retire := sync.OnceFunc(func() { w.warm(w.base) }) // it meets the GOAWAY, and leaves a new connection
+	ctx := httptrace.WithClientTrace(t.Context(), &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { retire() }})
+	assert.Equal(t, result{status: 200}, fetch(w.client, withFileLikeBody(w.request(ctx, "POST"))))
+}
+
+// withFileLikeBody gives req bodies that cannot be read once they are closed.
+func withFileLikeBody(req *http.Request) *http.Request {
+	get := req.GetBody
+	req.GetBody = func() (io.ReadCloser, error) {
+		body, err := get()
+		return &spyBody{ReadCloser: body}, err
+	}
+	req.Body = &spyBody{ReadCloser: req.Body}
+	return req
+}
+
 func TestUnprocessedCallIsSentAgainThroughTwoTransports(t *testing.T) {
 	w := newRawHTTP2(t)
 	w.client.Transport = mustNew(t, transport.Config{Base: w.client.Transport, Hosts: hosts{"*": {MaxAttempts: 1}}})
@@ -258,11 +279,8 @@ func TestRoutineGoAwaysLoseNoCall(t *testing.T) {
 					ctx := httptrace.WithClientTrace(t.Context(), &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { conns++ }})
 					req := unsafeCalls[id%2].request(ctx, w)
 					req.Header.Set("Id", fmt.Sprint(id))
-					if id%4 == 0 { // like a file, this body cannot be read once it is closed
-						req.GetBody = func() (io.ReadCloser, error) {
-							return &spyBody{ReadCloser: request(ctx, "POST /").Body}, nil
-						}
-						req.Body, _ = req.GetBody()
+					if id%4 == 0 {
+						req = withFileLikeBody(req)
 					}
 					assert.Equal(t, result{status: 200}, fetch(w.client, req))
 					assert.EqualValues(t, 1, arrivals[id].Swap(0))

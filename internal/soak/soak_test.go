@@ -13,6 +13,7 @@ import (
 	"os"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -41,8 +42,8 @@ const (
 )
 
 func TestSoak(t *testing.T) {
-	perCaller := int((*length + patience) / think)
-	w := newWorld(t, &origin{ledger: make([]entry, callers*perCaller)})
+	perCaller := int((*length + 4*patience) / think)
+	w := newWorld(t, &origin{ledger: make([]entry, callers*perCaller), paid: newPaidHost()})
 	before, running := measure(t), goleak.IgnoreCurrent()
 	w.connect()
 
@@ -53,6 +54,10 @@ func TestSoak(t *testing.T) {
 		wg.Go(func() { all[i].run(i*perCaller, (i+1)*perCaller) })
 	}
 	samples := w.disturb()
+	// Once the caps are spent they must stay so, even if the store forgets.
+	w.origin.paid.awaitRefusals(t)
+	w.emptyStore()
+	w.origin.paid.awaitRefusals(t)
 	w.shutDown(&wg)
 
 	checkCallers(t, all, w.targets)
@@ -68,14 +73,17 @@ func TestSoak(t *testing.T) {
 	}, patience, 50*ms)
 	goleak.VerifyNone(t, running)
 	checkLedger(t, w.origin)
+	w.origin.paid.check(t)
 }
 
 // A world is an origin, reached directly and through nginx, by three Transports.
 // Two of those share their allowance through Redis, as two processes would.
+// Those two also reach it as a paid host, which has caps.
 type world struct {
 	t      *testing.T
 	origin *origin
 	direct *httptest.Server
+	resets *resetter // direct's listener
 	nginx  *testserver.Nginx
 	redis  *testserver.Redis
 
@@ -87,8 +95,11 @@ type world struct {
 
 func newWorld(t *testing.T, o *origin) *world {
 	t.Helper()
-	return &world{t: t, origin: o, direct: o.listen(t, true), nginx: testserver.StartNginx(t, testserver.NginxConfig{
-		TLS: true, Upstream: o.listen(t, false).Listener.Addr().String(),
+	paid, _ := o.listenTLS(t)
+	o.paid.url = paid.URL
+	direct, resets := o.listenTLS(t)
+	return &world{t: t, origin: o, direct: direct, resets: resets, nginx: testserver.StartNginx(t, testserver.NginxConfig{
+		TLS: true, Upstream: o.listen(t).Listener.Addr().String(),
 		Rate: 400, Burst: 10, NoDelay: true, Status: http.StatusTooManyRequests,
 	})}
 }
@@ -97,8 +108,8 @@ func (w *world) connect() {
 	w.redis = testserver.StartRedis(w.t)
 	w.redisClient = redis.NewClient(&redis.Options{Addr: w.redis.Addr})
 	for i := range 3 {
-		cfg := settings(0)
-		if i > 0 {
+		cfg := w.settings(i, 0)
+		if stored(i) {
 			cfg.Store = redisstore.New(w.redisClient, redisstore.Options{Timeout: 100 * ms, Processes: 2})
 		}
 		sluice, err := transport.New(cfg)
@@ -111,24 +122,41 @@ func (w *world) connect() {
 		base.Protocols.SetHTTP1(!http2)
 		base.Protocols.SetHTTP2(http2)
 		w.bases = append(w.bases, base)
-		for _, sluice := range w.sluices {
+		for i, sluice := range w.sluices {
 			client := &http.Client{Transport: sluice.Wrap(base)}
-			w.targets = append(w.targets, target{"direct", w.direct.URL, client}, target{"nginx", w.nginx.URL, client})
+			w.targets = append(w.targets, target{"direct", w.direct.URL, stored(i), client}, target{"nginx", w.nginx.URL, stored(i), client})
+			if stored(i) && http2 {
+				w.origin.paid.clients = append(w.origin.paid.clients, client)
+			}
 		}
 	}
 }
 
-// settings returns the nth Config. Its parts change on cycles of different lengths, so that all mixes come up.
-func settings(n int) transport.Config {
+// stored reports whether Transport i has a store.
+func stored(i int) bool { return i > 0 }
+
+// settings returns the nth Config of Transport i. Its parts change on cycles of different lengths, so that all mixes come up.
+func (w *world) settings(i, n int) transport.Config {
 	rates := []throttle.Limit{throttle.Token(500, time.Second, 50), throttle.Leaky(200, time.Second), throttle.Window(40, 100*ms)}
 	totals := []transport.Total{{}, {Limit: throttle.Leaky(1000, time.Second), Capacity: 20, MaxInFlight: 12}}
-	return transport.Config{MaxQueues: 32, Total: totals[n%2], Hosts: map[string]transport.Host{"*": {
+	cfg := transport.Config{MaxQueues: 32, Total: totals[n%2], Hosts: map[string]transport.Host{"*": {
 		Limit:    throttle.All(rates[n%3], throttle.Token(10_000, time.Second, 1000).Of("tokens")),
 		Capacity: 8 + n%7*8, MaxInFlight: n % 5 * 4, NoLearning: n%11 == 0,
 		MaxWait: 500 * ms, AttemptTimeout: 300 * ms,
 		Backoff: func() backoff.BackOff { return backoff.NewConstantBackOff(5 * ms) },
 		Routes:  map[string]transport.Route{"/billed": {Billed: true}, "/slow": {Limit: throttle.Leaky(50, time.Second)}},
 	}}}
+	if paid := w.origin.paid; stored(i) {
+		cfg.Hosts[strings.TrimPrefix(paid.url, "https://")] = paid.settings(cfg.Hosts["*"])
+	}
+	return cfg
+}
+
+// emptyStore makes a running Redis lose its data.
+func (w *world) emptyStore() {
+	w.origin.paid.open.Lock()
+	require.Eventually(w.t, func() bool { return w.redisClient.FlushAll(w.t.Context()).Err() == nil }, patience, 10*ms)
+	w.origin.paid.reopen(w.t)
 }
 
 // disturb changes settings and breaks things until the time is up, and returns
@@ -136,7 +164,12 @@ func settings(n int) transport.Config {
 func (w *world) disturb() (samples []usage) {
 	const step = 150 * ms
 	mishaps := map[int]func(){
-		3: w.redis.Freeze, 6: w.redis.Thaw, 9: w.direct.CloseClientConnections, 12: w.redis.Kill, 14: w.redis.Restart,
+		2: w.emptyStore, 3: w.redis.Freeze, 6: w.redis.Thaw, 9: w.direct.CloseClientConnections, 12: w.redis.Kill,
+		14: func() {
+			w.origin.paid.open.Lock()
+			w.redis.Restart()
+			w.origin.paid.reopen(w.t)
+		},
 	}
 	// A long run leaves calm between the mishaps, in which state could pile up.
 	cycle := max(20, int(*length/step/20))
@@ -145,12 +178,14 @@ func (w *world) disturb() (samples []usage) {
 		if mishap := mishaps[n%cycle]; mishap != nil {
 			mishap()
 		}
-		require.NoError(w.t, w.sluices[n%len(w.sluices)].Update(settings(n/len(w.sluices))))
+		i := n % len(w.sluices)
+		require.NoError(w.t, w.sluices[i].Update(w.settings(i, n/len(w.sluices))))
 		elapsed := time.Since(start)
 		if elapsed > time.Duration(len(samples))**length/20 {
 			samples = append(samples, measure(w.t))
 		}
-		if enough := w.origin.arrivals.Load() >= leastArrivals; n%cycle > 14 && elapsed > *length && (enough || elapsed > *length+patience) {
+		enough := w.origin.arrivals.Load() >= leastArrivals && w.resets.sentEveryCode()
+		if n%cycle > 14 && elapsed > *length && (enough || elapsed > *length+patience) {
 			assert.True(w.t, enough, "traffic came to a halt")
 			return samples
 		}
@@ -204,7 +239,7 @@ func checkCallers(t *testing.T, all []*caller, targets []target) {
 	assert.Less(t, longest, patience)
 	assert.Equal(t, callers, outcomes[closed], "each caller goes on until Shutdown")
 
-	wanted := []string{refused, hungUp, failed, broken, abandoned, badStatus}
+	wanted := []string{refused, capSpent, hungUp, failed, broken, abandoned, badStatus}
 	for _, to := range targets {
 		wanted = append(wanted, to.name+" HTTP/1.1", to.name+" HTTP/2.0")
 	}
