@@ -6,25 +6,23 @@ import (
 	"fmt"
 	"strings"
 	"time"
-
-	"github.com/sluice/sluice/internal/sched"
 )
 
 // The reasons for a refusal, for [errors.Is]. Where several apply, the first is given.
 var (
 	// ErrClosed means that Shutdown has been called.
-	ErrClosed = sched.ErrClosed
+	ErrClosed = errors.New("shut down")
 	// ErrCost means that the call's cost or units are negative, or more than a
 	// limit could ever pass.
-	ErrCost = sched.ErrCost
+	ErrCost = errors.New("cost can never fit")
 	// ErrFull means that there was no room to wait, or that the call lost its
 	// place to a higher priority or a smaller tenant.
-	ErrFull = sched.ErrFull
+	ErrFull = errors.New("queue full")
 	// ErrTooLate means that the call could not leave within MaxWait, or in time
 	// to be answered before its deadline, or that a cap is spent.
-	ErrTooLate = sched.ErrTooLate
+	ErrTooLate = errors.New("cannot leave in time")
 	// ErrStore means that the Store failed, and the call may not go without it.
-	ErrStore = sched.ErrStore
+	ErrStore = errors.New("store unavailable")
 )
 
 // An Error is a refusal: this attempt was stopped here, and not sent. To learn
@@ -74,7 +72,7 @@ func (e *Error) Is(target error) bool {
 func (e *Error) Unwrap() error { return e.Cause }
 
 // Timeout reports whether the context's deadline caused the refusal.
-func (e *Error) Timeout() bool { return e.Setting == sched.SettingDeadline }
+func (e *Error) Timeout() bool { return e.Setting == settingDeadline }
 
 // RetryableError returns false, which stops the AWS SDK from retrying.
 func (e *Error) RetryableError() bool { return false }

@@ -1,32 +1,28 @@
 package queue
 
-import (
-	"time"
-
-	"github.com/sluice/sluice/internal/sched"
-)
+import "time"
 
 // The kinds of [Event].
 const (
 	// EventSent: an attempt is leaving, after Wait.
-	EventSent = sched.EventSent
+	EventSent = "sent"
 	// EventRefused: a call was refused with Err, an [*Error], after Wait.
-	EventRefused = sched.EventRefused
+	EventRefused = "refused"
 	// EventAbandoned: a caller hung up after Wait, and its call was not sent.
-	EventAbandoned = sched.EventAbandoned
+	EventAbandoned = "abandoned"
 	// EventRetry: an attempt got Status, or no answer, and another will follow in
 	// Wait or more. Err is set if the cause was a [net.OpError].
-	EventRetry = sched.EventRetry
+	EventRetry = "retry"
 	// EventThrottled: an answer with Status said to slow down. Wait is the pause
 	// that it asked for, if any, and LearnedRate the pace from now on.
-	EventThrottled = sched.EventThrottled
+	EventThrottled = "throttled"
 	// EventStoreDown: the Store has failed with Err.
-	EventStoreDown = sched.EventStoreDown
+	EventStoreDown = "store_down"
 	// EventStoreUp: the Store answers again.
-	EventStoreUp = sched.EventStoreUp
+	EventStoreUp = "store_up"
 	// EventCapRestored: the Store had lost some of what a cap has spent, and this
 	// process has restored the last tally that it saw.
-	EventCapRestored = sched.EventCapRestored
+	EventCapRestored = "cap_restored"
 )
 
 // An Event is something that a queue did. The OnEvent hook gets it on the calling

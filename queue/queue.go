@@ -7,6 +7,9 @@
 // Allowance is spent when a call leaves, so a caller who hangs up costs nothing.
 // Calls leave by priority, then tenants in turn, then first in, first out. A call
 // that cannot leave in time is refused as soon as that is known.
+//
+// Both run on an [Engine]. Most programs can ignore that type and those that it names:
+// they are the way to add a protocol.
 package queue
 
 import (
@@ -14,10 +17,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"time"
 
-	"github.com/sluice/sluice/internal/meter"
-	"github.com/sluice/sluice/internal/sched"
 	"github.com/sluice/sluice/throttle"
 )
 
@@ -25,9 +27,9 @@ import (
 const (
 	// NoWait means now or [ErrTooLate], and no delayed retry. A round trip to a
 	// store is not a wait.
-	NoWait time.Duration = sched.NoWait
+	NoWait time.Duration = -1
 	// Forever leaves only the context's deadline to bound a wait.
-	Forever time.Duration = sched.Forever
+	Forever time.Duration = math.MaxInt64
 )
 
 // Config describes a [Queue]. The zero Config limits nothing until a call
@@ -62,63 +64,72 @@ type Config struct {
 // A Queue paces calls to one downstream. It is safe for concurrent use, and has
 // no goroutine or timer while nobody waits.
 type Queue struct {
-	set    *sched.Set
-	queue  *sched.Queue
+	engine *Engine
+	only   *hostQueue
 	name   string
-	stored bool
 }
 
-// New returns a Queue, or an error that names the bad setting and its mend.
+// New returns a Queue, or an error that says which setting is invalid and how to fix it.
 func New(cfg Config) (*Queue, error) {
-	q := &Queue{name: cmp.Or(cfg.Name, "queue"), stored: cfg.Store != nil}
-	settings, err := q.settings(cfg)
+	q := &Queue{name: cmp.Or(cfg.Name, "queue")}
+	engineConfig, err := q.engineConfig(cfg, cfg.Store != nil)
 	if err != nil {
 		return nil, err
 	}
-	hooks := sched.Hooks{Store: cfg.Store, Refusal: func(r *sched.Refusal) error { return (*Error)(r) }}
-	if cfg.OnEvent != nil {
-		hooks.OnEvent = func(ctx context.Context, e sched.Event) { cfg.OnEvent(ctx, Event(e)) }
-	}
-	q.set = sched.NewSet(hooks, settings)
-	if q.queue, err = q.set.Open(context.Background(), sched.Place{}, ""); err != nil {
+	q.engine = NewEngine(engineConfig)
+	q.only, err = q.engine.open(Destination{}, "", true)
+	if err != nil {
 		return nil, err
 	}
 	return q, nil
 }
 
-func (q *Queue) settings(cfg Config) (*sched.Settings, error) {
-	p := &sched.Policy{
-		Bounds:  sched.Bounds{Limit: meter.Limit(cfg.Limit), Capacity: cfg.Capacity, MaxInFlight: cfg.MaxInFlight},
-		Pattern: q.name, MaxWait: cfg.MaxWait, MaxPause: cfg.MaxPause, NoLearning: cfg.NoLearning,
+func (q *Queue) engineConfig(cfg Config, hasStore bool) (EngineConfig, error) {
+	p := &Policy{
+		Pattern: q.name, Limit: cfg.Limit, Capacity: cfg.Capacity, MaxInFlight: cfg.MaxInFlight,
+		MaxWait: cfg.MaxWait, MaxPause: cfg.MaxPause, NoLearning: cfg.NoLearning,
+		Key: func(any) string { return "" }, // one allowance, whatever the context's key
 	}
-	if err := p.Validate(q.stored); err != nil {
-		return nil, fmt.Errorf("sluice: %s: %w", q.name, err)
+	if err := p.Prepare(hasStore); err != nil {
+		return EngineConfig{}, fmt.Errorf("sluice: %s: %w", q.name, err)
 	}
-	return &sched.Settings{Resolve: func(sched.Place) (string, *sched.Policy) { return q.name, p }}, nil
+	resolve := func(Destination) (string, *Policy) { return q.name, p }
+	return EngineConfig{Resolve: resolve, Store: cfg.Store, OnEvent: cfg.OnEvent}, nil
 }
 
 // Do waits until the allowance lets call go, runs it once on this goroutine, and
 // returns its error. If call does not run, Do returns an [*Error], or the
 // context's error if the caller hung up.
 func (q *Queue) Do(ctx context.Context, call func(context.Context) error) error {
-	c := sched.Call{Queue: q.queue, Options: sched.OptionsOf(ctx)}
+	c := Call{queue: q.only}
 	defer c.Finish()
-	if err := c.Admit(ctx); err != nil {
+	var callErr error
+	err := q.engine.Run(ctx, &c, func() error {
+		callErr = call(ctx)
+		if callErr != nil {
+			callErr = judge(ctx, callErr, &c.Outcome)
+		}
+		return nil
+	}, nil)
+	if err != nil {
 		return err
 	}
-	err := call(ctx)
-	if err == nil && !c.Watched() {
-		c.Succeeded()
-		return nil
-	}
-	answer := sched.Answer{Acted: true, Heard: ctx.Err() == nil}
-	if t, ok := errors.AsType[*throttled](err); ok {
-		answer = sched.Answer{Heard: true, Slow: sched.SlowQueue, After: max(t.after, 0)}
-		if err == error(t) { //nolint:errorlint // one that is wrapped is returned as it is
-			err = t.err
+	return callErr
+}
+
+// judge sets the outcome of a call that returned err, and returns the error for its caller.
+func judge(ctx context.Context, err error, o *Outcome) error {
+	t, ok := errors.AsType[*throttled](err)
+	if !ok {
+		if ctx.Err() != nil {
+			o.Result, o.Err = ResultFailed, err
 		}
+		return err
 	}
-	c.Answered(ctx, &answer)
+	o.Result, o.Slow, o.After = ResultThrottled, true, max(t.after, 0)
+	if err == error(t) { //nolint:errorlint // one that is wrapped is returned as it is
+		return t.err
+	}
 	return err
 }
 
@@ -145,20 +156,20 @@ func (t *throttled) Error() string {
 // longer fit are refused. It keeps debts and pauses, and grants no fresh burst.
 // Name, Store and OnEvent stay as New set them. On an error nothing changes.
 func (q *Queue) Update(cfg Config) error {
-	if cfg.Store != nil && !q.stored {
+	if cfg.Store != nil && q.engine.link == nil {
 		return errors.New("sluice: Store cannot be added by Update; give it to New")
 	}
-	settings, err := q.settings(cfg)
+	engineConfig, err := q.engineConfig(cfg, q.engine.link != nil)
 	if err != nil {
 		return err
 	}
-	return q.set.Update(settings, func() {})
+	return q.engine.Update(engineConfig)
 }
 
 // Shutdown refuses new calls with [ErrClosed], and returns nil once all that
 // were waiting have left. If ctx ends first, it refuses the rest and returns
 // ctx's error. It neither cancels nor waits for calls that are running.
-func (q *Queue) Shutdown(ctx context.Context) error { return q.set.Shutdown(ctx) }
+func (q *Queue) Shutdown(ctx context.Context) error { return q.engine.Shutdown(ctx) }
 
 // Stats returns a snapshot of the queue.
-func (q *Queue) Stats() Stats { return Stats(q.set.Stats()[q.name]) }
+func (q *Queue) Stats() Stats { return q.engine.Stats()[q.name] }

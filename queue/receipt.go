@@ -2,40 +2,68 @@ package queue
 
 import (
 	"context"
+	"sync"
 	"time"
 
-	"github.com/sluice/sluice/internal/sched"
+	"github.com/sluice/sluice/internal/fair"
+	"github.com/sluice/sluice/internal/meter"
 )
 
 // A Receipt records what became of the calls made with a context from [Track].
 // It is safe for concurrent use.
-type Receipt sched.Receipt
+type Receipt struct {
+	outer *Receipt // of an enclosing Track, which covers the same attempts
+
+	mu       sync.Mutex
+	exposed  int // attempts that are in flight, or may have been acted on
+	attempts int
+	wait     time.Duration
+	last     *bill
+	first    bill // room for the first attempt's, which is mostly the only one
+}
+
+// A bill is an attempt's charge as Settle has left it. Nested receipts share it.
+type bill struct {
+	class   fair.Class
+	follows *Redirect // may be nil
+
+	mu      sync.Mutex
+	attempt attempt
+}
 
 // Track returns a context whose calls the Receipt records: every attempt, every
 // redirect, and every retry that an SDK makes by itself. Use one per operation.
 func Track(ctx context.Context) (context.Context, *Receipt) {
-	ctx, r := sched.Track(ctx)
-	return ctx, (*Receipt)(r)
+	both := &struct { // in one allocation
+		ctx     optionsContext
+		receipt Receipt
+	}{ctx: optionsContext{ctx, *optionsOf(ctx)}}
+	both.receipt.outer = both.ctx.opts.receipt
+	both.ctx.opts.receipt = &both.receipt
+	return &both.ctx, &both.receipt
 }
 
 // MaybeSent is false only if nothing can have been acted on: every attempt was
 // refused here, turned away with a 429, or provably never left. Then it is safe
 // to tell a customer that they were not charged, or to try another provider.
 func (r *Receipt) MaybeSent() bool {
-	sent, _, _ := (*sched.Receipt)(r).Read()
-	return sent
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.exposed > 0
 }
 
 // Attempts returns how many attempts have left a queue.
 func (r *Receipt) Attempts() int {
-	_, n, _ := (*sched.Receipt)(r).Read()
-	return n
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.attempts
 }
 
 // Wait returns the time spent in queues, backoff included.
 func (r *Receipt) Wait() time.Duration {
-	_, _, d := (*sched.Receipt)(r).Read()
-	return d
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.wait
 }
 
 // Settle gives the true amount of a unit for the last attempt, at any time after
@@ -44,5 +72,106 @@ func (r *Receipt) Wait() time.Duration {
 // the unit. A negative amount is ignored. With a Store, Settle returns once the
 // store has the figure or has failed.
 func (r *Receipt) Settle(unit string, actual int) {
-	(*sched.Receipt)(r).Settle(unit, int64(actual))
+	r.mu.Lock()
+	b := r.last
+	r.mu.Unlock()
+	if b == nil || actual < 0 {
+		return
+	}
+	if b.follows != nil && b.follows.kept[unit] != nil {
+		b = b.follows.kept[unit]
+	}
+	amount := min(int64(actual), meter.MaxAmount)
+	b.mu.Lock()
+	before := b.attempt
+	b.attempt.charge = before.charge.With(unit, amount)
+	b.mu.Unlock()
+	if amount != before.charge.Of(unit) {
+		before.correct(b.class, unit, amount)
+	}
+}
+
+// correct changes how much of a unit an attempt was charged. It takes the lock.
+func (a *attempt) correct(class fair.Class, unit string, actual int64) {
+	gr, now := a.queue.lock()
+	var route *Route
+	if a.route != nil {
+		route = a.route.route
+	}
+	for a.queue.evicted.Load() { // the queue that takes its place owes the debt
+		gr.unlock(now)
+		q, err := a.queue.engine.open(a.queue.to, a.queue.key, true)
+		if err != nil {
+			return
+		}
+		gr, now = q.lock()
+		a.queue, a.route = q, q.routeGate(now, q.policy.sameRoute(route))
+	}
+	q := a.queue
+	a.settle(now, meter.Charge{}.With(unit, actual-a.charge.Of(unit)))
+	for _, g := range q.path(now, q.policy.sameRoute(route)) {
+		if g != nil && g.waits != nil {
+			g.waits.Correct(class, a.charge, a.charge.With(unit, actual))
+		}
+	}
+	q.reviewIfTight(now)
+	delivered := q.flush(now)
+	gr.unlock(now)
+	delivered.wait(context.Background())
+}
+
+// each changes r, which may be nil, and the receipts that enclose it.
+func (r *Receipt) each(change func(*Receipt)) {
+	for ; r != nil; r = r.outer {
+		r.mu.Lock()
+		change(r)
+		r.mu.Unlock()
+	}
+}
+
+// left records a call's latest attempt, and returns its bill.
+func (r *Receipt) left(c *Call, waited time.Duration) (b *bill) {
+	r.each(func(r *Receipt) {
+		if b == nil {
+			b = &r.first
+			if r.last != nil {
+				b = new(bill)
+			}
+			b.attempt, b.class, b.follows = c.attempt, c.opts.class(), c.Follows
+		}
+		r.exposed++
+		r.attempts++
+		r.wait += waited
+		r.last = b
+	})
+	return b
+}
+
+func (r *Receipt) waited(d time.Duration) { r.each(func(r *Receipt) { r.wait += d }) }
+
+// expose records that something may have been acted on, apart from any attempt seen here.
+func (r *Receipt) expose() { r.each(func(r *Receipt) { r.exposed++ }) }
+
+// cleared records that an attempt was not acted on or, if made is false, not even made.
+func (r *Receipt) cleared(made bool) {
+	r.each(func(r *Receipt) {
+		r.exposed--
+		if !made {
+			r.attempts--
+		}
+	})
+}
+
+// takeUnits returns the attempt's units for a refund. It empties the bill of them,
+// so that a later Settle cannot refund them again.
+func (c *Call) takeUnits() []meter.Unit {
+	b := c.bill
+	if b == nil {
+		return c.attempt.charge.Units
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	units := b.attempt.charge.Units
+	b.attempt.charge.Units = nil
+	return units
 }

@@ -1,6 +1,12 @@
 package queue
 
-import "time"
+import (
+	"errors"
+	"maps"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+)
 
 // Stats is a snapshot of a queue, or of a host. For a host with keys, counts are
 // summed over its queues, and rates and times are those of the worst.
@@ -25,4 +31,99 @@ type Stats struct {
 	Sent, Retries, Throttled, Abandoned int64
 	// These count refusals by their Reason.
 	RefusedClosed, RefusedCost, RefusedFull, RefusedTooLate, RefusedStore int64
+}
+
+// Stats returns a snapshot for each host, over all its keys. The counts of evicted
+// queues stand under their Policy's Pattern.
+func (e *Engine) Stats() map[string]Stats {
+	e.slots.watch()
+	e.mu.Lock()
+	queues := e.allQueues()
+	all := make(map[string]Stats, len(queues))
+	maps.Copy(all, e.evicted)
+	e.mu.Unlock()
+	for pattern, s := range all {
+		s.Pattern = pattern
+		all[pattern] = s
+	}
+	for _, q := range queues {
+		gr, now := q.lock()
+		s := all[q.name]
+		s.Pattern = q.policy.Pattern
+		s.add(q.stats(now))
+		all[q.name] = s
+		gr.unlock(now)
+	}
+	return all
+}
+
+// counters returns the part of q's stats that only ever grows.
+func (q *hostQueue) counters() Stats {
+	s := q.counts
+	s.Sent += q.gate.sent
+	return s
+}
+
+func (q *hostQueue) stats(now meter.Time) Stats {
+	s := q.counters()
+	s.Queues, s.Waiting, s.InFlight = 1, q.gate.waiting(), int(q.gate.inFlight())
+	s.Rate, s.StoreDown = q.gate.meter.Limit().Rate(), q.store != nil && q.store.client.Down() != nil
+	if q.quotas != nil {
+		s.LearnedRate = q.quotas.Rate(now)
+	}
+	s.ExpectedWait = q.group.Load().root.expectedWait(now)
+	for g := range q.gates() {
+		s.add(Stats{
+			LearnedRate: g.pace.Rate(), Paused: g.pausedUntil - now,
+			ExpectedWait: g.expectedWait(now), Latency: g.latency.mean,
+		})
+	}
+	for _, gates := range q.quotaGates {
+		for _, g := range gates {
+			s.ExpectedWait = max(s.ExpectedWait, g.expectedWait(now))
+		}
+	}
+	return s
+}
+
+func (s *Stats) countRefusal(why *Error) {
+	switch {
+	case errors.Is(why.Reason, ErrClosed):
+		s.RefusedClosed++
+	case errors.Is(why.Reason, ErrCost):
+		s.RefusedCost++
+	case errors.Is(why.Reason, ErrFull):
+		s.RefusedFull++
+	case errors.Is(why.Reason, ErrTooLate):
+		s.RefusedTooLate++
+	default:
+		s.RefusedStore++
+	}
+}
+
+// add sums t's counts into s, and keeps the worse of each other figure.
+func (s *Stats) add(t Stats) {
+	s.Queues += t.Queues
+	s.Waiting += t.Waiting
+	s.InFlight += t.InFlight
+	s.Rate, s.LearnedRate = slower(s.Rate, t.Rate), slower(s.LearnedRate, t.LearnedRate)
+	s.Paused, s.ExpectedWait = max(s.Paused, t.Paused), max(s.ExpectedWait, t.ExpectedWait)
+	s.Latency, s.StoreDown = max(s.Latency, t.Latency), s.StoreDown || t.StoreDown
+	s.Sent += t.Sent
+	s.Retries += t.Retries
+	s.Throttled += t.Throttled
+	s.Abandoned += t.Abandoned
+	s.RefusedClosed += t.RefusedClosed
+	s.RefusedCost += t.RefusedCost
+	s.RefusedFull += t.RefusedFull
+	s.RefusedTooLate += t.RefusedTooLate
+	s.RefusedStore += t.RefusedStore
+}
+
+// slower returns the lower of two rates, where 0 means none.
+func slower(a, b float64) float64 {
+	if a == 0 || b == 0 {
+		return a + b
+	}
+	return min(a, b)
 }

@@ -69,7 +69,7 @@ func (l *Ledger) Apply(now time.Time, req Request) Reply {
 		reply.Paused = append(reply.Paused, b.paused())
 		b.close()
 	}
-	if slices.ContainsFunc(req.Scopes, func(s Scope) bool { return !meter.Limit(s.Limit).IsZero() }) {
+	if slices.ContainsFunc(req.Scopes, func(s Scope) bool { return !meter.Unbox(s.Limit).IsZero() }) {
 		// Whole seconds spare Redis a write with each request.
 		until := (wall + reply.Turn).Truncate(time.Second) + time.Second + memberLife
 		put(&l.s.Members, req.Member, max(l.s.Members[req.Member], until))

@@ -19,6 +19,8 @@ type capRecord struct {
 	Inherited map[string]int64 `json:"inherited,omitempty"`
 	// Restored is the part of Used that comes from lost records.
 	Restored int64 `json:"restored,omitempty"`
+	// RestoredAt is when lost data was last restored.
+	RestoredAt meter.Time `json:"restoredAt,omitempty"`
 }
 
 // add corrects the count by n, which is negative for a refund.
@@ -27,9 +29,16 @@ func (c *capRecord) add(n int64) {
 	c.Charged += max(0, n)
 }
 
+// refunds reports whether the record takes back a charge that was made at the given
+// time. A tally that was restored since then may already include the refund, and the
+// store has lost the mark that would show it to be a repeat.
+func (c *capRecord) refunds(at meter.Time) bool {
+	return max(c.Start, c.RestoredAt) <= at && at < c.End
+}
+
 // merge adds what a process has seen and the record lacks, and reports whether the
 // store had lost any of that. Merging a tally again changes nothing.
-func (c *capRecord) merge(seen Tally) (restored bool) {
+func (c *capRecord) merge(now meter.Time, seen Tally) (restored bool) {
 	var missing int64
 	direct := seen.Used - sum(seen.Inherited)
 	switch {
@@ -43,6 +52,9 @@ func (c *capRecord) merge(seen Tally) (restored bool) {
 		missing = max(0, direct-c.Restored)
 		c.Restored += missing
 		c.add(missing)
+	}
+	if missing > 0 {
+		c.RestoredAt = now
 	}
 	for key, n := range seen.Inherited {
 		if n > c.Inherited[key] {

@@ -91,7 +91,7 @@ func (s *ledgerState) open(now time.Time, scope Scope, req Request) *book {
 		return t.At+placeLife <= a.Clock || scope.Leave && t.Member == member
 	})
 
-	b := &book{account: a, member: member, wall: wall, limit: meter.Limit(scope.Limit)}
+	b := &book{account: a, member: member, wall: wall, limit: meter.Unbox(scope.Limit)}
 	b.meter = meter.Restore(a.Clock, b.limit, a.Rates)
 	for i, id := range b.limit.IDs() {
 		if r := b.limit.Rules()[i]; r.IsCap() {
@@ -119,7 +119,7 @@ func (s *ledgerState) open(now time.Time, scope Scope, req Request) *book {
 // of its route that it was first counted under, until its period ends.
 func (s *ledgerState) storedRoute(wall meter.Time, scope Scope) string {
 	route := strings.ToValidUTF8(scope.Route, "\uFFFD") // as JSON would have it
-	if route == "" || !meter.Limit(scope.Limit).HasCap() || s.Scopes[route].countsCaps(wall) {
+	if route == "" || !meter.Unbox(scope.Limit).HasCap() || s.Scopes[route].countsCaps(wall) {
 		return route
 	}
 	for _, other := range slices.Sorted(maps.Keys(s.Scopes)) {
@@ -148,7 +148,7 @@ func (b *book) merge(seen []Tally) (restored bool) {
 	for _, t := range seen {
 		for _, c := range b.caps {
 			if c.id == t.Rule && c.Start == meter.Time(t.Start.UnixNano()) {
-				restored = c.merge(t) || restored
+				restored = c.merge(b.wall, t) || restored
 			}
 		}
 	}
@@ -178,7 +178,7 @@ func (b *book) settle(s Settlement) {
 		b.meter.SettleBooked(b.Clock, at+b.Shift, s.Unit, s.Delta)
 	}
 	for _, c := range b.caps {
-		if c.Unit == s.Unit && (s.Delta > 0 || c.Start <= at && at < c.End) {
+		if c.Unit == s.Unit && (s.Delta > 0 || c.refunds(at)) {
 			c.add(s.Delta)
 		}
 	}

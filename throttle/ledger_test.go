@@ -86,7 +86,7 @@ func TestLedgerAnswersAsMemoryDoes(t *testing.T) {
 		var ledger throttle.Ledger
 		var memory meter.Meter
 		var now time.Duration
-		memory.SetLimit(now, meter.Limit(limit))
+		memory.SetLimit(now, meter.Unbox(limit))
 		for step := range 200 {
 			now += time.Duration(r.IntN(200_000)) * time.Microsecond
 			call := throttle.Call{Cost: 1 + r.Int64N(2), Units: map[string]int64{"tokens": r.Int64N(4)}}

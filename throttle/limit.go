@@ -18,7 +18,9 @@ import (
 // A Limit is an immutable description of an allowance. The zero Limit is no
 // limit. The functions that make one never fail: a bad argument is reported by
 // the New or Update that is given the Limit.
-type Limit meter.Limit
+type Limit struct{ boxedRules }
+
+type boxedRules = meter.Boxed
 
 // Leaky spaces n calls evenly over each period, and saves nothing while idle.
 // The first call goes at once, and a call of cost c holds the next for c
@@ -58,7 +60,7 @@ func Monthly(n int, loc *time.Location) Limit {
 func All(limits ...Limit) Limit {
 	var rules []meter.Rule
 	for _, l := range limits {
-		rules = append(rules, meter.Limit(l).Rules()...)
+		rules = append(rules, meter.Unbox(l).Rules()...)
 	}
 	return limitOf(rules...)
 }
@@ -67,11 +69,11 @@ func All(limits ...Limit) Limit {
 // Calls state their units with queue.WithUnits and correct them with
 // queue.Receipt.Settle.
 func (l Limit) Of(unit string) Limit {
-	rules := slices.Clone(meter.Limit(l).Rules())
+	rules := slices.Clone(meter.Unbox(l).Rules())
 	for i := range rules {
 		rules[i].Unit = unit
 	}
 	return limitOf(rules...)
 }
 
-func limitOf(rules ...meter.Rule) Limit { return Limit(meter.NewLimit(rules...)) }
+func limitOf(rules ...meter.Rule) Limit { return meter.Box[Limit](meter.NewLimit(rules...)) }

@@ -16,7 +16,7 @@ const noLimit = "none"
 // String returns l in the form that [Limit.UnmarshalText] reads.
 func (l Limit) String() string {
 	var texts []string
-	for _, r := range meter.Limit(l).Rules() {
+	for _, r := range meter.Unbox(l).Rules() {
 		texts = append(texts, ruleText(r))
 	}
 	if texts == nil {
@@ -29,7 +29,7 @@ func (l Limit) String() string {
 // not be read back: l was made with a bad argument, or with a time zone that
 // [time.LoadLocation] does not know.
 func (l Limit) MarshalText() ([]byte, error) {
-	if err := meter.Limit(l).Validate(); err != nil {
+	if err := meter.Unbox(l).Validate(); err != nil {
 		return nil, fmt.Errorf("limit %q: %w", l, err)
 	}
 	text := []byte(l.String())

@@ -186,7 +186,7 @@ func TestEveryLimitSurvivesText(t *testing.T) {
 func assertSurvives(t require.TestingT, l throttle.Limit) {
 	text, err := l.MarshalText()
 	require.NoError(t, err)
-	want, got := meter.Limit(l).Rules(), meter.Limit(parse(t, string(text))).Rules()
+	want, got := meter.Unbox(l).Rules(), meter.Unbox(parse(t, string(text))).Rules()
 	require.Len(t, got, len(want))
 	for i, w := range want {
 		g := got[i]
@@ -211,7 +211,7 @@ func FuzzLimitText(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text string) {
 		var l throttle.Limit
 		if l.UnmarshalText([]byte(text)) == nil {
-			assert.Equal(t, strings.EqualFold(strings.TrimSpace(text), "none"), meter.Limit(l).IsZero())
+			assert.Equal(t, strings.EqualFold(strings.TrimSpace(text), "none"), meter.Unbox(l).IsZero())
 			assertSurvives(t, l)
 		}
 	})

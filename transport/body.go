@@ -6,30 +6,30 @@ import (
 	"io"
 	"net/http"
 
-	"github.com/sluice/sluice/internal/sched"
+	"github.com/sluice/sluice/queue"
 )
 
 // A watchedBody ends its attempt when it ends, is closed, or its context ends.
 type watchedBody struct {
 	io.ReadCloser
-	slot sched.Slot
+	slot queue.Slot
 	end  context.CancelFunc // may be nil
 }
 
 // watchBody makes the attempt last as long as its response body.
-func (c *call) watchBody(ctx context.Context, o *outcome) {
-	if o.resp.Body == http.NoBody {
-		if o.end != nil {
-			o.end()
+func (c *call) watchBody(ctx context.Context, r *result) {
+	if r.resp.Body == http.NoBody {
+		if r.end != nil {
+			r.end()
 		}
 		return
 	}
-	b := &watchedBody{ReadCloser: o.resp.Body, end: o.end}
-	c.Hand(ctx, &b.slot)
-	if w, ok := o.resp.Body.(io.Writer); ok {
-		o.resp.Body = upgradedBody{b, w}
+	b := &watchedBody{ReadCloser: r.resp.Body, end: r.end}
+	c.HandOver(ctx, &b.slot)
+	if w, ok := r.resp.Body.(io.Writer); ok {
+		r.resp.Body = upgradedBody{b, w}
 	} else {
-		o.resp.Body = b
+		r.resp.Body = b
 	}
 }
 
@@ -47,7 +47,8 @@ func (b *watchedBody) Close() error {
 }
 
 func (b *watchedBody) finish() {
-	if b.slot.Free(); b.end != nil {
+	b.slot.Free()
+	if b.end != nil {
 		b.end()
 	}
 }

@@ -9,59 +9,45 @@ import (
 	"strings"
 
 	"github.com/sluice/sluice/internal/header"
-	"github.com/sluice/sluice/internal/learn"
-	"github.com/sluice/sluice/internal/meter"
-	"github.com/sluice/sluice/internal/sched"
+	"github.com/sluice/sluice/queue"
 )
 
-// A host is a checked Host.
-type host struct {
-	Host
-	policy sched.Policy
+// newPolicy checks a host's settings, and returns them as the engine needs them.
+func newPolicy(h Host, hasStore bool) (*queue.Policy, error) {
+	switch {
+	case h.AttemptTimeout < 0:
+		return nil, fmt.Errorf("AttemptTimeout is %v; make it positive, or 0 for none", h.AttemptTimeout)
+	case strings.ContainsFunc(h.IdempotencyHeader, func(r rune) bool { return r <= ' ' || r > '~' || r == ':' }):
+		return nil, fmt.Errorf(`IdempotencyHeader %q is not a header name; write it like "Idempotency-Key"`, h.IdempotencyHeader)
+	}
+	p := &queue.Policy{
+		Limit: h.Limit, Capacity: h.Capacity, MaxInFlight: h.MaxInFlight, MaxWait: h.MaxWait, MaxPause: h.MaxPause,
+		NoLearning: h.NoLearning, MaxAttempts: h.MaxAttempts, Backoff: h.Backoff, KeyLimit: h.KeyLimit,
+		Key: forEngine(h.Key), Estimate: forEngine(h.Estimate), Protocol: &h,
+	}
+	if len(h.Routes) > 0 {
+		router, err := newRouter(h.Routes)
+		if err != nil {
+			return nil, err
+		}
+		p.Routes, p.Match = router.routes[1:], forEngine(router.match)
+	}
+	return p, p.Prepare(hasStore)
 }
 
-func newHost(cfg Host, stored bool) (*host, error) {
-	h := &host{Host: cfg, policy: sched.Policy{
-		Bounds:  sched.Bounds{Limit: meter.Limit(cfg.Limit), Capacity: cfg.Capacity, MaxInFlight: cfg.MaxInFlight},
-		MaxWait: cfg.MaxWait, MaxPause: cfg.MaxPause, NoLearning: cfg.NoLearning,
-	}}
-	if cfg.KeyLimit != nil {
-		h.policy.KeyLimit = func(key string) meter.Limit { return meter.Limit(cfg.KeyLimit(key)) }
+// forEngine adapts a func of a request, which may be nil, to a queue.Policy.
+func forEngine[T any](f func(*http.Request) T) func(any) T {
+	if f == nil {
+		return nil
 	}
-	switch {
-	case cfg.MaxAttempts < 0:
-		return nil, fmt.Errorf("MaxAttempts is %d; make it 1 for no retries, or 0 for the default", cfg.MaxAttempts)
-	case cfg.AttemptTimeout < 0:
-		return nil, fmt.Errorf("AttemptTimeout is %v; make it positive, or 0 for none", cfg.AttemptTimeout)
-	case strings.ContainsFunc(cfg.IdempotencyHeader, func(r rune) bool { return r <= ' ' || r > '~' || r == ':' }):
-		return nil, fmt.Errorf(`IdempotencyHeader %q is not a header name; write it like "Idempotency-Key"`, cfg.IdempotencyHeader)
-	}
-	if err := h.policy.Validate(stored); err != nil {
-		return nil, err
-	}
-	if err := h.addRoutes(stored); err != nil {
-		return nil, err
-	}
-	h.policy.Keyless = cfg.Key == nil && cfg.KeyLimit == nil && h.policy.HasCap()
-	return h, nil
-}
-
-// keyOf returns the key whose allowance a request spends.
-func (h *host) keyOf(req *http.Request, opts *sched.Options) string {
-	switch {
-	case h.policy.Keyless:
-		return ""
-	case opts.HasKey || h.Key == nil:
-		return opts.Key
-	}
-	return h.Key(req)
+	return func(request any) T { return f(request.(*http.Request)) }
 }
 
 // WithKey sets the key whose allowance calls made with the context spend. It
 // wins over Host.Key. A host that has a Daily or Monthly cap, and neither Key nor
 // KeyLimit, ignores it: a key that was meant for another host must not multiply a cap.
 func WithKey(ctx context.Context, key string) context.Context {
-	return sched.WithOptions(ctx, func(o *sched.Options) { o.Key, o.HasKey = key, true })
+	return queue.WithKey(ctx, key)
 }
 
 // KeyByHeader returns a Host.Key that gives each value of a request header its
@@ -87,16 +73,18 @@ func headerValue(req *http.Request, name string) string {
 
 var seed = maphash.MakeSeed()
 
-// sourceOf tells apart the calls that may spend different quotas: by credential,
+// identify tells apart the calls that may spend different quotas: by credential,
 // and by route, or else by method and first path segment.
-func sourceOf(subject any, route string) learn.Source {
-	req := subject.(*http.Request)
-	credential := header.Credential(req.Header)
+func identify(request any, route string) queue.Identity {
+	req := request.(*http.Request)
+	id := queue.Identity{Credential: header.Credential(req.Header), Resource: hash(req.Method, req.URL.Path, req.URL.RawQuery)}
 	if route != "" {
-		return learn.Source{Credential: credential, Kind: hash(route)}
+		id.Endpoint = hash(route)
+	} else {
+		first, _, _ := strings.Cut(strings.TrimPrefix(req.URL.Path, "/"), "/")
+		id.Endpoint = hash(cmp.Or(req.Method, http.MethodGet), first)
 	}
-	first, _, _ := strings.Cut(strings.TrimPrefix(req.URL.Path, "/"), "/")
-	return learn.Source{Credential: credential, Kind: hash(cmp.Or(req.Method, http.MethodGet), first)}
+	return id
 }
 
 func hash(parts ...string) (sum uint64) {

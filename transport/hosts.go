@@ -1,7 +1,6 @@
 package transport
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -11,48 +10,28 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync/atomic"
 	"unicode"
 
 	"github.com/sluice/sluice/internal/meter"
-	"github.com/sluice/sluice/internal/sched"
+	"github.com/sluice/sluice/queue"
 )
 
-// A directory is a checked Config. Only its shortcuts change.
+// A directory finds the settings for a host. It does not change.
 type directory struct {
-	settings sched.Settings
-	names    map[string]*host
-	ports    map[[2]string]*host // by name and port
-	suffixes map[string]*host    // by ".example.com"
-	others   *host
-
-	shortcuts [64]atomic.Pointer[shortcut]
+	names    map[string]*queue.Policy
+	ports    map[[2]string]*queue.Policy // by name and port
+	suffixes map[string]*queue.Policy    // by ".example.com"
+	others   *queue.Policy
 }
 
-func newDirectory(cfg Config, stored bool) (*directory, error) {
-	d := &directory{names: map[string]*host{}, ports: map[[2]string]*host{}, suffixes: map[string]*host{}}
-	d.settings = sched.Settings{
-		Total:     sched.Bounds{Limit: meter.Limit(cfg.Total.Limit), Capacity: cfg.Total.Capacity, MaxInFlight: cfg.Total.MaxInFlight},
-		MaxQueues: cfg.MaxQueues,
-		Resolve: func(p sched.Place) (string, *sched.Policy) {
-			name, h := d.find(p)
-			return name, &h.policy
-		},
-		CapNames: d.capNames,
+func newDirectory(hosts map[string]Host, hasStore bool) (*directory, error) {
+	d := &directory{names: map[string]*queue.Policy{}, ports: map[[2]string]*queue.Policy{}, suffixes: map[string]*queue.Policy{}}
+	if _, err := d.add("*", Host{}, hasStore); err != nil {
+		return nil, err
 	}
-	if d.settings.Total.Limit.HasCap() {
-		return nil, errors.New("sluice: Total.Limit: a Daily or Monthly cap needs the Store, but Total is per process; put the cap on a host")
-	}
-	if err := d.settings.Total.Validate(false); err != nil {
-		return nil, fmt.Errorf("sluice: Total.%w", err)
-	}
-	if cfg.MaxQueues < 0 {
-		return nil, fmt.Errorf("sluice: MaxQueues is %d; make it positive, or 0 for the default", cfg.MaxQueues)
-	}
-
 	seen := map[string]string{}
-	for _, key := range slices.Sorted(maps.Keys(cfg.Hosts)) {
-		pattern, err := d.add(key, cfg.Hosts[key], stored)
+	for _, key := range slices.Sorted(maps.Keys(hosts)) {
+		pattern, err := d.add(key, hosts[key], hasStore)
 		if other, twice := seen[pattern]; err == nil && twice {
 			err = fmt.Errorf("the key means the same as %q; keep one of them", other)
 		}
@@ -61,34 +40,31 @@ func newDirectory(cfg Config, stored bool) (*directory, error) {
 		}
 		seen[pattern] = key
 	}
-	if d.others == nil {
-		d.others = &host{policy: sched.Policy{Pattern: "*", Wildcard: true}}
-	}
 	return d, nil
 }
 
 // add files a host under its key, and returns the key's canonical form.
-func (d *directory) add(key string, cfg Host, stored bool) (string, error) {
+func (d *directory) add(key string, h Host, hasStore bool) (string, error) {
 	name, port, err := parseKey(key)
 	if err != nil {
 		return "", err
 	}
-	h, err := newHost(cfg, stored)
+	p, err := newPolicy(h, hasStore)
 	if err != nil {
 		return "", err
 	}
-	h.policy.Pattern, h.policy.Wildcard = address(name, port), name[0] == '*'
+	p.Pattern, p.Wildcard = address(name, port), name[0] == '*'
 	switch {
 	case name == "*":
-		d.others = h
-	case h.policy.Wildcard:
-		d.suffixes[name[1:]] = h
+		d.others = p
+	case p.Wildcard:
+		d.suffixes[name[1:]] = p
 	case port != "":
-		d.ports[[2]string{name, port}] = h
+		d.ports[[2]string{name, port}] = p
 	default:
-		d.names[name] = h
+		d.names[name] = p
 	}
-	return h.policy.Pattern, nil
+	return p.Pattern, nil
 }
 
 // parseKey returns the canonical name and port of a key of Config.Hosts.
@@ -148,23 +124,25 @@ func address(name, port string) string {
 	return net.JoinHostPort(name, port)
 }
 
-// placeOf returns where a URL leads. The Address leaves out a default port.
-func placeOf(u *url.URL) sched.Place {
+// canonical returns the name and port that a destination leads to, and its address,
+// which leaves out a default port.
+func canonical(to queue.Destination) (name, port, addr string) {
 	usual := "443"
-	if u.Scheme == "http" || u.Scheme == "ws" {
+	if to.Scheme == "http" || to.Scheme == "ws" {
 		usual = "80"
 	}
-	if isPlainName(u.Host) {
-		return sched.Place{Name: u.Host, Address: u.Host, Port: usual}
+	if isPlainName(to.Host) {
+		return to.Host, usual, to.Host
 	}
-	name, port := splitHost(u.Host)
-	p := sched.Place{Name: name, Address: u.Host, Port: cmp.Or(port, usual)}
-	if rest, ok := strings.CutPrefix(u.Host, name); p.Port == usual {
-		p.Address = name
-	} else if !ok || rest[1:] != port {
-		p.Address = address(name, port)
+	name, port = splitHost(to.Host)
+	rest, hasName := strings.CutPrefix(to.Host, name)
+	switch {
+	case port == "" || port == usual:
+		return name, usual, name
+	case hasName && rest[1:] == port: // it is canonical already, which saves an allocation
+		return name, port, to.Host
 	}
-	return p
+	return name, port, address(name, port)
 }
 
 // isPlainName reports whether a host is canonical already, and has no port.
@@ -184,24 +162,25 @@ var plainBytes = func() (set [256]bool) {
 	return set
 }()
 
-// find returns the settings for a place, and the name of its queues.
-func (d *directory) find(p sched.Place) (string, *host) {
+// resolve returns the settings for a destination, and the name of its queues.
+func (d *directory) resolve(to queue.Destination) (string, *queue.Policy) {
+	name, port, addr := canonical(to)
 	if len(d.ports) > 0 {
-		if h := d.ports[[2]string{p.Name, p.Port}]; h != nil {
-			return h.policy.Pattern, h
+		if p := d.ports[[2]string{name, port}]; p != nil {
+			return p.Pattern, p
 		}
 	}
-	if h := d.names[p.Name]; h != nil {
-		return h.policy.Pattern, h
+	if p := d.names[name]; p != nil {
+		return p.Pattern, p
 	}
-	for i := 1; len(d.suffixes) > 0 && i < len(p.Name); i++ {
-		if p.Name[i] == '.' {
-			if h := d.suffixes[p.Name[i:]]; h != nil {
-				return p.Address, h
+	for i := 1; len(d.suffixes) > 0 && i < len(name); i++ {
+		if name[i] == '.' {
+			if p := d.suffixes[name[i:]]; p != nil {
+				return addr, p
 			}
 		}
 	}
-	return p.Address, d.others
+	return addr, d.others
 }
 
 // capNames returns the name under which a store counts the caps of the queues called
@@ -223,11 +202,16 @@ func (d *directory) capNames(name string) (stored string, former []string) {
 		}
 		if other != nil && spelling != name {
 			stored = name
-			if other.policy.HasCap() || other.KeyLimit != nil {
+			if mayHaveCap(other) {
 				continue // what is counted there is the other host's
 			}
 		}
 		former = append(former, spelling)
 	}
 	return stored, slices.DeleteFunc(former, func(spelling string) bool { return spelling == stored })
+}
+
+func mayHaveCap(p *queue.Policy) bool {
+	hasCap := func(r *queue.Route) bool { return meter.Unbox(r.Limit).HasCap() }
+	return p.KeyLimit != nil || meter.Unbox(p.Limit).HasCap() || slices.ContainsFunc(p.Routes, hasCap)
 }

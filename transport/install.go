@@ -1,8 +1,11 @@
 package transport
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"errors"
+	"io"
 	"math"
 	"net/http"
 	"net/url"
@@ -10,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/cenkalti/backoff/v4"
 	"github.com/hashicorp/go-retryablehttp"
 )
 
@@ -31,8 +35,8 @@ func (t *Transport) Install(client *retryablehttp.Client) {
 		inner = *client.HTTPClient
 	}
 	client.HTTPClient = &inner
-	if s, ok := inner.Transport.(*sender); ok && s.retrier != nil {
-		inner.Transport = &sender{t: t, base: s.base, retrier: s.retrier}
+	if earlier, ok := inner.Transport.(*installed); ok {
+		inner.Transport = newInstalled(&sender{t: t, base: earlier.base}, earlier.retrier)
 		return
 	}
 	r := &retrier{
@@ -45,12 +49,54 @@ func (t *Transport) Install(client *retryablehttp.Client) {
 	// The stock policy is nobody's choice, and would veto what it does not know of,
 	// such as a 403 with Retry-After.
 	r.narrows = reflect.ValueOf(r.check).Pointer() != reflect.ValueOf(retryablehttp.DefaultRetryPolicy).Pointer()
-	s := t.over(inner.Transport)
-	s.retrier, inner.Transport = r, s
+	inner.Transport = newInstalled(t.over(inner.Transport), r)
 	client.RetryMax, client.CheckRetry, client.ErrorHandler = 0, r.checkLast, r.giveUp
 }
 
-// A retrier holds the retry settings of an installed client. A nil one has no opinions.
+// A retryHook is asked about each attempt that Sluice would repeat. It is the one place
+// at which an installed client has a say in a call.
+type retryHook func(ctx context.Context, host *Host, attempts int, resp *http.Response, err error) retryPlan
+
+// A retryPlan is a hook's answer. Its zero fields leave the host's settings in force.
+type retryPlan struct {
+	retry       bool
+	maxAttempts int
+	backoff     backoff.BackOff
+	prepare     func(*http.Request) error // is given the next attempt's request
+}
+
+// installed is the transport of an installed client.
+type installed struct {
+	*sender
+	retrier *retrier
+	hook    retryHook
+}
+
+func newInstalled(s *sender, r *retrier) *installed { return &installed{s, r, r.plan} }
+
+func (i *installed) RoundTrip(req *http.Request) (*http.Response, error) {
+	c := call{sender: i.sender, original: req, hook: i.hook}
+	if hasBody(req) && req.GetBody == nil {
+		c.original = req.WithContext(req.Context())
+		c.original.GetBody = ownCopy(req.Body)
+	}
+	resp, err := c.roundTrip()
+	if resp != nil && resp.Request == c.original {
+		resp.Request = req
+	}
+	if c.Attempts() > 1 {
+		return markTries(resp, err, req, c.Attempts())
+	}
+	return resp, err
+}
+
+func (i *installed) CloseIdleConnections() {
+	if !i.retrier.isOwnClose() {
+		i.sender.CloseIdleConnections()
+	}
+}
+
+// A retrier holds the retry settings of an installed client.
 type retrier struct {
 	attempts         int
 	check            retryablehttp.CheckRetry
@@ -65,23 +111,50 @@ type retrier struct {
 	closes atomic.Int64
 }
 
-func (r *retrier) allows(ctx context.Context, o *outcome) bool {
-	if r == nil || !r.narrows {
-		return true
+// plan is the client's retryHook.
+func (r *retrier) plan(ctx context.Context, host *Host, attempts int, resp *http.Response, err error) retryPlan {
+	plan := retryPlan{maxAttempts: min(r.attempts, cmp.Or(host.MaxAttempts, r.attempts)), prepare: r.prepareRetry}
+	plan.retry = attempts < plan.maxAttempts && ctx.Err() == nil
+	if plan.retry && r.narrows {
+		if err != nil {
+			err = &url.Error{Err: err} // as http.Client would have wrapped it
+		}
+		plan.retry, _ = r.check(ctx, resp, err)
 	}
-	err := o.err
-	if err != nil {
-		err = &url.Error{Err: err} // as http.Client would have wrapped it
+	if plan.retry && r.backoff != nil && host.Backoff == nil {
+		plan.backoff = backoff.NewConstantBackOff(max(0, r.backoff(r.waitMin, r.waitMax, attempts-1, resp)))
 	}
-	retry, _ := r.check(ctx, o.resp, err)
-	return retry
+	return plan
 }
 
-func (r *retrier) prepare(req *http.Request) error {
-	if r == nil || r.prepareRetry == nil {
+// ownCopy returns a GetBody for a body that go-retryablehttp can rewind, or nil. The
+// client hands on its copy, or the caller's seeker, at its start and in a NopCloser.
+func ownCopy(body io.ReadCloser) func() (io.ReadCloser, error) {
+	if !isNopCloser(body) {
 		return nil
 	}
-	return r.prepareRetry(req)
+	switch inner := reflect.ValueOf(body).Field(0).Interface().(type) {
+	case *bytes.Reader:
+		start := *inner
+		return func() (io.ReadCloser, error) {
+			again := start
+			return io.NopCloser(&again), nil
+		}
+	case io.ReadSeeker:
+		start, err := inner.Seek(0, io.SeekCurrent)
+		if err != nil {
+			return nil
+		}
+		return func() (io.ReadCloser, error) {
+			// The base may still be reading for the last attempt, so a shared offset is the last resort.
+			if at, ok := inner.(io.ReaderAt); ok {
+				return io.NopCloser(io.NewSectionReader(at, start, math.MaxInt64-start)), nil
+			}
+			_, err := inner.Seek(start, io.SeekStart)
+			return body, err
+		}
+	}
+	return nil
 }
 
 // checkLast is the client's CheckRetry. It sees only what Sluice has settled on,
@@ -113,15 +186,14 @@ func (r *retrier) giveUp(resp *http.Response, err error, tries int) (*http.Respo
 	return r.onError(resp, err, tries)
 }
 
-// spares reports whether a call to CloseIdleConnections is the client's own.
-func (r *retrier) spares() bool {
-	for r != nil {
+// isOwnClose reports whether a call to CloseIdleConnections is the client's own.
+func (r *retrier) isOwnClose() bool {
+	for {
 		n := r.closes.Load()
 		if n == 0 || r.closes.CompareAndSwap(n, n-1) {
 			return n > 0
 		}
 	}
-	return false
 }
 
 // markTries carries the number of attempts past the client, which saw only one,
@@ -130,6 +202,7 @@ func markTries(resp *http.Response, err error, req *http.Request, tries int) (*h
 	if err != nil {
 		return nil, &triedError{err, tries}
 	}
+	req = cmp.Or(resp.Request, req) // whose context may hold the record of a redirect
 	resp.Request = req.WithContext(context.WithValue(req.Context(), triesKey{}, tries))
 	return resp, nil
 }

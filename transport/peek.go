@@ -142,22 +142,22 @@ func (b *peekedBody) take(p []byte) int {
 
 func (b *peekedBody) Close() error { return b.body.Close() }
 
-// keep copies o's response into memory and lets go of its connection. If the body
+// detach copies r's response into memory and lets go of its connection. If the body
 // is too large it reports false, and leaves the response readable.
-func (o *outcome) keep(ctx context.Context, method string) bool {
-	if o.resp == nil || o.resp.Body == http.NoBody {
-		o.discard()
+func (r *result) detach(ctx context.Context, method string) bool {
+	if r.resp == nil || r.resp.Body == http.NoBody {
+		r.discard()
 		return true
 	}
-	if o.resp.ContentLength > maxKept && method != http.MethodHead {
+	if r.resp.ContentLength > maxKept && method != http.MethodHead {
 		return false
 	}
-	data, err := readAhead(ctx, o.resp).start()
+	data, err := readAhead(ctx, r.resp).start()
 	if len(data) > maxKept {
 		return false
 	}
-	o.discard()
-	o.resp.Body = &keptBody{bytes.NewReader(data), cmp.Or(err, errStalled)}
+	r.discard()
+	r.resp.Body = &keptBody{bytes.NewReader(data), cmp.Or(err, errStalled)}
 	return true
 }
 

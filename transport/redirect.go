@@ -4,7 +4,7 @@ import (
 	"context"
 	"net/http"
 
-	"github.com/sluice/sluice/internal/sched"
+	"github.com/sluice/sluice/queue"
 )
 
 // Each hop of a redirect is a RoundTrip of its own, yet a call's units are charged
@@ -38,12 +38,13 @@ func (c *call) handOn(resp *http.Response) *http.Request {
 	return req.WithContext(context.WithValue(req.Context(), unitsKey{}, record))
 }
 
-// earlierHops returns the record that the hop before req left. It is nil if that
-// hop had nothing to say, or did not go through Sluice.
-func earlierHops(req *http.Request) *sched.Hops {
-	if req.Response.Request == nil {
-		return nil
+// earlierHops returns the record that the hop before req left. It is the zero one if
+// that hop had nothing to say, or did not go through Sluice.
+func earlierHops(req *http.Request) *queue.Redirect {
+	if earlier := req.Response.Request; earlier != nil {
+		if record, ok := earlier.Context().Value(unitsKey{}).(*queue.Redirect); ok {
+			return record
+		}
 	}
-	record, _ := req.Response.Request.Context().Value(unitsKey{}).(*sched.Hops)
-	return record
+	return new(queue.Redirect)
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"math"
 	"net/http"
 	"reflect"
 	"sync"
@@ -45,10 +44,6 @@ func isNopCloser(body io.ReadCloser) bool {
 func (c *call) keepBody(ctx context.Context) error {
 	req := c.req
 	if !hasBody(req) || req.GetBody != nil {
-		return nil
-	}
-	if get := c.sender.retrier.ownCopy(req.Body); get != nil {
-		c.replaceBody(req.Body, get)
 		return nil
 	}
 	size := req.ContentLength
@@ -92,36 +87,6 @@ func (t *Transport) reserveCopy(size int64) bool {
 			return true
 		}
 	}
-}
-
-// ownCopy returns a GetBody for a body that go-retryablehttp can rewind, or nil. The
-// client hands on its copy, or the caller's seeker, at its start and in a NopCloser.
-func (r *retrier) ownCopy(body io.ReadCloser) func() (io.ReadCloser, error) {
-	if r == nil || !isNopCloser(body) {
-		return nil
-	}
-	switch inner := reflect.ValueOf(body).Field(0).Interface().(type) {
-	case *bytes.Reader:
-		start := *inner
-		return func() (io.ReadCloser, error) {
-			again := start
-			return io.NopCloser(&again), nil
-		}
-	case io.ReadSeeker:
-		start, err := inner.Seek(0, io.SeekCurrent)
-		if err != nil {
-			return nil
-		}
-		return func() (io.ReadCloser, error) {
-			// The base may still be reading for the last attempt, so a shared offset is the last resort.
-			if at, ok := inner.(io.ReaderAt); ok {
-				return io.NopCloser(io.NewSectionReader(at, start, math.MaxInt64-start)), nil
-			}
-			_, err := inner.Seek(start, io.SeekStart)
-			return body, err
-		}
-	}
-	return nil
 }
 
 // A copiedBody is a request body that a goroutine copies into memory, since a Read

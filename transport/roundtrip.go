@@ -6,35 +6,36 @@ import (
 	"io"
 	"net/http"
 
-	"github.com/cenkalti/backoff/v4"
-
-	"github.com/sluice/sluice/internal/sched"
 	"github.com/sluice/sluice/queue"
 )
 
 // A sender is a Transport's queues over one base.
 type sender struct {
-	t       *Transport
-	base    http.RoundTripper
-	retrier *retrier // set by Install
+	t    *Transport
+	base http.RoundTripper
 }
 
 // A call is one RoundTrip. It stays on the stack.
 type call struct {
-	sched.Call
+	queue.Call
 	sender   *sender
 	original *http.Request // the caller's
 	req      *http.Request // original, or a copy whose body Sluice keeps
 	copied   int64         // the bytes that the call has reserved for that body
-	host     *host
 	body     io.ReadCloser // a request body that the base has yet to take
-	schedule backoff.BackOff
-	last     outcome // the attempt in hand, until it is delivered or kept
-	kept     outcome // the earlier attempt to return if no later one is better
+	quotas   *quotaBuffer  // borrowed once an answer is read
+
+	host  *Host // the settings for the attempt in hand
+	route *queue.Route
+	last  result // of the attempt in hand, until it is delivered or kept
+	kept  result // of the earlier attempt to return if no later one is better
+
+	hook         retryHook // may be nil
+	prepareRetry func(*http.Request) error
 }
 
-// An outcome is what one attempt came to: a response or an error.
-type outcome struct {
+// A result is what the base returned for one attempt: a response or an error.
+type result struct {
 	resp *http.Response
 	err  error
 	// acted is whether the downstream may have acted on it.
@@ -47,119 +48,120 @@ type outcome struct {
 }
 
 func (s *sender) RoundTrip(req *http.Request) (*http.Response, error) {
-	c := call{sender: s, original: req, req: req, body: req.Body}
-	defer c.cleanUp()
-	ctx := req.Context()
-	if err := c.keepBody(ctx); err != nil {
-		return nil, err
-	}
-	if err := c.findQueue(ctx); err != nil {
-		return nil, err
-	}
-	for {
-		if err := c.Admit(ctx); err != nil {
-			return c.giveUp(err)
-		}
-		attempt, err := c.prepare()
-		if err != nil {
-			c.Return()
-			return c.giveUp(err)
-		}
-		o := &c.last
-		c.send(ctx, attempt, o)
-		if c.plainSuccess(o) {
-			c.Succeeded()
-			return c.deliver(ctx, o)
-		}
-		if verdict := c.judge(ctx, o); !c.retry(ctx, o, verdict) {
-			return c.deliver(ctx, o)
-		}
-	}
+	c := call{sender: s, original: req}
+	return c.roundTrip()
 }
 
 func (s *sender) CloseIdleConnections() {
-	if base, ok := s.base.(interface{ CloseIdleConnections() }); ok && !s.retrier.spares() {
+	if base, ok := s.base.(interface{ CloseIdleConnections() }); ok {
 		base.CloseIdleConnections()
 	}
 }
 
-// cleanUp covers every way out of RoundTrip, a panic in users' code too.
+func (c *call) roundTrip() (*http.Response, error) {
+	c.req, c.body = c.original, c.original.Body
+	defer c.cleanUp()
+	if c.req.URL == nil {
+		return nil, errors.New("sluice: the request has no URL")
+	}
+	ctx := c.req.Context()
+	if err := c.keepBody(ctx); err != nil {
+		return nil, err
+	}
+	c.To.Scheme, c.To.Host, c.Request = c.req.URL.Scheme, c.req.URL.Host, c.req
+	c.Cancel = c.req.Cancel //nolint:staticcheck // deprecated, but it is all that some callers set
+	if c.req.Response != nil {
+		c.Follows = earlierHops(c.req)
+	}
+
+	var resp *http.Response
+	err := c.sender.t.engine.Run(ctx, &c.Call, func() error { return c.try(ctx) }, func() bool { return c.keep(ctx) })
+	if err == nil {
+		resp, err = c.deliver(ctx)
+	} else {
+		resp, err = c.giveUp(err)
+	}
+	if resp != nil && isRedirect(resp) {
+		resp.Request = c.handOn(resp)
+	}
+	return resp, err
+}
+
+// try makes the attempt that the engine has admitted, and sets its outcome.
+func (c *call) try(ctx context.Context) error {
+	var policy *queue.Policy
+	policy, c.route = c.Policy()
+	c.host = policy.Protocol.(*Host)
+	req, err := c.nextRequest()
+	if err != nil {
+		return err
+	}
+	c.send(ctx, req, &c.last)
+	plainSuccess := c.last.err == nil && c.last.resp.StatusCode < http.StatusBadRequest && c.host.Classify == nil
+	if !plainSuccess || c.Watched() {
+		c.judge(ctx, &c.last)
+	}
+	return nil
+}
+
+// keep makes way for a retry, and remembers the attempt in hand in case no better one comes.
+func (c *call) keep(ctx context.Context) bool {
+	if !c.last.detach(ctx, c.req.Method) {
+		return false
+	}
+	if c.last.outranks(&c.kept) {
+		c.kept = c.last
+	}
+	c.last = result{}
+	return true
+}
+
+// deliver returns the better of the attempt in hand and the one that was kept.
+func (c *call) deliver(ctx context.Context) (*http.Response, error) {
+	r := &c.last
+	switch {
+	case r.err != nil && errors.Is(ctx.Err(), context.Canceled):
+		return nil, cancelled(ctx, r.err)
+	case !r.outranks(&c.kept):
+		return c.kept.resp, c.kept.err
+	case r.err != nil:
+		return nil, r.err
+	case r.end != nil || c.HoldsSlot():
+		c.watchBody(ctx, r)
+	}
+	resp := r.resp
+	r.resp, r.end = nil, nil // they are the caller's now
+	return resp, nil
+}
+
+// giveUp returns what there is when no further attempt can leave, because of err.
+func (c *call) giveUp(err error) (*http.Response, error) {
+	refusal, refused := errors.AsType[*queue.Error](err)
+	switch {
+	case !refused && errors.Is(err, context.Canceled):
+	case c.kept.acted || c.kept.resp != nil:
+		return c.kept.resp, c.kept.err
+	case refused && refusal.Cause == nil && c.kept.err != nil:
+		withCause := *refusal // the event hook may still have the original
+		withCause.Cause = c.kept.err
+		err = &withCause
+	}
+	return nil, err
+}
+
+// cleanUp covers every way out of roundTrip, a panic in users' code too.
 func (c *call) cleanUp() {
 	c.last.discard()
 	c.Finish()
+	if c.quotas != nil {
+		quotaBuffers.Put(c.quotas)
+	}
 	if c.copied > 0 {
 		c.sender.t.copied.Add(-c.copied)
 	}
 	if c.body != nil {
 		_ = c.body.Close()
 	}
-}
-
-// findQueue works out the request's host, key, route and units.
-func (c *call) findQueue(ctx context.Context) (err error) {
-	req, t := c.req, c.sender.t
-	if req.URL == nil {
-		return errors.New("sluice: the request has no URL")
-	}
-	hosts := t.hosts.Load()
-	to := hosts.shortcutFor(req.URL)
-	if to == nil {
-		to = new(shortcut) // on the stack
-		to.name, to.host = hosts.find(placeOf(req.URL))
-	}
-	h := to.host
-	c.host, c.Policy, c.Subject, c.Options = h, &h.policy, req, sched.OptionsOf(ctx)
-	c.Abort = req.Cancel //nolint:staticcheck // deprecated, but it is all that some callers set
-	if h.policy.Match != nil {
-		c.Route = h.policy.Match(req)
-	}
-	if h.Estimate != nil {
-		c.estimate()
-	}
-	if req.Response != nil {
-		c.Follow(earlierHops(req))
-	}
-	key := h.keyOf(req, c.Options)
-	if c.Queue = to.queue; c.Queue != nil && key == to.key {
-		return nil
-	}
-	if c.Queue = t.set.Find(to.name, key); c.Queue == nil {
-		c.Queue, err = t.set.Open(ctx, placeOf(req.URL), key)
-	}
-	if err == nil && to.queue == nil {
-		hosts.remember(req.URL, key, c.Queue)
-	}
-	return err
-}
-
-// estimate adds the host's estimate to the context's units.
-func (c *call) estimate() {
-	opts := *c.Options
-	opts.Charge = opts.Charge.WithDefaults(c.host.Estimate(c.req))
-	c.Options = &opts
-}
-
-func (c *call) plainSuccess(o *outcome) bool {
-	return o.err == nil && o.resp.StatusCode < http.StatusBadRequest && c.host.Classify == nil && !c.Watched()
-}
-
-// deliver returns the better of this attempt and the one that was kept.
-func (c *call) deliver(ctx context.Context, o *outcome) (*http.Response, error) {
-	if o.err != nil && errors.Is(ctx.Err(), context.Canceled) {
-		return nil, cancelled(ctx, o.err)
-	}
-	if !o.outranks(&c.kept) {
-		return c.answer(c.kept.resp, c.kept.err)
-	}
-	if o.err != nil {
-		return c.answer(nil, o.err)
-	}
-	if o.end != nil || c.HoldsSlot() {
-		c.watchBody(ctx, o)
-	}
-	resp := o.resp
-	o.resp, o.end = nil, nil
-	return c.answer(resp, nil)
 }
 
 // cancelled returns err if it shows that ctx was cancelled, and else ctx's error.
@@ -170,42 +172,16 @@ func cancelled(ctx context.Context, err error) error {
 	return ctx.Err()
 }
 
-// outranks reports whether o tells a caller at least as much as an earlier outcome.
-func (o *outcome) outranks(earlier *outcome) bool {
-	return o.acted || !earlier.acted && (o.resp != nil || earlier.resp == nil)
+// outranks reports whether r tells a caller at least as much as an earlier result.
+func (r *result) outranks(earlier *result) bool {
+	return r.acted || !earlier.acted && (r.resp != nil || earlier.resp == nil)
 }
 
-func (o *outcome) discard() {
-	if o.resp != nil {
-		_ = o.resp.Body.Close()
+func (r *result) discard() {
+	if r.resp != nil {
+		_ = r.resp.Body.Close()
 	}
-	if o.end != nil {
-		o.end()
+	if r.end != nil {
+		r.end()
 	}
-}
-
-// giveUp returns what there is when no further attempt can leave.
-func (c *call) giveUp(err error) (*http.Response, error) {
-	refusal, refused := errors.AsType[*queue.Error](err)
-	switch {
-	case !refused && errors.Is(err, context.Canceled):
-	case c.kept.acted || c.kept.resp != nil:
-		return c.answer(c.kept.resp, c.kept.err)
-	case refused && refusal.Cause == nil && c.kept.err != nil:
-		withCause := *refusal // the event hook may still have the original
-		withCause.Cause = c.kept.err
-		err = &withCause
-	}
-	return c.answer(nil, err)
-}
-
-// answer is the last step of every call that reached a queue.
-func (c *call) answer(resp *http.Response, err error) (*http.Response, error) {
-	if c.Attempts > 1 && c.sender.retrier != nil {
-		resp, err = markTries(resp, err, c.original, c.Attempts)
-	}
-	if resp != nil && isRedirect(resp) {
-		resp.Request = c.handOn(resp)
-	}
-	return resp, err
 }

@@ -13,9 +13,7 @@ import (
 	"strings"
 	"sync/atomic"
 
-	"github.com/sluice/sluice/internal/meter"
-	routepattern "github.com/sluice/sluice/internal/pattern"
-	"github.com/sluice/sluice/internal/sched"
+	"github.com/sluice/sluice/queue"
 )
 
 // A router matches requests to routes with a ServeMux, and remembers its answers.
@@ -26,7 +24,7 @@ import (
 // rarely asked.
 type router struct {
 	mux    *http.ServeMux
-	routes []*sched.Route    // nil for no match, then in order of pattern
+	routes []*queue.Route    // nil for no match, then in order of pattern
 	words  map[string]uint64 // the methods and literal segments, numbered from firstWord
 	known  [1 << knownBits]atomic.Uint64
 }
@@ -41,47 +39,32 @@ const (
 	firstWord = 2
 )
 
-func (h *host) addRoutes(stored bool) error {
-	if len(h.Routes) == 0 {
-		return nil
-	}
-	rt := &router{mux: http.NewServeMux(), routes: []*sched.Route{nil}, words: map[string]uint64{}}
+func newRouter(routes map[string]Route) (*router, error) {
+	rt := &router{mux: http.NewServeMux(), routes: []*queue.Route{nil}, words: map[string]uint64{}}
 	rt.addWords("", http.MethodHead) // a trailing slash counts, and GET matches HEAD too
-	h.policy.Routes = map[string]*sched.Route{}
-	for _, pattern := range slices.Sorted(maps.Keys(h.Routes)) {
-		cfg := h.Routes[pattern]
-		r := &sched.Route{
-			Pattern: pattern, Canonical: routepattern.Canonical(pattern),
-			Limit: meter.Limit(cfg.Limit), Cost: int64(cmp.Or(cfg.Cost, 1)), Billed: cfg.Billed,
+	for _, pattern := range slices.Sorted(maps.Keys(routes)) {
+		err := cmp.Or(checkPattern(pattern), rt.add(pattern))
+		if err != nil {
+			return nil, fmt.Errorf("Routes[%q]: %w", pattern, err)
 		}
-		if err := cmp.Or(h.checkRoute(r, stored), rt.add(pattern)); err != nil {
-			return fmt.Errorf("Routes[%q]: %w", pattern, err)
-		}
-		rt.routes, h.policy.Routes[r.Canonical] = append(rt.routes, r), r
+		r := routes[pattern]
+		rt.routes = append(rt.routes, &queue.Route{Pattern: pattern, Limit: r.Limit, Cost: cmp.Or(r.Cost, 1), Billed: r.Billed})
 	}
-	h.policy.Match = func(subject any) *sched.Route { return rt.match(subject.(*http.Request)) }
-	return nil
+	return rt, nil
 }
 
-func (h *host) checkRoute(r *sched.Route, stored bool) error {
-	if err := sched.ValidateLimit(r.Limit, stored); err != nil {
-		return err
-	}
-	method, _, _ := strings.Cut(r.Pattern, "/")
-	cost := meter.Charge{Cost: r.Cost}
+// checkPattern catches the patterns that ServeMux accepts, but that would not match what was meant.
+func checkPattern(pattern string) error {
+	method, _, _ := strings.Cut(pattern, "/")
 	switch {
 	case method != "" && strings.TrimRight(method, " \t") == method || len(strings.Fields(method)) > 1:
 		return errors.New(`the path must start with a slash, with no host before it, as in "POST /v1/charges"`)
 	case method != strings.ToUpper(method):
 		return errors.New(`the method would never match; write it in capitals, as in "POST /v1/charges"`)
-	case strings.Contains(r.Pattern, "?"):
+	case strings.Contains(pattern, "?"):
 		return errors.New("a pattern cannot match a query; leave it out")
-	case strings.TrimSpace(r.Pattern) != r.Pattern:
+	case strings.TrimSpace(pattern) != pattern:
 		return errors.New("the pattern starts or ends with a space; remove it")
-	case r.Cost < 0:
-		return fmt.Errorf("Cost is %d; make it positive, or 0 for the default", r.Cost)
-	case !r.Limit.Fits(cost) || h.KeyLimit == nil && !h.policy.Limit.Fits(cost):
-		return fmt.Errorf("Cost %d could never pass the Limit; lower the cost or raise the burst", r.Cost)
 	}
 	return nil
 }
@@ -112,7 +95,7 @@ func (rt *router) addWords(words ...string) {
 	}
 }
 
-func (rt *router) match(req *http.Request) *sched.Route {
+func (rt *router) match(req *http.Request) *queue.Route {
 	shape := rt.shapeOf(req)
 	if shape == 0 {
 		return rt.routes[rt.ask(req)]
@@ -133,7 +116,7 @@ func (rt *router) ask(req *http.Request) int {
 		req = &http.Request{Method: http.MethodGet, URL: req.URL}
 	}
 	_, pattern := rt.mux.Handler(req)
-	if i, found := slices.BinarySearchFunc(rt.routes[1:], pattern, func(r *sched.Route, pattern string) int {
+	if i, found := slices.BinarySearchFunc(rt.routes[1:], pattern, func(r *queue.Route, pattern string) int {
 		return strings.Compare(r.Pattern, pattern)
 	}); found {
 		return i + 1

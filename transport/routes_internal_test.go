@@ -17,7 +17,7 @@ func TestRememberedRoutesAgreeWithServeMux(t *testing.T) {
 		mux.Handle(pattern, http.NotFoundHandler())
 		routes[pattern] = Route{}
 	}
-	h, err := newHost(Host{Routes: routes}, false)
+	router, err := newRouter(routes)
 	require.NoError(t, err)
 
 	random := rand.New(rand.NewPCG(1, 2))
@@ -32,7 +32,7 @@ func TestRememberedRoutesAgreeWithServeMux(t *testing.T) {
 		require.NoError(t, err)
 		_, want := mux.Handler(req)
 		var got string
-		if r := h.policy.Match(req); r != nil {
+		if r := router.match(req); r != nil {
 			got = r.Pattern
 		}
 		if matched[got] = true; got != want {

@@ -8,12 +8,9 @@ import (
 	"time"
 )
 
-// prepare returns the request for the attempt that has just been admitted.
-func (c *call) prepare() (*http.Request, error) {
-	if c.Policy != &c.host.policy { // an Update came while it waited
-		_, c.host = c.sender.t.hosts.Load().find(placeOf(c.req.URL))
-	}
-	if c.Attempts == 1 {
+// nextRequest returns the request for the attempt that has just been admitted.
+func (c *call) nextRequest() (*http.Request, error) {
+	if c.Attempts() == 1 {
 		return c.req, nil
 	}
 	// The base may still be reading the last attempt's request.
@@ -25,11 +22,14 @@ func (c *call) prepare() (*http.Request, error) {
 		}
 		req.Body, c.body = body, body
 	}
-	return req, c.sender.retrier.prepare(req)
+	if c.prepareRetry == nil {
+		return req, nil
+	}
+	return req, c.prepareRetry(req)
 }
 
 func (c *call) billed() bool {
-	return c.host.Billed || c.Route != nil && c.Route.Billed
+	return c.host.Billed || c.route != nil && c.route.Billed
 }
 
 // An attempt is one admitted try at a call. It may take several round trips of the
@@ -44,7 +44,7 @@ type attempt struct {
 }
 
 // send makes one attempt.
-func (c *call) send(ctx context.Context, req *http.Request, o *outcome) {
+func (c *call) send(ctx context.Context, req *http.Request, r *result) {
 	capped := c.Capped()
 	a := attempt{base: c.sender.base, timeout: c.host.AttemptTimeout}
 	// A cap must count each arrival, so under one even a safe call is repeated only through the queue.
@@ -52,18 +52,26 @@ func (c *call) send(ctx context.Context, req *http.Request, o *outcome) {
 	_, a.direct = a.base.(*http.Transport)
 	// The commonest write, a body in memory that goes straight to net/http, is spared the guard's cost.
 	a.guarded = a.once && (!a.direct || !isNopCloser(req.Body))
-	a.traced = a.guarded || capped || c.billed() || c.Options.Receipt != nil
-	a.run(ctx, req, o)
+	a.traced = a.guarded || capped || c.billed() || c.Tracked()
+	if a.once || a.traced || a.timeout > 0 {
+		a.run(ctx, req, r)
+	} else { // the commonest read needs no copy, trace or timer
+		r.send(a.base, req)
+		r.acted = true
+		if r.err != nil {
+			a.judgeFailure(req, progress{}, r)
+		}
+	}
 	c.body = nil // the base has seen to it
-	if o.resp != nil && o.resp.Request == req && req != c.original {
-		o.resp.Request = c.original
+	if r.resp != nil && r.resp.Request == req && req != c.original {
+		r.resp.Request = c.original
 	}
 }
 
 // run sends req, and makes those of net/http's replays that it has prevented but
 // that are harmless. As in net/http they are not retries, so they use up no attempt
 // and no retry budget.
-func (a *attempt) run(ctx context.Context, req *http.Request, o *outcome) {
+func (a *attempt) run(ctx context.Context, req *http.Request, r *result) {
 	var (
 		resent   [brokenConn + 1]int
 		body     = req.Body
@@ -73,18 +81,18 @@ func (a *attempt) run(ctx context.Context, req *http.Request, o *outcome) {
 		deadline = time.Now().Add(a.timeout)
 	}
 	for {
-		m := a.roundTrip(ctx, deadline, req, body, o)
+		m := a.roundTrip(ctx, deadline, req, body, r)
 		wait, resend := m.resendAfter(resent[m])
 		if !resend || !a.once || hasBody(req) && req.GetBody == nil || a.timeout > 0 && wait >= time.Until(deadline) {
 			return
 		}
 		resent[m]++
-		o.discard()
+		r.discard()
 		err := sleep(ctx, wait, req.Cancel) //nolint:staticcheck // it is all that some callers set
 		if err == nil && hasBody(req) {
 			body, err = newBody(req)
 		}
-		*o = outcome{err: err}
+		*r = result{err: err}
 		if err != nil {
 			return
 		}
@@ -104,11 +112,11 @@ func sleep(ctx context.Context, d time.Duration, cancel <-chan struct{}) error {
 }
 
 // roundTrip calls the base once, and works out whether the request may have been acted on.
-func (a *attempt) roundTrip(ctx context.Context, deadline time.Time, req *http.Request, body io.ReadCloser, o *outcome) miss {
+func (a *attempt) roundTrip(ctx context.Context, deadline time.Time, req *http.Request, body io.ReadCloser, r *result) miss {
 	var guard context.CancelCauseFunc
 	if a.guarded || a.timeout > 0 {
 		own, stop := context.WithCancelCause(ctx)
-		ctx, o.end = own, func() { stop(nil) }
+		ctx, r.end = own, func() { stop(nil) }
 		if a.guarded {
 			guard = stop
 		}
@@ -127,10 +135,10 @@ func (a *attempt) roundTrip(ctx context.Context, deadline time.Time, req *http.R
 	}
 	var timer *time.Timer
 	if a.timeout > 0 {
-		timer = time.AfterFunc(time.Until(deadline), o.end)
+		timer = time.AfterFunc(time.Until(deadline), r.end)
 	}
 
-	o.send(a.base, sent)
+	r.send(a.base, sent)
 
 	// Even if the timer has just fired, a status is news that the caller needs.
 	late := timer != nil && !timer.Stop()
@@ -138,63 +146,63 @@ func (a *attempt) roundTrip(ctx context.Context, deadline time.Time, req *http.R
 	if trace != nil {
 		seen = trace.finish()
 	}
-	o.acted, o.replayed = true, seen.replayed
-	if o.err == nil {
-		if sent != req && o.resp.Request == sent {
-			o.resp.Request = req
+	r.acted, r.replayed = true, seen.replayed
+	if r.err == nil {
+		if sent != req && r.resp.Request == sent {
+			r.resp.Request = req
 		}
 		return noMiss
 	}
 	if seen.stopped != nil {
-		o.err = seen.stopped
+		r.err = seen.stopped
 	}
-	m := a.judgeFailure(req, seen, o)
+	m := a.judgeFailure(req, seen, r)
 	if late {
-		o.err = timeoutError(a.timeout)
+		r.err = timeoutError(a.timeout)
 	}
 	return m
 }
 
-// judgeFailure clears o.acted if the round trip provably went unprocessed, and
+// judgeFailure clears r.acted if the round trip provably went unprocessed, and
 // returns the kind of miss if there was a connection.
-func (a *attempt) judgeFailure(req *http.Request, seen progress, o *outcome) miss {
+func (a *attempt) judgeFailure(req *http.Request, seen progress, r *result) miss {
 	if seen.replayed {
 		return noMiss // the error tells only of the last arrival
 	}
-	m := missOf(o.err)
+	m := missOf(r.err)
 	switch {
 	case m != noMiss && (a.once || seen.got):
-		o.acted = false
+		r.acted = false
 		return m
 	case seen.got:
 		// net/http dials again for such a request only if the last connection took none of it.
-		redialled := a.once && a.direct && isDialError(o.err)
-		o.acted = !redialled
-	case seen.sought, isRefusal(o.err):
-		o.acted = false
-	case isDialError(o.err):
+		redialled := a.once && a.direct && isDialError(r.err)
+		r.acted = !redialled
+	case seen.sought, isRefusal(r.err):
+		r.acted = false
+	case isDialError(r.err):
 		// With no trace to go by, a dial may have been for a replay that followed a delivery.
 		withheld := a.once && hasBody(req)
-		o.acted = replayable(req) && !withheld
+		r.acted = replayable(req) && !withheld
 	}
 	if a.once {
-		o.err = withoutAdvice(o.err)
+		r.err = withoutAdvice(r.err)
 	}
 	return noMiss
 }
 
 // send calls base, and holds its results to the RoundTripper contract.
-func (o *outcome) send(base http.RoundTripper, req *http.Request) {
-	switch o.resp, o.err = base.RoundTrip(req); { //nolint:bodyclose // it is delivered or discarded
-	case o.resp == nil && o.err == nil:
-		o.err = fmt.Errorf("sluice: the base transport (%T) returned neither response nor error", base)
-	case o.resp == nil:
-	case o.resp.Body == nil:
-		o.resp.Body = http.NoBody
+func (r *result) send(base http.RoundTripper, req *http.Request) {
+	switch r.resp, r.err = base.RoundTrip(req); { //nolint:bodyclose // it is delivered or discarded
+	case r.resp == nil && r.err == nil:
+		r.err = fmt.Errorf("sluice: the base transport (%T) returned neither response nor error", base)
+	case r.resp == nil:
+	case r.resp.Body == nil:
+		r.resp.Body = http.NoBody
 	}
-	if o.err != nil && o.resp != nil {
-		_ = o.resp.Body.Close()
-		o.resp = nil
+	if r.err != nil && r.resp != nil {
+		_ = r.resp.Body.Close()
+		r.resp = nil
 	}
 }
 

@@ -14,10 +14,11 @@ package transport
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/http"
 	"sync/atomic"
 
-	"github.com/sluice/sluice/internal/sched"
+	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/queue"
 )
 
@@ -25,33 +26,48 @@ import (
 // no goroutine or timer while nobody waits. Share one among all the clients that
 // spend the same allowances.
 type Transport struct {
-	own    sender
-	set    *sched.Set
-	hosts  atomic.Pointer[directory]
-	stored bool
-	copied atomic.Int64 // the bytes of request bodies that calls now keep
+	own      sender
+	engine   *queue.Engine
+	hasStore bool
+	copied   atomic.Int64 // the bytes of request bodies that calls now keep
 }
 
-// New returns a Transport, or an error that names the host, the field and the mend.
+// New returns a Transport, or an error that says which host's setting is invalid and how to fix it.
 func New(cfg Config) (*Transport, error) {
-	t := &Transport{stored: cfg.Store != nil}
-	d, err := newDirectory(cfg, t.stored)
+	t := &Transport{hasStore: cfg.Store != nil}
+	engineConfig, err := t.engineConfig(cfg)
 	if err != nil {
 		return nil, err
 	}
-	hooks := sched.Hooks{
-		Store: cfg.Store, Source: sourceOf,
-		Refusal: func(r *sched.Refusal) error { return (*queue.Error)(r) },
-	}
-	if hook := cfg.OnEvent; hook != nil {
-		hooks.OnEvent = func(ctx context.Context, e sched.Event) { hook(ctx, queue.Event(e)) }
-	}
-	if t.own = (sender{t: t, base: cfg.Base}); cfg.Base == nil {
+	t.engine = queue.NewEngine(engineConfig)
+	t.own = sender{t: t, base: cfg.Base}
+	if cfg.Base == nil {
 		t.own.base = http.DefaultTransport
 	}
-	t.set = sched.NewSet(hooks, &d.settings)
-	t.hosts.Store(d)
 	return t, nil
+}
+
+// engineConfig checks cfg, and returns it as the engine needs it.
+func (t *Transport) engineConfig(cfg Config) (queue.EngineConfig, error) {
+	total := &queue.Policy{Limit: cfg.Total.Limit, Capacity: cfg.Total.Capacity, MaxInFlight: cfg.Total.MaxInFlight}
+	if meter.Unbox(total.Limit).HasCap() {
+		return queue.EngineConfig{}, errors.New("sluice: Total.Limit: a Daily or Monthly cap needs the Store, but Total is per process; put the cap on a host")
+	}
+	err := total.Prepare(false)
+	if err != nil {
+		return queue.EngineConfig{}, fmt.Errorf("sluice: Total.%w", err)
+	}
+	if cfg.MaxQueues < 0 {
+		return queue.EngineConfig{}, fmt.Errorf("sluice: MaxQueues is %d; make it positive, or 0 for the default", cfg.MaxQueues)
+	}
+	hosts, err := newDirectory(cfg.Hosts, t.hasStore)
+	if err != nil {
+		return queue.EngineConfig{}, err
+	}
+	return queue.EngineConfig{
+		Resolve: hosts.resolve, CapNames: hosts.capNames, Total: total, MaxQueues: cfg.MaxQueues,
+		Identify: identify, Store: cfg.Store, OnEvent: cfg.OnEvent,
+	}, nil
 }
 
 // RoundTrip implements [http.RoundTripper].
@@ -65,6 +81,9 @@ func (t *Transport) CloseIdleConnections() { t.own.CloseIdleConnections() }
 func (t *Transport) Wrap(base http.RoundTripper) http.RoundTripper { return t.over(base) }
 
 func (t *Transport) over(base http.RoundTripper) *sender {
+	if client, ok := base.(*installed); ok && client.t == t {
+		base = client.sender
+	}
 	// A base that is t already would make each call queue and pay twice.
 	if s, ok := base.(*sender); ok && s.t == t {
 		base = s.base
@@ -79,28 +98,23 @@ func (t *Transport) over(base http.RoundTripper) *sender {
 // learned, and grants no fresh burst. Base, Store and OnEvent stay as New set
 // them. On an error nothing changes.
 func (t *Transport) Update(cfg Config) error {
-	if cfg.Store != nil && !t.stored {
+	if cfg.Store != nil && !t.hasStore {
 		return errors.New("sluice: Store cannot be added by Update; give it to New")
 	}
-	d, err := newDirectory(cfg, t.stored)
+	engineConfig, err := t.engineConfig(cfg)
 	if err != nil {
 		return err
 	}
-	return t.set.Update(&d.settings, func() { t.hosts.Store(d) })
+	return t.engine.Update(engineConfig)
 }
 
 // Shutdown refuses new calls and retries with [queue.ErrClosed], and returns nil
 // once all that were waiting have left. If ctx ends first, it refuses the rest and
 // returns ctx's error. It neither cancels nor waits for what has been sent.
-func (t *Transport) Shutdown(ctx context.Context) error { return t.set.Shutdown(ctx) }
+func (t *Transport) Shutdown(ctx context.Context) error { return t.engine.Shutdown(ctx) }
 
 // Stats returns a snapshot for each host that has a queue. When a queue is
 // evicted its counts move to the entry for its Pattern, so none is lost.
 func (t *Transport) Stats() map[string]queue.Stats {
-	stats := t.set.Stats()
-	all := make(map[string]queue.Stats, len(stats))
-	for name, s := range stats {
-		all[name] = queue.Stats(s)
-	}
-	return all
+	return t.engine.Stats()
 }

@@ -5,13 +5,15 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/hashicorp/go-retryablehttp"
 
 	"github.com/sluice/sluice/internal/header"
-	"github.com/sluice/sluice/internal/learn"
-	"github.com/sluice/sluice/internal/sched"
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/throttle"
 )
 
 // An Answer is what an attempt came to, as Host.Classify sees it.
@@ -45,70 +47,84 @@ type Scope uint8
 
 const (
 	// SlowNobody leaves other calls alone.
-	SlowNobody = Scope(sched.SlowNobody)
+	SlowNobody Scope = iota
 	// SlowRoute slows the call's route, or its queue if it has no route.
-	SlowRoute = Scope(sched.SlowRoute)
+	SlowRoute
 	// SlowQueue slows the call's host, or its key if the host has keys.
-	SlowQueue = Scope(sched.SlowQueue)
+	SlowQueue
 )
 
-// judge reaches the verdict on an attempt, and tells the queue.
-func (c *call) judge(ctx context.Context, o *outcome) Verdict {
-	var (
-		room     [8]learn.Reading
-		readings []learn.Reading
-		hint     time.Duration
-		hinted   bool
-		spentFor time.Duration
-	)
-	if o.resp != nil {
-		readings = header.Quotas(o.resp.Header, time.Now, room[:0])
-		if o.resp.StatusCode >= http.StatusBadRequest || c.host.Classify != nil {
-			hint, hinted = header.RetryAfter(o.resp.Header, time.Now())
-			spentFor = header.SpentFor(readings)
-		}
+// judge turns an attempt's result into the call's Outcome.
+func (c *call) judge(ctx context.Context, r *result) {
+	o := &c.Outcome
+	if r.resp != nil {
+		o.Status, o.Quotas = r.resp.StatusCode, c.readQuotas(r.resp.Header)
 	}
-	v := c.defaultVerdict(ctx, o, hint, hinted)
-	if o.resp != nil && o.resp.StatusCode >= http.StatusBadRequest {
-		v.Retry = serverSays(o.resp.Header, v.Retry)
+	v := c.verdict(ctx, r)
+	r.acted = !v.Rejected || r.replayed
+	o.Err, o.After = r.err, v.After
+	o.Slow, o.RouteOnly = v.Slow != SlowNobody, v.Slow == SlowRoute
+	switch {
+	case !r.acted && r.err != nil:
+		o.Result = queue.ResultNotSent
+	case !r.acted:
+		o.Result = queue.ResultThrottled
+	case r.err != nil || v.Retry || o.Status >= http.StatusInternalServerError:
+		o.Result = queue.ResultFailed
+	}
+	o.Retry = v.Retry && c.mayRepeat(r)
+	if o.Retry && c.hook != nil {
+		plan := c.hook(ctx, c.host, c.Attempts(), r.resp, r.err)
+		o.Retry, o.MaxAttempts, o.Backoff, c.prepareRetry = plan.retry, plan.maxAttempts, plan.backoff, plan.prepare
+	}
+}
+
+// A quotaBuffer holds an answer's quotas until the engine has read them.
+type quotaBuffer [header.MaxQuotas]throttle.Quota
+
+var quotaBuffers = sync.Pool{New: func() any { return new(quotaBuffer) }}
+
+func (c *call) readQuotas(h http.Header) []throttle.Quota {
+	if c.quotas == nil {
+		c.quotas = quotaBuffers.Get().(*quotaBuffer)
+	}
+	return header.Quotas(h, time.Now, c.quotas[:0])
+}
+
+// verdict returns the default verdict, or the classifier's if there is one.
+func (c *call) verdict(ctx context.Context, r *result) Verdict {
+	var (
+		hint   time.Duration
+		hinted bool
+	)
+	isError := r.resp != nil && r.resp.StatusCode >= http.StatusBadRequest
+	if isError || r.resp != nil && c.host.Classify != nil {
+		hint, hinted = header.RetryAfter(r.resp.Header, time.Now())
+	}
+	v := c.defaultVerdict(ctx, r, hint, hinted)
+	if isError {
+		v.Retry = serverSays(r.resp.Header, v.Retry)
 	}
 	if c.host.Classify != nil {
-		v = c.host.Classify(&Answer{Request: c.req, Response: o.resp, Err: o.err, Attempt: c.Attempts}, v)
+		v = c.host.Classify(&Answer{Request: c.req, Response: r.resp, Err: r.err, Attempt: c.Attempts()}, v)
 		v.After = max(v.After, 0)
-		v.Retry = v.Retry && (o.resp == nil || serverSays(o.resp.Header, true))
+		v.Retry = v.Retry && (r.resp == nil || serverSays(r.resp.Header, true))
 	}
-
-	a := sched.Answer{Heard: o.resp != nil, Slow: sched.Scope(v.Slow), After: v.After, Readings: readings}
-	if v.Slow != SlowNobody && spentFor > 0 {
-		// What is learned of the quota holds back the calls that spend it, and no
-		// others. Only without learning is its reset a pause.
-		if a.Explained = true; v.After == 0 {
-			if v.After = spentFor; c.host.NoLearning {
-				a.After = spentFor
-			}
-		}
-	}
-	o.acted = !v.Rejected || o.replayed
-	if a.Acted = o.acted; a.Heard {
-		a.Status = o.resp.StatusCode
-		a.Target = hash(c.req.Method, c.req.URL.Path, c.req.URL.RawQuery)
-	}
-	c.Answered(ctx, &a)
 	return v
 }
 
-func (c *call) defaultVerdict(ctx context.Context, o *outcome, hint time.Duration, hinted bool) Verdict {
-	if o.err != nil {
+func (c *call) defaultVerdict(ctx context.Context, r *result, hint time.Duration, hinted bool) Verdict {
+	if r.err != nil {
 		// The policy spots permanent errors only inside a *url.Error.
-		transient, _ := retryablehttp.DefaultRetryPolicy(ctx, nil, &url.Error{Err: o.err})
-		return Verdict{Retry: transient && !isRefusal(o.err), Rejected: !o.acted}
+		transient, _ := retryablehttp.DefaultRetryPolicy(ctx, nil, &url.Error{Err: r.err})
+		return Verdict{Retry: transient && !isRefusal(r.err), Rejected: !r.acted}
 	}
-	switch status := o.resp.StatusCode; {
+	switch status := r.resp.StatusCode; {
 	case status < http.StatusBadRequest:
 		return Verdict{After: hint}
 	case status == http.StatusTooManyRequests, status == http.StatusForbidden && hinted:
 		v := Verdict{Retry: true, Rejected: true, Slow: SlowQueue, After: hint}
-		if c.Route != nil && !c.Route.Limit.IsZero() {
+		if c.route != nil && !meter.Unbox(c.route.Limit).IsZero() {
 			v.Slow = SlowRoute
 		}
 		return v
@@ -116,9 +132,9 @@ func (c *call) defaultVerdict(ctx context.Context, o *outcome, hint time.Duratio
 		return Verdict{Retry: true, After: hint}
 	case status == http.StatusConflict:
 		// After an attempt that may have arrived, this is that attempt still running.
-		return Verdict{Retry: (c.kept.acted || o.replayed) && c.keyed(), After: hint}
+		return Verdict{Retry: (c.kept.acted || r.replayed) && c.keyed(), After: hint}
 	}
-	transient, _ := retryablehttp.DefaultRetryPolicy(context.Background(), o.resp, nil)
+	transient, _ := retryablehttp.DefaultRetryPolicy(context.Background(), r.resp, nil)
 	return Verdict{Retry: transient, After: hint}
 }
 

@@ -7,12 +7,13 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sluice/sluice/internal/learn"
+	"github.com/sluice/sluice/throttle"
 )
 
 const (
-	maxReadings = 8  // the most quotas that one answer can report
-	placeholder = -1 // as a Reading's Limit
+	// MaxQuotas is the most quotas that one answer can report.
+	MaxQuotas   = 8
+	placeholder = -1 // as a Quota's Limit
 )
 
 var seed = maphash.MakeSeed()
@@ -26,7 +27,7 @@ type sheet struct {
 // Quotas appends to into what h says about quotas, at most 8 readings in all.
 // It skips placeholders such as -1, and all of an answer that a cache served.
 // It calls now only for an instant in an answer that has no Date.
-func Quotas(h http.Header, now func() time.Time, into []learn.Reading) []learn.Reading {
+func Quotas(h http.Header, now func() time.Time, into []throttle.Quota) []throttle.Quota {
 	var (
 		s       sheet
 		found   uint8
@@ -80,16 +81,6 @@ func cached(h http.Header) bool {
 	return h["X-From-Cache"] != nil // as caching RoundTrippers mark their answers
 }
 
-// SpentFor returns the longest reset among the quotas that are used up, or zero.
-func SpentFor(readings []learn.Reading) (wait time.Duration) {
-	for i := range readings {
-		if r := &readings[i]; r.Remaining == 0 {
-			wait = max(wait, r.Wait())
-		}
-	}
-	return wait
-}
-
 // A reader reads one spelling at a time from a sheet.
 type reader struct {
 	sheet  *sheet
@@ -104,7 +95,7 @@ func (r *reader) members(of role) members {
 
 // readApart reads a spelling with a header for each figure. Several remaining
 // counts are several quotas, listed in the same order in each header.
-func (r *reader) readApart(into []learn.Reading) []learn.Reading {
+func (r *reader) readApart(into []throttle.Quota) []throttle.Quota {
 	counts, limits, resets := r.members(remaining), r.members(limit), r.members(resetAfter)
 	if resets.lines == nil {
 		resets = r.members(reset)
@@ -113,7 +104,7 @@ func (r *reader) readApart(into []learn.Reading) []learn.Reading {
 	called.next()
 	period.next()
 	for i := uint64(0); counts.next(); i++ {
-		q := learn.Reading{Name: hash(called.text) + i}
+		q := throttle.Quota{Name: hash(called.text) + i}
 		if limits.next() {
 			readLimit(&q, limits.bare())
 		}
@@ -154,8 +145,8 @@ func periodOf(size int64, m members) time.Duration {
 }
 
 // readStructured reads a list of named quotas, or the dictionary of one.
-func (r *reader) readStructured(into []learn.Reading) []learn.Reading {
-	var whole learn.Reading
+func (r *reader) readStructured(into []throttle.Quota) []throttle.Quota {
+	var whole throttle.Quota
 	var wholeLeft string
 	for m := r.members(remaining); m.next(); {
 		label, rest := cut(m.text, ';')
@@ -163,7 +154,7 @@ func (r *reader) readStructured(into []learn.Reading) []learn.Reading {
 			r.readPairs(&whole, &wholeLeft, m.text)
 			continue
 		}
-		q, left := learn.Reading{Name: hash(unquote(label))}, ""
+		q, left := throttle.Quota{Name: hash(unquote(label))}, ""
 		r.readPairs(&q, &left, rest)
 		countsCalls := r.readPolicy(&q, unquote(label))
 		if countsCalls {
@@ -177,7 +168,7 @@ func (r *reader) readStructured(into []learn.Reading) []learn.Reading {
 	return r.add(into, &whole, wholeLeft)
 }
 
-func (r *reader) readPairs(q *learn.Reading, left *string, pairs string) {
+func (r *reader) readPairs(q *throttle.Quota, left *string, pairs string) {
 	for pairs != "" {
 		var key, value string
 		key, value, pairs = cutPair(pairs)
@@ -193,7 +184,7 @@ func (r *reader) readPairs(q *learn.Reading, left *string, pairs string) {
 }
 
 // readPolicy adds what the named policy says, and reports whether it counts calls.
-func (r *reader) readPolicy(q *learn.Reading, label string) (calls bool) {
+func (r *reader) readPolicy(q *throttle.Quota, label string) (calls bool) {
 	calls = true
 	for m := r.members(policy); m.next(); {
 		if m.bare() != label {
@@ -216,20 +207,20 @@ func (r *reader) readPolicy(q *learn.Reading, label string) (calls bool) {
 	return calls
 }
 
-func (r *reader) readUsedOfSize(into []learn.Reading) []learn.Reading {
+func (r *reader) readUsedOfSize(into []throttle.Quota) []throttle.Quota {
 	m := r.members(remaining)
 	m.next()
 	left, right := cut(m.text, '/')
 	used, ok := count(left)
 	if size, okSize := count(right); ok && okSize && size > 0 {
-		return r.append(into, &learn.Reading{Limit: size, Remaining: max(size-used, 0)})
+		return r.append(into, &throttle.Quota{Limit: size, Remaining: max(size-used, 0)})
 	}
 	return into
 }
 
 // readLimit sets q's size. Some servers put the period in its place, as "1m".
 // Anything else, such as 0 or -1, marks the whole reading as a placeholder.
-func readLimit(q *learn.Reading, s string) {
+func readLimit(q *throttle.Quota, s string) {
 	n, ok := count(s)
 	if !ok {
 		q.Period = seconds(s)
@@ -244,7 +235,7 @@ func readLimit(q *learn.Reading, s string) {
 }
 
 // readReset sets q's reset, unless it has a later one.
-func (r *reader) readReset(q *learn.Reading, s string) {
+func (r *reader) readReset(q *throttle.Quota, s string) {
 	t, ok := r.clock.read(s, time.Second)
 	if ok && (q.Grain == 0 || t.wait > q.Reset) {
 		q.Reset, q.Grain, q.Clock = t.wait, t.grain, t.from
@@ -252,7 +243,7 @@ func (r *reader) readReset(q *learn.Reading, s string) {
 }
 
 // add appends q with the remaining count that left spells, if it spells one.
-func (r *reader) add(into []learn.Reading, q *learn.Reading, left string) []learn.Reading {
+func (r *reader) add(into []throttle.Quota, q *throttle.Quota, left string) []throttle.Quota {
 	var ok bool
 	q.Remaining, ok = count(left)
 	if !ok || q.Limit == placeholder {
@@ -261,8 +252,8 @@ func (r *reader) add(into []learn.Reading, q *learn.Reading, left string) []lear
 	return r.append(into, q)
 }
 
-func (r *reader) append(into []learn.Reading, q *learn.Reading) []learn.Reading {
-	if len(into) >= maxReadings {
+func (r *reader) append(into []throttle.Quota, q *throttle.Quota) []throttle.Quota {
+	if len(into) >= MaxQuotas {
 		return into
 	}
 	sp := &spellings[r.index]

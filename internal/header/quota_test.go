@@ -11,11 +11,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sluice/sluice/internal/learn"
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/quota"
+	"github.com/sluice/sluice/throttle"
 )
 
-type readings = []learn.Reading
+type readings = []throttle.Quota
 
 var samples = map[string]struct {
 	lines []string
@@ -94,19 +95,19 @@ var samples = map[string]struct {
 		},
 		readings{
 			{Limit: 10000, Remaining: 9999, Reset: 6 * ms, Grain: ms, Refills: true},
-			{Unit: learn.Tokens, Limit: 150000, Remaining: 149984, Reset: 6 * time.Minute, Grain: sec, Refills: true},
+			{Unit: "tokens", Limit: 150000, Remaining: 149984, Reset: 6 * time.Minute, Grain: sec, Refills: true},
 		},
 	},
 	"OpenAI's projects": {
 		[]string{"x-ratelimit-remaining-tokens: 900", "x-ratelimit-limit-project-tokens: 600", "x-ratelimit-remaining-project-tokens: 30", "x-ratelimit-reset-project-tokens: 3s"},
 		readings{
-			{Unit: learn.Tokens, Remaining: 900, Refills: true},
-			{Unit: learn.Tokens, Limit: 600, Remaining: 30, Reset: 3 * sec, Grain: sec, Refills: true},
+			{Unit: "tokens", Remaining: 900, Refills: true},
+			{Unit: "tokens", Limit: 600, Remaining: 30, Reset: 3 * sec, Grain: sec, Refills: true},
 		},
 	},
 	"Anthropic's fast mode": {
 		[]string{"anthropic-fast-input-tokens-limit: 900", "anthropic-fast-input-tokens-remaining: 800", "anthropic-fast-output-tokens-remaining: 70"},
-		readings{{Unit: learn.InputTokens, Limit: 900, Remaining: 800, Refills: true}, {Unit: learn.OutputTokens, Remaining: 70, Refills: true}},
+		readings{{Unit: "input-tokens", Limit: 900, Remaining: 800, Refills: true}, {Unit: "output-tokens", Remaining: 70, Refills: true}},
 	},
 	"Anthropic": {
 		[]string{
@@ -116,8 +117,8 @@ var samples = map[string]struct {
 		},
 		readings{
 			{Limit: 4000, Remaining: 3998, Reset: -2 * sec, Grain: sec, Clock: dateUnix, Refills: true},
-			{Unit: learn.InputTokens, Limit: 30000, Remaining: 28500, Slack: 1000, Refills: true},
-			{Unit: learn.OutputTokens, Limit: 8000, Remaining: 7999, Refills: true},
+			{Unit: "input-tokens", Limit: 30000, Remaining: 28500, Slack: 1000, Refills: true},
+			{Unit: "output-tokens", Limit: 8000, Remaining: 7999, Refills: true},
 		},
 	},
 	"Shopify": {[]string{"X-Shopify-Shop-Api-Call-Limit: 32/40"}, readings{{Limit: 40, Remaining: 8, Refills: true}}},
@@ -172,7 +173,7 @@ func TestEverySpellingIsReadWithoutAllocating(t *testing.T) {
 		h := answer(s.lines...)
 		assert.Equal(t, s.want, unnamed(Quotas(h, ourNow, nil)), name)
 		assert.Zero(t, testing.AllocsPerRun(10, func() {
-			var room [maxReadings]learn.Reading
+			var room [MaxQuotas]throttle.Quota
 			Quotas(h, ourNow, room[:0])
 		}), name)
 	}
@@ -201,7 +202,7 @@ func TestOnlyASpentQuotaMeansAWait(t *testing.T) {
 		2 * sec:  {`RateLimit: "second";r=0;t=2, "day";r=1;t=5000`},
 		0:        {"X-RateLimit-Remaining: 4000", "X-RateLimit-Reset: 3600", "RateLimit-Remaining: 0", "RateLimit-Reset: 1136214245"},
 	} {
-		assert.Equal(t, want, SpentFor(Quotas(answer(lines...), ourNow, nil)), lines)
+		assert.Equal(t, want, quota.SpentFor(Quotas(answer(lines...), ourNow, nil)), lines)
 	}
 }
 
@@ -211,7 +212,7 @@ func FuzzQuotas(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, text string) {
 		got := Quotas(headers(strings.Split(text, "\n")...), ourNow, nil)
-		require.LessOrEqual(t, len(got), maxReadings)
+		require.LessOrEqual(t, len(got), MaxQuotas)
 		for _, r := range got {
 			require.True(t, r.Remaining >= 0 && r.Remaining <= meter.MaxAmount && (r.Limit == 0 || r.Limit >= r.Remaining), "%+v", r)
 			for _, d := range []time.Duration{r.Wait(), r.Period, r.Grain, r.Hint} {
@@ -252,7 +253,7 @@ func FuzzStructuredList(f *testing.F) {
 		for _, r := range Quotas(http.Header{"Ratelimit": {text}}, ourNow, nil) {
 			got = append(got, r.Remaining)
 		}
-		require.Equal(t, want[:min(len(want), maxReadings)], got)
+		require.Equal(t, want[:min(len(want), MaxQuotas)], got)
 	})
 }
 
@@ -260,7 +261,7 @@ func BenchmarkQuotas(b *testing.B) {
 	for _, name := range []string{"none", "draft 6", "draft 7", "Cloudflare", "GitHub", "OpenAI", "Anthropic"} {
 		b.Run(name, func(b *testing.B) {
 			h := answer(samples[name].lines...)
-			var room [maxReadings]learn.Reading
+			var room [MaxQuotas]throttle.Quota
 			for b.Loop() {
 				Quotas(h, ourNow, room[:0])
 			}

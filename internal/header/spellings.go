@@ -4,8 +4,6 @@ import (
 	"net/http"
 	"strings"
 	"time"
-
-	"github.com/sluice/sluice/internal/learn"
 )
 
 // A role is what one header says about a quota.
@@ -35,7 +33,7 @@ const (
 type spelling struct {
 	headers [roles][]string // any of these names will do
 	form    form
-	unit    learn.Unit
+	unit    string
 	period  time.Duration // if the headers' names imply one
 	refills bool
 	nearest int64 // remaining is rounded to the nearest multiple of this
@@ -60,15 +58,15 @@ var spellings = [...]spelling{
 		policy:     {"X-RateLimit-Policy"},
 	}},
 
-	bucket("X-RateLimit-*-Requests", learn.Calls, 0), // OpenAI
-	bucket("X-RateLimit-*-Tokens", learn.Tokens, 0),
-	bucket("X-RateLimit-*-Project-Tokens", learn.Tokens, 0),
-	bucket("Anthropic-RateLimit-Requests-*", learn.Calls, 0),
-	bucket("Anthropic-RateLimit-Tokens-*", learn.Tokens, 1000),
-	bucket("Anthropic-RateLimit-Input-Tokens-*", learn.InputTokens, 1000),
-	bucket("Anthropic-RateLimit-Output-Tokens-*", learn.OutputTokens, 1000),
-	bucket("Anthropic-Fast-Input-Tokens-*", learn.InputTokens, 0),
-	bucket("Anthropic-Fast-Output-Tokens-*", learn.OutputTokens, 0),
+	bucket("X-RateLimit-*-Requests", "", 0), // OpenAI
+	bucket("X-RateLimit-*-Tokens", "tokens", 0),
+	bucket("X-RateLimit-*-Project-Tokens", "tokens", 0),
+	bucket("Anthropic-RateLimit-Requests-*", "", 0),
+	bucket("Anthropic-RateLimit-Tokens-*", "tokens", 1000),
+	bucket("Anthropic-RateLimit-Input-Tokens-*", "input-tokens", 1000),
+	bucket("Anthropic-RateLimit-Output-Tokens-*", "output-tokens", 1000),
+	bucket("Anthropic-Fast-Input-Tokens-*", "input-tokens", 0),
+	bucket("Anthropic-Fast-Output-Tokens-*", "output-tokens", 0),
 
 	window("X-RateLimit-*-Second", time.Second),
 	window("X-RateLimit-*-Minute", time.Minute),
@@ -96,7 +94,7 @@ func trio(pattern string) [roles][]string {
 	return [roles][]string{remaining: with("Remaining"), limit: with("Limit"), reset: with("Reset")}
 }
 
-func bucket(pattern string, unit learn.Unit, nearest int64) spelling {
+func bucket(pattern string, unit string, nearest int64) spelling {
 	return spelling{headers: trio(pattern), unit: unit, refills: true, nearest: nearest}
 }
 

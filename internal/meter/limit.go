@@ -150,3 +150,22 @@ func (l Limit) Share(n int) Limit {
 	}
 	return share
 }
+
+// Boxed holds a Limit out of sight. throttle.Limit embeds it, which lets this module
+// reach the rules while users see no field or method for that.
+type Boxed struct{ limit Limit }
+
+func (b Boxed) unbox() Limit { return b.limit }
+func (b *Boxed) box(l Limit) { b.limit = l }
+
+// Unbox returns the Limit inside a throttle.Limit.
+func Unbox[L interface{ unbox() Limit }](l L) Limit { return l.unbox() }
+
+// Box returns l as a throttle.Limit.
+func Box[L any, P interface {
+	*L
+	box(Limit)
+}](l Limit) (boxed L) {
+	P(&boxed).box(l)
+	return boxed
+}

@@ -266,6 +266,23 @@ func TestRunningProcessesRestoreACapThatTheStoreHasLost(t *testing.T) {
 	})
 }
 
+func TestRefundThatIsSentAgainAfterALossCountsOnce(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		fleet := r.fleet(2, queue.Config{Limit: monthly(100).Of("cents")})
+		ctx, receipt := queue.Track(cents(t.Context(), 10))
+		require.NoError(t, fleet[0].call(ctx))
+		fail(errLost, fleet[0])
+		receipt.Settle("cents", 0) // the store has this, but the process cannot know
+		require.NoError(t, fleet[1].call(cents(t.Context(), 80)))
+		time.Sleep(ms)
+		r.Wipe()
+		require.NoError(t, fleet[1].call(cents(t.Context(), 20)))
+		fail(nil, fleet[0])
+		time.Sleep(sec)
+		assert.ErrorIs(t, fleet[1].call(cents(t.Context(), 1)), queue.ErrTooLate)
+	})
+}
+
 func TestUpdateCannotAddAStore(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
 		q, err := queue.New(queue.Config{})

@@ -13,7 +13,7 @@ local function direct(tally)
   return n
 end
 
-local function merge(tally, seen)
+local function merge(now, tally, seen)
   local missing, record = 0, tally.record or ''
   if seen.record == record and seen.charged > (tally.charged or 0) then
     missing = max(0, direct(seen) - direct(tally))
@@ -23,6 +23,7 @@ local function merge(tally, seen)
     tally.restored = direct(seen)
     addTo(tally, missing)
   end
+  if missing > 0 then tally.restoredAt = now end
   for key, n in pairs(seen.inherited) do
     local counted = tally.inherited and tally.inherited[key] or 0
     if n > counted then

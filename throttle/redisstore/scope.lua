@@ -93,7 +93,7 @@ local function mergeSeen(s)
       seen.inherited[key] = number()
     end
     for _, r in ipairs(s.capRules) do
-      if r.id == seen.rule and r.tally.start == seen.start then restored = merge(r.tally, seen) or restored end
+      if r.id == seen.rule and r.tally.start == seen.start then restored = merge(now, r.tally, seen) or restored end
     end
   end
   return restored
@@ -113,7 +113,7 @@ local function settle(s, at, unit, n, capsOnly)
   end
   for _, r in ipairs(s.capRules) do
     local tally = r.tally
-    if r.unit == unit and (n > 0 or tally.start <= at and at < tally.stop) then
+    if r.unit == unit and (n > 0 or max(tally.start, tally.restoredAt or 0) <= at and at < tally.stop) then
       addTo(tally, n)
     end
   end

@@ -38,7 +38,7 @@ func (s *Store) keys(req throttle.Request) []string {
 	return keys
 }
 
-func isCappedRoute(s throttle.Scope) bool { return s.Route != "" && meter.Limit(s.Limit).HasCap() }
+func isCappedRoute(s throttle.Scope) bool { return s.Route != "" && meter.Unbox(s.Limit).HasCap() }
 
 // encode returns the script's ARGV. A list starts with its length, and times are
 // in microseconds, but for per, which is in nanoseconds.
@@ -63,7 +63,7 @@ func encode(now time.Time, req throttle.Request) []any {
 		args = append(args, pointer)
 	}
 	for _, s := range req.Scopes {
-		limit := meter.Limit(s.Limit)
+		limit := meter.Unbox(s.Limit)
 		args = append(args, meter.Ticks(s.Pause).Microseconds(), s.Leave, len(limit.Rules()))
 		for i, id := range limit.IDs() {
 			r := limit.Rules()[i]

@@ -8,7 +8,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"github.com/sluice/sluice/internal/retrywait"
+	"github.com/sluice/sluice/internal/retry"
 	"github.com/sluice/sluice/throttle"
 	"github.com/sluice/sluice/transport"
 	"github.com/sluice/sluice/transport/preset"
@@ -151,7 +151,7 @@ func (d *decoder) keyLimits(h *transport.Host, limits map[string]throttle.Limit)
 
 func (d *decoder) backoff(h *transport.Host) setter {
 	return func(e entry) error {
-		var s retrywait.Schedule
+		var s retry.Schedule
 		err := d.fields(map[string]setter{
 			"initial": duration(&s.Initial), "max": duration(&s.Max), "multiplier": scalar(&s.Multiplier, parseMultiplier),
 		})(e)

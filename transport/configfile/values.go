@@ -68,7 +68,7 @@ func parseLimit(text string) (l throttle.Limit, err error) {
 	return l, nil
 }
 
-func isNone(l throttle.Limit) bool { return meter.Limit(l).IsZero() }
+func isNone(l throttle.Limit) bool { return meter.Unbox(l).IsZero() }
 
 // isDefault reports whether text asks for Sluice's default, in place of a preset's value.
 func isDefault(text string) bool { return strings.EqualFold(text, "default") }

@@ -1,0 +1,207 @@
+package quota
+
+import (
+	"flag"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/throttle"
+)
+
+const bookPause = 10 * time.Minute
+
+var oneCall = meter.Charge{Cost: 1}
+
+// exchange sends one call and answers it at once.
+func exchange(b *Tracker, now meter.Time, s Source, readings ...throttle.Quota) (review bool) {
+	return b.Answered(now, Answer{Source: s, Mark: b.Sent(now, s, oneCall), SentAt: now, Charge: oneCall}, readings)
+}
+
+func windowReading(limit, remaining int64, reset time.Duration) throttle.Quota {
+	return throttle.Quota{Limit: limit, Remaining: remaining, Reset: reset, Grain: time.Second}
+}
+
+// checkSeeded checks a property with a fixed seed, unless the command line picks another.
+func checkSeeded(t *testing.T, property func(*rapid.T)) {
+	t.Helper()
+	if seed := flag.Lookup("rapid.seed").Value; seed.String() == "0" {
+		require.NoError(t, seed.Set("1"))
+	}
+	rapid.Check(t, property)
+}
+
+// However calls overtake each other on the way there and back, exactly the
+// window's size goes.
+func TestAnswersInAnyOrderSpendAWindowExactly(t *testing.T) {
+	checkSeeded(t, func(t *rapid.T) {
+		size := rapid.Int64Range(1, 60).Draw(t, "size")
+		type call struct {
+			Answer
+			left int64 // negative until it arrives
+		}
+		var flying []call
+		unmarked := rapid.IntRange(1, int(size)).Draw(t, "unmarked")
+		for range unmarked {
+			flying = append(flying, call{Answer{Charge: oneCall}, -1})
+		}
+		b, left, now := NewTracker(bookPause), size, meter.Time(0)
+		for len(flying) > 0 {
+			now += time.Microsecond
+			i := rapid.IntRange(0, len(flying)-1).Draw(t, "next")
+			c := &flying[i]
+			if c.left < 0 {
+				require.Positive(t, left, "a 429")
+				left--
+				c.left = left
+				continue
+			}
+			if c.Mark == (Mark{}) {
+				unmarked--
+			}
+			c.Unmarked = unmarked
+			b.Answered(now, c.Answer, []throttle.Quota{windowReading(size, c.left, time.Minute)})
+			flying = slices.Delete(flying, i, i+1)
+			for b.Find(Source{}).ReadyAt(now, meter.Charge{}, oneCall) <= now {
+				flying = append(flying, call{Answer{Mark: b.Sent(now, Source{}, oneCall), SentAt: now, Charge: oneCall}, -1})
+			}
+		}
+		require.Zero(t, left)
+	})
+}
+
+func TestNoReadingsStallOrSwellTheBook(t *testing.T) {
+	span := rapid.SampledFrom([]time.Duration{0, time.Millisecond, time.Second, 3 * time.Second, time.Minute, 100 * 365 * 24 * time.Hour})
+	reading := rapid.Custom(func(t *rapid.T) throttle.Quota {
+		r := throttle.Quota{
+			Name: rapid.Uint64Range(0, 1).Draw(t, "name"), Unit: unitNames[rapid.IntRange(0, 1).Draw(t, "unit")],
+			Limit:  rapid.SampledFrom([]int64{0, 1, 10, meter.MaxAmount}).Draw(t, "limit"),
+			Period: span.Draw(t, "period"), Grain: span.Draw(t, "grain"), Refills: rapid.Bool().Draw(t, "refills"),
+		}
+		if r.Remaining = rapid.Int64Range(0, 10).Draw(t, "remaining"); r.Limit > 0 {
+			r.Remaining = min(r.Remaining, r.Limit)
+		}
+		if r.Grain > 0 {
+			r.Reset, r.Clock = span.Draw(t, "reset"), span.Draw(t, "clock")
+		}
+		return r
+	})
+	checkSeeded(t, func(t *rapid.T) {
+		b, now := NewTracker(bookPause), meter.Time(0)
+		var flying []Answer
+		for range 60 {
+			now += min(span.Draw(t, "step"), time.Minute)
+			s := Source{Kind: rapid.Uint64Range(0, 2).Draw(t, "kind")}
+			c := oneCall.With("tokens", rapid.Int64Range(0, 20).Draw(t, "tokens"))
+			if q := b.Find(s); q != nil {
+				at := q.ReadyAt(now, meter.Charge{}, c)
+				require.True(t, at >= now && at <= now+max(bookPause, b.link.patience()), "a wait of %v", at-now)
+				require.GreaterOrEqual(t, q.ReadyAt(now, meter.Charge{Cost: 1000}, c), now)
+				require.Less(t, q.Weight(c), 1e15)
+			}
+			require.Less(t, b.Rate(now), 1e30)
+			flying = append(flying, Answer{Source: s, Mark: b.Sent(now, s, c), SentAt: now, Charge: c, Rejected: rapid.Bool().Draw(t, "rejected")})
+			for len(flying) > 0 && rapid.Bool().Draw(t, "answer") {
+				i := rapid.IntRange(0, len(flying)-1).Draw(t, "which")
+				b.Answered(now, flying[i], rapid.SliceOfN(reading, 0, 3).Draw(t, "readings"))
+				flying = slices.Delete(flying, i, i+1)
+			}
+		}
+		for _, a := range flying {
+			b.Answered(now, a, nil)
+		}
+		for _, q := range b.accounts[0].quotas {
+			require.Zero(t, q.flight)
+		}
+		require.LessOrEqual(t, b.RestAt(), now+bookPause)
+	})
+}
+
+func TestBookIsBounded(t *testing.T) {
+	b := NewTracker(bookPause)
+	spent := Source{Credential: 1 << 40}
+	exchange(b, 0, spent, windowReading(10, 0, 5*time.Minute))
+	for i := range uint64(3 * maxAccounts) {
+		now := time.Duration(i) * time.Millisecond
+		exchange(b, now, Source{Credential: i + 1}, windowReading(10, 9, time.Second))
+		exchange(b, now, Source{Kind: i}, windowReading(int64(i+10), 9, time.Second))
+		exchange(b, now, Source{Kind: 7}, windowReading(int64(i+10), 9, time.Second))
+	}
+	assert.LessOrEqual(t, len(b.accounts), maxAccounts)
+	for _, a := range b.accounts {
+		assert.LessOrEqual(t, len(a.kinds), maxKinds)
+		assert.LessOrEqual(t, len(a.quotas), maxQuotas)
+		assert.LessOrEqual(t, len(a.bindings), maxBindings+maxKinds)
+	}
+	require.NotNil(t, b.Find(spent), "a spent quota outlasts idle ones")
+	assert.Equal(t, 5*time.Minute, b.Find(spent).ReadyAt(4*time.Second, meter.Charge{}, oneCall))
+}
+
+func TestForecastIsHopefulButRefusesTheHopeless(t *testing.T) {
+	window, bucket := NewTracker(bookPause), NewTracker(bookPause)
+	for used := range int64(10) {
+		exchange(window, 0, Source{}, throttle.Quota{Limit: 10, Remaining: 9 - used, Reset: 30 * time.Second, Grain: time.Second, Period: time.Minute})
+		exchange(bucket, 0, Source{}, throttle.Quota{Limit: 10, Remaining: 9 - used, Reset: time.Duration(used+1) * 6 * time.Second, Grain: time.Millisecond})
+	}
+	for ahead, want := range map[int64][2]float64{1: {30, 12}, 9: {30, 60}, 10: {90, 66}, 35: {210, 216}} {
+		for i, b := range []*Tracker{window, bucket} {
+			got := b.Find(Source{}).ReadyAt(0, meter.Charge{Cost: ahead}, oneCall).Seconds()
+			assert.True(t, got <= want[i] && got > want[i]-7, "tracker %d, %d ahead: %v s, and the truth is %v s", i, ahead, got, want[i])
+		}
+	}
+}
+
+func TestKindsWithTheSameQuotasShareABinding(t *testing.T) {
+	b := NewTracker(bookPause)
+	minute, hour := windowReading(10, 9, time.Minute), windowReading(100, 99, time.Hour)
+	assert.False(t, exchange(b, 0, Source{Kind: 1}, minute))
+	assert.Same(t, b.Find(Source{Kind: 1}), b.Find(Source{Kind: 9}))
+
+	assert.True(t, exchange(b, 0, Source{Kind: 1}, minute, hour), "other kinds are set free")
+	assert.False(t, exchange(b, 0, Source{Kind: 2}, hour, minute))
+	assert.Same(t, b.Find(Source{Kind: 1}), b.Find(Source{Kind: 2}))
+	assert.Nil(t, b.Find(Source{Kind: 9}))
+	assert.InDelta(t, 0.3, b.Find(Source{Kind: 1}).Weight(meter.Charge{Cost: 3}), 1e-9)
+}
+
+func TestOldCopyAmongLiveAnswersIsIgnored(t *testing.T) {
+	b := NewTracker(bookPause)
+	live, old := windowReading(100, 50, time.Minute), windowReading(100, 0, time.Minute)
+	live.Clock, old.Clock = 1000*time.Second, 980*time.Second
+	exchange(b, 0, Source{}, live)
+	exchange(b, 0, Source{}, old)
+	assert.Zero(t, b.Find(Source{}).ReadyAt(0, meter.Charge{}, oneCall))
+}
+
+// ampleCalls returns a func that passes one call through a quota that has room for it.
+func ampleCalls() func() {
+	b, now, used := NewTracker(bookPause), meter.Time(0), int64(0)
+	return func() {
+		now, used = now+time.Millisecond, (used+1)%1000
+		if q := b.Find(Source{}); q != nil && q.ReadyAt(now, meter.Charge{}, oneCall) > now {
+			panic("an ample quota held a call")
+		}
+		exchange(b, now, Source{}, windowReading(1e6, 1e6-1-used, time.Second))
+	}
+}
+
+func TestAmpleQuotaAllocatesNothing(t *testing.T) {
+	call := ampleCalls()
+	assert.Zero(t, testing.AllocsPerRun(1, func() {
+		for range 5000 {
+			call()
+		}
+	}))
+}
+
+func BenchmarkAmpleQuota(b *testing.B) {
+	call := ampleCalls()
+	for b.Loop() {
+		call()
+	}
+}

@@ -1,0 +1,114 @@
+package storeclient
+
+import (
+	"slices"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/throttle"
+)
+
+// resendFor is how far into an outage reports are sent again with no call to prompt
+// that. A Ledger remembers a request's number for longer.
+const resendFor = 4 * time.Minute
+
+// An outbox holds what a queue has yet to tell its store.
+type outbox struct {
+	reports map[*Scope]*report
+	// unconfirmed holds the reports of a failed request, which the store may have had.
+	// They are sent again, alone and under the same number, so that each counts once.
+	unconfirmed    map[*Scope]*report
+	unconfirmedSeq uint64
+}
+
+// A report is the news about one scope.
+type report struct {
+	pausedUntil meter.Time
+	leave       bool
+	settlements []throttle.Settlement
+}
+
+func (o *outbox) reportOn(s *Scope) *report {
+	if o.reports == nil {
+		o.reports = map[*Scope]*report{}
+	}
+	if o.reports[s] == nil {
+		o.reports[s] = new(report)
+	}
+	return o.reports[s]
+}
+
+// Pause reports that a scope is paused until the given time.
+func (c *Client) Pause(s *Scope, until meter.Time) { c.outbox.reportOn(s).pausedUntil = until }
+
+// Settle corrects a grant by delta, in which a refund is negative.
+func (c *Client) Settle(route *Scope, stamp Stamp, delta meter.Charge) {
+	c.settle(route, stamp, "", delta.Cost, false)
+	for _, u := range delta.Units {
+		c.settle(route, stamp, u.Name, u.N, false)
+	}
+}
+
+// Unbill takes a call that was made, but not acted on, off its caps. Its rates still count it.
+func (c *Client) Unbill(route *Scope, stamp Stamp, cost int64) {
+	c.settle(route, stamp, "", -cost, true)
+}
+
+func (c *Client) settle(route *Scope, stamp Stamp, unit string, delta int64, capsOnly bool) {
+	if stamp == 0 || delta == 0 {
+		return
+	}
+	applies := func(rule meter.Rule) bool { return rule.Unit == unit && (rule.IsCap() || !capsOnly) }
+	for _, s := range c.scopes(Call{Route: route}) {
+		if s == nil || !slices.ContainsFunc(s.Limit.Rules(), applies) {
+			continue
+		}
+		r := c.outbox.reportOn(s)
+		r.settlements = append(r.settlements, throttle.Settlement{At: time.Unix(0, int64(stamp)), Unit: unit, Delta: delta, CapsOnly: capsOnly})
+		if t, ok := c.turns[s]; ok && delta < 0 && !capsOnly {
+			t.stale = true
+			c.turns[s] = t
+		}
+	}
+}
+
+// HasReports reports whether the outbox holds anything.
+func (c *Client) HasReports() bool { return len(c.outbox.reports) > 0 || c.Resending() }
+
+// Resending reports whether the next request repeats a failed one, and so can take no calls.
+func (c *Client) Resending() bool { return len(c.outbox.unconfirmed) > 0 }
+
+// ResendAt returns when to send the outbox if no call takes it along, or meter.Never
+// once an outage has lasted too long for that.
+func (c *Client) ResendAt(now meter.Time) meter.Time {
+	switch age := now - c.outage.since; {
+	case c.outage.err == nil:
+		return now
+	case age >= resendFor:
+		return meter.Never
+	default:
+		return max(c.outage.retryAt, now+age/4)
+	}
+}
+
+// takeReports moves the next reports from the outbox into req, and numbers it.
+func (c *Client) takeReports(now meter.Time, req *Request) {
+	o := &c.outbox
+	if c.Resending() {
+		req.reports, req.body.Seq = o.unconfirmed, o.unconfirmedSeq
+		o.unconfirmed = nil
+	} else {
+		req.reports, req.body.Seq = o.reports, c.link.seq.Add(1)
+		o.reports = nil
+	}
+	for s, r := range req.reports {
+		if c.ResendAt(now) == meter.Never {
+			// The store may have forgotten the request's number. To count a debt twice is
+			// safe, but to count a refund twice is not.
+			r.settlements = slices.DeleteFunc(slices.Clone(r.settlements), func(s throttle.Settlement) bool { return s.Delta < 0 })
+		}
+		i := req.scopeIndex(s)
+		scope := &req.body.Scopes[i]
+		scope.Settlements, scope.Leave, scope.Pause = r.settlements, r.leave, max(0, r.pausedUntil-now)
+	}
+}

@@ -1,0 +1,147 @@
+package storeclient
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/throttle"
+)
+
+// A Request is one round trip to the store. A Client has at most one under way.
+type Request struct {
+	store   throttle.Store
+	body    throttle.Request
+	sentAt  meter.Time
+	scopes  []*Scope // one for each of body.Scopes
+	calls   []Call   // one for each of body.Calls
+	reports map[*Scope]*report
+	reads   []formerRead
+}
+
+// NewRequest empties the outbox into a request for grants for the calls. It keeps calls
+// until the reply has been received. There must be none while c is Resending.
+func (c *Client) NewRequest(now meter.Time, calls []Call) *Request {
+	req := &Request{store: c.link.store, sentAt: now, calls: calls}
+	req.body = throttle.Request{Key: c.key, Member: c.link.member, Calls: make([]throttle.Call, len(calls))}
+	req.scopeIndex(&c.Queue)
+	c.takeReports(now, req)
+	for i, call := range calls {
+		wire := &req.body.Calls[i]
+		wire.Cost, wire.Within = call.Charge.Cost, call.Within
+		if call.Route != nil {
+			wire.Scope = req.scopeIndex(call.Route)
+		}
+		if units := call.Charge.Units; len(units) > 0 {
+			wire.Units = make(map[string]int64, len(units))
+			for _, u := range units {
+				wire.Units[u.Name] = u.N
+			}
+		}
+	}
+	c.addTallies(now, req)
+	return req
+}
+
+// scopeIndex returns the index of s among the request's scopes, and adds it if need be.
+func (r *Request) scopeIndex(s *Scope) int {
+	if i := slices.Index(r.scopes, s); i >= 0 {
+		return i
+	}
+	r.scopes = append(r.scopes, s)
+	r.body.Scopes = append(r.body.Scopes, throttle.Scope{Route: s.Route, Limit: meter.Box[throttle.Limit](s.Limit)})
+	return len(r.scopes) - 1
+}
+
+// Send makes the round trip. A store that panics, or whose reply does not fit, gives an error.
+func (r *Request) Send(ctx context.Context) (throttle.Reply, error) {
+	if err := r.readFormerKeys(ctx); err != nil {
+		return throttle.Reply{}, err
+	}
+	return spend(ctx, r.store, r.body)
+}
+
+func spend(ctx context.Context, store throttle.Store, req throttle.Request) (reply throttle.Reply, err error) {
+	defer func() {
+		if p := recover(); p != nil {
+			err = fmt.Errorf("panic: %v", p)
+		}
+	}()
+	reply, err = store.Spend(ctx, req)
+	if err == nil && (len(reply.Decisions) > len(req.Calls) || len(reply.Paused) > len(req.Scopes) ||
+		reply.TurnScope < 0 || reply.TurnScope >= len(req.Scopes)) {
+		err = errors.New("the reply does not match the request")
+	}
+	return reply, err
+}
+
+// A Result is what a queue has to act on after a round trip. The reply's Decisions
+// say which calls to refuse.
+type Result struct {
+	Failed, Recovered bool // an outage has begun, or ended
+	Pauses            []Pause
+	Turn              meter.Time // when to ask again for the calls that were left undecided; 0 if none were
+}
+
+// A Pause is one that the store has reported.
+type Pause struct {
+	Scope  *Scope
+	From   meter.Time
+	Length time.Duration
+}
+
+// Receive takes the outcome of a request. It must be called once for each.
+func (c *Client) Receive(now meter.Time, req *Request, reply throttle.Reply, err error) Result {
+	wasDown := c.outage.err != nil
+	if err != nil {
+		c.fail(now, req, err)
+		return Result{Failed: !wasDown}
+	}
+	c.succeed(now, reply.Members)
+	c.keepTallies(now, req, reply)
+	result := Result{Recovered: wasDown}
+	for i, d := range reply.Paused {
+		if d > 0 {
+			result.Pauses = append(result.Pauses, Pause{req.scopes[i], req.sentAt, d})
+		}
+	}
+	for i, d := range reply.Decisions {
+		if d.Granted {
+			c.grants = append(c.grants, grant{req.calls[i], now + d.Wait, stampOf(reply, d)})
+			delete(c.turns, &c.Queue)
+			delete(c.turns, req.calls[i].Route)
+		}
+	}
+	decided := len(reply.Decisions)
+	if decided == len(req.calls) {
+		return result
+	}
+	result.Turn = meter.Add(req.sentAt, reply.Turn)
+	if decided == 0 {
+		result.Turn = max(result.Turn, now+time.Millisecond) // or the queue would spin
+	}
+	s := req.scopes[reply.TurnScope]
+	since := c.outbox.reports[s]
+	c.turns[s] = turn{
+		at: result.Turn, call: req.calls[decided], limit: meter.Unbox(req.body.Scopes[reply.TurnScope].Limit),
+		stale: since != nil && len(since.settlements) > 0,
+	}
+	return result
+}
+
+// ReceiveLate puts in the outbox the grants of a reply that came after its request
+// was received as failed.
+func (c *Client) ReceiveLate(req *Request, reply throttle.Reply) {
+	for i, d := range reply.Decisions {
+		if d.Granted {
+			c.Settle(req.calls[i].Route, stampOf(reply, d), req.calls[i].Charge.Negated())
+		}
+	}
+}
+
+func stampOf(reply throttle.Reply, d throttle.Decision) Stamp {
+	return Stamp(max(1, reply.Now.Add(d.Wait).UnixNano()))
+}

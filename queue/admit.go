@@ -1,0 +1,190 @@
+package queue
+
+import (
+	"slices"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+// This file decides who may wait, and who is refused for want of room or time.
+
+// enter admits a new waiter, or returns why it is refused. The waiter may have left,
+// or have been refused after all, by the time that enter returns nil.
+func (q *hostQueue) enter(now meter.Time, w *waiter, p *path) *Error {
+	gr := q.group.Load()
+	if why := gr.admit(now, w, p, totalLevel, true); why != nil {
+		return why
+	}
+	w.woken = make(chan struct{})
+	if q.store != nil {
+		q.store.arrived(now, w, p)
+	}
+	gr.dispatch(now)
+	if w.ending != nil {
+		return nil
+	}
+	joined := w.path()
+	switch {
+	case !w.noWait:
+		gr.makeRoom(now, w, &joined)
+		if q.gate.waits.HasBelow(w.opts.class().Priority) {
+			q.reviewIfTight(now)
+		}
+	case q.store != nil && q.store.trip != nil && joined.isOpen(now, w.Charge()):
+		q.store.noWait = append(q.store.noWait, w) // a round trip is not a wait
+	default:
+		gr.refuse(w, w.overdue(now))
+	}
+	return nil
+}
+
+// admit has w join the gates of its path, or returns why not. Only gates up to the
+// level top may refuse it. A new waiter may join a full queue, if makeRoom can then
+// refuse another in its place.
+func (gr *group) admit(now meter.Time, w *waiter, p *path, top level, isNew bool) *Error {
+	p.queue().addQuotaGate(p, w.request)
+	at, counts := gr.forecast(now, w, p, top)
+	if why := w.check(now, at, p, top, isNew); why != nil {
+		p.queue().dropQuotaGate(p[quotaLevel])
+		return why
+	}
+	for _, g := range p {
+		if g != nil {
+			g.join(gr, w, counts[g.level])
+		}
+	}
+	if w.backingOff {
+		gr.waiters.Put(w)
+	} else {
+		gr.root.waits.Enqueue(&w.Entry)
+		gr.setExpiry(now, w, p)
+	}
+	return nil
+}
+
+// check returns why w, which can leave at the given time at best, may not wait. A new
+// call that has no room or time to wait, but might leave at once, is marked noWait.
+func (w *waiter) check(now, at meter.Time, p *path, top level, isNew bool) *Error {
+	for _, g := range p[queueLevel : top+1] {
+		if g == nil || p.room(now, g, isNew && !w.Retry) > 0 {
+			continue
+		}
+		if isNew && g.victim(w) != nil {
+			break
+		}
+		// A round trip to the store is not a wait, so it takes no room.
+		if !isNew || p.queue().store == nil || at > now || !p.isOpen(now, w.Charge()) {
+			return p.noRoom(now, g)
+		}
+		w.noWait = true
+	}
+	late := at >= w.leaveBy(p)
+	if at > now && (late || w.noWait) || late && (w.Retry || !isNew) {
+		return w.tooLate(now, p, at)
+	}
+	w.noWait = w.noWait || late
+	return nil
+}
+
+// room returns how many more calls may wait at g. With countRunning, a call whose leaky
+// interval is still running takes a place.
+func (p *path) room(now meter.Time, g *gate, countRunning bool) int {
+	room, route := g.capacity-g.waiting(), p[routeLevel]
+	if countRunning && room <= 1 && (g.meter.Running(now) || g.level == queueLevel && route != nil && route.meter.Running(now)) {
+		room--
+	}
+	return room
+}
+
+// victim returns the waiter that a full gate would refuse in favour of w, or nil.
+func (g *gate) victim(w *waiter) *waiter {
+	if g.waits == nil {
+		return nil
+	}
+	return g.waits.Victim(&w.Entry, w.opts.class())
+}
+
+// makeRoom refuses a waiter in favour of w, which is new and has overfilled a gate.
+func (gr *group) makeRoom(now meter.Time, w *waiter, p *path) {
+	for _, g := range p[queueLevel:] {
+		if g == nil || p.room(now, g, !w.Retry) >= 0 {
+			continue
+		}
+		// A noWait waiter takes no room, so to refuse one makes none.
+		for victim := g.victim(w); victim != nil; victim = g.victim(w) {
+			theirs := victim.path()
+			gr.refuse(victim, theirs.noRoom(now, g))
+			if !victim.noWait || p.room(now, g, !w.Retry) >= 0 {
+				return
+			}
+		}
+	}
+}
+
+// A detached waiter has been removed from its gates, to be admitted again after a
+// change of settings or bad news.
+type detached struct {
+	*waiter
+	from  *hostQueue
+	route *Route
+}
+
+// detachAll removes all of g's waiters from their gates, and returns them in order.
+func (gr *group) detachAll(g *gate) []detached {
+	if g.waits == nil {
+		return nil
+	}
+	all := make([]detached, 0, g.waiting())
+	for _, w := range slices.Collect(g.waits.All()) {
+		p := gr.remove(w)
+		d := detached{waiter: w, from: p.queue()}
+		if p[routeLevel] != nil {
+			d.route = p[routeLevel].route
+		}
+		all = append(all, d)
+	}
+	return all
+}
+
+// readmit admits detached waiters again, and so refuses those that no longer fit.
+func (gr *group) readmit(now meter.Time, all []detached, top level) {
+	for _, d := range all {
+		p := d.from.path(now, d.route)
+		why := p.misfit(d.Charge())
+		if why == nil {
+			why = gr.admit(now, d.waiter, &p, top, false)
+		}
+		if why != nil {
+			d.from.turnDown(d.waiter, why)
+		}
+	}
+}
+
+// review refuses the waiters that bad news has made too late. That takes time in
+// proportion to their number, so under a long backlog reviews are spaced out.
+func (q *hostQueue) review(now meter.Time) {
+	const (
+		cheap     = 64                    // waiters
+		perWaiter = 20 * time.Microsecond // keeps reviews to a small part of the time
+	)
+	gr, n := q.group.Load(), q.gate.waiting()
+	q.reviewDue = n > cheap && now < q.nextReview
+	if q.reviewDue {
+		q.scheduleUpkeep(q.nextReview)
+		q.markAll()
+		return
+	}
+	q.nextReview = now + time.Duration(n)*perWaiter
+	gr.readmit(now, gr.detachAll(&q.gate), queueLevel)
+}
+
+// reviewIfTight is review for news that is common, and mostly harmless.
+func (q *hostQueue) reviewIfTight(now meter.Time) {
+	for g := range q.gates() {
+		if g.waiting() > 0 && g.expectedWait(now) >= q.group.Load().waiters.First().alarmAt-now {
+			q.review(now)
+			return
+		}
+	}
+}

@@ -1,0 +1,140 @@
+package queue
+
+import (
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/pace"
+	"github.com/sluice/sluice/internal/quota"
+	"github.com/sluice/sluice/internal/storeclient"
+)
+
+// An attempt records what one try at a call was charged as it left.
+type attempt struct {
+	queue        *hostQueue
+	route, total *gate // either may be nil
+	sentAt       meter.Time
+	charge       meter.Charge
+	stamp        storeclient.Stamp
+
+	id         Identity       // set if tracker is, and otherwise when the answer needs it
+	paceStamps [2]pace.Stamp  // the route's and the queue's
+	tracker    *quota.Tracker // the one that was told of the attempt, if any
+	mark       quota.Mark
+
+	heldBy  cause
+	watched bool // its answer is to be timed and searched for quotas
+	capped  bool // it counts against a cap
+	hasSlot bool // it counts against a MaxInFlight
+}
+
+// Until an answer has something to teach, only one in each watchEvery is watched, after
+// a burst. So traffic of over 10,000 calls a second is sampled.
+const (
+	watchEvery = 100 * time.Microsecond
+	watchBurst = 256 * watchEvery
+)
+
+// charge spends a.charge at every gate at once, and fills in the rest of a. since is
+// as for meter.Meter.Spend.
+func (q *hostQueue) charge(now, since meter.Time, p *path, isRetry bool, a *attempt) {
+	a.queue, a.route, a.total, a.sentAt = q, p[routeLevel], p[totalLevel], now
+	for l := routeLevel; l < levels; l++ {
+		g := p[l]
+		if g == nil {
+			continue
+		}
+		isProbe := g.spend(now, since, a.charge)
+		a.watched = a.watched || isProbe
+		a.hasSlot = a.hasSlot || g.maxInFlight.Load() > 0
+		if l != totalLevel {
+			a.paceStamps[l-routeLevel] = g.pace.Sent(now, since, a.charge.Cost)
+		}
+	}
+	if q.quotas != nil {
+		a.tracker, a.watched = q.quotas, true
+		a.mark = q.quotas.Sent(now, sourceOf(a.id), a.charge)
+		q.tracked++
+	}
+	if q.watchedTo < now+watchBurst {
+		q.watchedTo, a.watched = max(q.watchedTo, now)+watchEvery, true
+	}
+	q.lastSent = now
+	if isRetry {
+		q.counts.Retries++
+	}
+}
+
+// release charges w and lets it go. due is when the timer should have fired.
+func (q *hostQueue) release(now, due meter.Time, w *waiter, p *path, stamp storeclient.Stamp) {
+	e := endings.Get().(*ending)
+	e.policy = q.policy
+	a := &e.attempt
+	a.charge, a.heldBy, a.stamp = w.Charge(), w.heldBy, stamp
+	a.capped = stamp != 0 && q.store.client.Capped(storeCall(w, p))
+	if q.quotas != nil {
+		a.id = q.engine.identify(w.request, p[routeLevel].routeName())
+	}
+	q.charge(now, max(due, w.Arrival), p, w.Retry, a)
+	for _, g := range p {
+		if g != nil {
+			g.waits.Serve(&w.Entry)
+		}
+	}
+	q.group.Load().remove(w)
+	w.wake(e)
+}
+
+// settle corrects what a was charged by delta, in which a refund is negative.
+func (a *attempt) settle(now meter.Time, delta meter.Charge) {
+	q := a.queue
+	q.gate.meter.Settle(now, a.sentAt, delta)
+	if a.route != nil {
+		a.route.meter.Settle(now, a.sentAt, delta)
+	}
+	if a.total == q.group.Load().root {
+		a.total.meter.Settle(now, a.sentAt, delta)
+	}
+	if q.store != nil {
+		q.store.client.Settle(a.route.storeScope(), a.stamp, delta)
+	}
+	q.markAll()
+}
+
+// undo gives back the whole charge of an attempt that will not be sent after all.
+func (a *attempt) undo(now meter.Time, isRetry bool) {
+	q := a.queue
+	a.endProbe(false)
+	a.settle(now, a.charge.Negated())
+	q.learn(now, a, &Outcome{Result: ResultNotSent, Err: errNoAnswer}, 0)
+	q.gate.done.Add(1)
+	if a.total != nil {
+		a.total.done.Add(1)
+	}
+	q.counts.Sent--
+	if isRetry {
+		q.counts.Retries--
+	}
+}
+
+// endProbe lets other calls follow, if a was the first after a pause. If a was not sent
+// after all, the next call is the probe.
+func (a *attempt) endProbe(sent bool) {
+	for _, g := range [...]*gate{a.route, &a.queue.gate} {
+		if g != nil && g.probeUntil == a.sentAt+probeTimeout {
+			g.probeUntil, g.needsProbe = 0, !sent
+			a.queue.markAll()
+		}
+	}
+}
+
+// slowedGate returns the gate that an outcome slows, or nil.
+func (a *attempt) slowedGate(o *Outcome) *gate {
+	switch {
+	case !o.Slow:
+		return nil
+	case o.RouteOnly && a.route != nil && a.queue.routes[a.route.route] == a.route: // unless Update has removed it
+		return a.route
+	}
+	return &a.queue.gate
+}

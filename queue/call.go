@@ -1,0 +1,197 @@
+package queue
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/retry"
+)
+
+// A Call is one request's way through an [Engine], over one attempt or more. Set its
+// exported fields, defer [Call.Finish], and pass it to [Engine.Run]. It belongs to one
+// goroutine, and can stay on that one's stack.
+type Call struct {
+	To Destination
+	// Request is the protocol's own request, for the funcs of Policy and EngineConfig.
+	Request any
+	// Cancel ends a wait as the context does. It may be nil.
+	Cancel <-chan struct{}
+	// Follows is set if the call is a later hop of a redirect.
+	Follows *Redirect
+	// Outcome is where each attempt reports. It is zero when an attempt begins.
+	Outcome Outcome
+
+	opts   *options
+	queue  *hostQueue
+	policy *Policy
+	route  *Route // matched under policy
+	host   string
+
+	arrival   meter.Time
+	seq       int64
+	attempts  int // how many have left
+	backoff   retry.State
+	notBefore meter.Time // for the next attempt
+
+	attempt    attempt // the latest
+	bill       *bill   // its bill, if the call is tracked
+	unreported bool
+	inFlight   bool
+}
+
+// Run makes the call's attempts: it waits for the queue, calls send, reports the
+// outcome, and goes round again if the outcome and the retry rules allow.
+//
+// send makes one attempt, and sets c.Outcome. It returns an error only if it could not
+// even begin, and the attempt's charge is
+// then given back. keep, which may be nil, is called once a retry is due. It lets go
+// of the attempt's answer, or returns false to have that answer stand.
+//
+// Run returns nil if the last attempt's answer stands. Otherwise a further attempt could
+// not be made, and it returns an [*Error], the context's error, or send's.
+func (e *Engine) Run(ctx context.Context, c *Call, send func() error, keep func() bool) error {
+	c.opts = optionsOf(ctx)
+	if c.Follows != nil {
+		c.opts.receipt.expose() // the hop before this one was answered
+	}
+	if c.queue == nil {
+		if err := e.findQueue(ctx, c); err != nil {
+			return err
+		}
+	}
+	if c.Follows != nil {
+		c.opts = c.Follows.passOn(c.opts)
+	}
+	for {
+		if err := c.admit(ctx); err != nil {
+			return err
+		}
+		err := send()
+		if err != nil {
+			c.giveBack()
+			return err
+		}
+		c.report(ctx, &c.Outcome)
+		if !c.Outcome.Retry {
+			return nil
+		}
+		wait, ok := c.planRetry(ctx, &c.Outcome)
+		if !ok || keep != nil && !keep() {
+			return nil
+		}
+		c.Finish()
+		c.emitRetry(ctx, &c.Outcome, wait)
+		c.Outcome = Outcome{}
+	}
+}
+
+// planRetry returns how long the next attempt has to wait, and false if there is to be none.
+func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) {
+	if ctx.Err() != nil {
+		return 0, false
+	}
+	rules := retry.Rules{MaxAttempts: cmp.Or(o.MaxAttempts, c.policy.MaxAttempts), Backoff: c.policy.Backoff}
+	if own := o.Backoff; own != nil {
+		c.backoff, rules.Backoff = retry.State{}, func() backoff.BackOff { return own }
+	}
+	wait, ok := c.backoff.Next(rules, c.attempts, cmp.Or(o.After, o.quotaWait()))
+	if !ok {
+		return 0, false
+	}
+
+	// Even a caller with no bound on its wait is not left hanging on an absurd hint.
+	const longest = 24 * time.Hour
+	q := c.queue
+	gr, now := q.lock()
+	defer gr.unlock(now)
+	c.notBefore = meter.Add(now, wait)
+	maxWait := q.policy.maxWait(c.opts)
+	inTime := c.notBefore-c.arrival < maxWait || maxWait == NoWait && wait == 0
+	if !inTime || wait > max(longest, q.policy.maxPause()) || c.notBefore >= q.engine.deadline(ctx) {
+		return 0, false
+	}
+	// A throttled call draws on no budget, since the pause or the pace already limits those.
+	return wait, o.Result == ResultThrottled || q.budget.Take(now, q.gate.sent-q.counts.Retries)
+}
+
+// deadline returns ctx's deadline, or meter.Never.
+func (e *Engine) deadline(ctx context.Context) meter.Time {
+	at, ok := ctx.Deadline()
+	if !ok {
+		return meter.Never
+	}
+	return at.Sub(e.epoch)
+}
+
+// giveBack undoes an attempt that was admitted but cannot be sent.
+func (c *Call) giveBack() {
+	c.unreported, c.inFlight = false, false
+	c.attempts--
+	c.opts.receipt.cleared(false)
+	c.attempt.charge.Units = c.takeUnits()
+	gr, now := c.queue.lock()
+	c.attempt.undo(now, c.attempts > 0)
+	c.queue.flush(now)
+	gr.unlock(now)
+}
+
+// Finish ends the last attempt, and frees its slot unless [Call.HandOver] has moved
+// that. An attempt with no outcome, as after a panic, counts as failed. Finish may be
+// called more than once.
+func (c *Call) Finish() {
+	if c.unreported {
+		c.report(context.Background(), &Outcome{Result: ResultFailed, Err: errNoAnswer})
+	}
+	if c.inFlight {
+		c.inFlight = false
+		c.queue.endFlight(c.attempt.total)
+	}
+}
+
+// Policy returns the policy and the route, which may be nil, of the latest attempt.
+// An Update may have changed them since the one before.
+func (c *Call) Policy() (*Policy, *Route) { return c.policy, c.route }
+
+// Attempts returns how many attempts have left, including any that is being sent.
+func (c *Call) Attempts() int { return c.attempts }
+
+// Watched reports whether the engine wants the Quotas of the attempt's answer even if
+// that is a plain success. If not, the protocol can save itself reading them.
+func (c *Call) Watched() bool { return c.attempt.watched || c.queue.learning.Load() }
+
+// Tracked reports whether a [Receipt] records the call. It is then worth some cost to
+// tell [ResultNotSent] from [ResultFailed].
+func (c *Call) Tracked() bool { return c.opts.receipt != nil }
+
+// Capped reports whether the attempt counts against a cap. It must then reach the
+// downstream once at most.
+func (c *Call) Capped() bool { return c.attempt.capped }
+
+func (c *Call) emitRetry(ctx context.Context, o *Outcome, wait time.Duration) {
+	event := Event{Kind: EventRetry, Wait: wait, Status: o.Status}
+	if op, ok := errors.AsType[*net.OpError](o.Err); ok {
+		event.Err = op // any other error may quote the URL
+	}
+	c.emit(ctx, event)
+}
+
+// emit completes an event and gives it to the user's hook. No lock may be held.
+func (c *Call) emit(ctx context.Context, event Event) {
+	e := c.queue.engine
+	if e.onEvent == nil {
+		return
+	}
+	for len(e.news) > 0 {
+		if news, ok := e.nextNews(); ok {
+			e.onEvent(ctx, news)
+		}
+	}
+	event.Host, event.Pattern, event.Route, event.Attempt = c.host, c.policy.Pattern, c.route.name(), c.attempts
+	e.onEvent(ctx, event)
+}

@@ -1,0 +1,197 @@
+package queue
+
+import (
+	"cmp"
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/sluice/sluice/internal/heap"
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/storeclient"
+	"github.com/sluice/sluice/throttle"
+)
+
+// An Engine is the queues behind a [Queue] or a transport.Transport: one for each host
+// and key. Programs need it only to add a protocol. To do that, describe each host in
+// a [Policy], make a [Call] for each request, and give [Engine.Run] a func that sends
+// one attempt and turns its answer into an [Outcome].
+//
+// An Engine is safe for concurrent use.
+type Engine struct {
+	epoch    time.Time // times count from here
+	onEvent  func(context.Context, Event)
+	identify func(request any, route string) Identity
+	link     *storeclient.Link // nil without a store
+	news     chan Event        // about the store, for the next caller to pass to onEvent
+
+	settings atomic.Pointer[settings]
+	queues   sync.Map // from queueID.mapKey to *hostQueue; written under mu
+	shared   group    // of all queues, while there is a total
+	slots    lazySlots
+	seq      atomic.Int64 // numbers the waiters
+
+	closed  atomic.Bool
+	busy    atomic.Int64 // waiters, and round trips to the store
+	drained chan struct{}
+
+	updating sync.Mutex // held through an Update
+
+	mu        sync.Mutex // taken before any group's
+	evictable heap.Heap[*hostQueue, byIdle]
+	bounded   int              // queues that count against MaxQueues
+	evicted   map[string]Stats // the counts of evicted queues, by Policy.Pattern
+}
+
+// EngineConfig describes an [Engine]. Its policies must have been through [Policy.Prepare].
+type EngineConfig struct {
+	// Resolve returns the policy for a destination, and the name of the host that it
+	// counts as. Destinations with one name share their queues.
+	Resolve func(Destination) (name string, policy *Policy)
+	// CapNames, if set, returns the name under which a Store counts a capped host, and
+	// the other names under which it may once have.
+	CapNames func(name string) (stored string, former []string)
+	// Total, if set, bounds all queues together by its Limit, Capacity and MaxInFlight.
+	Total     *Policy
+	MaxQueues int
+
+	// Update does not change these. Identify is called under a queue's lock, and may be nil.
+	Identify func(request any, route string) Identity
+	Store    throttle.Store
+	OnEvent  func(context.Context, Event)
+}
+
+// A Destination is where a call goes, as the caller wrote it.
+type Destination struct{ Scheme, Host string }
+
+// An Identity tells calls apart for what is learned from their answers. It holds
+// hashes, so that no URL or secret is kept.
+type Identity struct {
+	Credential uint64 // who calls
+	Endpoint   uint64 // the kind of call
+	Resource   uint64 // exactly what is called
+}
+
+// settings is what Update replaces.
+type settings struct {
+	EngineConfig
+	shortcuts [64]atomic.Pointer[shortcut]
+}
+
+func newSettings(cfg EngineConfig) *settings {
+	cfg.Total, cfg.MaxQueues = cmp.Or(cfg.Total, &Policy{}), cmp.Or(cfg.MaxQueues, defaultMaxQueues)
+	return &settings{EngineConfig: cfg}
+}
+
+func (s *settings) hasTotal() bool {
+	return !meter.Unbox(s.Total.Limit).IsZero() || s.Total.Capacity > 0 || s.Total.MaxInFlight > 0
+}
+
+// maxNews bounds the events about the store that wait for a caller.
+const maxNews = 16
+
+// NewEngine returns an Engine that has no queues yet.
+func NewEngine(cfg EngineConfig) *Engine {
+	e := &Engine{
+		epoch: time.Now(), onEvent: cfg.OnEvent, identify: cfg.Identify,
+		drained: make(chan struct{}, 1), evicted: map[string]Stats{},
+	}
+	if e.identify == nil {
+		e.identify = func(any, string) Identity { return Identity{} }
+	}
+	if cfg.Store != nil {
+		e.link, e.news = storeclient.NewLink(cfg.Store), make(chan Event, maxNews)
+	}
+	s := newSettings(cfg)
+	e.settings.Store(s)
+	e.shared = group{engine: e, root: &gate{level: totalLevel}, timerAt: meter.Never}
+	e.shared.root.configure(0, meter.Unbox(s.Total.Limit), s.Total)
+	return e
+}
+
+// now reads only the monotonic clock, which takes half the time of time.Now.
+func (e *Engine) now() meter.Time { return time.Since(e.epoch) }
+
+// announce leaves an event for a caller's goroutine to pass to the hook, since a panic
+// can be recovered there. If too many wait, the oldest is dropped.
+func (e *Engine) announce(event Event) {
+	for {
+		select {
+		case e.news <- event:
+			return
+		default:
+			e.nextNews()
+		}
+	}
+}
+
+func (e *Engine) nextNews() (Event, bool) {
+	select {
+	case event := <-e.news:
+		return event, true
+	default:
+		return Event{}, false
+	}
+}
+
+// Shutdown is as for [Queue.Shutdown].
+func (e *Engine) Shutdown(ctx context.Context) error {
+	e.closed.Store(true)
+	// A call that has not seen closed holds its queue's lock until it counts as busy.
+	e.eachQueue(func(*hostQueue, *group, meter.Time) {})
+	for e.busy.Load() > 0 && ctx.Err() == nil {
+		select {
+		case <-e.drained:
+			defer e.signalDrained() // for any other caller of Shutdown
+		case <-ctx.Done():
+		}
+	}
+	if e.busy.Load() == 0 {
+		return nil
+	}
+	e.eachQueue(func(q *hostQueue, gr *group, now meter.Time) {
+		for _, d := range gr.detachAll(&q.gate) {
+			p := q.path(now, d.route)
+			q.turnDown(d.waiter, p.refusal(ErrClosed, "Shutdown", ""))
+		}
+	})
+	return ctx.Err()
+}
+
+// done ends something that busy counts.
+func (e *Engine) done() {
+	if e.busy.Add(-1) == 0 && e.closed.Load() {
+		e.signalDrained()
+	}
+}
+
+func (e *Engine) signalDrained() {
+	select {
+	case e.drained <- struct{}{}:
+	default:
+	}
+}
+
+// eachQueue calls f for every queue, with its group locked.
+func (e *Engine) eachQueue(f func(*hostQueue, *group, meter.Time)) {
+	e.mu.Lock()
+	queues := e.allQueues()
+	e.mu.Unlock()
+	visit := func(q *hostQueue) {
+		gr, now := q.lock()
+		defer gr.unlock(now)
+		f(q, gr, now)
+	}
+	for _, q := range queues {
+		visit(q)
+	}
+}
+
+// allQueues needs e.mu, or it could miss a queue that is being renamed.
+func (e *Engine) allQueues() (all []*hostQueue) {
+	for _, q := range e.queues.Range {
+		all = append(all, q.(*hostQueue))
+	}
+	return all
+}

@@ -1,0 +1,121 @@
+package queue
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/quota"
+	"github.com/sluice/sluice/throttle"
+)
+
+// A Result is what an attempt came to, whatever its protocol.
+type Result uint8
+
+const (
+	// ResultDone means that the downstream dealt with the call, even if it said no.
+	ResultDone Result = iota
+	// ResultThrottled means that the downstream turned the call away, and did nothing with it.
+	ResultThrottled
+	// ResultFailed means that the downstream or the connection failed. The call may have been acted on.
+	ResultFailed
+	// ResultNotSent means that the call provably never reached the downstream.
+	ResultNotSent
+)
+
+// An Outcome is a protocol's report on one attempt. The zero Outcome is a plain success.
+type Outcome struct {
+	Result Result
+	// Retry asks for another attempt. Set it only if the call is safe to repeat.
+	Retry bool
+	// Slow says to pause other calls for After or, if that is zero, to slow them down.
+	// They are the calls of the queue or, with RouteOnly, of this call's route if it has one.
+	Slow, RouteOnly bool
+	// After is the downstream's hint. This call is never sent again sooner.
+	After time.Duration
+	// Status is the protocol's code for the answer, for events. Err is set if no answer came.
+	Status int
+	Err    error
+	// Quotas is what the answer said about the downstream's quotas. It is not kept.
+	Quotas []throttle.Quota
+
+	// These replace the Policy's for the retry, if they are set.
+	MaxAttempts int
+	Backoff     backoff.BackOff
+}
+
+var errNoAnswer = errors.New("no answer")
+
+func (o *Outcome) acted() bool { return o.Result == ResultDone || o.Result == ResultFailed }
+
+// quotaWait returns how long a spent quota explains an answer that says to slow down, or 0.
+func (o *Outcome) quotaWait() time.Duration {
+	if !o.Slow {
+		return 0
+	}
+	return quota.SpentFor(o.Quotas)
+}
+
+// report tells the call's queue what became of the attempt.
+func (c *Call) report(ctx context.Context, o *Outcome) {
+	a, q := &c.attempt, c.queue
+	c.unreported = false
+	if o.acted() && !o.Slow && len(o.Quotas) == 0 && !c.Watched() {
+		return // there is nothing to learn, so the lock is spared
+	}
+	var refund meter.Charge
+	if !o.acted() {
+		c.opts.receipt.cleared(true)
+		refund.Units = c.takeUnits()
+	}
+	if a.tracker == nil && (o.Slow || len(o.Quotas) > 0 || q.learning.Load()) {
+		a.id = q.engine.identify(c.Request, c.route.name())
+	}
+
+	gr, now := q.lock()
+	slower := q.learn(now, a, o, c.attempts)
+	a.endProbe(true)
+	if len(refund.Units) > 0 {
+		a.settle(now, refund.Negated())
+	}
+	if a.capped && !o.acted() {
+		q.store.client.Unbill(a.route.storeScope(), a.stamp, a.charge.Cost)
+	}
+	var throttled Event
+	if g := a.slowedGate(o); g != nil {
+		q.counts.Throttled++
+		throttled = Event{Kind: EventThrottled, Status: o.Status, Wait: q.pauseFor(o), LearnedRate: g.pace.Rate()}
+		paused := g.pause(now, meter.Add(now, throttled.Wait))
+		if paused && q.store != nil {
+			q.store.client.Pause(g.scope, g.pausedUntil)
+		}
+		slower = slower || paused
+	}
+	if slower && q.gate.waiting() > 0 {
+		q.review(now)
+	}
+	// The answer may have let a pace or a quota open sooner.
+	q.markQuotaGates(a.id.Credential)
+	a.route.mark()
+	q.gate.mark()
+	delivered := q.flush(now)
+	gr.unlock(now)
+
+	if o.Slow {
+		c.emit(ctx, throttled)
+	}
+	delivered.wait(ctx)
+}
+
+// pauseFor returns how long an outcome pauses the calls that it slows. A spent quota
+// holds only the calls that spend it, so its reset is a pause only without learning.
+func (q *hostQueue) pauseFor(o *Outcome) time.Duration {
+	wait := o.After
+	if wait == 0 && q.policy.NoLearning {
+		wait = o.quotaWait()
+	}
+	return min(wait, q.policy.maxPause())
+}

@@ -1,0 +1,201 @@
+package queue
+
+import (
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+// This file answers two questions: when may a call go, and what holds it until then?
+// gate.readyAt is the one place that lists what can hold a call at a gate. A new kind
+// of hold needs a step there and a cause below, and must mark its gate when it changes.
+
+// A cause is what holds a call.
+type cause uint8
+
+const (
+	notHeld cause = iota
+	byLimit
+	byRouteLimit
+	byTotalLimit
+	bySlots
+	byTotalSlots
+	byPause
+	byPace
+	byQuota
+	byBackoff
+	byStore
+	byCap
+)
+
+// String returns the cause as Event.HeldBy has it.
+func (c cause) String() string {
+	return [...]string{
+		notHeld: "", byLimit: "Limit", byRouteLimit: "Route.Limit", byTotalLimit: "Total.Limit",
+		bySlots: "MaxInFlight", byTotalSlots: "Total.MaxInFlight", byPause: "pause",
+		byPace: "learned rate", byQuota: "learned quota", byBackoff: "backoff", byStore: "Store", byCap: "spent cap",
+	}[c]
+}
+
+// limitCause returns the cause for g's own limit.
+func (g *gate) limitCause() cause {
+	return [levels]cause{byQuota, byRouteLimit, byLimit, byTotalLimit}[g.level]
+}
+
+// A query asks when a call could pass a gate.
+type query struct {
+	own   meter.Charge
+	ahead meter.Charge // of the calls that go first
+	// callsAhead is how many those are. It does not matter to a forecast.
+	callsAhead int64
+	// forecast assumes that answers come at once, so that no slot or probe holds the
+	// call. It errs early, and so may be used to refuse a call.
+	forecast bool
+	// skipShared leaves out the limits that a store applies too.
+	skipShared bool
+}
+
+// readyAt returns when a call can pass g, and what holds it until then. The time is
+// meter.Never if only an answer can let it pass.
+func (g *gate) readyAt(now meter.Time, ask *query) (meter.Time, cause) {
+	if g.quota != nil {
+		return g.quota.binding.ReadyAt(now, ask.ahead, ask.own), byQuota
+	}
+	if most := g.maxInFlight.Load(); most > 0 && !ask.forecast && g.inFlight()+ask.callsAhead >= most {
+		if g.level == totalLevel {
+			return meter.Never, byTotalSlots
+		}
+		return meter.Never, bySlots
+	}
+
+	at, by := now, g.limitCause()
+	if !ask.skipShared || g.scope == nil {
+		at = g.meter.ReadyAt(now, ask.ahead, ask.own)
+	}
+	resumes := max(now, g.pausedUntil)
+	if g.level == routeLevel && ask.ahead.Cost > 0 {
+		resumes = max(resumes, g.queue.gate.pausedUntil) // the calls ahead wait for that too
+	}
+	if g.pace.Active() {
+		if paced := g.pace.ReadyAt(resumes, ask.ahead.Cost); paced > at {
+			at, by = paced, byPace
+		}
+	}
+	if resumes > now {
+		at, by = max(at, meter.Add(resumes, g.meter.Limit().Span(ask.ahead, ask.own))), byPause
+	}
+
+	switch {
+	case ask.forecast:
+	case g.needsProbe && ask.callsAhead > 0:
+		return meter.Never, byPause
+	case g.probeUntil > at:
+		return g.probeUntil, byPause
+	}
+	return at, by
+}
+
+// isOpen reports whether readyAt would let a charge pass now, with nothing ahead. It
+// is quicker for a gate that has only its limit to consult.
+func (g *gate) isOpen(now meter.Time, c *meter.Charge) bool {
+	if g.quota == nil && g.maxInFlight.Load() == 0 && !g.pace.Active() && max(g.pausedUntil, g.probeUntil) <= now {
+		return g.meter.Ready(now, c)
+	}
+	at, _ := g.readyAt(now, &query{own: *c})
+	return at <= now
+}
+
+// isOpen reports whether a charge could pass every gate now, with nothing ahead.
+func (p *path) isOpen(now meter.Time, c meter.Charge) bool {
+	for _, g := range p {
+		if g != nil && !g.isOpen(now, &c) {
+			return false
+		}
+	}
+	return true
+}
+
+// readyFor is readyAt for the waiter at the front of a line, which a store may hold too.
+func (g *gate) readyFor(now meter.Time, w *waiter) (meter.Time, cause) {
+	at, by := g.readyAt(now, &query{own: w.Charge()})
+	if store := w.queue().store; store != nil {
+		return store.readyAt(now, g, w, at, by)
+	}
+	return at, by
+}
+
+// A wait is how long a waiter is held, and where.
+type wait struct {
+	until meter.Time
+	gate  *gate // the one that holds it longest; nil if it may go
+	// shut means that a gate holds it, and not only the calls ahead or a store's round trip.
+	shut bool
+}
+
+// wait returns how long w's gates hold it, and notes the cause in w.
+func (w *waiter) wait(now meter.Time, p *path) wait {
+	longest, longestBy := wait{until: now}, notHeld
+	for _, g := range p {
+		if g == nil {
+			continue
+		}
+		at, by := g.readyFor(now, w)
+		longest.shut = longest.shut || at > now && by != byStore
+		// A gate that has a line takes calls from there alone, or they would be overtaken.
+		if g != p.root() && g.waits.candidate != w {
+			if g.waits.candidate != nil {
+				at = max(at, now+1)
+			} else if g.front() != nil {
+				at = max(at, now+1, g.waits.opens.at)
+			}
+		}
+		if at > now && at >= longest.until {
+			longest.until, longest.gate, longestBy = at, g, by
+		}
+	}
+	// The last few moments of a long wait do not explain it.
+	if w.heldBy == notHeld || longest.until-now > now-w.Arrival {
+		w.heldBy = longestBy
+	}
+	return longest
+}
+
+// forecast returns the earliest that w, which has not joined its gates yet, can leave.
+// Gates wider than top do not delay it. counts says at which gates it should count
+// towards the backlog: those that hold it at least as long as any narrower one does.
+func (gr *group) forecast(now meter.Time, w *waiter, p *path, top level) (at meter.Time, counts [levels]bool) {
+	at = now
+	if w.backingOff {
+		at, w.heldBy = max(now, w.alarmAt), byBackoff
+	}
+	for _, g := range p {
+		if g == nil {
+			continue
+		}
+		gr.scratch.Reset()
+		if g.waits != nil {
+			g.waits.Ahead(&w.Entry, w.opts.class(), &gr.scratch)
+		}
+		ready, by := g.readyAt(now, &query{own: w.Charge(), ahead: gr.scratch, forecast: true})
+		if g.scope != nil {
+			if shared := g.queue.store.client.Forecast(now, g.scope, gr.scratch, w.Charge()); shared > ready {
+				ready, by = shared, byStore
+			}
+		}
+		counts[g.level] = max(ready, now) >= at
+		if ready >= at && ready > now && g.level <= top {
+			at, w.heldBy = ready, by
+		}
+	}
+	return at, counts
+}
+
+// expectedWait returns how long a call would wait behind the whole of g's backlog.
+func (g *gate) expectedWait(now meter.Time) time.Duration {
+	ask := query{own: meter.Charge{Cost: 1}, forecast: true}
+	if g.waits != nil {
+		ask.ahead = g.waits.Backlog()
+	}
+	at, _ := g.readyAt(now, &ask)
+	return max(0, at-now)
+}

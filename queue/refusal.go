@@ -1,0 +1,88 @@
+package queue
+
+import (
+	"cmp"
+	"strconv"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+// settingDeadline is the Setting of a refusal that the context's deadline caused.
+const settingDeadline = "context deadline"
+
+// refusal starts the error for a call on this path.
+func (p *path) refusal(reason error, setting, value string) *Error {
+	return &Error{Reason: reason, Setting: setting, Value: value, Host: p.queue().name, Route: p[routeLevel].routeName()}
+}
+
+// misfit refuses a charge that could never pass. It returns nil for any other.
+func (p *path) misfit(c meter.Charge) *Error {
+	if c.Cost < 0 || c.Cost > meter.MaxAmount {
+		return p.refusal(ErrCost, "WithCost", strconv.FormatInt(c.Cost, 10))
+	}
+	for _, u := range c.Units {
+		if u.N < 0 || u.N > meter.MaxAmount {
+			return p.refusal(ErrCost, "WithUnits", strconv.FormatInt(u.N, 10))
+		}
+	}
+	for _, g := range p[routeLevel:] {
+		if g != nil && !g.meter.Limit().Fits(c) {
+			return p.refusal(ErrCost, g.limitCause().String(), "")
+		}
+	}
+	return nil
+}
+
+// noRoom refuses a call because the gate full has no room for it.
+func (p *path) noRoom(now meter.Time, full *gate) *Error {
+	why := p.refusal(ErrFull, "Capacity", strconv.Itoa(full.capacity))
+	if full.level == totalLevel {
+		why.Setting = "Total.Capacity"
+	}
+	var nextLeaves meter.Time
+	for _, g := range p {
+		if g != nil {
+			at, _ := g.readyAt(now, &query{own: meter.Charge{Cost: 1}, forecast: true})
+			nextLeaves = max(nextLeaves, at)
+		}
+	}
+	why.RetryAfter = p.retryAfter(now, nextLeaves)
+	return why
+}
+
+// tooLate refuses w, which could leave at the given time at best.
+func (w *waiter) tooLate(now meter.Time, p *path, at meter.Time) *Error {
+	wait := p.queue().policy.maxWait(w.opts)
+	why := p.refusal(ErrTooLate, "MaxWait", wait.String())
+	if wait == NoWait {
+		why.Value = "NoWait"
+	}
+	if w.opts.maxWait != 0 {
+		why.Setting = "WithMaxWait"
+	}
+	room := p.own().latency.room()
+	if w.deadline != meter.Never && w.deadline-room < meter.Add(w.Arrival, wait) {
+		why.Setting, why.Value = settingDeadline, ""
+		if room >= time.Millisecond {
+			why.Value = "less " + room.Round(time.Millisecond).String() + " for the answer"
+		}
+	}
+	why.HeldBy, why.RetryAfter = w.heldBy.String(), p.retryAfter(now, at)
+	return why
+}
+
+// overdue refuses a waiter whose time has run out.
+func (w *waiter) overdue(now meter.Time) *Error {
+	p := w.path()
+	return w.tooLate(now, &p, w.wait(now, &p).until)
+}
+
+// retryAfter turns the time at which a call could go into advice for its caller. If
+// that time depends on an answer, the advice is how long answers take.
+func (p *path) retryAfter(now, at meter.Time) time.Duration {
+	if at > now && at != meter.Never {
+		return at - now
+	}
+	return cmp.Or(p.own().latency.mean, time.Second)
+}

@@ -1,0 +1,237 @@
+package queue
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/sluice/sluice/internal/fair"
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/storeclient"
+	"github.com/sluice/sluice/throttle"
+)
+
+// A request has twice as many calls as the last one decided, within these bounds.
+const minBatch, maxBatch = 16, 256
+
+// A roundTrip is one request to the store, on a goroutine of its own.
+type roundTrip struct {
+	forCalls bool    // otherwise it only takes the reports, or tests the store
+	leader   *waiter // the call to ask for first; may be nil
+
+	request   *storeclient.Request
+	waiters   []*waiter // one for each of the request's calls
+	delivered delivery
+}
+
+// start begins a round trip. None may be under way.
+func (s *storeSide) start(trip *roundTrip) {
+	s.trip = trip
+	s.queue.engine.busy.Add(1)
+	s.unsent.Store(trip)
+	if s.asleep.Load() == 0 {
+		s.launch()
+	}
+}
+
+// callerAwake is told, with no lock held, when a caller that a grant released is running
+// again. Busy callers come straight back, so the next request waits to serve them all.
+func (s *storeSide) callerAwake() {
+	if s.asleep.Add(-1) == 0 {
+		s.launch()
+	}
+}
+
+func (s *storeSide) launch() {
+	trip := s.unsent.Swap(nil)
+	if trip != nil {
+		go s.run(trip)
+	}
+}
+
+// run makes a round trip. It takes the lock before and after.
+func (s *storeSide) run(trip *roundTrip) {
+	q := s.queue
+	gr, now := q.lock()
+	s.compose(now, trip)
+	gr.unlock(now)
+
+	timeout := q.engine.link.Timeout()
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	// A store may ignore its context, so the timeout does not wait for it to return.
+	stopTimeout := context.AfterFunc(ctx, func() {
+		s.finish(trip, throttle.Reply{}, fmt.Errorf("no answer within %v", timeout))
+	})
+	reply, err := trip.request.Send(ctx)
+	inTime := stopTimeout()
+	if inTime {
+		s.finish(trip, reply, err)
+	} else if err == nil {
+		gr, now := q.lock()
+		s.client.ReceiveLate(trip.request, reply)
+		q.flush(now)
+		gr.unlock(now)
+	}
+}
+
+// compose makes the request, from the outbox and the calls that could go next.
+func (s *storeSide) compose(now meter.Time, trip *roundTrip) {
+	if !s.client.Resending() {
+		trip.delivered, s.delivered = s.delivered, nil
+		if trip.forCalls {
+			trip.waiters = s.pick(now, trip.leader, min(max(2*s.lastDecided, minBatch), maxBatch))
+		}
+	}
+	calls := make([]storeclient.Call, len(trip.waiters))
+	for i, w := range trip.waiters {
+		p := w.path()
+		calls[i] = storeCall(w, &p)
+		if !w.noWait {
+			calls[i].Within = max(0, w.leaveBy(&p)-now-1)
+		}
+		if s.queue.policy.ignoresKey && w.opts.key != "" {
+			calls[i].FormerKey = storeclient.Key(s.queue.name, w.opts.key) // where a cap that keys did split was counted
+		}
+	}
+	trip.request = s.client.NewRequest(now, calls)
+}
+
+// pick returns at most so many waiters to ask for: the leader, if it still waits, and
+// then those that only shared limits hold and that no grant covers.
+func (s *storeSide) pick(now meter.Time, leader *waiter, most int) []*waiter {
+	waits := s.queue.gate.waits
+	if waits == nil {
+		return nil
+	}
+	picked := make([]*waiter, 0, min(most, waits.Len()))
+	ask := query{skipShared: true}
+	var leadersSets []*fair.Set[*waiter, *gate]
+	if leader != nil && leader.ending == nil {
+		picked = append(picked, leader)
+		ask.ahead.Add(leader.Charge(), 1)
+		ask.callsAhead++
+		for _, g := range leader.path() {
+			if g != nil && g.level != queueLevel {
+				leadersSets = append(leadersSets, &g.waits.Set)
+			}
+		}
+	}
+
+	var shut []*gate // no call overtakes one that these hold
+	grants, _ := s.client.Grants()
+	looks := grants + 4*max(most, minBatch)
+	for w := range waits.Leading(looks, leadersSets) {
+		looks--
+		if len(picked) == most || looks < 0 {
+			break
+		}
+		p := w.path()
+		if w == leader || w.backingOff || slices.ContainsFunc(shut, func(g *gate) bool { return p[g.level] == g }) {
+			continue
+		}
+		ask.own = w.Charge()
+		if _, covered := s.client.Grant(storeCall(w, &p)); covered && grants > 0 {
+			grants--
+		} else if g := s.holder(now, &p, &ask); g == nil {
+			picked = append(picked, w)
+		} else if g.level >= queueLevel {
+			break
+		} else {
+			shut = append(shut, g)
+			continue
+		}
+		ask.ahead.Add(ask.own, 1)
+		ask.callsAhead++
+	}
+	return picked
+}
+
+// holder returns the narrowest gate that would keep a call from using a grant soon, or nil.
+func (s *storeSide) holder(now meter.Time, p *path, ask *query) *gate {
+	for _, g := range p {
+		if g == nil {
+			continue
+		}
+		at, _ := g.readyAt(now, ask)
+		if max(at, s.client.ShareAt(now, g.scope, ask.ahead, ask.own)) > now+storeLead || s.client.Turn(g.scope) > now {
+			return g
+		}
+	}
+	return nil
+}
+
+// finish ends a round trip. It takes the lock, and is called once for each.
+func (s *storeSide) finish(trip *roundTrip, reply throttle.Reply, err error) {
+	q := s.queue
+	defer q.engine.done()
+	gr, now := q.lock()
+	defer gr.unlock(now)
+	s.trip = nil
+	trip.delivered.end()
+
+	result := s.client.Receive(now, trip.request, reply, err)
+	s.announceIf(result.Failed, EventStoreDown, err)
+	s.announceIf(result.Recovered, EventStoreUp, nil)
+	if err == nil {
+		s.announceIf(reply.Restored, EventCapRestored, nil)
+		s.apply(now, trip, reply, result)
+	} else {
+		s.delivered.end()
+		s.delivered = nil
+	}
+	q.markAll()
+	gr.dispatch(now) // waiters take their grants before tidy gives any back
+	s.tidy(now)
+	s.refuseNoWait(now)
+}
+
+func (s *storeSide) announceIf(happened bool, kind string, err error) {
+	if q := s.queue; happened {
+		q.engine.announce(Event{Kind: kind, Host: q.name, Pattern: q.policy.Pattern, Err: err})
+	}
+}
+
+// apply pauses gates and refuses waiters, as a reply says.
+func (s *storeSide) apply(now meter.Time, trip *roundTrip, reply throttle.Reply, result storeclient.Result) {
+	q, gr, slower := s.queue, s.queue.group.Load(), false
+	for _, pause := range result.Pauses {
+		for g := range q.gates() {
+			if g.scope == pause.Scope {
+				slower = g.pause(now, meter.Add(pause.From, min(pause.Length, q.policy.maxPause()))) || slower
+			}
+		}
+	}
+	if len(trip.waiters) > 0 {
+		s.lastDecided = len(reply.Decisions)
+	}
+	for i, d := range reply.Decisions {
+		if w := trip.waiters[i]; !d.Granted && w.ending == nil {
+			gr.refuse(w, w.refusedByStore(now, d))
+		}
+	}
+	if first := gr.waiters.First(); slower || first != nil && first.alarmAt <= result.Turn {
+		q.review(now)
+	}
+}
+
+func (w *waiter) refusedByStore(now meter.Time, d throttle.Decision) *Error {
+	p := w.path()
+	g := p[queueLevel]
+	if d.Scope > 0 {
+		g = p.own()
+	}
+	switch {
+	case d.Capped:
+		w.heldBy = byCap
+	case g.pausedUntil > now:
+		w.heldBy = byPause
+	default:
+		w.heldBy = g.limitCause()
+	}
+	why := w.tooLate(now, &p, meter.Add(now, d.Wait))
+	if d.Capped {
+		why.Setting, why.Value = g.limitCause().String(), ""
+	}
+	return why
+}

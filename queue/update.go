@@ -1,0 +1,134 @@
+package queue
+
+import (
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/pace"
+)
+
+// Update is as for [Queue.Update]. It fails only if a Policy's KeyLimit returns a bad limit.
+func (e *Engine) Update(cfg EngineConfig) error {
+	e.updating.Lock()
+	defer e.updating.Unlock()
+	s := newSettings(cfg)
+	e.mu.Lock()
+	queues := e.allQueues()
+	e.mu.Unlock()
+	limits, err := e.limitsUnder(s, queues)
+	if err != nil {
+		return err
+	}
+	missed := e.apply(s, limits)
+	if len(missed) > 0 {
+		limits, _ = e.limitsUnder(s, missed) // it is too late to fail, so a bad limit leaves the old one
+		e.apply(s, limits)
+	}
+	return nil
+}
+
+// limitsUnder returns the queues' new limits. That runs users' code, which may
+// fail or panic, so it comes before any change and outside the locks.
+func (e *Engine) limitsUnder(s *settings, queues []*hostQueue) (limits map[*hostQueue]meter.Limit, first error) {
+	limits = make(map[*hostQueue]meter.Limit, len(queues))
+	for _, q := range queues {
+		_, p := s.Resolve(q.to)
+		limit, err := p.limitFor(q.key, e.link != nil)
+		if err == nil {
+			limits[q] = limit
+		} else if first == nil {
+			first = err
+		}
+	}
+	return limits, first
+}
+
+// apply puts s into effect. A queue that limits lacks keeps its limit, and is
+// returned. The shared group stays locked throughout, or a new total could release a
+// call under its queue's old limit.
+func (e *Engine) apply(s *settings, limits map[*hostQueue]meter.Limit) (missed []*hostQueue) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	shared := &e.shared
+	shared.mu.Lock()
+
+	e.settings.Store(s)
+	shared.root.configure(e.now(), meter.Unbox(s.Total.Limit), s.Total)
+	for _, q := range e.allQueues() {
+		q.own.mu.Lock()
+		now := e.now()
+		limit, known := limits[q]
+		if !known {
+			limit, missed = q.gate.meter.Limit(), append(missed, q)
+		}
+		e.reconfigure(now, q, limit)
+		q.own.unlock(now)
+	}
+
+	now := e.now()
+	shared.readmit(now, shared.detachAll(shared.root), totalLevel)
+	shared.unlock(now)
+	return missed
+}
+
+// reconfigure needs e.mu, and the locks of both the shared group and q's own.
+func (e *Engine) reconfigure(now meter.Time, q *hostQueue, limit meter.Limit) {
+	name, p := e.settings.Load().Resolve(q.to)
+	if e.find(queueID{name, q.key}) == nil { // the host's port has started or stopped mattering
+		e.queues.Delete(queueID{q.name, q.key}.mapKey())
+		q.name = name
+		e.queues.Store(queueID{name, q.key}.mapKey(), q)
+	}
+	e.enrol(q, p, limit)
+
+	old := q.group.Load()
+	waiters := old.detachAll(&q.gate)
+	old.refresh(now) // so that none of q's alarms stays behind in the old group
+	q.joinGroup()
+	q.setPolicy(now, p, limit)
+	for i, d := range waiters {
+		waiters[i].route = p.match(d.request)
+		d.cost = d.opts.costOn(waiters[i].route)
+	}
+	q.group.Load().readmit(now, waiters, queueLevel)
+}
+
+// joinGroup puts q, in which nobody waits, under the shared group if there is a
+// total, and otherwise under its own.
+func (q *hostQueue) joinGroup() {
+	if q.engine.settings.Load().hasTotal() {
+		q.own.root, q.total = nil, q.engine.shared.root
+		q.group.Store(&q.engine.shared)
+	} else {
+		q.own.root, q.total = &q.gate, nil
+		q.group.Store(&q.own)
+	}
+}
+
+// setPolicy changes the settings of q, in which nobody waits. Routes that stay keep
+// their debts and pauses.
+func (q *hostQueue) setPolicy(now meter.Time, p *Policy, limit meter.Limit) {
+	q.gate.configure(now, limit, p)
+	var routes map[*Route]*gate
+	if len(p.Routes) > 0 {
+		routes = map[*Route]*gate{}
+	}
+	for g := range q.gates() {
+		if r := p.sameRoute(g.route); r != nil {
+			routes[r] = g
+			g.setRoute(now, r)
+		}
+		if p.NoLearning {
+			g.pace = pace.Pace{}
+			g.pace.SetCeiling(g.meter.Limit().Rate())
+		}
+	}
+	q.policy, q.routes = p, routes
+	if q.store != nil {
+		q.store.setKey()
+	}
+	if p.NoLearning {
+		q.quotas, q.tracked = nil, 0
+	} else if q.quotas != nil {
+		q.quotas.SetMaxPause(p.maxPause())
+	}
+	q.learning.Store(q.isLearning())
+}

@@ -1,0 +1,230 @@
+package queue
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+// This file is the caller's side of getting an attempt admitted.
+
+var errCancelled = fmt.Errorf("sluice: request canceled: %w", context.Canceled)
+
+// admit returns nil once the next attempt is charged and may leave. Otherwise it
+// returns a refusal or the context's error, and nothing is charged.
+func (c *Call) admit(ctx context.Context) error {
+	return c.tryAdmit(ctx, false)
+}
+
+func (c *Call) tryAdmit(ctx context.Context, slotsWatched bool) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	q, isRetry := c.queue, c.attempts > 0
+	gr, now := q.lock()
+	if q.evicted.Load() {
+		gr.unlock(now)
+		return c.admitToSuccessor(ctx)
+	}
+	c.host = q.name
+	c.setPolicy(q.policy)
+	if isRetry {
+		c.attempt = attempt{}
+	} else {
+		// If it is retried, it is older than any waiter that came at this instant.
+		c.arrival, c.seq = now, math.MinInt64+q.gate.sent
+	}
+	if !gr.waiters.Empty() {
+		gr.dispatch(now) // what is due goes first
+	}
+	var p path // built in place, since a copy is a large part of a call's cost
+	p[queueLevel], p[totalLevel] = &q.gate, q.total
+	if c.route != nil {
+		p[routeLevel] = q.routeGate(now, c.route)
+	}
+	c.attempt.charge.Cost, c.attempt.charge.Units = c.opts.costOn(c.route), c.opts.charge.Units
+	if c.mayLeaveAtOnce(now, &p) {
+		q.charge(now, now, &p, isRetry, &c.attempt)
+		gr.unlock(now)
+		c.left(ctx, 0)
+		return nil
+	}
+
+	// From here on, whoever frees or hands over a slot knows to look for waiters.
+	e := q.engine
+	e.busy.Add(1)
+	if slotsWatched || e.slots.count.Load() == 0 {
+		return c.wait(ctx, gr, now, &p)
+	}
+	gr.unlock(now)
+	return c.admitAfterWatching(ctx)
+}
+
+// admitAfterWatching first frees the slots of responses whose contexts have ended. The
+// call counts as busy until it returns.
+func (c *Call) admitAfterWatching(ctx context.Context) error {
+	e := c.queue.engine
+	defer e.done()
+	e.slots.watch()
+	return c.tryAdmit(ctx, true)
+}
+
+// admitToSuccessor is admit for a call whose queue has been evicted.
+func (c *Call) admitToSuccessor(ctx context.Context) error {
+	q, err := c.queue.engine.openOrReport(ctx, c.queue.to, c.queue.key)
+	if err != nil {
+		return err
+	}
+	c.queue = q
+	return c.admit(ctx)
+}
+
+// setPolicy brings the call up to date with an Update.
+func (c *Call) setPolicy(p *Policy) {
+	if c.policy != p {
+		c.policy, c.route = p, p.match(c.Request)
+	}
+}
+
+// mayLeaveAtOnce is the fast path: it reports whether the call, if it became a waiter,
+// would be released in the same instant. A test holds it to that.
+func (c *Call) mayLeaveAtOnce(now meter.Time, p *path) bool {
+	q, a := c.queue, &c.attempt
+	if q.store != nil || c.notBefore > now || q.engine.closed.Load() {
+		return false
+	}
+	if c.attempts > 0 {
+		if maxWait := q.policy.maxWait(c.opts); maxWait != NoWait && now-c.arrival >= maxWait {
+			return false
+		}
+	}
+	if (a.charge.Cost != 1 || a.charge.Units != nil) && p.misfit(a.charge) != nil {
+		return false
+	}
+	for _, g := range p[routeLevel:] {
+		if g != nil && (!g.isOpen(now, &a.charge) || g.front() != nil) {
+			return false
+		}
+	}
+	if q.quotas == nil {
+		return true
+	}
+	a.id = q.engine.identify(c.Request, c.route.name())
+	key := q.quotaKeyOf(a.id, p[routeLevel])
+	if key.binding == nil {
+		return true
+	}
+	g := q.findQuotaGate(key)
+	return (g == nil || g.front() == nil) && key.binding.ReadyAt(now, meter.Charge{}, a.charge) <= now
+}
+
+// wait is the slow path. It is called with gr locked and the call counted as busy, and ends both.
+func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) error {
+	q, e := c.queue, c.queue.engine
+	defer e.done()
+	if c.attempts == 0 {
+		c.seq = e.seq.Add(1)
+	}
+	w := &waiter{
+		opts: c.opts, request: c.Request, cost: c.attempt.charge.Cost, deadline: e.deadline(ctx),
+		backingOff: c.notBefore > now, alarmAt: c.notBefore,
+	}
+	w.Call, w.Arrival, w.Seq, w.Retry = w, c.arrival, c.seq, c.attempts > 0
+
+	why := p.misfit(w.Charge())
+	if e.closed.Load() {
+		why = p.refusal(ErrClosed, "Shutdown", "")
+	}
+	if why == nil {
+		why = q.enter(now, w, p)
+	}
+	if why != nil {
+		q.counts.countRefusal(why)
+		gr.unlock(now)
+		return c.stayed(ctx, why, 0, w.heldBy)
+	}
+	gr.unlock(now)
+
+	err := c.await(ctx, w)
+	if w.ending.attempt.stamp != 0 {
+		q.store.callerAwake()
+	}
+	if err != nil {
+		return c.stayed(ctx, err, e.now()-now, w.heldBy)
+	}
+	c.attempt = w.ending.attempt
+	c.setPolicy(w.ending.policy)
+	*w.ending = ending{}
+	endings.Put(w.ending)
+	c.left(ctx, c.attempt.sentAt-now)
+	return nil
+}
+
+// await blocks until w is released, is refused, or its caller hangs up.
+func (c *Call) await(ctx context.Context, w *waiter) error {
+	var err error
+	select {
+	case <-w.woken:
+		err = ctx.Err()
+		if err == nil {
+			return w.ending.err
+		}
+	case <-ctx.Done():
+		err = ctx.Err()
+	case <-c.Cancel:
+		err = errCancelled
+	}
+
+	// The lock settles a race between a hang-up and a release: a charge that was made goes back.
+	q := c.queue
+	gr, now := q.lock()
+	defer gr.unlock(now)
+	timedOut := errors.Is(err, context.DeadlineExceeded) || now >= w.deadline
+	switch {
+	case w.ending == nil && timedOut:
+		gr.refuse(w, w.overdue(now))
+		return w.ending.err
+	case w.ending == nil:
+		gr.remove(w)
+		w.ending = &ending{err: err}
+		q.counts.Abandoned++
+	case w.ending.err == nil:
+		w.ending.attempt.undo(now, w.Retry)
+		q.flush(now)
+		q.counts.Abandoned++
+	case timedOut:
+		return w.ending.err
+	}
+	return err
+}
+
+// left records that an attempt is leaving.
+func (c *Call) left(ctx context.Context, waited time.Duration) {
+	c.attempts++
+	c.unreported, c.inFlight = true, true
+	if c.opts.receipt != nil {
+		c.bill = c.opts.receipt.left(c, waited)
+	}
+	if c.queue.engine.onEvent != nil {
+		event := Event{Kind: EventSent, Wait: waited}
+		if waited > 0 {
+			event.HeldBy = c.attempt.heldBy.String()
+		}
+		c.emit(ctx, event)
+	}
+}
+
+// stayed records that an attempt will not leave, and returns err.
+func (c *Call) stayed(ctx context.Context, err error, waited time.Duration, by cause) error {
+	c.opts.receipt.waited(waited)
+	event := Event{Kind: EventRefused, Wait: waited, HeldBy: by.String(), Err: err}
+	if _, refused := errors.AsType[*Error](err); !refused {
+		event.Kind, event.Err = EventAbandoned, nil
+	}
+	c.emit(ctx, event)
+	return err
+}

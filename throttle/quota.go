@@ -1,0 +1,30 @@
+package throttle
+
+import "time"
+
+// A Quota is what one answer said about one of a downstream's quotas. Only code that
+// adds a protocol to package queue needs it.
+type Quota struct {
+	Name      uint64 // a hash of what the downstream calls the quota
+	Unit      string // empty for calls; or "tokens", "input-tokens" or "output-tokens"
+	Limit     int64  // its size; zero if that was not stated
+	Remaining int64
+	Slack     int64         // Remaining may be up to this much too low
+	Period    time.Duration // the length of its window; zero if that was not stated
+
+	Reset time.Duration // from the answer; negative if it has gone by
+	Grain time.Duration // how finely Reset was written; zero if there was none
+	Clock time.Duration // if Reset was written as an instant, the Unix time that it was measured from
+	Hint  time.Duration // the answer's Retry-After, if the quota is used up
+
+	Refills bool // downstreams that write a quota this way refill it steadily
+}
+
+// Wait returns the time until the reset. A reset of "now" in whole seconds may
+// be all but a second away.
+func (q *Quota) Wait() time.Duration {
+	if q.Reset == 0 {
+		return min(q.Grain, time.Second)
+	}
+	return max(q.Reset, 0)
+}
