@@ -106,7 +106,7 @@ func (a *attempt) undo(now meter.Time, isRetry bool) {
 	q := a.queue
 	a.endProbe(false)
 	a.settle(now, a.charge.Negated())
-	q.learn(now, a, &Outcome{Result: ResultNotSent, Err: errNoAnswer}, 0)
+	q.learn(now, a, &Outcome{Result: ResultNotSent, Err: errNoAnswer}, nil, 0)
 	q.gate.done.Add(1)
 	if a.total != nil {
 		a.total.done.Add(1)

@@ -24,8 +24,6 @@ type Call struct {
 	Cancel <-chan struct{}
 	// Follows is set if the call is a later hop of a redirect.
 	Follows *Redirect
-	// Outcome is where each attempt reports. It is zero when an attempt begins.
-	Outcome Outcome
 
 	opts   *options
 	queue  *hostQueue
@@ -40,6 +38,7 @@ type Call struct {
 	notBefore meter.Time // for the next attempt
 
 	attempt    attempt // the latest
+	outcome    Outcome // its outcome, once that is reported
 	bill       *bill   // its bill, if the call is tracked
 	unreported bool
 	inFlight   bool
@@ -48,7 +47,7 @@ type Call struct {
 // Run makes the call's attempts: it waits for the queue, calls send, reports the
 // outcome, and goes round again if the outcome and the retry rules allow.
 //
-// send makes one attempt, and sets c.Outcome. It returns an error only if it could not
+// send makes one attempt, and calls [Call.Report]. It returns an error only if it could not
 // even begin, and the attempt's charge is
 // then given back. keep, which may be nil, is called once a retry is due. It lets go
 // of the attempt's answer, or returns false to have that answer stand.
@@ -77,17 +76,20 @@ func (e *Engine) Run(ctx context.Context, c *Call, send func() error, keep func(
 			c.giveBack()
 			return err
 		}
-		c.report(ctx, &c.Outcome)
-		if !c.Outcome.Retry {
+		if c.unreported && c.Watched() {
+			c.Report(ctx, Outcome{}, nil)
+		}
+		c.unreported = false
+		if !c.outcome.Retry {
 			return nil
 		}
-		wait, ok := c.planRetry(ctx, &c.Outcome)
+		wait, ok := c.planRetry(ctx, &c.outcome)
 		if !ok || keep != nil && !keep() {
 			return nil
 		}
 		c.Finish()
-		c.emitRetry(ctx, &c.Outcome, wait)
-		c.Outcome = Outcome{}
+		c.emitRetry(ctx, &c.outcome, wait)
+		c.outcome = Outcome{}
 	}
 }
 
@@ -100,7 +102,7 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 	if own := o.Backoff; own != nil {
 		c.backoff, rules.Backoff = retry.State{}, func() backoff.BackOff { return own }
 	}
-	wait, ok := c.backoff.Next(rules, c.attempts, cmp.Or(o.After, o.quotaWait()))
+	wait, ok := c.backoff.Next(rules, c.attempts, cmp.Or(o.After, o.quotaWait))
 	if !ok {
 		return 0, false
 	}
@@ -146,7 +148,7 @@ func (c *Call) giveBack() {
 // called more than once.
 func (c *Call) Finish() {
 	if c.unreported {
-		c.report(context.Background(), &Outcome{Result: ResultFailed, Err: errNoAnswer})
+		c.Report(context.Background(), Outcome{Result: ResultFailed, Err: errNoAnswer}, nil)
 	}
 	if c.inFlight {
 		c.inFlight = false
@@ -161,7 +163,7 @@ func (c *Call) Policy() (*Policy, *Route) { return c.policy, c.route }
 // Attempts returns how many attempts have left, including any that is being sent.
 func (c *Call) Attempts() int { return c.attempts }
 
-// Watched reports whether the engine wants the Quotas of the attempt's answer even if
+// Watched reports whether the engine wants the quotas of the attempt's answer even if
 // that is a plain success. If not, the protocol can save itself reading them.
 func (c *Call) Watched() bool { return c.attempt.watched || c.queue.learning.Load() }
 

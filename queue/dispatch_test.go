@@ -57,7 +57,7 @@ func TestProbeThatIsGivenBackPassesToTheNextCall(t *testing.T) {
 		q := openQueue(t, throttle.Limit{})
 		first := newCall(q)
 		require.NoError(t, first.admit(t.Context()))
-		first.report(t.Context(), &Outcome{Result: ResultThrottled, Slow: true, After: time.Second})
+		first.Report(t.Context(), Outcome{Result: ResultThrottled, Slow: true, After: time.Second}, nil)
 		first.Finish()
 
 		probe := newCall(q)

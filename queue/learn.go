@@ -7,6 +7,7 @@ import (
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/internal/pace"
 	"github.com/sluice/sluice/internal/quota"
+	"github.com/sluice/sluice/throttle"
 )
 
 // This file connects the guesses, which are learned from answers, to a queue's gates.
@@ -97,7 +98,7 @@ func (q *hostQueue) currentPath(w *waiter) path {
 }
 
 // learn gives an outcome to the guesses, and reports whether waiters may now be too late.
-func (q *hostQueue) learn(now meter.Time, a *attempt, o *Outcome, attempts int) (slower bool) {
+func (q *hostQueue) learn(now meter.Time, a *attempt, o *Outcome, quotas []throttle.Quota, attempts int) (slower bool) {
 	// A call that was cut short shows only that an answer takes at least so long.
 	timed := &cmp.Or(a.route, &q.gate).latency
 	if o.acted() && (o.Err == nil || now-a.sentAt > timed.mean) {
@@ -111,16 +112,16 @@ func (q *hostQueue) learn(now meter.Time, a *attempt, o *Outcome, attempts int) 
 	if q.policy.NoLearning {
 		return false
 	}
-	slower = q.learnQuotas(now, a, o)
-	if o.Err == nil && o.quotaWait() == 0 {
+	slower = q.learnQuotas(now, a, o, quotas)
+	if o.Err == nil && o.quotaWait == 0 {
 		slower = q.learnPace(now, a, o, attempts) || slower
 	}
 	return slower
 }
 
-func (q *hostQueue) learnQuotas(now meter.Time, a *attempt, o *Outcome) (slower bool) {
+func (q *hostQueue) learnQuotas(now meter.Time, a *attempt, o *Outcome, quotas []throttle.Quota) (slower bool) {
 	if q.quotas == nil {
-		if len(o.Quotas) == 0 {
+		if len(quotas) == 0 {
 			return false
 		}
 		q.quotas = quota.NewTracker(q.policy.maxPause())
@@ -129,7 +130,7 @@ func (q *hostQueue) learnQuotas(now meter.Time, a *attempt, o *Outcome) (slower 
 	slower = q.quotas.Answered(now, quota.Answer{
 		Source: sourceOf(a.id), Mark: a.mark, SentAt: a.sentAt, Charge: a.charge, Rejected: !o.acted(),
 		Unmarked: int(max(0, q.gate.inFlight()-q.tracked-1)),
-	}, o.Quotas)
+	}, quotas)
 	if binding := q.quotas.Find(sourceOf(a.id)); binding != nil {
 		q.quotaSpentUntil = max(q.quotaSpentUntil, binding.ReadyAt(now, meter.Charge{}, meter.Charge{Cost: 1}))
 	}

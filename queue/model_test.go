@@ -262,8 +262,7 @@ func (m *model) arrive() {
 		}
 		m.mu.Unlock()
 		if err == nil {
-			o := <-c.outcome
-			call.report(ctx, &o)
+			call.Report(ctx, <-c.outcome, nil)
 		}
 	})
 }

@@ -39,31 +39,30 @@ type Outcome struct {
 	// Status is the protocol's code for the answer, for events. Err is set if no answer came.
 	Status int
 	Err    error
-	// Quotas is what the answer said about the downstream's quotas. It is not kept.
-	Quotas []throttle.Quota
 
 	// These replace the Policy's for the retry, if they are set.
 	MaxAttempts int
 	Backoff     backoff.BackOff
+
+	quotaWait time.Duration // until the reset, if a spent quota explains Slow
 }
 
 var errNoAnswer = errors.New("no answer")
 
 func (o *Outcome) acted() bool { return o.Result == ResultDone || o.Result == ResultFailed }
 
-// quotaWait returns how long a spent quota explains an answer that says to slow down, or 0.
-func (o *Outcome) quotaWait() time.Duration {
-	if !o.Slow {
-		return 0
+// Report tells the engine what became of the attempt, and what its answer said about
+// the downstream's quotas. It does not keep quotas. Call it once at most, from the func
+// that sends the attempt. An attempt that is not reported is a plain success.
+func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Quota) {
+	c.outcome = outcome
+	o := &c.outcome
+	if o.Slow {
+		o.quotaWait = quota.SpentFor(quotas)
 	}
-	return quota.SpentFor(o.Quotas)
-}
-
-// report tells the call's queue what became of the attempt.
-func (c *Call) report(ctx context.Context, o *Outcome) {
 	a, q := &c.attempt, c.queue
 	c.unreported = false
-	if o.acted() && !o.Slow && len(o.Quotas) == 0 && !c.Watched() {
+	if o.acted() && !o.Slow && len(quotas) == 0 && !c.Watched() {
 		return // there is nothing to learn, so the lock is spared
 	}
 	var refund meter.Charge
@@ -71,12 +70,12 @@ func (c *Call) report(ctx context.Context, o *Outcome) {
 		c.opts.receipt.cleared(true)
 		refund.Units = c.takeUnits()
 	}
-	if a.tracker == nil && (o.Slow || len(o.Quotas) > 0 || q.learning.Load()) {
+	if a.tracker == nil && (o.Slow || len(quotas) > 0 || q.learning.Load()) {
 		a.id = q.engine.identify(c.Request, c.route.name())
 	}
 
 	gr, now := q.lock()
-	slower := q.learn(now, a, o, c.attempts)
+	slower := q.learn(now, a, o, quotas, c.attempts)
 	a.endProbe(true)
 	if len(refund.Units) > 0 {
 		a.settle(now, refund.Negated())
@@ -115,7 +114,7 @@ func (c *Call) report(ctx context.Context, o *Outcome) {
 func (q *hostQueue) pauseFor(o *Outcome) time.Duration {
 	wait := o.After
 	if wait == 0 && q.policy.NoLearning {
-		wait = o.quotaWait()
+		wait = o.quotaWait
 	}
 	return min(wait, q.policy.maxPause())
 }

@@ -107,7 +107,9 @@ func (q *Queue) Do(ctx context.Context, call func(context.Context) error) error 
 	err := q.engine.Run(ctx, &c, func() error {
 		callErr = call(ctx)
 		if callErr != nil {
-			callErr = judge(ctx, callErr, &c.Outcome)
+			var outcome Outcome
+			callErr = judge(ctx, callErr, &outcome)
+			c.Report(ctx, outcome, nil)
 		}
 		return nil
 	}, nil)

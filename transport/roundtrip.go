@@ -23,7 +23,6 @@ type call struct {
 	req      *http.Request // original, or a copy whose body Sluice keeps
 	copied   int64         // the bytes that the call has reserved for that body
 	body     io.ReadCloser // a request body that the base has yet to take
-	quotas   *quotaBuffer  // borrowed once an answer is read
 
 	host  *Host // the settings for the attempt in hand
 	route *queue.Route
@@ -87,7 +86,7 @@ func (c *call) roundTrip() (*http.Response, error) {
 	return resp, err
 }
 
-// try makes the attempt that the engine has admitted, and sets its outcome.
+// try makes the attempt that the engine has admitted, and reports its outcome.
 func (c *call) try(ctx context.Context) error {
 	var policy *queue.Policy
 	policy, c.route = c.Policy()
@@ -153,9 +152,6 @@ func (c *call) giveUp(err error) (*http.Response, error) {
 func (c *call) cleanUp() {
 	c.last.discard()
 	c.Finish()
-	if c.quotas != nil {
-		quotaBuffers.Put(c.quotas)
-	}
 	if c.copied > 0 {
 		c.sender.t.copied.Add(-c.copied)
 	}

@@ -5,7 +5,6 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/hashicorp/go-retryablehttp"
@@ -54,11 +53,15 @@ const (
 	SlowQueue
 )
 
-// judge turns an attempt's result into the call's Outcome.
+// judge turns an attempt's result into an outcome, and reports that.
 func (c *call) judge(ctx context.Context, r *result) {
-	o := &c.Outcome
+	var (
+		o      queue.Outcome
+		room   [header.MaxQuotas]throttle.Quota
+		quotas []throttle.Quota
+	)
 	if r.resp != nil {
-		o.Status, o.Quotas = r.resp.StatusCode, c.readQuotas(r.resp.Header)
+		o.Status, quotas = r.resp.StatusCode, header.Quotas(r.resp.Header, time.Now, room[:0])
 	}
 	v := c.verdict(ctx, r)
 	r.acted = !v.Rejected || r.replayed
@@ -77,18 +80,7 @@ func (c *call) judge(ctx context.Context, r *result) {
 		plan := c.hook(ctx, c.host, c.Attempts(), r.resp, r.err)
 		o.Retry, o.MaxAttempts, o.Backoff, c.prepareRetry = plan.retry, plan.maxAttempts, plan.backoff, plan.prepare
 	}
-}
-
-// A quotaBuffer holds an answer's quotas until the engine has read them.
-type quotaBuffer [header.MaxQuotas]throttle.Quota
-
-var quotaBuffers = sync.Pool{New: func() any { return new(quotaBuffer) }}
-
-func (c *call) readQuotas(h http.Header) []throttle.Quota {
-	if c.quotas == nil {
-		c.quotas = quotaBuffers.Get().(*quotaBuffer)
-	}
-	return header.Quotas(h, time.Now, c.quotas[:0])
+	c.Report(ctx, o, quotas)
 }
 
 // verdict returns the default verdict, or the classifier's if there is one.
