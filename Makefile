@@ -23,8 +23,9 @@ test: servers
 bench: servers
 	@cd benchmarks && go test -run '^TestReport$$' -timeout 0 -scenarios "$${ONLY:-.}" $(if $(ALONE),-alone)
 
-# Ten minutes of faults over real connections.
+# Thousands of made-up providers, then ten minutes of faults over real connections.
 soak: servers
+	go test ./internal/scenario -run TestMadeUpProvidersCost -timeout 20m -seeds 5000
 	go test ./internal/soak -v -run TestSoak -timeout 20m -soak 10m
 
 lint: linter

@@ -1,0 +1,57 @@
+package scenario
+
+import (
+	"fmt"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/transport"
+)
+
+// A call can wait under 300 ms and still make a pool several times slower, so this counts the work done.
+func TestAPoolAmidNoiseIsNoSlowerThanWithAPlainClient(t *testing.T) {
+	for _, share := range []float64{0.01, 0.05, 0.1} {
+		inBubble(t, fmt.Sprintf("%.0f in 100", 100*share), func(t *testing.T) {
+			work := func(client Client) Figures {
+				r := newRun(client, Conditions{})
+				r.provide(r.noise(share))
+				r.pool(10, 30*time.Second, mixed(healthy, 1, 1))
+				return r.figures()
+			}
+			theirs, ours := work(plain(t)), work(unconfigured(t))
+
+			t.Log(ours)
+			atLeast(t, "calls made, against the plain client's", ours.Calls, theirs.Calls)
+			atLeast(t, "share of calls that succeeded", ours.Succeeded, 0.995)
+		})
+	}
+}
+
+func TestNoiseLeavesAConfiguredRateAlone(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRun(sluice(t, transport.Host{Limit: throttle.Leaky(40, time.Second)}), Conditions{})
+		r.provide(r.noise(0.05))
+		r.span, r.allowance = time.Minute, 0.95*40*60 // The attempts that meet noise spend the rest.
+		r.pool(20, r.span, mixed(limited, 1, 1))
+
+		f := measured(t, r)
+		atLeast(t, "share of the allowance used", f.Used, 0.95)
+		atMost(t, "calls that failed", f.Failed, 0)
+	})
+}
+
+func TestAStray429DoesNotPaceTheNextBurst(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRun(unconfigured(t), Conditions{})
+		r.provide(only(func(c *call) bool { return c.id == 10 && len(c.attempts) == 0 }, bare429))
+		r.steady(5, 3*time.Second, mixed(healthy, 1, 1))
+		r.sleepUntil(3 * time.Second)
+		for i := range 30 {
+			r.start(request{target: withID("GET /v1/orders", 100+i)})
+		}
+
+		untouched(t, measured(t, r))
+	})
+}

@@ -1,0 +1,162 @@
+package scenario
+
+import (
+	"context"
+	"net/http"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/transport"
+)
+
+// withDeadline gives each of a client's calls a deadline.
+func withDeadline(d time.Duration, client Client) Client {
+	return func(base http.RoundTripper) http.RoundTripper {
+		rt := client(base)
+		return roundTripFunc(func(req *http.Request) (*http.Response, error) {
+			ctx, cancel := context.WithTimeout(req.Context(), d)
+			defer cancel()
+			return rt.RoundTrip(req.WithContext(ctx))
+		})
+	}
+}
+
+func TestAQuotaIsTestedBeforeItRefusesOrHoldsLong(t *testing.T) {
+	for name, tc := range map[string]struct {
+		period  time.Duration
+		client  func(*testing.T) Client
+		longest time.Duration
+	}{
+		"by default": {time.Hour, unconfigured, PromptWait},
+		"past a deadline": {30 * time.Second, func(t *testing.T) Client {
+			return withDeadline(2*time.Second, unconfigured(t))
+		}, 2 * time.Second},
+		"past MaxWait": {30 * time.Second, func(t *testing.T) Client {
+			return sluice(t, transport.Host{MaxWait: 5 * time.Second})
+		}, 5 * time.Second},
+		"under NoWait": {30 * time.Second, func(t *testing.T) Client {
+			return sluice(t, transport.Host{MaxWait: queue.NoWait})
+		}, 0},
+		"under Forever": {time.Hour, func(t *testing.T) Client {
+			return sluice(t, transport.Host{MaxWait: queue.Forever})
+		}, 90 * time.Second},
+	} {
+		inBubble(t, name, func(t *testing.T) {
+			r := newRun(tc.client(t), Conditions{})
+			r.provide(limit{algorithm: fixedWindow, size: 20, period: tc.period, headers: draft6Headers, unenforced: true}.rule())
+			r.spend(20, "GET /v1/items")
+
+			test := r.do(request{role: limited, target: "GET /v1/items"})
+			require.True(t, test.served(), "%v", test)
+			assert.LessOrEqual(t, test.wait(), tc.longest)
+
+			// That success contradicted the quota, so it holds nothing now.
+			for range 20 {
+				r.start(request{target: "GET /v1/items"})
+			}
+			untouched(t, measured(t, r))
+		})
+	}
+}
+
+func TestAQuotaThatProvedEnforcedIsNotTestedAgain(t *testing.T) {
+	for name, hint := range map[string]bool{"with Retry-After": true, "with only the reset": false} {
+		inBubble(t, name, func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{})
+			r.provide(limit{algorithm: fixedWindow, size: 50, period: time.Hour, hint: hint, headers: gitHubHeaders}.rule())
+			for hour := range 3 {
+				r.sleepUntil(time.Duration(hour)*time.Hour + 2*time.Second)
+				r.stream(80, time.Second, func(i int) request {
+					req := request{role: limited, target: withID("GET /v1/items", i)}
+					if i >= 50 {
+						req.role = doomed
+					}
+					return req
+				})
+			}
+
+			f := measured(t, r)
+			assert.Equal(t, 1, f.Throttled, "One test should serve for all three hours.")
+			atMost(t, "calls inside the quota that failed", f.Failed, 0)
+		})
+	}
+}
+
+func TestAQuotaThatHoldsCallsBrieflyIsNotTested(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRun(unconfigured(t), Conditions{})
+		r.provide(limit{algorithm: fixedWindow, size: 50, period: time.Minute, hint: true, headers: gitHubHeaders}.rule())
+		r.pool(10, 5*time.Minute, mixed(limited, 1, 1))
+
+		f := measured(t, r)
+		atMost(t, "429s", f.Throttled, 0)
+		atMost(t, "calls that failed", f.Failed, 0)
+	})
+}
+
+func TestAClassifiersAfterWinsOverTheHeaders(t *testing.T) {
+	for name, reset := range map[string]time.Duration{"a later reset": time.Hour, "a reset that would be waited out": time.Minute, "an earlier reset": time.Second} {
+		inBubble(t, name, func(t *testing.T) {
+			r := newRun(sluice(t, transport.Host{Classify: retryAfter(5 * time.Second)}), Conditions{})
+			spent := limit{algorithm: fixedWindow, size: 100, period: reset, spent: 100, headers: draft6Headers}
+			r.provide(r.during(0, time.Second, spent.rule()))
+
+			c := r.do(request{target: "GET /v1/items"})
+			require.True(t, c.served(), "%v", c)
+			require.Len(t, c.attempts, 2)
+			assert.WithinRange(t, r.began.Add(c.attempts[1].sent), r.began.Add(5*time.Second), r.began.Add(6*time.Second))
+		})
+	}
+}
+
+func TestQuotasAreSharedOnlyWhenTheirCountsMoveTogether(t *testing.T) {
+	// Four callers, numbered 0 to 3, differ in their endpoints or in their credentials.
+	for differ, caller := range map[string]func(n int) request{
+		"endpoints":   func(n int) request { return request{target: nthEndpoint(n, 4)} },
+		"credentials": func(n int) request { return request{target: "GET /v1/orders", user: n} },
+	} {
+		// Each quota has the same size and reset. Caller 0 then spends its own, and the others call.
+		for name, quotaOf := range map[string][4]string{
+			"all apart":    {"a", "b", "c", "d"},
+			"all together": {"a", "a", "a", "a"},
+			"two pairs":    {"a", "a", "b", "b"},
+		} {
+			inBubble(t, differ+", "+name, func(t *testing.T) {
+				quotas := map[request]string{}
+				for n, quota := range quotaOf {
+					quotas[caller(n)] = quota
+				}
+				r := newRun(unconfigured(t), Conditions{})
+				r.provide(limit{algorithm: fixedWindow, size: 60, period: time.Minute, hint: true, headers: gitHubHeaders, per: func(c *call) string {
+					return quotas[request{target: c.target, user: c.user}]
+				}}.rule())
+				as := func(n int) request {
+					req := caller(n)
+					if quotaOf[n] == quotaOf[0] {
+						req.role = limited
+					}
+					return req
+				}
+
+				for i := range 20 {
+					r.do(as(i % 4))
+				}
+				r.stream(70, 100*time.Millisecond, same(as(0)))
+				r.sleepUntil(15 * time.Second)
+				r.stream(15, time.Second, func(i int) request { return as(1 + i%3) })
+
+				f := measured(t, r)
+				atMost(t, "429s", f.Throttled, 0)
+				atMost(t, "calls that failed", f.Failed, 0)
+				if f.Healthy > 0 {
+					untouched(t, f)
+				}
+			})
+		}
+	}
+}
