@@ -61,7 +61,6 @@ func upload(t *testing.T, tab *table) {
 func hostURL(i int) string { return "https://h" + strconv.Itoa(i) + ".example.com" }
 
 func millionHosts(t *testing.T, tab *table) {
-	const hosts, samples = 1_000_000, 20
 	for _, tc := range []struct {
 		name      string
 		limit     throttle.Limit
@@ -76,23 +75,36 @@ func millionHosts(t *testing.T, tab *table) {
 		synctest.Test(t, func(t *testing.T) {
 			before := liveHeap()
 			rt := newTransport(t, transport.Config{Base: emptyOK, Hosts: everyHost(transport.Host{Limit: tc.limit})})
-			refused, heaps := 0.0, []float64{}
-			for i := 1; i <= hosts; i++ {
-				time.Sleep(time.Second / tc.perSecond)
+			refused := 0.0
+			peak, growth := heapOverAMillion(rt, before, tc.perSecond, func(i int) {
 				if !get(t.Context(), rt, hostURL(i)) {
 					refused++
 				}
-				if i%(hosts/samples-1) == 0 { // An odd step, so as not to fall in with a periodic sweep.
-					heaps = append(heaps, liveHeap()-before)
-				}
-			}
-			runtime.KeepAlive(rt)
+			})
 			tab.row("Calls refused", count, atMost(0)).add(sluice, cell, refused)
-			tab.row("Peak heap", size, under(32*mib)).add(sluice, cell, slices.Max(heaps))
-			tab.row("Growth of the peak, from the first half to the second", size, under(mib)).
-				add(sluice, cell, max(0, slices.Max(heaps[samples/2:])-slices.Max(heaps[:samples/2])))
+			tab.row("Peak heap", size, under(32*mib)).add(sluice, cell, peak)
+			tab.row(peakGrowth, size, under(mib)).add(sluice, cell, growth)
 		})
 	}
+}
+
+const peakGrowth = "Growth of the peak, from the first half to the second"
+
+// heapOverAMillion makes a million calls through rt, one after another, inside a
+// bubble. It returns the peak of the live heap above before, and how much higher
+// that was in the second half than in the first.
+func heapOverAMillion(rt http.RoundTripper, before float64, perSecond time.Duration, call func(i int)) (peak, growth float64) {
+	const calls, samples = 1_000_000, 20
+	var heaps []float64
+	for i := 1; i <= calls; i++ {
+		time.Sleep(time.Second / perSecond)
+		call(i)
+		if i%(calls/samples-1) == 0 { // An odd step, so as not to fall in with a periodic sweep.
+			heaps = append(heaps, max(0, liveHeap()-before))
+		}
+	}
+	runtime.KeepAlive(rt)
+	return slices.Max(heaps), max(0, slices.Max(heaps[samples/2:])-slices.Max(heaps[:samples/2]))
 }
 
 func waiterMemory(t *testing.T, tab *table) {
