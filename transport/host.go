@@ -1,14 +1,11 @@
 package transport
 
 import (
-	"cmp"
 	"context"
 	"fmt"
-	"hash/maphash"
 	"net/http"
 	"strings"
 
-	"github.com/sluice/sluice/internal/header"
 	"github.com/sluice/sluice/queue"
 )
 
@@ -69,27 +66,4 @@ func headerValue(req *http.Request, name string) string {
 		}
 	}
 	return ""
-}
-
-var seed = maphash.MakeSeed()
-
-// identify tells apart the calls that may spend different quotas: by credential,
-// and by route, or else by method and first path segment.
-func identify(request any, route string) queue.Identity {
-	req := request.(*http.Request)
-	id := queue.Identity{Credential: header.Credential(req.Header), Resource: hash(req.Method, req.URL.Path, req.URL.RawQuery)}
-	if route != "" {
-		id.Endpoint = hash(route)
-	} else {
-		first, _, _ := strings.Cut(strings.TrimPrefix(req.URL.Path, "/"), "/")
-		id.Endpoint = hash(cmp.Or(req.Method, http.MethodGet), first)
-	}
-	return id
-}
-
-func hash(parts ...string) (sum uint64) {
-	for _, s := range parts {
-		sum = 31*sum + maphash.String(seed, s)
-	}
-	return sum
 }

@@ -268,16 +268,16 @@ func TestQuotaBindsByCredentialAndKind(t *testing.T) {
 				return 0, c.repos
 			}), transport.Host{})
 			for range c.earlier {
-				quotaWait(t, tr, "/repos/a", as("a"))
+				quotaWait(t, tr, "/repos/1", as("a"))
 			}
 			quotaWait(t, tr, "/search/code", as("a"))
 
 			var wg sync.WaitGroup
 			if c.reposWaited == 0 {
-				wg.Go(func() { assert.Equal(t, time.Minute, quotaWait(t, tr, "/search/issues", as("a")), name) })
+				wg.Go(func() { assert.Equal(t, time.Minute, quotaWait(t, tr, "/search/code", as("a")), name) })
 				synctest.Wait()
 			}
-			assert.Equal(t, c.reposWaited, quotaWait(t, tr, "/repos/b", as(c.token)), name)
+			assert.Equal(t, c.reposWaited, quotaWait(t, tr, "/repos/2", as(c.token)), name)
 			wg.Wait()
 		})
 	}

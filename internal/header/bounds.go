@@ -9,6 +9,9 @@ const (
 	maxMembers = 32
 	// maxCredentialBytes is larger, since a token may carry many claims.
 	maxCredentialBytes = 16 << 10
+	// maxNameBytes bounds how much of the end of a name is read. Go keeps a string
+	// of this size on the stack.
+	maxNameBytes = 32
 )
 
 // withinBounds reports whether a header of an answer is small enough to be read.

@@ -52,11 +52,11 @@ func TestAnOversizedQuotaLeavesTheOthersToBeRead(t *testing.T) {
 
 func TestACredentialIsReadUpToTheBoundsAndNoFurther(t *testing.T) {
 	for _, name := range []string{"Authorization", "X-Api-Key"} {
-		assert.NotZero(t, Credential(http.Header{name: {strings.Repeat("x", maxCredentialBytes)}}), name)
-		assert.Zero(t, Credential(http.Header{name: {strings.Repeat("x", maxCredentialBytes+1)}}), name)
+		assert.NotZero(t, Credential(http.Header{name: {strings.Repeat("x", maxCredentialBytes)}}, ""), name)
+		assert.Zero(t, Credential(http.Header{name: {strings.Repeat("x", maxCredentialBytes+1)}}, ""), name)
 	}
 	signed := func(others int, keyID string) uint64 {
-		return Credential(headers("Authorization: Signature id=a," + strings.Repeat("x=1,", others) + "keyId=" + keyID))
+		return Credential(headers("Authorization: Signature id=a,"+strings.Repeat("x=1,", others)+"keyId="+keyID), "")
 	}
 	assert.NotEqual(t, signed(maxMembers-2, "1"), signed(maxMembers-2, "2"))
 	assert.Equal(t, signed(maxMembers-1, "1"), signed(maxMembers-1, "2"))
@@ -78,7 +78,7 @@ func FuzzLongHeaders(f *testing.F) {
 			h[name] = []string{strings.Repeat(value, 1<<20/len(value)+1)}
 		}
 		require.Empty(t, Quotas(h, ourNow, nil))
-		require.Zero(t, Credential(h))
+		require.Zero(t, Credential(h, ""))
 		_, hinted := RetryAfter(h, ourNow())
 		require.False(t, hinted)
 	})

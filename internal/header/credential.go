@@ -3,66 +3,102 @@ package header
 import (
 	"net/http"
 	"strings"
-)
 
-// credentialSuffixes end the names of headers that say whose allowance a call
-// spends. "Key" and "Token" alone would match Idempotency-Key and X-Csrf-Token.
-var credentialSuffixes = [...]string{
-	"Api-Key", "Apikey", "Api-Token", "Access-Token", "Auth-Token", "Auth-Key", "Private-Token",
-	"Subscription-Key", "Stripe-Account", "Stripe-Context", "Openai-Organization", "Openai-Project",
-}
+	"github.com/sluice/sluice/internal/digest"
+)
 
 // signerParams name the signer in an Authorization header that is signed afresh
 // for each call: AWS and Azure, OAuth 1, HTTP signatures, Digest, Hawk, Akamai.
 var signerParams = [...]string{"Credential", "oauth_consumer_key", "oauth_token", "keyId", "username", "id", "client_token"}
 
-// Credential returns a hash of the part of a request's credential that stays the
-// same from call to call, or zero if it has none. The hash is seeded afresh in
-// each process, and so gives nothing away.
-func Credential(h http.Header) (sum uint64) {
+// Credential returns a hash of what says who sends a request, or zero if nothing
+// does. That is the part of Authorization that stays the same from call to call,
+// and the headers, cookies and query parameters that are named like credentials.
+// Their order does not count. The hash is the same in every process and release.
+func Credential(h http.Header, rawQuery string) (sum uint64) {
 	for key, lines := range h {
-		value := firstLine(lines, maxCredentialBytes)
-		if value == "" {
+		if sameName(key, "Cookie") {
+			sum += credentialPairs(lines, ";")
 			continue
 		}
-		if sameName(key, "Authorization") {
-			sum += signer(value)
-			continue
+		sum += credentialPart(key, firstLine(lines, maxCredentialBytes))
+	}
+	return sum + credentialPairs([]string{rawQuery}, "&")
+}
+
+// credentialPairs sums the credentials in lists of name=value.
+func credentialPairs(lines []string, separator string) (sum uint64) {
+	room := maxCredentialBytes
+	for _, line := range lines {
+		room -= max(len(line), 1)
+		if room < 0 {
+			return 0
 		}
-		for _, suffix := range credentialSuffixes {
-			if n := len(key) - len(suffix); n >= 0 && sameName(key[n:], suffix) {
-				sum += hash(value)
-				break
-			}
+		for line != "" {
+			var pair string
+			pair, line, _ = strings.Cut(line, separator)
+			key, value, _ := strings.Cut(pair, "=")
+			sum += credentialPart(key, value)
 		}
 	}
 	return sum
+}
+
+// credentialPart returns the hash of a named value, or zero if it is no credential.
+// The name counts too, or account 1 of tenant 2 would be account 2 of tenant 1.
+func credentialPart(key, value string) uint64 {
+	if value == "" {
+		return 0
+	}
+	if sameName(key, "Authorization") {
+		return signer(value)
+	}
+	var room [maxNameBytes]byte
+	plain := string(appendPlain(room[:0], key))
+	switch {
+	case !namesCredential(plain):
+		return 0
+	case strings.HasSuffix(plain, "authorization"):
+		return digest.Add(signer(value), plain)
+	case strings.HasSuffix(plain, "credential"):
+		value = keyID(value)
+	}
+	return digest.Add(digest.Of(plain), value)
+}
+
+// keyID drops the date and the region that follow the key in a SigV4 credential.
+// A presigned URL has the slash between them escaped.
+func keyID(credential string) string {
+	if i := strings.IndexAny(credential, "/&%"); i >= 0 {
+		return credential[:i]
+	}
+	return credential
 }
 
 func signer(authorization string) (sum uint64) {
 	scheme, rest, _ := strings.Cut(authorization, " ")
 	switch scheme {
 	case "Bearer", "Basic", "token":
-		return hash(rest)
+		return digest.Of(rest)
 	case "AWS", "SharedKey", "SharedKeyLite": // account:signature
 		account, _, _ := strings.Cut(rest, ":")
-		return hash(account)
+		return digest.Of(account)
 	}
 	for n := 0; rest != "" && n < maxMembers; n++ {
 		var pair string
 		pair, rest = cut(rest, ',')
 		key, value, _ := cutPair(pair)
-		if i := strings.IndexAny(value, "/&"); i >= 0 && key == "Credential" {
-			value = value[:i] // the date and the region follow
+		if key == "Credential" {
+			value = keyID(value)
 		}
 		for _, p := range signerParams {
 			if key == p {
-				sum += hash(value)
+				sum += digest.Of(value)
 			}
 		}
 	}
 	if sum == 0 {
-		return hash(authorization)
+		return digest.Of(authorization)
 	}
 	return sum
 }

@@ -5,9 +5,10 @@
 // so nothing here returns an error.
 //
 // A header of an answer is ignored if it has over 2 KiB or 32 members, and so is
-// the quota that it helps to describe. A credential is ignored if it has over
-// 16 KiB, and only its first 32 parameters are read. Past those bounds a header
-// costs no more than a look at its name and length.
+// the quota that it helps to describe. A credential, a query or a request's
+// cookies are ignored if they have over 16 KiB, and only the first 32 parameters
+// of Authorization are read. Past those bounds a header costs no more than a
+// look at its name and length.
 package header
 
 import (

@@ -1,12 +1,12 @@
 package header
 
 import (
-	"hash/maphash"
 	"math/bits"
 	"net/http"
 	"strings"
 	"time"
 
+	"github.com/sluice/sluice/internal/digest"
 	"github.com/sluice/sluice/throttle"
 )
 
@@ -15,8 +15,6 @@ const (
 	MaxQuotas   = 8
 	placeholder = -1 // as a Quota's Limit
 )
-
-var seed = maphash.MakeSeed()
 
 // A sheet is the quota headers of one answer.
 type sheet struct {
@@ -288,5 +286,5 @@ func hash(s string) uint64 {
 	if s == "" {
 		return 0
 	}
-	return maphash.String(seed, s)
+	return digest.Of(s)
 }

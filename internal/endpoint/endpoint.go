@@ -1,0 +1,124 @@
+// Package endpoint tells which paths are the same kind of call, by blanking their ids.
+//
+// A segment of a path is an id if it is an e-mail address, has a character that
+// no API puts in its own names, or has a word that looks generated. A word with
+// a digit looks generated unless it is a version or a well-known term. A word of
+// letters does if it is long, and is all hex or changes case at random.
+// A plain name, such as a user's, cannot be told from a word and is kept.
+package endpoint
+
+import (
+	"strings"
+
+	"github.com/sluice/sluice/internal/digest"
+)
+
+// blank stands for an id. No segment can be equal to it.
+const blank = "/"
+
+// Hash returns the hash of a method and a path whose ids are blanked. It is never zero.
+func Hash(method, path string) uint64 {
+	sum := digest.Of(method)
+	for segment := range strings.SplitSeq(strings.Trim(path, "/"), "/") {
+		name, verb := cutVerb(segment)
+		if isID(name) {
+			name = blank
+		}
+		sum = digest.Add(sum, name)
+		if verb != "" {
+			sum = digest.Add(sum, verb)
+		}
+	}
+	return sum
+}
+
+// cutVerb splits off a custom method, as in Google's "/operations/123:cancel".
+func cutVerb(segment string) (name, verb string) {
+	i := strings.LastIndexByte(segment, ':')
+	if i < 0 || isID(segment[i:]) {
+		return segment, ""
+	}
+	return segment[:i], segment[i:]
+}
+
+func isID(segment string) bool {
+	if isVersion(segment) {
+		return false
+	}
+	start := 0
+	for i := range len(segment) {
+		c := segment[i]
+		if isLower(c) || isUpper(c) || isDigit(c) {
+			continue
+		}
+		isAddress := c == '@' && i > 0 // but "@me" is a word
+		if isAddress || c <= ' ' || c == '%' || c > '~' || isGenerated(segment, start, i) {
+			return true
+		}
+		start = i + 1
+	}
+	return isGenerated(segment, start, len(segment))
+}
+
+// isGenerated reports whether the word segment[start:end] looks made by a machine.
+func isGenerated(segment string, start, end int) bool {
+	word := segment[start:end]
+	humps, vowels, hex := 0, 0, true
+	for i := range len(word) {
+		c := word[i]
+		if isDigit(c) {
+			return !isTerm(word, i)
+		}
+		if i > 0 && isUpper(c) && !isUpper(word[i-1]) {
+			humps++
+		}
+		switch c | 0x20 {
+		case 'a', 'e', 'i', 'o', 'u':
+			vowels++
+		}
+		hex = hex && c|0x20 <= 'f'
+	}
+	const shortest = 8 // a shorter run of letters may well be a word, such as "facade" or "getById"
+	if len(word) < shortest {
+		return false
+	}
+	// Camel case and random letters both have humps, but random letters have few vowels.
+	// After a prefix such as "cus_" one hump is enough, since snake case has none.
+	prefixed := start > 0 && segment[start-1] == '_'
+	return hex || prefixed && humps > 0 || humps >= 3 && 4*vowels < len(word)
+}
+
+// isTerm reports whether a word, whose first digit is at the given index, is part
+// of an API's vocabulary.
+func isTerm(word string, digit int) bool {
+	switch word {
+	case "oauth1", "oauth2", "OAuth2", "saml2", "s3", "ec2", "r2", "d1", "k8s", "route53", "2fa", "3ds", "3ds2", "3d",
+		"i18n", "l10n", "b2b", "b2c", "p2p", "x509", "md5", "sha1", "sha256", "sha512", "base64", "utf8", "ipv4", "ipv6",
+		"http2", "web3", "mp3", "mp4", "m3u8":
+		return true
+	}
+	// A version may end a name, as in "listObjectsV2".
+	endsName := digit == len(word)-1 && digit > 1 && word[digit-1] == 'V' && !isID(word[:digit-1])
+	return endsName || isVersion(word)
+}
+
+// isVersion reports whether s is like v1, v2.1, v2beta or v1p1alpha2.
+func isVersion(s string) bool {
+	if len(s) < 2 || s[0]|0x20 != 'v' || !isDigit(s[1]) {
+		return false
+	}
+	const longest = len("1p1.10")
+	stage := strings.TrimLeft(s[1:], "0123456789.p")
+	if len(s)-1-len(stage) > longest {
+		return false
+	}
+	switch strings.TrimRight(stage, "0123456789") {
+	case "", "alpha", "beta", "rc":
+		return true
+	}
+	return false
+}
+
+func isDigit(c byte) bool { return c-'0' <= 9 }
+func isLower(c byte) bool { return c-'a' < 26 }
+func isUpper(c byte) bool { return c-'A' < 26 }

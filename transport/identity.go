@@ -1,0 +1,37 @@
+package transport
+
+import (
+	"cmp"
+	"net/http"
+
+	"github.com/sluice/sluice/internal/digest"
+	"github.com/sluice/sluice/internal/endpoint"
+	"github.com/sluice/sluice/internal/header"
+	"github.com/sluice/sluice/queue"
+)
+
+// maxPathBytes is how much of a path tells calls apart. Few servers accept more.
+const maxPathBytes = 8 << 10
+
+// identify returns the scopes that a request is in. The resource is its method and
+// path. The endpoint is its route, or else its method and path with the ids blanked.
+// The hashes are the same in every process and release, since stores keep them.
+// Only the credential can be zero, which means that there is none.
+func identify(request any, route string) queue.Identity {
+	req := request.(*http.Request)
+	method := cmp.Or(req.Method, http.MethodGet)
+	// RawPath is set if the path has an escaped slash, which does not end a segment.
+	path := cmp.Or(req.URL.RawPath, req.URL.Path, "/")
+	path = path[:min(len(path), maxPathBytes)]
+
+	id := queue.Identity{
+		Credential: header.Credential(req.Header, req.URL.RawQuery),
+		Resource:   digest.Add(digest.Of(method), path),
+	}
+	if route != "" {
+		id.Endpoint = digest.Of(route)
+	} else {
+		id.Endpoint = endpoint.Hash(method, path)
+	}
+	return id
+}
