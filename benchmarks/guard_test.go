@@ -20,6 +20,13 @@ const firstCell = math.MaxInt
 // Calls at one virtual instant run in any order, and backoff is random, so figures vary a little.
 // The strides pick cells whose figures stay well clear of their targets.
 var guards = []guard{
+	{"job-bare", 33, nil},
+	{"job-crowd-healthy", 3, nil},
+	{"job-crowd-limited", 17, nil},
+	{"job-four-bare", 35, nil},
+	{"job-four-headers", 37, nil},
+	{"job-headers", 34, nil},
+	{"job-heroku", 5, nil},
 	{"learn-bare-004", 5, []string{all429s}},
 	{"learn-bare-040", 8, []string{all429s}},
 	{"learn-bare-600", firstCell, []string{all429s}},
