@@ -43,10 +43,10 @@ func (q *hostQueue) enter(now meter.Time, w *waiter, p *path) *Error {
 // level top may refuse it. A new waiter may join a full queue, if makeRoom can then
 // refuse another in its place.
 func (gr *group) admit(now meter.Time, w *waiter, p *path, top level, isNew bool) *Error {
-	p.queue().addQuotaGate(p, w.request)
+	p.queue().addGuessGate(now, w, p)
 	at, counts := gr.forecast(now, w, p, top)
 	if why := w.check(now, at, p, top, isNew); why != nil {
-		p.queue().dropQuotaGate(p[quotaLevel])
+		p.queue().dropGuessGate(p[guessLevel])
 		return why
 	}
 	for _, g := range p {
@@ -138,11 +138,7 @@ func (gr *group) detachAll(g *gate) []detached {
 	all := make([]detached, 0, g.waiting())
 	for _, w := range slices.Collect(g.waits.All()) {
 		p := gr.remove(w)
-		d := detached{waiter: w, from: p.queue()}
-		if p[routeLevel] != nil {
-			d.route = p[routeLevel].route
-		}
-		all = append(all, d)
+		all = append(all, detached{w, p.queue(), p.route()})
 	}
 	return all
 }

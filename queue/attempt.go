@@ -17,15 +17,17 @@ type attempt struct {
 	charge       meter.Charge
 	stamp        storeclient.Stamp
 
-	id         Identity       // set if tracker is, and otherwise when the answer needs it
-	paceStamps [2]pace.Stamp  // the route's and the queue's
-	tracker    *quota.Tracker // the one that was told of the attempt, if any
-	mark       quota.Mark
+	id        Identity // if identified is set
+	paceStamp pace.Stamp
+	tracker   *quota.Tracker // the one that was told of the attempt, if any
+	mark      quota.Mark
 
-	heldBy  cause
-	watched bool // its answer is to be timed and searched for quotas
-	capped  bool // it counts against a cap
-	hasSlot bool // it counts against a MaxInFlight
+	heldBy     cause
+	heldWidth  width
+	identified bool
+	watched    bool // its answer is to be timed and searched for quotas
+	capped     bool // it counts against a cap
+	hasSlot    bool // it counts against a MaxInFlight
 }
 
 // Until an answer has something to teach, only one in each watchEvery is watched, after
@@ -47,14 +49,10 @@ func (q *hostQueue) charge(now, since meter.Time, p *path, isRetry bool, a *atte
 		isProbe := g.spend(now, since, a.charge)
 		a.watched = a.watched || isProbe
 		a.hasSlot = a.hasSlot || g.maxInFlight.Load() > 0
-		if l != totalLevel {
-			a.paceStamps[l-routeLevel] = g.pace.Sent(now, since, a.charge.Cost)
-		}
 	}
-	if q.quotas != nil {
-		a.tracker, a.watched = q.quotas, true
-		a.mark = q.quotas.Sent(now, sourceOf(a.id), a.charge)
-		q.tracked++
+	q.traffic.Add(now, a.charge.Cost)
+	if q.hasGuesses() {
+		q.tellGuesses(now, since, a)
 	}
 	if q.watchedTo < now+watchBurst {
 		q.watchedTo, a.watched = max(q.watchedTo, now)+watchEvery, true
@@ -70,10 +68,10 @@ func (q *hostQueue) release(now, due meter.Time, w *waiter, p *path, stamp store
 	e := endings.Get().(*ending)
 	e.policy = q.policy
 	a := &e.attempt
-	a.charge, a.heldBy, a.stamp = w.Charge(), w.heldBy, stamp
+	a.charge, a.heldBy, a.heldWidth, a.stamp = w.Charge(), w.heldBy, w.heldWidth, stamp
 	a.capped = stamp != 0 && q.store.client.Capped(storeCall(w, p))
-	if q.quotas != nil {
-		a.id = q.engine.identify(w.request, p[routeLevel].routeName())
+	if q.hasGuesses() {
+		a.id = q.identify(w.request, p.route())
 	}
 	q.charge(now, max(due, w.Arrival), p, w.Retry, a)
 	for _, g := range p {
@@ -106,7 +104,9 @@ func (a *attempt) undo(now meter.Time, isRetry bool) {
 	q := a.queue
 	a.endProbe(false)
 	a.settle(now, a.charge.Negated())
-	q.learn(now, a, &Outcome{Result: ResultNotSent, Err: errNoAnswer}, nil, 0)
+	unsent := Outcome{Result: ResultNotSent, Err: errNoAnswer}
+	q.learnQuotas(now, a, &unsent, nil)
+	q.passed(now, a, &unsent)
 	q.gate.done.Add(1)
 	if a.total != nil {
 		a.total.done.Add(1)
@@ -126,15 +126,4 @@ func (a *attempt) endProbe(sent bool) {
 			a.queue.markAll()
 		}
 	}
-}
-
-// slowedGate returns the gate that an outcome slows, or nil.
-func (a *attempt) slowedGate(o *Outcome) *gate {
-	switch {
-	case !o.Slow:
-		return nil
-	case o.RouteOnly && a.route != nil && a.queue.routes[a.route.route] == a.route: // unless Update has removed it
-		return a.route
-	}
-	return &a.queue.gate
 }

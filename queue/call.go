@@ -36,6 +36,7 @@ type Call struct {
 	attempts  int // how many have left
 	backoff   retry.State
 	notBefore meter.Time // for the next attempt
+	spreadTo  meter.Time // the same, for as long as no other call passes
 
 	attempt    attempt // the latest
 	outcome    Outcome // its outcome, once that is reported
@@ -117,6 +118,10 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 	inTime := c.notBefore-c.arrival < maxWait || maxWait == NoWait && wait == 0
 	if !inTime || wait > max(longest, q.policy.maxPause()) || c.notBefore >= q.engine.deadline(ctx) {
 		return 0, false
+	}
+	c.spreadTo = 0
+	if t := q.throttles; t != nil && o.isBareThrottle() && rules.Backoff == nil && t.passedAt <= c.attempt.sentAt {
+		c.spreadTo = c.arrival + rules.SpreadAge(c.attempts, min(maxWait, q.engine.deadline(ctx)-c.arrival))
 	}
 	// A throttled call draws on no budget, since the pause or the pace already limits those.
 	return wait, o.Result == ResultThrottled || q.budget.Take(now, q.gate.sent-q.counts.Retries)

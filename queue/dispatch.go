@@ -81,7 +81,7 @@ func (gr *group) dispatch(now meter.Time) {
 			break
 		}
 		q := w.queue()
-		p := q.currentPath(w)
+		p := q.currentPath(now, w)
 		if gr.expire(now, w, &p) {
 			continue
 		}
@@ -89,7 +89,7 @@ func (gr *group) dispatch(now meter.Time) {
 		switch {
 		case held.shut && w.noWait:
 			gr.refuse(w, w.tooLate(now, &p, held.until))
-		case held.gate == gr.root && len(gr.marked) > 0: // w has moved to another quota's gate
+		case held.gate == gr.root && len(gr.marked) > 0: // w has moved to another gate of guesses
 		case held.gate == gr.root:
 			gr.armTimer(now, held.until)
 			return
@@ -113,6 +113,7 @@ func (gr *group) ringAlarms(now meter.Time) {
 		}
 		if w.backingOff {
 			w.backingOff = false
+			p.queue().forgetSpread(w)
 			p[queueLevel].waits.Count(&w.Entry, true)
 			gr.root.waits.Enqueue(&w.Entry)
 		}
@@ -212,6 +213,7 @@ func (gr *group) refuse(w *waiter, why *Error) {
 
 // turnDown is refuse for a waiter that has been removed.
 func (q *hostQueue) turnDown(w *waiter, why *Error) {
+	q.forgetSpread(w)
 	q.counts.countRefusal(why)
 	w.wake(&ending{err: why})
 }

@@ -56,7 +56,7 @@ type EngineConfig struct {
 	Total     *Policy
 	MaxQueues int
 
-	// Update does not change these. Identify is called under a queue's lock, and may be nil.
+	// Update does not change these. Identify may be called under a queue's lock, and may be nil.
 	Identify func(request any, route string) Identity
 	Store    throttle.Store
 	OnEvent  func(context.Context, Event)
@@ -71,6 +71,7 @@ type Identity struct {
 	Credential uint64 // who calls
 	Endpoint   uint64 // the kind of call
 	Resource   uint64 // exactly what is called
+	Safe       bool   // it seems safe to repeat, and so makes the better test of a pause
 }
 
 // settings is what Update replaces.

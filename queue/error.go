@@ -39,6 +39,8 @@ type Error struct {
 	Value   string
 	// HeldBy says what the call would have waited for. See [Event].HeldBy.
 	HeldBy string
+	// Scope says how wide that hold is, if it was learned. See [Event].Scope.
+	Scope string
 	// RetryAfter is when trying again may succeed. It is zero if waiting cannot help.
 	RetryAfter time.Duration
 	// Cause is the store's error, or that of an earlier attempt that never left.
@@ -53,6 +55,9 @@ func (e *Error) Error() string {
 	}
 	if e.HeldBy != "" {
 		fmt.Fprintf(&b, "; held by %s", e.HeldBy)
+	}
+	if e.Scope != "" {
+		fmt.Fprintf(&b, " on this %s", e.Scope)
 	}
 	if d := e.RetryAfter; d > 0 {
 		fmt.Fprintf(&b, "; try again in %v", max(d.Round(time.Millisecond), time.Millisecond))

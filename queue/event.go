@@ -42,6 +42,10 @@ type Event struct {
 	// "Route.Limit", "Total.Limit", "MaxInFlight", "Total.MaxInFlight" and "Store",
 	// or "pause", "backoff", "learned rate", "learned quota" or "spent cap".
 	HeldBy string
+	// Scope says how wide a learned pause, rate or quota is: it holds the calls that have
+	// this one's "resource", "endpoint", "credential", "credential and resource",
+	// "credential and endpoint" or "host". It is empty for any other hold.
+	Scope string
 	// Status is an HTTP status, or 0 if there was none.
 	Status      int
 	LearnedRate float64

@@ -81,10 +81,13 @@ func (q *hostQueue) evictableAt(now meter.Time, roomIsShort bool) meter.Time {
 	)
 	at, learned := max(q.lastSent, q.quotaSpentUntil), meter.Time(0)
 	for g := range q.gates() {
-		at, learned = max(at, g.pausedUntil, g.meter.RestAt(now)), max(learned, g.pace.RestAt())
+		at = max(at, g.pausedUntil, g.meter.RestAt(now))
 		if g.scope != nil && g.scope.HasTallies() {
 			learned = meter.Never
 		}
+	}
+	if t := q.throttles; t != nil {
+		at, learned = max(at, t.holds.HoldsTo()), max(learned, t.expires())
 	}
 	if q.quotas != nil {
 		learned = max(learned, q.quotas.RestAt())

@@ -8,7 +8,6 @@ import (
 
 	"github.com/sluice/sluice/internal/fair"
 	"github.com/sluice/sluice/internal/meter"
-	"github.com/sluice/sluice/internal/pace"
 	"github.com/sluice/sluice/internal/storeclient"
 )
 
@@ -16,7 +15,7 @@ import (
 type level uint8
 
 const (
-	quotaLevel level = iota
+	guessLevel level = iota
 	routeLevel
 	queueLevel
 	totalLevel
@@ -37,6 +36,14 @@ func (p *path) root() *gate { return cmp.Or(p[totalLevel], p[queueLevel]) }
 // own returns the call's route's gate, or its queue's if it has no route.
 func (p *path) own() *gate { return cmp.Or(p[routeLevel], p[queueLevel]) }
 
+// route returns the call's route, or nil.
+func (p *path) route() *Route {
+	if p[routeLevel] == nil {
+		return nil
+	}
+	return p[routeLevel].route
+}
+
 func (p *path) queue() *hostQueue { return p[queueLevel].queue }
 
 // A gate is one allowance, with the calls that wait for it. Its group's lock guards
@@ -54,14 +61,13 @@ type gate struct {
 	pausedUntil meter.Time
 	probeUntil  meter.Time // until then, or until its answer, the first call after a pause goes alone
 	meter       meter.Meter
-	pace        pace.Pace
 	latency     latency
 	capacity    int
 
-	queue *hostQueue         // nil at totalLevel
-	route *Route             // at routeLevel
-	quota *quotaKey          // at quotaLevel
-	scope *storeclient.Scope // at routeLevel and queueLevel, if there is a store
+	queue   *hostQueue         // nil at totalLevel
+	route   *Route             // at routeLevel
+	guesses *guessKey          // at guessLevel
+	scope   *storeclient.Scope // at routeLevel and queueLevel, if there is a store
 }
 
 // A waitSet is the waiters that have to pass a gate. Some of them stand in its line.
@@ -81,7 +87,6 @@ const (
 // configure sets the limit, and takes Capacity and MaxInFlight from p.
 func (g *gate) configure(now meter.Time, limit meter.Limit, p *Policy) {
 	g.meter.SetLimit(now, limit)
-	g.pace.SetCeiling(limit.Rate())
 	g.maxInFlight.Store(int64(p.MaxInFlight))
 	g.capacity = cmp.Or(p.Capacity, defaultCapacity)
 	if g.level == totalLevel {
@@ -132,8 +137,8 @@ func (g *gate) pause(now, until meter.Time) bool {
 // Weigh returns how much of the gate's allowance c takes, for package fair.
 func (g *gate) Weigh(c meter.Charge) float64 {
 	var weight float64
-	if g.quota != nil {
-		weight = g.quota.binding.Weight(c)
+	if g.guesses != nil {
+		weight = g.guesses.weigh(c)
 	} else {
 		weight = g.meter.Limit().Weight(c)
 	}

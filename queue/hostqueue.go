@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/pace"
 	"github.com/sluice/sluice/internal/quota"
 	"github.com/sluice/sluice/internal/retry"
 	"github.com/sluice/sluice/internal/storeclient"
@@ -35,10 +36,12 @@ type hostQueue struct {
 	budget    retry.Budget
 	counts    Stats // Sent is a correction to gate.sent
 
-	quotas          *quota.Tracker     // nil until an answer has reported one
-	tracked         int64              // calls in flight that quotas knows of
-	quotaSpentUntil meter.Time         // when the last quota that was seen spent reopens
-	quotaGates      map[uint64][]*gate // by credential; only those with waiters
+	traffic         pace.Traffic
+	throttles       *throttles     // nil while none is remembered
+	quotas          *quota.Tracker // nil until an answer has reported one
+	tracked         int64          // calls in flight that quotas knows of
+	quotaSpentUntil meter.Time     // when the last quota that was seen spent reopens
+	guessGates      map[guessKey]*gate
 
 	upkeep     alarm
 	reviewDue  bool
@@ -63,7 +66,7 @@ func (q *hostQueue) lock() (*group, meter.Time) {
 	}
 }
 
-// path returns the gates for a route of the current policy, but for a quota's gate.
+// path returns the gates for a route of the current policy, but for a gate of guesses.
 func (q *hostQueue) path(now meter.Time, r *Route) path {
 	return path{routeLevel: q.routeGate(now, r), queueLevel: &q.gate, totalLevel: q.total}
 }
@@ -101,8 +104,8 @@ func (q *hostQueue) markAll() {
 	if q.gate.waits == nil {
 		return
 	}
-	for credential := range q.quotaGates {
-		q.markQuotaGates(credential)
+	for _, g := range q.guessGates {
+		g.mark()
 	}
 	for g := range q.gates() {
 		g.mark()
@@ -130,8 +133,8 @@ func (q *hostQueue) runUpkeep(now meter.Time) {
 // emptied is told when the last waiter has left one of q's gates.
 func (q *hostQueue) emptied(now meter.Time, g *gate) {
 	switch g.level {
-	case quotaLevel:
-		q.dropQuotaGate(g)
+	case guessLevel:
+		q.dropGuessGate(g)
 	case queueLevel:
 		q.reviewDue = false
 		q.group.Load().alarms.Remove(&q.upkeep)

@@ -151,6 +151,7 @@ func (l *eventLog) write(ctx context.Context, e *Event, more ...slog.Attr) {
 	add(e.Status != 0, slog.Int("status", e.Status))
 	add(e.Wait > 0, slog.Duration(wait, e.Wait))
 	add(e.HeldBy != "", slog.String("held_by", e.HeldBy))
+	add(e.Scope != "", slog.String("scope", e.Scope))
 	add(e.LearnedRate > 0, slog.Float64("learned_rate", e.LearnedRate))
 	if refusal, ok := errors.AsType[*Error](e.Err); ok {
 		add(refusal.Setting != "", slog.String("setting", refusal.Setting))

@@ -288,10 +288,10 @@ func (m *model) admitSlowly(c *Call, ctx context.Context) error { //nolint:reviv
 func (m *model) answer(c *modelCall) {
 	var o Outcome
 	if m.rand.IntN(10) == 0 {
-		o = Outcome{Result: ResultThrottled, Slow: true, RouteOnly: pick(m, true, false), After: pick(m, 0, 300*time.Millisecond, time.Second)}
+		o = Outcome{Result: ResultThrottled, Slow: true, OnQueue: true, OnRoute: pick(m, true, false), After: pick(m, 0, 300*time.Millisecond, time.Second)}
 		c.tokens, c.throttled = 0, true
 		name := c.host
-		if o.RouteOnly {
+		if o.OnRoute {
 			name += c.attempt.route.routeName()
 		}
 		// The route may have been removed since, and put back as another.

@@ -32,8 +32,9 @@ type Outcome struct {
 	// Retry asks for another attempt. Set it only if the call is safe to repeat.
 	Retry bool
 	// Slow says to pause other calls for After or, if that is zero, to slow them down.
-	// They are the calls of the queue or, with RouteOnly, of this call's route if it has one.
-	Slow, RouteOnly bool
+	// Which calls is worked out from the evidence, unless the downstream or the user has
+	// said that they are those of the call's route, or of its whole queue.
+	Slow, OnRoute, OnQueue bool
 	// After is the downstream's hint. This call is never sent again sooner.
 	After time.Duration
 	// Status is the protocol's code for the answer, for events. Err is set if no answer came.
@@ -50,6 +51,11 @@ type Outcome struct {
 var errNoAnswer = errors.New("no answer")
 
 func (o *Outcome) acted() bool { return o.Result == ResultDone || o.Result == ResultFailed }
+
+// isBareThrottle reports whether the downstream turned the call away, and gave no word of when to come back.
+func (o *Outcome) isBareThrottle() bool {
+	return o.Result == ResultThrottled && o.Slow && o.After == 0 && o.quotaWait == 0
+}
 
 // Report tells the engine what became of the attempt, and what its answer said about
 // the downstream's quotas. It does not keep quotas. Call it once at most, from the func
@@ -70,12 +76,13 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 		c.opts.receipt.cleared(true)
 		refund.Units = c.takeUnits()
 	}
-	if a.tracker == nil && (o.Slow || len(quotas) > 0 || q.learning.Load()) {
-		a.id = q.engine.identify(c.Request, c.route.name())
+	if !a.identified && (o.Slow || len(quotas) > 0 || q.learning.Load()) {
+		a.id, a.identified = q.identify(c.Request, c.route), true
 	}
 
 	gr, now := q.lock()
-	slower := q.learn(now, a, o, quotas, c.attempts)
+	a.timeAnswer(now, o)
+	slower := q.learnQuotas(now, a, o, quotas)
 	a.endProbe(true)
 	if len(refund.Units) > 0 {
 		a.settle(now, refund.Negated())
@@ -84,22 +91,18 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 		q.store.client.Unbill(a.route.storeScope(), a.stamp, a.charge.Cost)
 	}
 	var throttled Event
-	if g := a.slowedGate(o); g != nil {
-		q.counts.Throttled++
-		throttled = Event{Kind: EventThrottled, Status: o.Status, Wait: q.pauseFor(o), LearnedRate: g.pace.Rate()}
-		paused := g.pause(now, meter.Add(now, throttled.Wait))
-		if paused && q.store != nil {
-			q.store.client.Pause(g.scope, g.pausedUntil)
-		}
-		slower = slower || paused
+	if o.Slow {
+		var held bool
+		throttled, held = q.slowDown(now, a, o)
+		slower = slower || held
+	} else {
+		q.passed(now, a, o)
 	}
+	q.learning.Store(q.hasGuesses())
 	if slower && q.gate.waiting() > 0 {
 		q.review(now)
 	}
-	// The answer may have let a pace or a quota open sooner.
-	q.markQuotaGates(a.id.Credential)
-	a.route.mark()
-	q.gate.mark()
+	q.markGuessGates(now, a)
 	delivered := q.flush(now)
 	gr.unlock(now)
 
@@ -107,14 +110,4 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 		c.emit(ctx, throttled)
 	}
 	delivered.wait(ctx)
-}
-
-// pauseFor returns how long an outcome pauses the calls that it slows. A spent quota
-// holds only the calls that spend it, so its reset is a pause only without learning.
-func (q *hostQueue) pauseFor(o *Outcome) time.Duration {
-	wait := o.After
-	if wait == 0 && q.policy.NoLearning {
-		wait = o.quotaWait
-	}
-	return min(wait, q.policy.maxPause())
 }

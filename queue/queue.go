@@ -128,7 +128,7 @@ func judge(ctx context.Context, err error, o *Outcome) error {
 		}
 		return err
 	}
-	o.Result, o.Slow, o.After = ResultThrottled, true, max(t.after, 0)
+	o.Result, o.Slow, o.OnQueue, o.After = ResultThrottled, true, true, max(t.after, 0)
 	if err == error(t) { //nolint:errorlint // one that is wrapped is returned as it is
 		return t.err
 	}

@@ -7,7 +7,8 @@ import (
 )
 
 // This file answers two questions: when may a call go, and what holds it until then?
-// gate.readyAt is the one place that lists what can hold a call at a gate. A new kind
+// gate.readyAt is the one place that lists what can hold a call, with guessKey.readyAt for guesses.
+// A new kind
 // of hold needs a step there and a cause below, and must mark its gate when it changes.
 
 // A cause is what holds a call.
@@ -53,13 +54,15 @@ type query struct {
 	forecast bool
 	// skipShared leaves out the limits that a store applies too.
 	skipShared bool
+	// testBy, if set, is the time past which an untested guess may not hold the call.
+	testBy meter.Time
 }
 
 // readyAt returns when a call can pass g, and what holds it until then. The time is
 // meter.Never if only an answer can let it pass.
 func (g *gate) readyAt(now meter.Time, ask *query) (meter.Time, cause) {
-	if g.quota != nil {
-		return g.quota.binding.ReadyAt(now, ask.ahead, ask.own), byQuota
+	if g.guesses != nil {
+		return g.guesses.readyAt(now, ask)
 	}
 	if most := g.maxInFlight.Load(); most > 0 && !ask.forecast && g.inFlight()+ask.callsAhead >= most {
 		if g.level == totalLevel {
@@ -75,11 +78,6 @@ func (g *gate) readyAt(now meter.Time, ask *query) (meter.Time, cause) {
 	resumes := max(now, g.pausedUntil)
 	if g.level == routeLevel && ask.ahead.Cost > 0 {
 		resumes = max(resumes, g.queue.gate.pausedUntil) // the calls ahead wait for that too
-	}
-	if g.pace.Active() {
-		if paced := g.pace.ReadyAt(resumes, ask.ahead.Cost); paced > at {
-			at, by = paced, byPace
-		}
 	}
 	if resumes > now {
 		at, by = max(at, meter.Add(resumes, g.meter.Limit().Span(ask.ahead, ask.own))), byPause
@@ -98,7 +96,7 @@ func (g *gate) readyAt(now meter.Time, ask *query) (meter.Time, cause) {
 // isOpen reports whether readyAt would let a charge pass now, with nothing ahead. It
 // is quicker for a gate that has only its limit to consult.
 func (g *gate) isOpen(now meter.Time, c *meter.Charge) bool {
-	if g.quota == nil && g.maxInFlight.Load() == 0 && !g.pace.Active() && max(g.pausedUntil, g.probeUntil) <= now {
+	if g.guesses == nil && g.maxInFlight.Load() == 0 && max(g.pausedUntil, g.probeUntil) <= now {
 		return g.meter.Ready(now, c)
 	}
 	at, _ := g.readyAt(now, &query{own: *c})
@@ -117,7 +115,11 @@ func (p *path) isOpen(now meter.Time, c meter.Charge) bool {
 
 // readyFor is readyAt for the waiter at the front of a line, which a store may hold too.
 func (g *gate) readyFor(now meter.Time, w *waiter) (meter.Time, cause) {
-	at, by := g.readyAt(now, &query{own: w.Charge()})
+	ask := query{own: w.Charge()}
+	if g.guesses != nil {
+		ask.testBy = w.testBy(new(w.path()))
+	}
+	at, by := g.readyAt(now, &ask)
 	if store := w.queue().store; store != nil {
 		return store.readyAt(now, g, w, at, by)
 	}
@@ -155,7 +157,7 @@ func (w *waiter) wait(now meter.Time, p *path) wait {
 	}
 	// The last few moments of a long wait do not explain it.
 	if w.heldBy == notHeld || longest.until-now > now-w.Arrival {
-		w.heldBy = longestBy
+		w.heldBy, w.heldWidth = longestBy, longest.gate.widthOf(longestBy)
 	}
 	return longest
 }
@@ -176,7 +178,7 @@ func (gr *group) forecast(now meter.Time, w *waiter, p *path, top level) (at met
 		if g.waits != nil {
 			g.waits.Ahead(&w.Entry, w.opts.class(), &gr.scratch)
 		}
-		ready, by := g.readyAt(now, &query{own: w.Charge(), ahead: gr.scratch, forecast: true})
+		ready, by := g.readyAt(now, &query{own: w.Charge(), ahead: gr.scratch, forecast: true, testBy: w.testBy(p)})
 		if g.scope != nil {
 			if shared := g.queue.store.client.Forecast(now, g.scope, gr.scratch, w.Charge()); shared > ready {
 				ready, by = shared, byStore
@@ -184,7 +186,7 @@ func (gr *group) forecast(now meter.Time, w *waiter, p *path, top level) (at met
 		}
 		counts[g.level] = max(ready, now) >= at
 		if ready >= at && ready > now && g.level <= top {
-			at, w.heldBy = ready, by
+			at, w.heldBy, w.heldWidth = ready, by, g.widthOf(by)
 		}
 	}
 	return at, counts

@@ -68,7 +68,7 @@ func (w *waiter) tooLate(now meter.Time, p *path, at meter.Time) *Error {
 			why.Value = "less " + room.Round(time.Millisecond).String() + " for the answer"
 		}
 	}
-	why.HeldBy, why.RetryAfter = w.heldBy.String(), p.retryAfter(now, at)
+	why.HeldBy, why.Scope, why.RetryAfter = w.heldBy.String(), w.heldWidth.String(), p.retryAfter(now, at)
 	return why
 }
 

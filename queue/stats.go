@@ -22,6 +22,8 @@ type Stats struct {
 	// Paused is what is left of a pause. ExpectedWait is how long a call would
 	// wait behind all that wait now. Latency is the recent mean time to an answer.
 	Paused, ExpectedWait, Latency time.Duration
+	// PausedScope says how wide that pause is, if it was learned. See [Event].Scope.
+	PausedScope string
 	// StoreDown reports whether the last round trip to the Store failed.
 	StoreDown bool
 
@@ -73,15 +75,16 @@ func (q *hostQueue) stats(now meter.Time) Stats {
 	}
 	s.ExpectedWait = q.group.Load().root.expectedWait(now)
 	for g := range q.gates() {
-		s.add(Stats{
-			LearnedRate: g.pace.Rate(), Paused: g.pausedUntil - now,
-			ExpectedWait: g.expectedWait(now), Latency: g.latency.mean,
-		})
+		s.add(Stats{Paused: g.pausedUntil - now, ExpectedWait: g.expectedWait(now), Latency: g.latency.mean})
 	}
-	for _, gates := range q.quotaGates {
-		for _, g := range gates {
-			s.ExpectedWait = max(s.ExpectedWait, g.expectedWait(now))
+	if t := q.throttles; t != nil {
+		s.add(Stats{LearnedRate: t.paces.Rate(now)})
+		if left, width := t.holds.Paused(now); left > 0 {
+			s.add(Stats{Paused: left, PausedScope: width.String()})
 		}
+	}
+	for _, g := range q.guessGates {
+		s.ExpectedWait = max(s.ExpectedWait, g.expectedWait(now))
 	}
 	return s
 }
@@ -107,7 +110,10 @@ func (s *Stats) add(t Stats) {
 	s.Waiting += t.Waiting
 	s.InFlight += t.InFlight
 	s.Rate, s.LearnedRate = slower(s.Rate, t.Rate), slower(s.LearnedRate, t.LearnedRate)
-	s.Paused, s.ExpectedWait = max(s.Paused, t.Paused), max(s.ExpectedWait, t.ExpectedWait)
+	if t.Paused > s.Paused {
+		s.Paused, s.PausedScope = t.Paused, t.PausedScope
+	}
+	s.ExpectedWait = max(s.ExpectedWait, t.ExpectedWait)
 	s.Latency, s.StoreDown = max(s.Latency, t.Latency), s.StoreDown || t.StoreDown
 	s.Sent += t.Sent
 	s.Retries += t.Retries

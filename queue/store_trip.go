@@ -229,6 +229,7 @@ func (w *waiter) refusedByStore(now meter.Time, d throttle.Decision) *Error {
 	default:
 		w.heldBy = g.limitCause()
 	}
+	w.heldWidth = 0
 	why := w.tooLate(now, &p, meter.Add(now, d.Wait))
 	if d.Capped {
 		why.Setting, why.Value = g.limitCause().String(), ""

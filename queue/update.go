@@ -2,7 +2,6 @@ package queue
 
 import (
 	"github.com/sluice/sluice/internal/meter"
-	"github.com/sluice/sluice/internal/pace"
 )
 
 // Update is as for [Queue.Update]. It fails only if a Policy's KeyLimit returns a bad limit.
@@ -116,19 +115,15 @@ func (q *hostQueue) setPolicy(now meter.Time, p *Policy, limit meter.Limit) {
 			routes[r] = g
 			g.setRoute(now, r)
 		}
-		if p.NoLearning {
-			g.pace = pace.Pace{}
-			g.pace.SetCeiling(g.meter.Limit().Rate())
-		}
 	}
 	q.policy, q.routes = p, routes
 	if q.store != nil {
 		q.store.setKey()
 	}
 	if p.NoLearning {
-		q.quotas, q.tracked = nil, 0
+		q.quotas, q.tracked, q.throttles = nil, 0, nil
 	} else if q.quotas != nil {
 		q.quotas.SetMaxPause(p.maxPause())
 	}
-	q.learning.Store(q.isLearning())
+	q.learning.Store(q.hasGuesses())
 }

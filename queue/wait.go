@@ -110,16 +110,16 @@ func (c *Call) mayLeaveAtOnce(now meter.Time, p *path) bool {
 			return false
 		}
 	}
-	if q.quotas == nil {
+	if !q.hasGuesses() {
 		return true
 	}
-	a.id = q.engine.identify(c.Request, c.route.name())
-	key := q.quotaKeyOf(a.id, p[routeLevel])
-	if key.binding == nil {
-		return true
+	a.id = q.identify(c.Request, c.route)
+	key := q.guessesOn(now, meter.Never, a.id, p[routeLevel])
+	if g := q.guessGates[key]; g != nil && g.front() != nil {
+		return false
 	}
-	g := q.findQuotaGate(key)
-	return (g == nil || g.front() == nil) && key.binding.ReadyAt(now, meter.Charge{}, a.charge) <= now
+	at, _ := key.readyAt(now, &query{own: a.charge})
+	return at <= now
 }
 
 // wait is the slow path. It is called with gr locked and the call counted as busy, and ends both.
@@ -146,6 +146,9 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 		q.counts.countRefusal(why)
 		gr.unlock(now)
 		return c.stayed(ctx, why, 0, w.heldBy)
+	}
+	if w.ending == nil {
+		q.spreadUntil(w, c.spreadTo)
 	}
 	gr.unlock(now)
 
@@ -190,6 +193,7 @@ func (c *Call) await(ctx context.Context, w *waiter) error {
 		return w.ending.err
 	case w.ending == nil:
 		gr.remove(w)
+		q.forgetSpread(w)
 		w.ending = &ending{err: err}
 		q.counts.Abandoned++
 	case w.ending.err == nil:
@@ -212,7 +216,7 @@ func (c *Call) left(ctx context.Context, waited time.Duration) {
 	if c.queue.engine.onEvent != nil {
 		event := Event{Kind: EventSent, Wait: waited}
 		if waited > 0 {
-			event.HeldBy = c.attempt.heldBy.String()
+			event.HeldBy, event.Scope = c.attempt.heldBy.String(), c.attempt.heldWidth.String()
 		}
 		c.emit(ctx, event)
 	}
@@ -222,7 +226,9 @@ func (c *Call) left(ctx context.Context, waited time.Duration) {
 func (c *Call) stayed(ctx context.Context, err error, waited time.Duration, by cause) error {
 	c.opts.receipt.waited(waited)
 	event := Event{Kind: EventRefused, Wait: waited, HeldBy: by.String(), Err: err}
-	if _, refused := errors.AsType[*Error](err); !refused {
+	if refusal, refused := errors.AsType[*Error](err); refused {
+		event.Scope = refusal.Scope
+	} else {
 		event.Kind, event.Err = EventAbandoned, nil
 	}
 	c.emit(ctx, event)

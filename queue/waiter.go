@@ -22,6 +22,7 @@ type waiter struct {
 	alarmAt    meter.Time // when its backoff ends, or else when its time is up
 	alarmIndex int32
 	heldBy     cause
+	heldWidth  width
 	backingOff bool // it is a retry that stands in no line yet
 	noWait     bool // it has time for nothing but a round trip to the store
 }
@@ -69,6 +70,11 @@ func (w *waiter) leaveBy(p *path) meter.Time {
 		at = min(at, w.deadline-room)
 	}
 	return at
+}
+
+// testBy returns the time past which a guess has to be tested before it holds w.
+func (w *waiter) testBy(p *path) meter.Time {
+	return max(1, min(w.leaveBy(p), w.Arrival+longestUntested))
 }
 
 type byAlarm struct{}

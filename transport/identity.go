@@ -27,6 +27,7 @@ func identify(request any, route string) queue.Identity {
 	id := queue.Identity{
 		Credential: header.Credential(req.Header, req.URL.RawQuery),
 		Resource:   digest.Add(digest.Of(method), path),
+		Safe:       isRead(method) || method == http.MethodPut || method == http.MethodDelete || req.Header[keyHeader] != nil,
 	}
 	if route != "" {
 		id.Endpoint = digest.Of(route)

@@ -49,7 +49,8 @@ const (
 	SlowNobody Scope = iota
 	// SlowRoute slows the call's route, or its queue if it has no route.
 	SlowRoute
-	// SlowQueue slows the call's host, or its key if the host has keys.
+	// SlowQueue slows the call's host, or its key if the host has keys. In a default
+	// verdict it is an upper bound: only as much is slowed as the evidence reaches.
 	SlowQueue
 )
 
@@ -63,10 +64,10 @@ func (c *call) judge(ctx context.Context, r *result) {
 	if r.resp != nil {
 		o.Status, quotas = r.resp.StatusCode, header.Quotas(r.resp.Header, time.Now, room[:0])
 	}
-	v := c.verdict(ctx, r)
+	v, stated := c.verdict(ctx, r)
 	r.acted = !v.Rejected || r.replayed
 	o.Err, o.After = r.err, v.After
-	o.Slow, o.RouteOnly = v.Slow != SlowNobody, v.Slow == SlowRoute
+	o.Slow, o.OnRoute, o.OnQueue = v.Slow != SlowNobody, v.Slow == SlowRoute, v.Slow == SlowQueue && stated
 	switch {
 	case !r.acted && r.err != nil:
 		o.Result = queue.ResultNotSent
@@ -83,8 +84,9 @@ func (c *call) judge(ctx context.Context, r *result) {
 	c.Report(ctx, o, quotas)
 }
 
-// verdict returns the default verdict, or the classifier's if there is one.
-func (c *call) verdict(ctx context.Context, r *result) Verdict {
+// verdict returns the default verdict, or the classifier's if there is one. stated
+// means that the classifier has changed whom it slows.
+func (c *call) verdict(ctx context.Context, r *result) (v Verdict, stated bool) {
 	var (
 		hint   time.Duration
 		hinted bool
@@ -93,16 +95,18 @@ func (c *call) verdict(ctx context.Context, r *result) Verdict {
 	if isError || r.resp != nil && c.host.Classify != nil {
 		hint, hinted = header.RetryAfter(r.resp.Header, time.Now())
 	}
-	v := c.defaultVerdict(ctx, r, hint, hinted)
+	v = c.defaultVerdict(ctx, r, hint, hinted)
 	if isError {
 		v.Retry = serverSays(r.resp.Header, v.Retry)
 	}
 	if c.host.Classify != nil {
+		guessed := v.Slow
 		v = c.host.Classify(&Answer{Request: c.req, Response: r.resp, Err: r.err, Attempt: c.Attempts()}, v)
+		stated = v.Slow != guessed
 		v.After = max(v.After, 0)
 		v.Retry = v.Retry && (r.resp == nil || serverSays(r.resp.Header, true))
 	}
-	return v
+	return v, stated
 }
 
 func (c *call) defaultVerdict(ctx context.Context, r *result, hint time.Duration, hinted bool) Verdict {

@@ -8,27 +8,27 @@ import (
 )
 
 const (
-	// paceTrim is the least that an episode cuts, and so the depth of the
+	// trim is the least that an episode cuts, and so the depth of the
 	// sawtooth that a known rate follows. At 40 a second it is a millisecond,
 	// which is about how late a timer fires.
-	paceTrim = 0.04
+	trim = 0.04
 
-	// paceReach is how fast doubt and height go together: a climb may go this
+	// reach is how fast doubt and height go together: a climb may go this
 	// many times its doubt above its start before it speeds up, and then gains
 	// this much doubt for each part that it goes further.
-	paceReach = 8
+	reach = 8
 
-	// paceUnbounded, in calls a second, is as good as no limit.
-	paceUnbounded = 1e6
+	// unbounded, in calls a second, is as good as no limit.
+	unbounded = 1e6
 )
 
-// paceClimb is the rate between two episodes. It rises all the time, with the
+// A climb is the rate between two episodes. It rises all the time, with the
 // square of its doubt: a known rate takes a whole period to win back one trim,
 // and a guess doubles within a second. Past top the limit must have risen, so
 // the doubt grows.
-type paceClimb struct {
+type climb struct {
 	rate  float64 // cost a second; 0 holds nothing back
-	doubt float64 // how far off the rate may be, from paceTrim to 1
+	doubt float64 // how far off the rate may be, from trim to 1
 	top   float64
 
 	at      meter.Time    // it has climbed up to here
@@ -36,40 +36,40 @@ type paceClimb struct {
 	fastest time.Duration // the least time for gaining its doubt, so that 429s can keep up
 }
 
-// start begins a new climb.
-func (c *paceClimb) start(rate, doubt float64) {
-	c.rate, c.doubt = rate, min(max(doubt, paceTrim), 1)
+// restart begins a new climb.
+func (c *climb) restart(rate, doubt float64) {
+	c.rate, c.doubt = rate, min(max(doubt, trim), 1)
 	// A quarter trim of room lets a sawtooth reach the limit without speeding up.
-	c.top = rate * (1 + 1.25*paceTrim + paceReach*(c.doubt-paceTrim))
+	c.top = rate * (1 + 1.25*trim + reach*(c.doubt-trim))
 }
 
 // advance climbs up to now. One call can vouch for only so much, however long
 // the silence before it.
-func (c *paceClimb) advance(now meter.Time) {
+func (c *climb) advance(now meter.Time) {
 	if now > c.at {
-		c.rate *= 1 + min(c.growth()*(now-c.at).Seconds(), c.width()/2)
+		c.rate *= 1 + min(c.growth()*(now-c.at).Seconds(), c.spread()/2)
 		c.at = now
 	}
 }
 
 // before returns the rate as it was d ago.
-func (c *paceClimb) before(d time.Duration) float64 {
+func (c *climb) before(d time.Duration) float64 {
 	return c.rate * math.Exp(-c.growth()*d.Seconds())
 }
 
-// width returns the doubt at the present height.
-func (c *paceClimb) width() float64 {
-	return min(c.doubt+paceReach*max(c.rate/c.top-1, 0), 1)
+// spread returns the doubt at the present height.
+func (c *climb) spread() float64 {
+	return min(c.doubt+reach*max(c.rate/c.top-1, 0), 1)
 }
 
 // growth returns the share by which the rate rises in a second.
-func (c *paceClimb) growth() float64 {
-	w := c.width()
-	return w / max(c.period.Seconds()*paceTrim/w, c.fastest.Seconds(), 1)
+func (c *climb) growth() float64 {
+	w := c.spread()
+	return w / max(c.period.Seconds()*trim/w, c.fastest.Seconds(), 1)
 }
 
 // interval returns how long a call of that cost holds the next. A minute at
 // most, so that no mistake can become an outage.
-func (c *paceClimb) interval(cost float64) time.Duration {
+func (c *climb) interval(cost float64) time.Duration {
 	return min(meter.Seconds(cost/c.rate), time.Minute)
 }

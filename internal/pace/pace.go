@@ -1,158 +1,352 @@
-// Package pace learns a rate from throttles that report no quota. It has no lock,
-// timer or clock.
 package pace
 
 import (
+	"cmp"
+	"math"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/scope"
 )
 
 const (
-	// paceMemory is how long a 429 is remembered at the least, so that the
-	// next is not taken for the first.
-	paceMemory = time.Minute
+	// leastGuess, in calls a second, is the lowest rate that is set without a measurement.
+	leastGuess = 4
+	// fewCalls is the number of calls under which a span says little.
+	fewCalls = 8
 
-	// paceMaxCost and paceMaxHint keep the sums from overflowing.
-	paceMaxCost = 1 << 32
-	paceMaxHint = 24 * time.Hour
+	// To find the limit again costs at least one throttle. One in probeCalls is cheap,
+	// yet a slow host must be probed too, and a fast one needs time to answer.
+	probeCalls = 300
+	leastProbe = 6 * time.Second
+	mostProbe  = 30 * time.Second
+
+	// tripsToClimb is the least number of round trips in which a climb gains its doubt.
+	// It bounds how far the calls in flight can overshoot.
+	tripsToClimb = 10
+
+	// catchUpBelow is the interval below which a trimmed limit makes up for late timers.
+	// At longer ones little is lost, and the short gap that catching up makes is the
+	// very jitter that a strict provider refuses.
+	catchUpBelow = 10 * time.Millisecond
+
+	// futileTrims is how many lone throttles in quick succession show that the rate is not their cause.
+	futileTrims = 4
 )
 
-// Pace learns a rate from 429s that come with no quota, and spaces departures
-// to it. The zero value is ready, and holds nothing back until the first 429.
-// It is not safe for concurrent use.
+// A basis says what a rate rests on.
+type basis uint8
+
+const (
+	guessed  basis = iota // the traffic before the first throttle
+	trimmed               // the configured rate
+	measured              // a span between two episodes
+)
+
+// A Pace spaces the calls of one scope.
 //
-// paceTargets sets aside the 429s that are about one URL, and paceEpisode groups
-// the rest. paceSpan measures what was accepted between two episodes, paceSearch
-// turns that into a rate, and paceClimb raises it until the next episode.
+// The throttles of calls that were in flight together are one episode. The provider's
+// allowance was spent at each episode, so the calls accepted between two of them, over
+// the time between them, give its rate. Each episode cuts the rate to that, and by one
+// trim at least. The rate then climbs until the next: slowly while it is well known, and
+// fast while it is in doubt. A rate that holds no call back lapses.
+//
+// If lone throttles keep coming whatever the rate, or belong to a part of the scope, the
+// scope is noisy. Then only high pressure counts as an episode.
 type Pace struct {
+	width   scope.Width
+	members members
 	ceiling float64
-	sent    int64 // the cost of every departure so far
+	expires meter.Time
 
-	// Where sent stood at two instants, the older at most two seconds before the
-	// last departure: all that is known of the traffic when the first 429 comes.
-	older, newer paceCount
+	climb
+	basis basis
+	unit  float64 // the cost of a call, going by the last one that was throttled
+	sent  int64   // the cost of every departure so far
 
-	search *paceSearch // nil while no 429 is remembered
+	next   meter.Time // no call leaves before it
+	leftAt meter.Time // the last departure
+	heldAt meter.Time // the last departure that had to wait for next
+
+	guess      guess
+	span       span
+	mean, last float64 // the rates accepted in this span and the one before
+	failed     float64 // the rate that brought on this episode
+	unsure     float64 // the doubt at that moment
+
+	episode episode
+	window  time.Duration // of recent episodes and hints: the provider's window is no shorter
+
+	pressure   pressure
+	trims      int     // lone throttles in quick succession
+	untrimmed  float64 // the rate before them
+	noisyUntil meter.Time
 }
 
-// paceCount is a running total of cost, as it stood at an instant.
-type paceCount struct {
-	at   meter.Time
-	cost int64
+// A guess is the traffic before a Pace began, less what of it has been throttled.
+type guess struct{ accepted, seconds float64 }
+
+// An episode is a run of throttles with one cause. It takes in the calls that were in
+// flight at the cut, and goes on for as long as no call passes, as in a spent window.
+type episode struct {
+	began     meter.Time // when the first throttled call left
+	first     int64      // that call's place in Pace.sent
+	cut       int64      // Pace.sent at the last cut; calls up to it are old news
+	passed    int64      // the cost that has passed since first
+	newest    int64      // the place of the latest call to pass
+	throttles int
+	afterLone bool // the episode before this had a single throttle
+
+	endedAt meter.Time    // its last throttle, or the end of that one's hint
+	trip    time.Duration // how long a throttle takes to come back
+	hint    time.Duration // its longest hint
 }
 
-// Stamp ties an answer to its departure.
-type Stamp struct {
-	sent int64         // Pace.sent, this call included
-	idle time.Duration // paceSpan.idle as the call left
+// start returns a Pace that has yet to hear of the throttle o.
+func start(now meter.Time, w scope.Width, e *evidence, o Outcome) *Pace {
+	p := &Pace{width: w, ceiling: o.Ceiling, unit: float64(max(o.Cost, 1)), leftAt: o.SentAt}
+	p.members.who, p.members.what = e.spread.Parts()
+	p.members.who, p.members.what = append([]uint64(nil), p.members.who...), append([]uint64(nil), p.members.what...)
+	p.episode = episode{began: o.SentAt, trip: min(now-o.SentAt, 5*time.Second)}
+	p.span.begin(o.SentAt)
+	sent, seconds := e.before.recent(now)
+	p.guess = guess{sent - float64(e.refused-o.Cost), seconds}
+	switch {
+	case o.Stated && o.Ceiling > 0:
+		p.basis = trimmed
+		p.restart(o.Ceiling*(1-trim), trim)
+	case !o.Stated && !e.pressure.isHigh():
+		p.basis = measured
+		p.restart(e.acceptedRate()*p.unit, 4*trim)
+	}
+	return p
 }
 
-// Outcome is the answer to one attempt.
-type Outcome struct {
-	Stamp     Stamp
-	SentAt    meter.Time
-	Cost      int64
-	Target    uint64 // a hash of method and URL; 0 if the call has none
-	Attempt   int    // from 1
-	Throttled bool
-	Hint      time.Duration // how long the scheduler pauses for it; 0 for a bare 429
-}
+// Expires is for scope.Table.
+func (p *Pace) Expires() meter.Time { return p.expires }
 
-// SetCeiling sets the configured sustained rate, or 0 for none.
-func (p *Pace) SetCeiling(perSecond float64) { p.ceiling = perSecond }
-
-// Active reports whether a 429 is remembered. While it is false, ReadyAt need
-// not be asked, and only 429s need be reported.
-func (p *Pace) Active() bool { return p.search != nil }
-
-// Sent records a departure. Had the timer been punctual, it would have been at since.
-func (p *Pace) Sent(now, since meter.Time, cost int64) Stamp {
-	cost = min(cost, paceMaxCost)
-	if age := now - p.newer.at; age >= time.Second {
-		p.older, p.newer = p.newer, paceCount{now, p.sent}
-		if age >= 2*time.Second {
-			p.older = p.newer
-		}
-	}
-	p.sent += cost
-	if p.search == nil || now >= p.search.restAt {
-		p.search = nil
-		return Stamp{sent: p.sent}
-	}
-	p.search.depart(now, since, cost, p.ceiling)
-	return Stamp{p.sent, p.search.span.idle}
-}
-
-// ReadyAt returns when a call may leave that has the given cost waiting ahead
-// of it. Those ahead count only once the rate is measured: a guess must not
-// get a call refused.
-func (p *Pace) ReadyAt(now meter.Time, ahead int64) meter.Time {
-	s := p.search
-	if s == nil || s.rate == 0 {
-		return now
-	}
-	if ahead == 0 || !s.settled(now) {
-		return s.next
-	}
-	return meter.Add(max(now, s.next), meter.Seconds(float64(ahead)/s.top))
-}
-
-// Answered records an answer, and reports whether waiting calls may now leave
-// later than ReadyAt has said.
-func (p *Pace) Answered(now meter.Time, o Outcome) (slowed bool) {
-	o.Cost, o.Hint = min(o.Cost, paceMaxCost), min(o.Hint, paceMaxHint)
-	if o.Throttled && (p.search == nil || now >= p.search.restAt) {
-		p.search = &paceSearch{targets: paceTargets{share: paceFirstShare}}
-	}
-	s := p.search
-	if s == nil {
-		return false
-	}
-	if o.Throttled {
-		s.restAt = max(s.restAt, now+o.Hint+paceMemory)
-		if !s.targets.refused(now, o) {
-			s.dismiss(now)
-			return false
-		}
-	} else {
-		s.episode.passed(o)
-		withheld := s.targets.passed(o)
-		if withheld == nil {
-			return false
-		}
-		o = *withheld
-	}
-	next, top := max(now, s.next), s.top
-	s.refuse(now, o, p)
-	return s.next > next || s.settled(now) && s.top < top
-}
+// Width returns how wide the pace is.
+func (p *Pace) Width() scope.Width { return p.width }
 
 // Rate returns the learned calls a second, or 0 if there is none.
-func (p *Pace) Rate() float64 {
-	if p.search == nil {
-		return 0
+func (p *Pace) Rate() float64 { return p.capped(p.rate) }
+
+func (p *Pace) capped(rate float64) float64 { return min(rate, cmp.Or(p.ceiling, rate)) }
+
+// ReadyAt returns when a call may leave that has the given cost waiting ahead of it.
+// Those ahead count only once the rate is settled, since a guess must not get a call refused.
+func (p *Pace) ReadyAt(now meter.Time, ahead int64) meter.Time {
+	switch {
+	case p.rate == 0 || now >= p.expires:
+		return now
+	case ahead == 0 || !p.isSettled(now):
+		return p.next
 	}
-	return p.capped(p.search.rate)
+	return meter.Add(max(now, p.next), meter.Seconds(float64(ahead)/p.top))
 }
 
-// RestAt returns the time from which forgetting p loses nothing that matters.
-func (p *Pace) RestAt() meter.Time {
-	if p.search == nil {
-		return 0
-	}
-	return p.search.restAt
+// isWindowed reports whether the provider seems to count over long windows. Those run on
+// while calls pause, and one can be spent with no pace in force.
+func (p *Pace) isWindowed() bool { return p.window >= 2*time.Second }
+
+// isSettled reports whether the rate is sure enough to refuse calls by.
+func (p *Pace) isSettled(now meter.Time) bool {
+	return p.rate > 0 && now < p.expires && p.spread() <= trim && p.span.accepted() >= p.unit/trim
 }
 
-func (p *Pace) capped(rate float64) float64 {
-	if p.ceiling > 0 {
-		return min(rate, p.ceiling)
+// depart spaces the next call, and climbs.
+func (p *Pace) depart(now, since meter.Time, cost int64) {
+	p.sent += cost
+	p.leftAt = now
+	if p.rate == 0 {
+		return
 	}
-	return rate
+	gap := p.interval(p.unit)
+	if since-p.next <= gap/2 {
+		p.heldAt = now
+		p.expires = max(p.expires, now+gap+time.Second)
+	}
+	if !p.isWindowed() {
+		// Just after a throttle callers are backing off, which is no lack of demand.
+		p.span.idle += max(0, since-max(p.next, p.episode.endedAt+time.Second))
+	}
+	// A rate in doubt that has long outlasted the episode is held back by no window.
+	if p.doubt > 2*trim && now-p.episode.endedAt > min(16*p.window, 2*time.Minute) {
+		p.fastest = min(p.fastest, tripsToClimb*p.episode.trip)
+	}
+	p.advance(now)
+	// The rate climbs a little past the ceiling, so that a throttle there still ends a span.
+	if p.ceiling > 0 && p.rate >= 1.1*p.ceiling || p.rate >= unbounded*p.unit {
+		p.rate = 0
+		return
+	}
+	if p.ceiling > 0 && gap >= catchUpBelow {
+		p.span.idle += now - since
+		since = now
+	}
+	p.next = max(p.next, since) + p.interval(float64(cost))
+	p.expires = max(p.expires, p.next)
 }
 
-// recent returns the cost sent a second of late. A shorter burst counts as one
-// second's traffic, since that is the span of most limits.
-func (p *Pace) recent(now meter.Time) float64 {
-	return float64(p.sent-p.older.cost) / max(now-p.older.at, time.Second).Seconds()
+func (p *Pace) pass(o Outcome) {
+	p.pressure.pass()
+	if e := &p.episode; o.Stamp.sent > e.first {
+		e.passed += o.Cost
+		e.newest = max(e.newest, o.Stamp.sent)
+	}
+}
+
+// throttle takes a throttle of a call in the Pace's scope.
+func (p *Pace) throttle(now meter.Time, o Outcome) {
+	e := &p.episode
+	if o.Stamp.pace != p {
+		o.Stamp = Stamp{}
+		if p.sent > 0 && p.basis != guessed {
+			return // the Pace had no part in this call
+		}
+	}
+	fresh := o.Stamp.sent > e.cut
+	// The provider sees calls slightly out of order, so a few may have passed at the start.
+	continues := fresh && e.newest <= e.cut && 5*e.passed <= o.Stamp.sent-e.first && p.sent-e.cut <= int64(fewCalls*p.unit)
+	if p.isNoise(now, o, fresh && !continues) {
+		p.span.refused += o.Cost
+		return
+	}
+
+	p.unit, p.ceiling = float64(max(o.Cost, 1)), o.Ceiling
+	if fresh && !continues {
+		p.beginEpisode(now, o)
+	}
+	e.throttles++
+	e.endedAt, e.hint = max(e.endedAt, now+o.Hint), max(e.hint, o.Hint)
+	p.span.extend(o)
+	if o.Hint > time.Second {
+		p.window = max(p.window, min(o.Hint, time.Minute))
+	}
+	if age := o.SentAt - e.began; continues && p.rate > 0 && age > p.interval(4*p.unit) {
+		p.window = max(p.window, min(age, time.Minute))
+	}
+
+	p.cut(o, fresh, continues)
+	if fresh || p.sent == 0 {
+		// The provider has nothing saved, and calls reach it unevenly.
+		p.next = max(p.next, p.leftAt+p.interval(p.unit)+e.trip/5)
+		e.cut = p.sent
+	}
+	p.planClimb(o)
+}
+
+// isNoise reports whether a throttle says nothing of the rate. isNew says whether it
+// would begin an episode.
+func (p *Pace) isNoise(now meter.Time, o Outcome, isNew bool) bool {
+	if isNew && now >= p.noisyUntil {
+		if p.episode.throttles > 2 || p.pressure.isHigh() || float64(o.Stamp.sent-p.episode.first) > probeCalls/4*p.unit {
+			p.trims, p.untrimmed = 0, p.rate
+		}
+		p.trims++
+	}
+	local := !o.concerns(p.width)
+	if local || isNew && p.trims > futileTrims {
+		if now >= p.noisyUntil && p.rate > 0 {
+			p.restart(max(p.rate, p.untrimmed), 0.5) // to win back what noise has cut
+			p.at, p.trims = now, 0
+		}
+		p.noisyUntil = now + time.Minute
+	}
+	if !local {
+		p.pressure.throttle()
+	}
+	return local || isNew && now < p.noisyUntil && !p.pressure.isHigh()
+}
+
+// beginEpisode ends a span.
+func (p *Pace) beginEpisode(now meter.Time, o Outcome) {
+	p.episode = episode{
+		began: o.SentAt, first: o.Stamp.sent, afterLone: p.episode.throttles == 1, trip: min(now-o.SentAt, 5*time.Second),
+	}
+	sent, seconds := o.Recent.recent(now)
+	if recent := max(sent/seconds, p.unit); p.rate == 0 || p.heldAt < o.SentAt && p.rate > 2*recent {
+		p.restart(p.capped(recent), 1) // the pace held nothing back, so its rate means nothing
+	}
+	p.basis, p.last, p.failed, p.unsure = measured, p.mean, p.capped(p.before(p.episode.trip)), p.spread()
+	// A part of a window says nothing of the whole, so it joins the span before.
+	if !p.isWindowed() || p.span.since(o) > p.window/2 || p.span.seconds() > 3*p.window.Seconds() {
+		p.span.roll()
+	}
+	p.window -= p.window / 16
+}
+
+// cut sets the rate from the episode so far.
+func (p *Pace) cut(o Outcome, fresh, continues bool) {
+	switch {
+	case p.basis == guessed:
+		if o.Stamp.pace == nil {
+			p.guess.accepted -= float64(o.Cost)
+		}
+		// Some of what passed came out of a burst allowance, so the guess is below it.
+		p.mean = max(p.guess.accepted, 0) / (p.guess.seconds + (o.SentAt - p.episode.began + o.Hint).Seconds())
+		p.restart(max(p.capped(0.7*p.mean), leastGuess*p.unit), 1)
+	case p.failed == 0: // the first episode has no span before it
+	case fresh && !continues && p.isJitter(o):
+		p.restart(p.failed*(1-trim/2), trim)
+	case fresh || o.Hint > time.Second:
+		// Calls that were in flight are left out: a provider that allows no burst
+		// throttles every other one of them, however slight the excess.
+		p.measure(!continues && o.Hint <= time.Second)
+	}
+}
+
+// isJitter reports whether a throttle looks like one more call that came a little
+// early: alone, soon after the last, and close to the configured rate. So short a span
+// would measure the delay that bunched the calls, and not the limit.
+func (p *Pace) isJitter(o Outcome) bool {
+	return p.isNearCeiling(p.failed) && o.Hint == 0 && p.episode.afterLone && p.pressure < 3 && p.span.seconds() < leastProbe.Seconds()
+}
+
+func (p *Pace) isNearCeiling(rate float64) bool { return p.ceiling > 0 && rate > 0.85*p.ceiling }
+
+// measure sets the rate from the span. The limit lies between the span's mean and the
+// rate that failed: at the mean if the provider saves up what is not used, and at the
+// other end if it does not. brief means that the provider did not stay shut for long.
+func (p *Pace) measure(brief bool) {
+	accepted, seconds := p.span.accepted(), p.span.seconds()
+	p.mean = accepted / seconds
+	rate := (accepted + p.unit/4) / seconds
+	// A provider that saves up gives the same mean each time. If the mean rose, there is more.
+	if brief && p.last > 0 && p.mean > p.last {
+		rate *= math.Sqrt(p.mean / p.last)
+	}
+	// A handful of calls is weak evidence, and so is a ban against a known rate.
+	if accepted < fewCalls*p.unit || !brief && p.unsure <= 2*trim {
+		rate = max(rate, p.failed/3)
+	}
+	rate = min(rate, p.rate, p.failed*(1-trim))
+
+	doubt := (1 - rate/p.failed) / 2
+	if seconds < 1 { // the span may have seen only the spent part of a window
+		doubt = max(doubt, 0.6*p.unsure)
+	}
+	p.restart(rate, doubt)
+}
+
+// planClimb sets how fast the rate climbs back, and for how long it is remembered.
+func (p *Pace) planClimb(o Outcome) {
+	e := &p.episode
+	p.at, p.period, p.fastest = max(e.endedAt, p.next), 0, tripsToClimb*e.trip
+	if p.basis != guessed {
+		cost := p.unit
+		if p.doubt <= 2*trim {
+			cost *= float64(e.throttles) // the next probe is likely to cost as many
+		}
+		p.period = min(max(meter.Seconds(probeCalls*cost/p.rate), leastProbe), mostProbe)
+		if p.isNearCeiling(p.rate) { // there is little to gain
+			p.period = mostProbe
+		}
+		// A probe that earns a hint also costs a pause.
+		p.period = max(p.period, 60*min(e.hint, time.Second))
+		p.fastest = max(p.fastest, 4*p.window)
+	}
+	// A guess lasts seconds, and a known rate minutes.
+	sure := min(meter.Seconds(3/(p.doubt*p.doubt)), 5*time.Minute)
+	p.expires = p.at + sure + 2*max(o.SentAt-e.began, 0) + 4*p.window
 }

@@ -41,3 +41,19 @@ func (s *State) Next(rules Rules, attempts int, hint time.Duration) (time.Durati
 	wait := s.waits.NextBackOff()
 	return max(wait, hint, 0), wait != backoff.Stop
 }
+
+// spreadAges holds a call's age at each of its last attempts, the very last first. Each
+// is a little over the length of a common window.
+var spreadAges = [...]time.Duration{61 * time.Second, 11 * time.Second, 1500 * time.Millisecond}
+
+// SpreadAge returns how old a call should be at its next attempt, if it keeps being
+// throttled with no hint, so that its attempts outlast a spent window. The ages shrink
+// to fit a call that has less time. The first retry is never put off.
+func (r Rules) SpreadAge(attempts int, available time.Duration) time.Duration {
+	later := cmp.Or(r.MaxAttempts, DefaultAttempts) - attempts - 1
+	if attempts < 2 || later < 0 || later >= len(spreadAges) {
+		return 0
+	}
+	const usable = 0.8
+	return time.Duration(float64(spreadAges[later]) * min(1, usable*float64(available)/float64(spreadAges[0])))
+}

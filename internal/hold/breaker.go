@@ -1,0 +1,238 @@
+package hold
+
+import (
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/scope"
+)
+
+type state uint8
+
+const (
+	closed state = iota
+	suspect
+	confirmed
+)
+
+const (
+	// ShortTest is the longest that a suspect breaker holds a call.
+	ShortTest = 250 * time.Millisecond
+	// probeTimeout is the least that calls wait for the first call after their own hint.
+	probeTimeout = time.Second
+	// memory is how long a breaker is kept after its last throttle or hint.
+	memory = 2 * time.Minute
+
+	// outnumber is the lead that throttles need over successes, if they have no hint or
+	// hints have raised false alarms. Noise of one in ten almost never gets there.
+	outnumber = 4
+	// trustedAlarms is how many false alarms a breaker raises before it needs that lead.
+	trustedAlarms = 2
+)
+
+// The tests of a confirmed breaker come when the trouble is this old, and then every
+// minute. With no hint the likely cause is a spent window, so they fall at the lengths
+// that windows have. A hint says when to come back, so those tests only check its scope.
+var (
+	bareTests   = []time.Duration{ShortTest, time.Second, 2 * time.Second, 5 * time.Second, 10 * time.Second, 30 * time.Second}
+	hintedTests = []time.Duration{ShortTest, 2 * time.Second, 10 * time.Second}
+)
+
+// A breaker is the evidence about one scope.
+type breaker struct {
+	doors   [4]Door
+	width   scope.Width
+	expires meter.Time
+
+	hasServed   bool // a call of the scope has passed since the breaker was made
+	unproven    bool // it is in Set.unproven
+	falseAlarms int
+
+	run
+}
+
+// A run is the throttles since a call last cleared the breaker.
+type run struct {
+	state        state
+	lead         float64 // of throttles over the successes of older calls
+	spread       scope.Spread
+	since, until meter.Time    // when the first and the latest throttled calls left
+	latency      time.Duration // of the latest throttle
+	hintEnds     meter.Time    // 0 if no throttle had a hint
+
+	testing    bool // a test has left, at testAt, and has not been answered
+	failedTest bool
+	testAt     meter.Time
+	// nextTest is for calls that nothing narrower explains, and nextRetest for the rest.
+	nextTest, nextRetest meter.Time
+}
+
+func newBreaker(width scope.Width) *breaker {
+	b := &breaker{width: width}
+	for i := range b.doors {
+		b.doors[i] = Door{breaker: b, explained: i >= 2, unsafe: i%2 == 1}
+	}
+	return b
+}
+
+// Expires is for scope.Table.
+func (b *breaker) Expires() meter.Time { return b.expires }
+
+// throttle counts a throttle. One that is explained only puts off the next retest.
+func (b *breaker) throttle(now meter.Time, o Outcome, explained bool) {
+	if b.testing && o.SentAt >= b.testAt {
+		b.testing, b.failedTest = false, true
+	}
+	if b.lead == 0 && !explained {
+		b.run = run{since: o.SentAt}
+	}
+	b.until, b.latency = max(b.until, o.SentAt), now-o.SentAt
+	if o.Hint > 0 && (!explained || b.state == confirmed) {
+		b.hintEnds = max(b.hintEnds, now+o.Hint)
+	}
+	b.nextRetest = max(b.nextRetest, b.testAfter(o.SentAt))
+	if explained {
+		return
+	}
+	b.nextTest, b.expires = max(b.nextTest, b.testAfter(o.SentAt)), max(now, b.hintEnds)+memory
+	b.lead++
+	b.spread.Add(o.Call, b.width)
+
+	const twoParts = 2
+	enough := b.lead >= outnumber || o.Hint > 0 && (b.falseAlarms < trustedAlarms || b.width == scope.OwnResource)
+	switch {
+	case enough && b.spread.Spans(b.width, twoParts):
+		b.state = confirmed
+	case enough && o.Hint > 0:
+		b.state = max(b.state, suspect)
+	}
+}
+
+// testAfter returns when the test is due that follows a call that left at sentAt.
+func (b *breaker) testAfter(sentAt meter.Time) meter.Time {
+	ages, age := bareTests, sentAt-b.since
+	if b.hintEnds > 0 {
+		ages = hintedTests
+	}
+	for _, next := range ages {
+		if next > age {
+			return b.since + next
+		}
+	}
+	return b.since + age.Truncate(time.Minute) + time.Minute
+}
+
+// pass counts a call that was not throttled, and reports whether that may let calls go.
+func (b *breaker) pass(now, sentAt meter.Time) bool {
+	wasHolding := b.state != closed
+	b.hasServed = true
+	switch isTest := b.testing && sentAt >= b.testAt; {
+	case b.isFact(now):
+		// The call left before the hint came, so it does not contradict it.
+	case isTest || sentAt > b.until:
+		if wasHolding && !b.failedTest && now < b.hintEnds {
+			b.falseAlarms++
+		}
+		b.run = run{}
+	case b.state == closed:
+		// A throttle comes back sooner than a success, so older calls count for less.
+		b.lead = max(0, b.lead-0.5)
+	}
+	return wasHolding
+}
+
+func (b *breaker) adopt(now, until meter.Time) {
+	if b.state != confirmed {
+		b.run = run{state: confirmed, lead: outnumber, since: now, until: now}
+	}
+	b.hintEnds, b.expires = until, until+memory
+	b.nextTest = max(b.nextTest, b.testAfter(now))
+	b.nextRetest = max(b.nextRetest, b.nextTest)
+}
+
+// isFact reports whether a hint about these very calls is still running.
+func (b *breaker) isFact(now meter.Time) bool {
+	return b.width == scope.OwnResource && now < b.hintEnds
+}
+
+// isProven reports whether the breaker may cost a call, and not just delay it a moment.
+func (b *breaker) isProven(now meter.Time) bool {
+	return b.isFact(now) || b.state == confirmed && b.failedTest
+}
+
+// holds reports whether a confirmed breaker holds calls. With no hint, a scope that has
+// never served a call while others pass is blocked for good, and waiting would not help.
+func (b *breaker) holds() bool { return b.hintEnds > 0 || b.hasServed || b.unproven }
+
+// A Door is the way through a breaker for one sort of call. Calls that wait at the same
+// Door may go at the same time.
+type Door struct {
+	breaker           *breaker
+	explained, unsafe bool
+}
+
+func (b *breaker) door(explained, safe bool) *Door {
+	i := 0
+	if explained {
+		i += 2
+	}
+	if !safe {
+		i++
+	}
+	return &b.doors[i]
+}
+
+func (b *breaker) wakeAll(wake func(*Door)) {
+	for i := range b.doors {
+		wake(&b.doors[i])
+	}
+}
+
+// Width returns how wide the hold is.
+func (d *Door) Width() scope.Width { return d.breaker.width }
+
+// ReadyAt returns when a call may pass the door. A forecast assumes that a test that is
+// under way passes at once.
+func (d *Door) ReadyAt(now meter.Time, forecast bool) meter.Time {
+	b := d.breaker
+	switch {
+	case b.isFact(now):
+		return b.hintEnds
+	case b.state == closed || b.state == confirmed && !b.holds():
+		return now
+	case b.testing && forecast:
+		return now
+	case b.testing:
+		// A throttle would have come back by then, so a slower test has been accepted.
+		return b.testAt + b.testTimeout()
+	case b.state == suspect:
+		return now
+	}
+
+	at := b.nextTest
+	if d.explained {
+		at = b.nextRetest
+	}
+	if b.hintEnds > 0 && (b.hintEnds <= at || b.width == scope.OwnResource) {
+		return b.hintEnds
+	}
+	// The best test that waits gets there first.
+	const headStart = time.Millisecond
+	if d.explained {
+		at += 2 * headStart
+	}
+	if d.unsafe {
+		at += headStart
+	}
+	return at
+}
+
+func (b *breaker) testTimeout() time.Duration {
+	switch {
+	case b.state == suspect:
+		return ShortTest
+	case b.width == scope.OwnResource:
+		return max(3*b.latency, probeTimeout)
+	}
+	return max(3*b.latency, ShortTest)
+}

@@ -1,0 +1,222 @@
+// Package hold stops calls after throttles, but only as far as the evidence reaches. It
+// has no lock, timer or clock.
+//
+// A call passes six circuit breakers, one for each of its scopes. A throttle counts
+// against all six, and a success that left after it clears all six. A breaker is in one
+// of three states:
+//
+//   - Closed: calls pass. Throttles with no hint must outnumber successes to change that,
+//     so that scattered ones hold nobody.
+//   - Suspect: a throttle had a hint, but nothing shows that it is about this whole scope.
+//     One call tests that at once, and the others wait a moment for its answer.
+//   - Confirmed: the throttles span the scope. Its calls wait, and one at a time tests
+//     it, ever further apart. A hint for one credential and resource is a fact, and is not
+//     tested before it ends.
+//
+// A throttle that a confirmed breaker explains counts against no wider one. So a call
+// that nothing narrower explains is the best test of a wide breaker, and has a schedule
+// of its own that failures elsewhere do not delay.
+package hold
+
+import (
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/scope"
+)
+
+// A Set is the breakers of one queue. The zero Set holds nothing.
+type Set struct {
+	breakers scope.Table[*breaker]
+	passedAt meter.Time // when the latest call to pass left; 0 if none has
+	// unproven holds the breakers that hold calls only for as long as nothing passes.
+	unproven []*breaker
+	holdsTo  meter.Time // the end of the longest hint
+	expires  meter.Time
+}
+
+// A Call is what a Set needs to know of a call.
+type Call struct {
+	scope.Call
+	Safe bool // it may be repeated, and so makes the better test
+	// Hurried means that the call cannot wait out a short test. A guess that has not
+	// failed a test does not hold it.
+	Hurried bool
+}
+
+// An Outcome is the answer to a call.
+type Outcome struct {
+	scope.Call
+	SentAt    meter.Time
+	Throttled bool
+	Hint      time.Duration // zero if it had none
+	Widest    scope.Width   // the throttle is known to be about no wider a scope
+}
+
+// A Finding is what a throttle has shown.
+type Finding struct {
+	// Held means that a breaker has begun to hold calls, or will hold them longer.
+	// Scope is then the widest one that is confirmed.
+	Held  bool
+	Scope scope.Width
+	// Local means that the trouble is confined to the scope Cause, since other calls
+	// pass meanwhile. Blocked adds that no call of that scope has been seen to pass.
+	Local, Blocked bool
+	Cause          scope.Width
+}
+
+// path is a call's breakers, by width. Any may be nil.
+type path [scope.Widths]*breaker
+
+func (s *Set) pathOf(now meter.Time, c scope.Call) (p path) {
+	for w := range scope.Widths {
+		p[w] = s.breakers.Get(now, c.Key(w))
+	}
+	return p
+}
+
+// explains reports whether a confirmed breaker inside the scope of width w accounts for the call's trouble.
+func (p *path) explains(w scope.Width) bool {
+	for v, b := range p[:w] {
+		if b != nil && b.state == confirmed && w.Covers(scope.Width(v)) {
+			return true
+		}
+	}
+	return false
+}
+
+// Find returns the door that holds a call longest, or nil if the call may go.
+func (s *Set) Find(now meter.Time, c Call) *Door {
+	var longest *Door
+	p, until := s.pathOf(now, c.Call), now
+	for w, b := range p {
+		if b == nil || b.state == closed || c.Hurried && !b.isProven(now) {
+			continue
+		}
+		door := b.door(p.explains(scope.Width(w)), c.Safe)
+		if at := door.ReadyAt(now, false); at > until {
+			longest, until = door, at
+		}
+	}
+	return longest
+}
+
+// Sent records that a call leaves. It is the test of each breaker that is not closed.
+func (s *Set) Sent(now meter.Time, c scope.Call) {
+	for _, b := range s.pathOf(now, c) {
+		if b != nil && b.state != closed && !b.testing {
+			b.testing, b.testAt = true, now
+		}
+	}
+}
+
+// Unsent undoes Sent, for a call that was given back. wake is as for Answered.
+func (s *Set) Unsent(now, sentAt meter.Time, c scope.Call, wake func(*Door)) {
+	for _, b := range s.pathOf(now, c) {
+		if b != nil && b.testing && b.testAt == sentAt {
+			b.testing = false
+			b.wakeAll(wake)
+		}
+	}
+}
+
+// Answered records an outcome. It calls wake for each door that may now open sooner.
+func (s *Set) Answered(now meter.Time, o Outcome, wake func(*Door)) Finding {
+	p := s.pathOf(now, o.Call)
+	if o.Throttled {
+		return s.throttled(now, &p, o, wake)
+	}
+	for _, b := range p {
+		if b != nil && b.pass(now, o.SentAt) {
+			b.wakeAll(wake)
+		}
+	}
+	s.passedAt = max(s.passedAt, o.SentAt)
+	kept := s.unproven[:0]
+	for _, b := range s.unproven {
+		if b.state == confirmed && s.passedAt <= b.since {
+			kept = append(kept, b)
+			continue
+		}
+		b.unproven = false
+		b.wakeAll(wake)
+	}
+	clear(s.unproven[len(kept):])
+	s.unproven = kept
+	return Finding{}
+}
+
+func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (found Finding) {
+	var explained [scope.Widths]bool
+	for w := range scope.Widths {
+		explained[w] = p.explains(w) || !o.Widest.Covers(w)
+	}
+	for w := range scope.Widths {
+		b := p[w]
+		if b == nil && explained[w] {
+			continue
+		}
+		if b == nil {
+			b = s.add(now, o.Key(w))
+		}
+		b.throttle(now, o, explained[w])
+		b.wakeAll(wake)
+		s.expires = max(s.expires, b.expires)
+		if b.state != confirmed {
+			continue
+		}
+		othersPass := s.passedAt > b.since
+		if !othersPass && !b.unproven && len(s.unproven) < scope.MaxEntries {
+			b.unproven = true
+			s.unproven = append(s.unproven, b)
+		}
+		if b.holds() {
+			found.Held, found.Scope = true, w
+		}
+		if othersPass && !found.Local {
+			found.Local, found.Blocked, found.Cause = true, !b.hasServed, w
+		}
+	}
+	s.holdsTo = max(s.holdsTo, now+o.Hint)
+	return found
+}
+
+func (s *Set) add(now meter.Time, key scope.Key) *breaker {
+	b := newBreaker(key.Width)
+	s.breakers.Put(now, key, b)
+	return b
+}
+
+// Adopt takes over a confirmed hold that another process has found, and reports whether
+// it is news.
+func (s *Set) Adopt(now meter.Time, key scope.Key, until meter.Time) bool {
+	b := s.breakers.Get(now, key)
+	if until <= now || b != nil && until <= b.hintEnds {
+		return false
+	}
+	if b == nil {
+		b = s.add(now, key)
+	}
+	b.adopt(now, until)
+	s.holdsTo, s.expires = max(s.holdsTo, until), max(s.expires, b.expires)
+	return true
+}
+
+// Paused returns what is left of the longest hint that holds calls, and how wide that hold is.
+func (s *Set) Paused(now meter.Time) (left time.Duration, width scope.Width) {
+	if s.holdsTo <= now {
+		return 0, 0
+	}
+	for b := range s.breakers.All(now) {
+		if b.state == confirmed && b.hintEnds > now && (b.width > width || b.width == width && b.hintEnds-now > left) {
+			left, width = b.hintEnds-now, b.width
+		}
+	}
+	return left, width
+}
+
+// HoldsTo returns when the last hint ends. Until then the Set must not be forgotten.
+func (s *Set) HoldsTo() meter.Time { return s.holdsTo }
+
+// Expires returns the time from which the Set knows nothing.
+func (s *Set) Expires() meter.Time { return s.expires }

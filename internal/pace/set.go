@@ -1,0 +1,200 @@
+// Package pace learns a rate from throttles that report no quota, and spaces calls to it.
+// It has no lock, timer or clock.
+//
+// Nothing is paced until the throttles of some scope look like a limit: they clearly
+// outrun its successes, or they come at regular intervals. A [Pace] then starts for the
+// widest scope that they span. Scattered throttles start nothing.
+package pace
+
+import (
+	"slices"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/scope"
+)
+
+const (
+	// memory is how long a scope's throttles are remembered.
+	memory = 2 * time.Minute
+	// maxCost keeps the sums from overflowing.
+	maxCost = 1 << 32
+)
+
+// A Set is the paces of one queue, and the evidence for starting others. The zero Set paces nothing.
+type Set struct {
+	paces    scope.Table[*Pace]
+	evidence scope.Table[*evidence]
+	expires  meter.Time
+}
+
+// An Outcome is the answer to a call.
+type Outcome struct {
+	scope.Call
+	Stamp     Stamp
+	SentAt    meter.Time
+	Cost      int64
+	Throttled bool
+
+	// The rest matters only for a throttle.
+	Hint    time.Duration // zero if it had none
+	Ceiling float64       // the configured rate; zero if there is none
+	Recent  Traffic       // of the whole queue
+	// Stated means that the throttle is known to be about the scope Widest, and starts a
+	// pace there by itself. Otherwise it is about no wider a scope.
+	Stated bool
+	Widest scope.Width
+	// Local means that the scope Cause has trouble of its own, while other calls pass.
+	// Blocked adds that no call of that scope has been seen to pass.
+	Local, Blocked bool
+	Cause          scope.Width
+}
+
+// A Stamp ties an answer to its departure. It is zero for a call that no Pace covered.
+type Stamp struct {
+	pace *Pace
+	sent int64         // Pace.sent, this call included
+	idle time.Duration // span.idle as the call left
+}
+
+// Find returns the widest Pace that covers a call, or nil.
+func (s *Set) Find(now meter.Time, c scope.Call) *Pace {
+	for w := scope.Widths; w > 0; w-- {
+		if p := s.paces.Get(now, c.Key(w-1)); p != nil && p.covers(c) {
+			return p
+		}
+	}
+	return nil
+}
+
+// Sent records a departure. Had the timer been punctual, it would have been at since.
+func (s *Set) Sent(now, since meter.Time, c scope.Call, cost int64) Stamp {
+	p := s.Find(now, c)
+	if p == nil {
+		return Stamp{}
+	}
+	p.depart(now, since, min(cost, maxCost))
+	s.expires = max(s.expires, p.expires)
+	return Stamp{p, p.sent, p.span.idle}
+}
+
+// Answered records an outcome, and reports whether waiting calls may now leave later
+// than they were told.
+func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
+	o.Cost = min(o.Cost, maxCost)
+	if !o.Throttled {
+		for w := range scope.Widths {
+			if e := s.evidence.Get(now, o.Key(w)); e != nil {
+				e.pass()
+			}
+		}
+		if o.Stamp.pace != nil {
+			o.Stamp.pace.pass(o)
+		}
+		return false
+	}
+
+	s.gather(now, o)
+	p := s.paceFor(now, o)
+	if p == nil {
+		return false
+	}
+	next, top := max(now, p.next), p.top
+	p.throttle(now, o)
+	s.expires = max(s.expires, p.expires)
+	return p.next > next || p.isSettled(now) && p.top < top
+}
+
+// concerns reports whether a throttle may be about the call's scope of width w.
+func (o *Outcome) concerns(w scope.Width) bool {
+	return o.Widest.Covers(w) && !(o.Local && (o.Blocked || w != o.Cause) && w.Covers(o.Cause))
+}
+
+// gather adds a throttle to the evidence of each scope that it may be about.
+func (s *Set) gather(now meter.Time, o Outcome) {
+	for w := range scope.Widths {
+		key := o.Key(w)
+		if o.Blocked && o.Cause.Covers(w) {
+			s.paces.Delete(key) // no rate would get these calls through
+			continue
+		}
+		if !o.concerns(w) {
+			continue
+		}
+		e := s.evidence.Get(now, key)
+		if e == nil {
+			e = new(evidence)
+			s.evidence.Put(now, key, e)
+		}
+		e.throttle(now, o, w)
+		s.expires = max(s.expires, e.expires)
+	}
+}
+
+// paceFor returns the Pace that is to hear of a throttle, which may be a new one, or nil.
+func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
+	for w := scope.Widths; w > 0; w-- {
+		key := o.Key(w - 1)
+		if p := s.paces.Get(now, key); p != nil && (p.covers(o.Call) || o.concerns(key.Width)) {
+			p.members.add(o.Call, key.Width)
+			return p
+		}
+		e := s.evidence.Get(now, key)
+		// Under a configured rate, a first throttle with a hint is more likely a ban than a limit.
+		stated := e != nil && o.Stated && key.Width == o.Widest && (o.Hint == 0 || o.Ceiling == 0 || e.gaps[0].passed > 0)
+		if e == nil || !o.concerns(key.Width) || !stated && !e.showsLimit(key.Width) {
+			continue
+		}
+		o.Stated = stated
+		p := start(now, key.Width, e, o)
+		p.members.everyone = stated
+		s.paces.Put(now, key, p)
+		return p
+	}
+	return nil
+}
+
+// Rate returns the lowest learned rate in calls a second, or 0 if there is none.
+func (s *Set) Rate(now meter.Time) (lowest float64) {
+	for p := range s.paces.All(now) {
+		if rate := p.Rate(); rate > 0 && (lowest == 0 || rate < lowest) {
+			lowest = rate
+		}
+	}
+	return lowest
+}
+
+// Expires returns the time from which the Set knows nothing.
+func (s *Set) Expires() meter.Time { return s.expires }
+
+// members is the parts of a wide scope that have been throttled. Only their calls are
+// paced, until they are so many that the limit must be everyone's.
+type members struct {
+	who, what []uint64
+	everyone  bool
+}
+
+const maxMembers = 32
+
+func (m *members) add(c scope.Call, w scope.Width) {
+	who, what := c.Parts(w)
+	m.who, m.what = addPart(m.who, who), addPart(m.what, what)
+}
+
+func addPart(parts []uint64, part uint64) []uint64 {
+	if hasPart(parts, part) {
+		return parts
+	}
+	return append(parts, part)
+}
+
+func hasPart(parts []uint64, part uint64) bool {
+	return len(parts) >= maxMembers || slices.Contains(parts, part)
+}
+
+// covers reports whether p paces a call of its scope. An endpoint's resources are
+// countless, so they are not told apart.
+func (p *Pace) covers(c scope.Call) bool {
+	who, what := c.Parts(p.width)
+	return p.members.everyone || hasPart(p.members.who, who) && (p.width < scope.OwnEverything || hasPart(p.members.what, what))
+}

@@ -1,0 +1,198 @@
+package queue
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/sluice/sluice/internal/hold"
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/pace"
+	"github.com/sluice/sluice/internal/quota"
+	"github.com/sluice/sluice/internal/scope"
+)
+
+// A guess is something learned from answers, and it holds only the calls of its scope.
+// The calls that the same guesses hold wait at a gate of their own, out of the others'
+// way. That gate exists while any call waits there.
+
+// longestUntested is the longest that a guess may hold a call before it is tested.
+const longestUntested = 90 * time.Second
+
+// A guessKey names the guesses that hold a call, and so its gate. The zero guessKey
+// means that none does.
+type guessKey struct {
+	// door is set while a breaker holds the call. The rest is then zero.
+	door *hold.Door
+
+	pace  *pace.Pace
+	quota *quota.Binding
+	route *gate // so that a call that waits for a slow route does not hold up the rest
+}
+
+// identify returns a call's identity. On a host with keys, the key is the credential.
+// It needs no lock.
+func (q *hostQueue) identify(request any, route *Route) Identity {
+	id := q.engine.identify(request, route.name())
+	if q.key != "" {
+		id.Credential = 0
+	}
+	return id
+}
+
+func (id Identity) call() scope.Call {
+	return scope.Call{Credential: id.Credential, Endpoint: id.Endpoint, Resource: id.Resource}
+}
+
+// hasGuesses reports whether q has learned anything that could hold a call.
+func (q *hostQueue) hasGuesses() bool { return q.quotas != nil || q.throttles != nil }
+
+// guessesOn returns the guesses that hold a call that has to leave by the given time.
+func (q *hostQueue) guessesOn(now, leaveBy meter.Time, id Identity, route *gate) (key guessKey) {
+	if t := q.throttles; t != nil {
+		key.door = t.holds.Find(now, hold.Call{Call: id.call(), Safe: id.Safe, Hurried: leaveBy-now <= 2*hold.ShortTest})
+		if key.door != nil {
+			return key
+		}
+		key.pace = t.paces.Find(now, id.call())
+	}
+	if q.quotas != nil {
+		key.quota = q.quotas.Find(sourceOf(id))
+	}
+	if key != (guessKey{}) {
+		key.route = route
+	}
+	return key
+}
+
+// readyAt is gate.readyAt for a gate of guesses.
+func (k *guessKey) readyAt(now meter.Time, ask *query) (meter.Time, cause) {
+	if k.door != nil {
+		return k.door.ReadyAt(now, ask.forecast), byPause
+	}
+	at, by := now, byPace
+	if k.pace != nil {
+		at = k.pace.ReadyAt(now, ask.ahead.Cost)
+	}
+	if k.quota != nil {
+		if fits := quotaReadyAt(now, k.quota, ask); fits >= at {
+			at, by = fits, byQuota
+		}
+	}
+	return at, by
+}
+
+// weigh returns how much of what the guesses allow c takes, or 0 if they count only calls.
+func (k *guessKey) weigh(c meter.Charge) float64 {
+	if k.quota == nil {
+		return 0
+	}
+	return k.quota.Weight(c)
+}
+
+// A width is a scope.Width plus one, or zero if a call is not held by a guess.
+type width uint8
+
+func (w width) String() string {
+	if w == 0 {
+		return ""
+	}
+	return scope.Width(w - 1).String()
+}
+
+// widthOf says how wide the guess is that holds a call at g, which may be nil, for the given cause.
+func (g *gate) widthOf(by cause) width {
+	switch {
+	case g == nil || g.guesses == nil:
+	case g.guesses.door != nil:
+		return width(g.guesses.door.Width() + 1)
+	case by == byPace && g.guesses.pace != nil:
+		return width(g.guesses.pace.Width() + 1)
+	case by == byQuota:
+		return width(quotaWidth(g.guesses.quota) + 1)
+	}
+	return 0
+}
+
+// addGuessGate sets p's gate of guesses for w. A gate that then gets no waiter must be
+// passed to dropGuessGate.
+func (q *hostQueue) addGuessGate(now meter.Time, w *waiter, p *path) {
+	p[guessLevel] = nil
+	if !q.hasGuesses() {
+		return
+	}
+	key := q.guessesOn(now, w.leaveBy(p), q.identify(w.request, p.route()), p[routeLevel])
+	if key == (guessKey{}) {
+		return
+	}
+	if q.guessGates[key] == nil {
+		if q.guessGates == nil {
+			q.guessGates = map[guessKey]*gate{}
+		}
+		q.guessGates[key] = &gate{level: guessLevel, queue: q, guesses: new(key)}
+	}
+	p[guessLevel] = q.guessGates[key]
+}
+
+// dropGuessGate forgets g, which may be nil, unless calls wait there.
+func (q *hostQueue) dropGuessGate(g *gate) {
+	if g == nil || g.waits != nil {
+		return
+	}
+	delete(q.guessGates, *g.guesses)
+	if len(q.guessGates) == 0 {
+		q.guessGates = nil
+	}
+}
+
+// currentPath returns w's path, after moving w to the guesses that hold it now.
+func (q *hostQueue) currentPath(now meter.Time, w *waiter) path {
+	p := w.path()
+	old := p[guessLevel]
+	q.addGuessGate(now, w, &p)
+	if p[guessLevel] == old {
+		return p
+	}
+	if old != nil {
+		old.leave(w)
+	}
+	if g := p[guessLevel]; g != nil {
+		g.join(q.group.Load(), w, true)
+	}
+	return p
+}
+
+func (q *hostQueue) markDoor(d *hold.Door) { q.guessGates[guessKey{door: d}].mark() }
+
+// markGuessGates marks the gates that an answer to a may have opened sooner. Among many
+// gates it marks only a's own, and the others find out at their alarms.
+func (q *hostQueue) markGuessGates(now meter.Time, a *attempt) {
+	const few = 16
+	if len(q.guessGates) > few {
+		q.guessGates[q.guessesOn(now, meter.Never, a.id, a.route)].mark()
+		return
+	}
+	for _, g := range q.guessGates {
+		g.mark()
+	}
+}
+
+// tellGuesses records a departure with the guesses.
+func (q *hostQueue) tellGuesses(now, since meter.Time, a *attempt) {
+	a.watched, a.identified = true, true
+	if q.quotas != nil {
+		q.tellQuotas(now, a)
+	}
+	if t := q.throttles; t != nil {
+		t.holds.Sent(now, a.id.call())
+		a.paceStamp = t.paces.Sent(now, since, a.id.call(), a.charge.Cost)
+	}
+}
+
+// timeAnswer updates the latency of a's route or queue.
+func (a *attempt) timeAnswer(now meter.Time, o *Outcome) {
+	// A call that was cut short shows only that an answer takes at least so long.
+	timed := &cmp.Or(a.route, &a.queue.gate).latency
+	if o.acted() && (o.Err == nil || now-a.sentAt > timed.mean) {
+		timed.add(now - a.sentAt)
+	}
+}

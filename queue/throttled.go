@@ -1,0 +1,161 @@
+package queue
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/sluice/sluice/internal/hold"
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/pace"
+	"github.com/sluice/sluice/internal/scope"
+)
+
+// This file acts on answers that say to slow down.
+
+// throttles is what a queue has learned from such answers. A queue has none until the
+// first comes, and again once they have been forgotten.
+type throttles struct {
+	holds hold.Set
+	paces pace.Set
+
+	passedAt meter.Time // when the latest call to pass left
+	// spread holds the retries that wait longer than their backoff for as long as no call
+	// passes, each with the end of that backoff.
+	spread map[*waiter]meter.Time
+}
+
+func (t *throttles) expires() meter.Time { return max(t.holds.Expires(), t.paces.Expires()) }
+
+// slowDown acts on a throttle. It returns the event for it, and whether waiters may now be too late.
+func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Event, slower bool) {
+	q.counts.Throttled++
+	event = Event{Kind: EventThrottled, Status: o.Status, Wait: q.pauseFor(o)}
+	stated, widest := a.statedGate(o), scope.AnyEverything
+	if stated != nil && stated.level == routeLevel {
+		widest = scope.AnyEndpoint
+	}
+	if stated != nil && event.Wait > 0 {
+		slower = stated.pause(now, meter.Add(now, event.Wait))
+		if slower && q.store != nil {
+			q.store.client.Pause(stated.scope, stated.pausedUntil)
+		}
+	}
+	if q.policy.NoLearning {
+		return event, slower
+	}
+
+	if q.throttles == nil {
+		q.throttles = new(throttles)
+	}
+	var found hold.Finding
+	if stated == nil || event.Wait == 0 {
+		found = q.throttles.holds.Answered(now, hold.Outcome{
+			Call: a.id.call(), SentAt: a.sentAt, Throttled: true, Hint: event.Wait, Widest: widest,
+		}, q.markDoor)
+	}
+	if found.Held {
+		event.Scope, slower = found.Scope.String(), true
+	}
+	if o.quotaWait == 0 { // otherwise the quota explains it, and holds the calls that spend it
+		slower = q.throttles.paces.Answered(now, a.paceOutcome(o, event.Wait, widest, found)) || slower
+	}
+	if p := q.throttles.paces.Find(now, a.id.call()); p != nil {
+		event.LearnedRate = p.Rate()
+	}
+	return event, slower
+}
+
+// pauseFor returns how long an outcome pauses the calls that it slows. A spent quota
+// holds only the calls that spend it, so its reset is a pause only without learning.
+func (q *hostQueue) pauseFor(o *Outcome) time.Duration {
+	wait := o.After
+	if wait == 0 && q.policy.NoLearning {
+		wait = o.quotaWait
+	}
+	return min(wait, q.policy.maxPause())
+}
+
+// statedGate returns the gate that a throttle is known to be about, or nil if its scope
+// has to be guessed. Without learning nothing is guessed.
+func (a *attempt) statedGate(o *Outcome) *gate {
+	q := a.queue
+	switch {
+	case o.OnRoute && a.route != nil && q.routes[a.route.route] == a.route: // unless Update has removed it
+		return a.route
+	case o.OnRoute || o.OnQueue || q.policy.NoLearning:
+		return &q.gate
+	}
+	return nil
+}
+
+func (a *attempt) paceOutcome(o *Outcome, hint time.Duration, widest scope.Width, found hold.Finding) pace.Outcome {
+	limited := &a.queue.gate
+	if widest == scope.AnyEndpoint {
+		limited = a.route
+	}
+	// One throttle is enough if the caller has said what it is about, or if it met calls
+	// that were going as fast as their limit allows.
+	ceiling := limited.meter.Limit().Rate()
+	said := o.OnQueue || o.OnRoute && (limited.level == queueLevel || limited.meter.Limit().IsZero())
+	return pace.Outcome{
+		Call: a.id.call(), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, Throttled: true,
+		Hint: hint, Ceiling: cmp.Or(ceiling, a.queue.gate.meter.Limit().Rate()), Recent: a.queue.traffic,
+		Stated: said || ceiling > 0 && a.heldBy == limited.limitCause(), Widest: widest,
+		Local: found.Local, Blocked: found.Blocked, Cause: found.Cause,
+	}
+}
+
+// passed records an outcome that did not say to slow down.
+func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
+	t := q.throttles
+	switch {
+	case t == nil || !a.identified:
+	case now >= t.expires() && q.gate.waits == nil:
+		q.throttles = nil
+	case o.Result == ResultNotSent:
+		t.holds.Unsent(now, a.sentAt, a.id.call(), q.markDoor)
+	default:
+		t.holds.Answered(now, hold.Outcome{Call: a.id.call(), SentAt: a.sentAt}, q.markDoor)
+		if o.Err == nil {
+			t.paces.Answered(now, pace.Outcome{Call: a.id.call(), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost})
+			q.endSpreads(a.sentAt)
+		}
+	}
+}
+
+// endSpreads brings retries back to their ordinary backoff, since a call that left at
+// sentAt has passed. One that left before a retry's first attempt shows nothing.
+func (q *hostQueue) endSpreads(sentAt meter.Time) {
+	t := q.throttles
+	if sentAt <= t.passedAt {
+		return
+	}
+	t.passedAt = sentAt
+	for w, backoffEnds := range t.spread {
+		if sentAt > w.Arrival {
+			w.alarmAt = backoffEnds
+			q.group.Load().waiters.Put(w)
+			delete(t.spread, w)
+		}
+	}
+}
+
+// spreadUntil has a new waiter, which is backing off, wait until the given time unless a call passes.
+func (q *hostQueue) spreadUntil(w *waiter, at meter.Time) {
+	t := q.throttles
+	if t == nil || !w.backingOff || at <= w.alarmAt {
+		return
+	}
+	if t.spread == nil {
+		t.spread = map[*waiter]meter.Time{}
+	}
+	t.spread[w], w.alarmAt = w.alarmAt, at
+	q.group.Load().waiters.Put(w)
+}
+
+// forgetSpread is told when w stops backing off, for whatever reason.
+func (q *hostQueue) forgetSpread(w *waiter) {
+	if q.throttles != nil {
+		delete(q.throttles.spread, w)
+	}
+}
