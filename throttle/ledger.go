@@ -19,58 +19,64 @@ type Ledger struct{ s ledgerState }
 
 // ledgerState and the types in it are a stored format. Times are since 1970.
 type ledgerState struct {
-	Version int                   `json:"version"`
-	Members map[string]meter.Time `json:"members,omitempty"` // when each stops counting
-	Settled map[string]mark       `json:"settled,omitempty"` // by member
-	Scopes  map[string]*account   `json:"scopes,omitempty"`  // by route
+	Version int                       `json:"version"`
+	Members map[string]meter.Time     `json:"members,omitempty"` // when each process stops counting as a member
+	Settled map[string]settledRequest `json:"settled,omitempty"` // by member
+	Scopes  map[string]*scopeState    `json:"scopes,omitempty"`  // by route
 }
 
-// A mark remembers a member's latest request that settled anything.
-type mark struct {
+// A settledRequest is a member's latest request that carried settlements. It is kept so
+// that a request which is sent again is not settled twice.
+type settledRequest struct {
 	Seq   uint64     `json:"seq"`
 	Until meter.Time `json:"until"`
 }
 
 const (
 	ledgerVersion = 1
-	// memberLife is how long a process counts after its last request or turn.
+	// memberLife is how long a process counts as a member after its last request or turn.
 	memberLife = 10 * time.Second
-	// markLife outlasts a client's repeats of a request.
-	markLife = 5 * time.Minute
+	// settledLife is how long a settledRequest is kept. A client stops resending sooner.
+	settledLife = 5 * time.Minute
 )
 
 // Apply answers req, and charges what it grants. now is the store's time, read
-// while the Ledger is locked. A clock that is set back frees no allowance and
-// stalls no rate.
+// while the Ledger is locked. If that clock is set back, the limits carry on from
+// where they were: calls get no extra allowance, and wait no longer.
 func (l *Ledger) Apply(now time.Time, req Request) Reply {
 	now = time.UnixMicro(now.UnixMicro())
 	wall := meter.Time(now.UnixNano())
 	l.s.forget(wall)
 
-	fresh := l.s.admit(wall, req)
+	mustSettle := l.s.hasNewSettlements(req)
+	if mustSettle {
+		put(&l.s.Settled, req.Member, settledRequest{req.Seq, wall + settledLife})
+	}
 	restored := false
-	books := make([]*book, len(req.Scopes))
+	scopes := make([]*openScope, len(req.Scopes))
 	for i, s := range req.Scopes {
-		books[i] = l.s.open(now, s, req)
-		restored = books[i].merge(s.Seen) || restored
-		for _, st := range s.Settlements {
-			if fresh {
-				books[i].settle(st)
+		scopes[i] = l.s.open(now, s, req)
+		lost := scopes[i].merge(s.Seen)
+		restored = restored || lost
+		if mustSettle {
+			for _, st := range s.Settlements {
+				scopes[i].settle(st)
 			}
 		}
 	}
 
-	reply := decide(books, req.Calls)
+	reply := decide(scopes, req.Calls)
 	reply.Now, reply.Restored = now, restored
-	for i, b := range books {
-		if len(b.caps) > 0 {
-			put(&reply.Tallies, i, b.tallies())
+	for i, o := range scopes {
+		if len(o.caps) > 0 {
+			put(&reply.Tallies, i, o.tallies())
 		}
-		reply.Paused = append(reply.Paused, b.paused())
-		b.close()
+		reply.Paused = append(reply.Paused, o.paused())
+		o.close()
 	}
 	if slices.ContainsFunc(req.Scopes, func(s Scope) bool { return !meter.Unbox(s.Limit).IsZero() }) {
-		// Whole seconds spare Redis a write with each request.
+		// The time is rounded up to a second so that Redis, whose script must give the
+		// same answers, need not write it on every request.
 		until := (wall + reply.Turn).Truncate(time.Second) + time.Second + memberLife
 		put(&l.s.Members, req.Member, max(l.s.Members[req.Member], until))
 		reply.Members = len(l.s.Members)
@@ -79,8 +85,8 @@ func (l *Ledger) Apply(now time.Time, req Request) Reply {
 	return reply
 }
 
-// Expires returns when l becomes as good as new if nothing more is applied. A
-// store may delete it from then on.
+// Expires returns the time from which l answers as the zero Ledger does, if no more
+// requests are applied. A store may delete l from then on.
 func (l *Ledger) Expires() time.Time {
 	var at meter.Time
 	for _, until := range l.s.Members {
@@ -89,8 +95,8 @@ func (l *Ledger) Expires() time.Time {
 	for _, m := range l.s.Settled {
 		at = max(at, m.Until)
 	}
-	for _, a := range l.s.Scopes {
-		at = max(at, a.expires())
+	for _, state := range l.s.Scopes {
+		at = max(at, state.expires())
 	}
 	return time.Unix(0, int64(at))
 }
@@ -101,8 +107,8 @@ func (l Ledger) MarshalJSON() ([]byte, error) {
 	return json.Marshal(l.s)
 }
 
-// UnmarshalJSON implements [json.Unmarshaler]. It rejects what is no ledger or
-// comes from a newer release, and then leaves l as it was.
+// UnmarshalJSON implements [json.Unmarshaler]. It returns an error, and leaves l
+// unchanged, if the data is damaged or was written in a newer format.
 func (l *Ledger) UnmarshalJSON(data []byte) error {
 	var s ledgerState
 	err := json.Unmarshal(data, &s)
@@ -114,8 +120,8 @@ func (l *Ledger) UnmarshalJSON(data []byte) error {
 	case s.Version != ledgerVersion:
 		return fmt.Errorf("sluice: the ledger is damaged: its version is %d", s.Version)
 	}
-	for route, a := range s.Scopes {
-		if !a.valid() {
+	for route, state := range s.Scopes {
+		if !state.valid() {
 			return fmt.Errorf("sluice: the ledger is damaged in scope %q", route)
 		}
 	}
@@ -123,22 +129,23 @@ func (l *Ledger) UnmarshalJSON(data []byte) error {
 	return nil
 }
 
+// forget drops everything that has expired.
 func (s *ledgerState) forget(wall meter.Time) {
 	maps.DeleteFunc(s.Members, func(_ string, until meter.Time) bool { return until <= wall })
-	maps.DeleteFunc(s.Settled, func(_ string, m mark) bool { return m.Until <= wall })
-	maps.DeleteFunc(s.Scopes, func(_ string, a *account) bool { return a.expires() <= wall })
+	maps.DeleteFunc(s.Settled, func(_ string, m settledRequest) bool { return m.Until <= wall })
+	maps.DeleteFunc(s.Scopes, func(_ string, state *scopeState) bool { return state.expires() <= wall })
 }
 
-// admit reports whether req has settlements that have not been applied before.
-func (s *ledgerState) admit(wall meter.Time, req Request) bool {
+// hasNewSettlements reports whether req has settlements that have not been applied before.
+func (s *ledgerState) hasNewSettlements(req Request) bool {
 	last, seen := s.Settled[req.Member]
-	if seen && req.Seq <= last.Seq || !slices.ContainsFunc(req.Scopes, func(s Scope) bool { return len(s.Settlements) > 0 }) {
+	if seen && req.Seq <= last.Seq {
 		return false
 	}
-	put(&s.Settled, req.Member, mark{req.Seq, wall + markLife})
-	return true
+	return slices.ContainsFunc(req.Scopes, func(s Scope) bool { return len(s.Settlements) > 0 })
 }
 
+// put sets a key in a map, and first makes the map if it is nil.
 func put[K comparable, V any](m *map[K]V, key K, v V) {
 	if *m == nil {
 		*m = map[K]V{}

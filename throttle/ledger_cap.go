@@ -13,7 +13,7 @@ type capRecord struct {
 	End   meter.Time `json:"end"`
 	Used  int64      `json:"used"`
 
-	// These are as in Tally. A record that is older than they are has none of them.
+	// Tally describes these three. They are empty in records from before they were added.
 	Record    string           `json:"record,omitempty"`
 	Charged   int64            `json:"charged,omitempty"`
 	Inherited map[string]int64 `json:"inherited,omitempty"`
@@ -29,9 +29,9 @@ func (c *capRecord) add(n int64) {
 	c.Charged += max(0, n)
 }
 
-// refunds reports whether the record takes back a charge that was made at the given
-// time. A tally that was restored since then may already include the refund, and the
-// store has lost the mark that would show it to be a repeat.
+// refunds reports whether a charge that was made at the given time can be refunded. It
+// cannot if the count has been restored since: the restored count may already include
+// the refund, and the store has lost the settledRequest that would reveal a repeat.
 func (c *capRecord) refunds(at meter.Time) bool {
 	return max(c.Start, c.RestoredAt) <= at && at < c.End
 }
@@ -48,7 +48,8 @@ func (c *capRecord) merge(now meter.Time, seen Tally) (restored bool) {
 		c.Used += missing
 		c.Charged = seen.Charged
 	case seen.Record != c.Record && c.Record != "":
-		// This record replaces a lost one, of which each process saw more or less.
+		// This record replaces a lost one. Each process last saw the lost record at a
+		// different count, so the highest count is the one to restore.
 		missing = max(0, direct-c.Restored)
 		c.Restored += missing
 		c.add(missing)

@@ -11,8 +11,8 @@ import (
 	"github.com/sluice/sluice/internal/pattern"
 )
 
-// An account is the stored state of one scope.
-type account struct {
+// A scopeState is the stored state of one scope.
+type scopeState struct {
 	// Clock is the scope's own time at its last request. It runs Shift ahead of
 	// the store's, so that it never goes back. Only Caps use the store's time.
 	Clock  meter.Time             `json:"clock"`
@@ -23,16 +23,16 @@ type account struct {
 	Caps   map[string]*capRecord  `json:"caps,omitempty"`
 }
 
-func (a *account) valid() bool {
-	if a == nil {
+func (state *scopeState) valid() bool {
+	if state == nil {
 		return false
 	}
-	for _, s := range a.Rates {
+	for _, s := range state.Rates {
 		if s.N <= 0 {
 			return false
 		}
 	}
-	for _, t := range a.Caps {
+	for _, t := range state.Caps {
 		if t == nil || t.Used < 0 {
 			return false
 		}
@@ -40,26 +40,26 @@ func (a *account) valid() bool {
 	return true
 }
 
-// expires returns when a has nothing left to say, in the store's time.
-func (a *account) expires() meter.Time {
-	at := a.Paused
-	for _, t := range a.Line {
-		at = max(at, t.At+placeLife)
+// expires returns when the last pause, turn, rate or cap runs out, in the store's time.
+func (state *scopeState) expires() meter.Time {
+	at := state.Paused
+	for _, t := range state.Line {
+		at = max(at, t.At+turnLife)
 	}
-	for _, s := range a.Rates {
+	for _, s := range state.Rates {
 		at = max(at, s.Rest)
 	}
-	at -= a.Shift
-	for _, t := range a.Caps {
+	at -= state.Shift
+	for _, t := range state.Caps {
 		at = max(at, t.End)
 	}
 	return at
 }
 
-// A book is an account that one request has open. Its methods speak of time as
-// waits from now, in whole ticks.
-type book struct {
-	*account
+// An openScope is a scopeState while one request is applied to it. Its methods take and
+// return times as waits from now, in whole ticks.
+type openScope struct {
+	*scopeState
 	member  string
 	wall    meter.Time
 	limit   meter.Limit
@@ -68,6 +68,7 @@ type book struct {
 	granted int // calls so far in this request
 }
 
+// An openCap pairs a cap with its record for the current period.
 type openCap struct {
 	meter.Rule
 	*capRecord
@@ -75,47 +76,47 @@ type openCap struct {
 }
 
 // open brings a scope up to now, and applies its pause.
-func (s *ledgerState) open(now time.Time, scope Scope, req Request) *book {
+func (s *ledgerState) open(now time.Time, scope Scope, req Request) *openScope {
 	wall, member := meter.Time(now.UnixNano()), req.Member
 	route := s.storedRoute(wall, scope)
-	a := s.Scopes[route]
-	if a == nil {
-		a = &account{}
-		put(&s.Scopes, route, a)
+	state := s.Scopes[route]
+	if state == nil {
+		state = &scopeState{}
+		put(&s.Scopes, route, state)
 	}
-	a.Shift = max(a.Shift, a.Clock-wall)
-	a.Clock = wall + a.Shift
-	maps.DeleteFunc(a.Rates, func(_ string, s meter.State) bool { return s.Rest <= a.Clock })
-	maps.DeleteFunc(a.Caps, func(_ string, t *capRecord) bool { return t.End <= wall })
-	a.Line = slices.DeleteFunc(a.Line, func(t turn) bool {
-		return t.At+placeLife <= a.Clock || scope.Leave && t.Member == member
+	state.Shift = max(state.Shift, state.Clock-wall)
+	state.Clock = wall + state.Shift
+	maps.DeleteFunc(state.Rates, func(_ string, s meter.State) bool { return s.Rest <= state.Clock })
+	maps.DeleteFunc(state.Caps, func(_ string, t *capRecord) bool { return t.End <= wall })
+	state.Line = slices.DeleteFunc(state.Line, func(t turn) bool {
+		return t.At+turnLife <= state.Clock || scope.Leave && t.Member == member
 	})
 
-	b := &book{account: a, member: member, wall: wall, limit: meter.Unbox(scope.Limit)}
-	b.meter = meter.Restore(a.Clock, b.limit, a.Rates)
-	for i, id := range b.limit.IDs() {
-		if r := b.limit.Rules()[i]; r.IsCap() {
-			if a.Caps[id] == nil {
+	o := &openScope{scopeState: state, member: member, wall: wall, limit: meter.Unbox(scope.Limit)}
+	o.meter = meter.Restore(state.Clock, o.limit, state.Rates)
+	for i, id := range o.limit.IDs() {
+		if r := o.limit.Rules()[i]; r.IsCap() {
+			if state.Caps[id] == nil {
 				start, end := r.Period(now)
-				put(&a.Caps, id, &capRecord{
+				put(&state.Caps, id, &capRecord{
 					Start: meter.Time(start.UnixNano()), End: meter.Time(end.UnixNano()),
 					Record: fmt.Sprintf("%s/%020d", member, req.Seq),
 				})
 			}
-			b.caps = append(b.caps, openCap{r, a.Caps[id], id})
+			o.caps = append(o.caps, openCap{r, state.Caps[id], id})
 		}
 	}
 
-	if pause := max(b.paused(), meter.Ticks(scope.Pause)); pause > 0 {
-		a.Paused = a.Clock + pause
-		b.meter.Hold(a.Clock, a.Paused)
+	if pause := max(o.paused(), meter.Ticks(scope.Pause)); pause > 0 {
+		state.Paused = state.Clock + pause
+		o.meter.Hold(state.Clock, state.Paused)
 	} else {
-		a.Paused = 0
+		state.Paused = 0
 	}
-	return b
+	return o
 }
 
-// storedRoute returns the name of a scope's account. A cap stays under the spelling
+// storedRoute returns the key of a scope in s.Scopes. A cap stays under the spelling
 // of its route that it was first counted under, until its period ends.
 func (s *ledgerState) storedRoute(wall meter.Time, scope Scope) string {
 	route := strings.ToValidUTF8(scope.Route, "\uFFFD") // as JSON would have it
@@ -130,12 +131,12 @@ func (s *ledgerState) storedRoute(wall meter.Time, scope Scope) string {
 	return route
 }
 
-// countsCaps reports whether a, which may be nil, has a cap's record for this period.
-func (a *account) countsCaps(wall meter.Time) bool {
-	if a == nil {
+// countsCaps reports whether state, which may be nil, has a cap's record for this period.
+func (state *scopeState) countsCaps(wall meter.Time) bool {
+	if state == nil {
 		return false
 	}
-	for _, c := range a.Caps {
+	for _, c := range state.Caps {
 		if c.End > wall {
 			return true
 		}
@@ -144,40 +145,43 @@ func (a *account) countsCaps(wall meter.Time) bool {
 }
 
 // merge adds what a process has seen to the caps, and reports whether any had been lost.
-func (b *book) merge(seen []Tally) (restored bool) {
+func (o *openScope) merge(seen []Tally) (restored bool) {
 	for _, t := range seen {
-		for _, c := range b.caps {
+		for _, c := range o.caps {
 			if c.id == t.Rule && c.Start == meter.Time(t.Start.UnixNano()) {
-				restored = c.merge(b.wall, t) || restored
+				lost := c.merge(o.wall, t)
+				restored = restored || lost
 			}
 		}
 	}
 	return restored
 }
 
-func (b *book) tallies() (all []Tally) {
-	for _, c := range b.caps {
+func (o *openScope) tallies() (all []Tally) {
+	for _, c := range o.caps {
 		all = append(all, c.tally(c.id))
 	}
 	return all
 }
 
-func (b *book) close() {
-	if b.Rates == nil {
-		b.Rates = map[string]meter.State{}
+// close saves the rates, and drops the records of caps that were never charged.
+func (o *openScope) close() {
+	if o.Rates == nil {
+		o.Rates = map[string]meter.State{}
 	}
-	b.meter.Save(b.Clock, b.Rates)
-	maps.DeleteFunc(b.Caps, func(_ string, t *capRecord) bool { return t.Used == 0 && t.Charged == 0 })
+	o.meter.Save(o.Clock, o.Rates)
+	maps.DeleteFunc(o.Caps, func(_ string, t *capRecord) bool { return t.Used == 0 && t.Charged == 0 })
 }
 
-func (b *book) paused() time.Duration { return max(0, b.Paused-b.Clock) }
+func (o *openScope) paused() time.Duration { return max(0, o.Paused-o.Clock) }
 
-func (b *book) settle(s Settlement) {
+// settle corrects an earlier grant in the rates and the caps.
+func (o *openScope) settle(s Settlement) {
 	at := meter.Time(s.At.UnixMicro()) * meter.Tick
 	if !s.CapsOnly {
-		b.meter.SettleBooked(b.Clock, at+b.Shift, s.Unit, s.Delta)
+		o.meter.SettleReserved(o.Clock, at+o.Shift, s.Unit, s.Delta)
 	}
-	for _, c := range b.caps {
+	for _, c := range o.caps {
 		if c.Unit == s.Unit && (s.Delta > 0 || c.refunds(at)) {
 			c.add(s.Delta)
 		}
@@ -185,33 +189,34 @@ func (b *book) settle(s Settlement) {
 }
 
 // wait returns how long c has to wait once ahead has gone.
-func (b *book) wait(ahead, c meter.Charge) time.Duration {
-	return max(b.paused(), meter.Ticks(b.meter.ReadyAt(b.Clock, ahead, c)-b.Clock))
+func (o *openScope) wait(ahead, c meter.Charge) time.Duration {
+	return max(o.paused(), meter.Ticks(o.meter.ReadyAt(o.Clock, ahead, c)-o.Clock))
 }
 
 // capsFor returns how long until every cap that c would overspend has reopened,
 // and how long until the first of the caps' periods ends.
-func (b *book) capsFor(c meter.Charge) (reopens, closes time.Duration) {
+func (o *openScope) capsFor(c meter.Charge) (reopens, closes time.Duration) {
 	closes = meter.Never
-	for _, p := range b.caps {
+	for _, p := range o.caps {
 		if n := c.Of(p.Unit); n > p.N-p.Used && (n > 0 || p.Unit != "") {
-			reopens = max(reopens, p.End-b.wall)
+			reopens = max(reopens, p.End-o.wall)
 		}
-		closes = min(closes, p.End-b.wall)
+		closes = min(closes, p.End-o.wall)
 	}
 	return reopens, closes
 }
 
-// grant charges c for leaving after wait. That uses up the member's turn.
-func (b *book) grant(c meter.Charge, wait time.Duration) {
-	b.meter.Book(b.Clock, b.Clock+wait, c)
-	for _, p := range b.caps {
+// grant charges c for a call that leaves after wait, and removes the member from the line.
+func (o *openScope) grant(c meter.Charge, wait time.Duration) {
+	o.meter.Reserve(o.Clock, o.Clock+wait, c)
+	for _, p := range o.caps {
 		p.add(c.Of(p.Unit))
 	}
-	b.Line = slices.DeleteFunc(b.Line, b.isMine)
-	b.granted++
+	o.Line = slices.DeleteFunc(o.Line, o.isMine)
+	o.granted++
 }
 
-func (b *book) isSpaced() bool {
-	return slices.ContainsFunc(b.limit.Rules(), func(r meter.Rule) bool { return r.Kind == meter.Leaky })
+// isSpaced reports whether the scope spaces its calls evenly, and so cannot save up idle time.
+func (o *openScope) isSpaced() bool {
+	return slices.ContainsFunc(o.limit.Rules(), func(r meter.Rule) bool { return r.Kind == meter.Leaky })
 }

@@ -17,11 +17,11 @@ const (
 	// horizon is how far ahead a request's first grant may be, and how long the
 	// line waits for a process that has missed its turn.
 	horizon = 25 * time.Millisecond
-	// slice is how long after a request's first grant its others may be.
-	slice = 4 * time.Millisecond
-	// placeLife is how long a missed turn keeps its place, holding nobody up.
+	// grantSpan is how long after a request's first grant its others may be.
+	grantSpan = 4 * time.Millisecond
+	// turnLife is how long a missed turn stays in the line, where it delays no other process.
 	// Without it a process far from the store would always be sent to the back.
-	placeLife = time.Second
+	turnLife = time.Second
 )
 
 // A turn is a process's place in a line, with the charge of its first call.
@@ -33,91 +33,95 @@ type turn struct {
 }
 
 // decide answers calls in order, until one has to wait for a turn.
-func decide(books []*book, calls []Call) (reply Reply) {
-	reach, granted := horizon, false
+func decide(scopes []*openScope, calls []Call) (reply Reply) {
+	reach := horizon // how far ahead a grant may be
+	granted := false
 	for _, call := range calls {
-		v := weigh(books, call)
+		e := estimateWait(scopes, call)
 		switch {
-		case v.refused:
-			reply.Decisions = append(reply.Decisions, Decision{Wait: v.due, Scope: v.scope, Capped: v.capped})
-		case v.fair <= reach && v.wait < v.closes && !v.idlesHost:
+		case e.refused:
+			reply.Decisions = append(reply.Decisions, Decision{Wait: e.due, Scope: e.scope, Capped: e.capped})
+		case e.fair <= reach && e.wait < e.closes && !e.idlesHost:
 			for _, i := range scopesOf(call) {
-				books[i].grant(v.charge, v.wait)
+				scopes[i].grant(e.charge, e.wait)
 			}
 			if !granted {
-				reach, granted = v.wait+slice, true
+				reach, granted = e.wait+grantSpan, true
 			}
-			reply.Decisions = append(reply.Decisions, Decision{Granted: true, Wait: v.wait})
+			reply.Decisions = append(reply.Decisions, Decision{Granted: true, Wait: e.wait})
 		default:
 			// A call that waits for the host keeps its place in its route's line too,
 			// or it could miss each of the two turns for the other, for ever.
-			books[call.Scope].queueUp(call, v.due)
-			books[v.scope].queueUp(call, v.due)
-			reply.Turn, reply.TurnScope = v.turn(books[0]), v.scope
+			scopes[call.Scope].queueUp(call, e.due)
+			scopes[e.scope].queueUp(call, e.due)
+			reply.Turn, reply.TurnScope = e.askAgainIn(scopes[0]), e.scope
 			return reply
 		}
 	}
 	return reply
 }
 
-// A verdict is how one call stands.
-type verdict struct {
+// An estimate says how long one call would have to wait, and why.
+type estimate struct {
 	charge meter.Charge
-	wait   time.Duration // until the limits let it go
-	due    time.Duration // and those before it in line have had a call each
-	fair   time.Duration // and they have had as many as this request has
+	wait   time.Duration // until the limits let the call go, if nobody were in line
+	due    time.Duration // as wait, after one call by each process ahead in line
+	fair   time.Duration // as due, after as many calls by each as this request has been granted
 	closes time.Duration // until a cap's period ends; a call counts in the one that it leaves in
 	scope  int           // the scope that makes due what it is
 
 	refused, capped bool
-	// idlesHost means that a grant would book an evenly spaced host for a call
+	// idlesHost means that a grant would reserve an evenly spaced host for a call
 	// that only its route holds, and waste the intervals until then.
 	idlesHost bool
 }
 
-func weigh(books []*book, call Call) verdict {
-	v := verdict{charge: meter.Charge{Cost: call.Cost}, closes: meter.Never}
+// estimateWait works out the estimate for a call. It charges nothing.
+func estimateWait(scopes []*openScope, call Call) estimate {
+	e := estimate{charge: meter.Charge{Cost: call.Cost}, closes: meter.Never}
 	for name, n := range call.Units {
-		v.charge.Units = append(v.charge.Units, meter.Unit{Name: name, N: n})
+		e.charge.Units = append(e.charge.Units, meter.Unit{Name: name, N: n})
 	}
 	for _, i := range scopesOf(call) {
-		if !books[i].limit.Fits(v.charge) {
-			return verdict{refused: true, due: meter.Far, scope: i}
+		if !scopes[i].limit.Fits(e.charge) {
+			return estimate{refused: true, due: meter.Far, scope: i}
 		}
-		reopens, closes := books[i].capsFor(v.charge)
-		if v.closes = min(v.closes, closes); reopens > v.due {
-			v.refused, v.capped, v.due, v.scope = true, true, reopens, i
+		reopens, closes := scopes[i].capsFor(e.charge)
+		e.closes = min(e.closes, closes)
+		if reopens > e.due {
+			e.refused, e.capped, e.due, e.scope = true, true, reopens, i
 		}
 	}
-	if v.refused {
-		return v
+	if e.refused {
+		return e
 	}
 	for _, i := range scopesOf(call) {
-		b := books[i]
-		wait := b.wait(meter.Charge{}, v.charge)
-		v.idlesHost = i > 0 && wait > v.wait+meter.CatchUp && books[0].isSpaced()
-		v.wait = max(v.wait, wait)
-		v.fair = max(v.fair, b.wait(b.ahead(max(1, b.granted)), v.charge))
-		if due := b.wait(b.ahead(1), v.charge); due > v.due {
-			v.due, v.scope = due, i
+		o := scopes[i]
+		wait := o.wait(meter.Charge{}, e.charge)
+		e.idlesHost = i > 0 && wait > e.wait+meter.CatchUp && scopes[0].isSpaced()
+		e.wait = max(e.wait, wait)
+		e.fair = max(e.fair, o.wait(o.ahead(max(1, o.granted)), e.charge))
+		if due := o.wait(o.ahead(1), e.charge); due > e.due {
+			e.due, e.scope = due, i
 		}
 	}
-	v.refused = v.due > max(0, call.Within)
-	return v
+	e.refused = e.due > max(0, call.Within)
+	return e
 }
 
-// turn returns when to ask again for a call that cannot be granted yet.
-func (v verdict) turn(host *book) time.Duration {
-	wait := v.due - early
-	if v.idlesHost || v.scope > 0 && host.isSpaced() {
-		wait = v.due - meter.CatchUp
+// askAgainIn returns how long to wait before asking again for a call that cannot be granted yet.
+func (e estimate) askAgainIn(host *openScope) time.Duration {
+	wait := e.due - early
+	if e.idlesHost || e.scope > 0 && host.isSpaced() {
+		wait = e.due - meter.CatchUp
 	}
-	if v.wait >= v.closes {
-		wait = max(wait, v.closes)
+	if e.wait >= e.closes {
+		wait = max(wait, e.closes)
 	}
 	return max(0, wait)
 }
 
+// scopesOf returns the indexes of the scopes that a call spends: the host, and its route if any.
 func scopesOf(call Call) []int {
 	if call.Scope == 0 {
 		return []int{0}
@@ -125,18 +129,18 @@ func scopesOf(call Call) []int {
 	return []int{0, call.Scope}
 }
 
-// ahead returns the charge of so many calls from each process that is before
-// this one in line.
-func (b *book) ahead(calls int) meter.Charge {
+// ahead returns the total charge if each process before this one in line makes the
+// given number of calls. A process that has missed its turn is left out.
+func (o *openScope) ahead(calls int) meter.Charge {
 	var sum meter.Charge
 	add := func(unit string, n int64) {
 		sum = sum.With(unit, min(sum.Of(unit)+min(n, meter.MaxAmount)*int64(calls), meter.MaxAmount))
 	}
-	for _, t := range b.Line {
-		if b.isMine(t) {
+	for _, t := range o.Line {
+		if o.isMine(t) {
 			break
 		}
-		if t.At+horizon > b.Clock {
+		if t.At+horizon > o.Clock {
 			add("", t.Cost)
 			for unit, n := range t.Units {
 				add(unit, n)
@@ -146,17 +150,18 @@ func (b *book) ahead(calls int) meter.Charge {
 	return sum
 }
 
-// queueUp books the member a turn after wait, in the place that it has or else the last.
-func (b *book) queueUp(call Call, wait time.Duration) {
-	if b.limit.IsZero() {
+// queueUp gives the member a turn that comes after wait. A member that is already in
+// line keeps its position, and any other joins at the back.
+func (o *openScope) queueUp(call Call, wait time.Duration) {
+	if o.limit.IsZero() {
 		return
 	}
-	t := turn{Member: b.member, At: b.Clock + wait, Cost: call.Cost, Units: maps.Clone(call.Units)}
-	if i := slices.IndexFunc(b.Line, b.isMine); i >= 0 {
-		b.Line[i] = t
+	t := turn{Member: o.member, At: o.Clock + wait, Cost: call.Cost, Units: maps.Clone(call.Units)}
+	if i := slices.IndexFunc(o.Line, o.isMine); i >= 0 {
+		o.Line[i] = t
 	} else {
-		b.Line = append(b.Line, t)
+		o.Line = append(o.Line, t)
 	}
 }
 
-func (b *book) isMine(t turn) bool { return t.Member == b.member }
+func (o *openScope) isMine(t turn) bool { return t.Member == o.member }

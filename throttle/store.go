@@ -6,7 +6,7 @@ import (
 )
 
 // A Store keeps allowances and pauses where several processes can share them.
-// Packages redisstore and filestore have one each. To write your own, keep a
+// Packages redisstore and filestore implement it. To write your own, keep a
 // [Ledger] for each Request.Key, and in Spend lock it, apply the request, and
 // save it before you return.
 //
@@ -21,11 +21,12 @@ type Store interface {
 
 // A Policy says how long to wait for a [Store] and what to do without it.
 type Policy struct {
-	// Timeout bounds each Spend, whether or not it heeds its context.
+	// Timeout bounds each Spend, even one that ignores its context.
 	// Zero means 500 ms.
 	Timeout time.Duration
 	// Processes is how many processes divide a rate among them in an outage.
-	// Zero means as many as were last seen; with none seen, calls are refused.
+	// Zero means the number that the store last reported. If the store has never
+	// reported one, limited calls are refused.
 	Processes int
 	// Strict refuses every limited call in an outage.
 	Strict bool
@@ -37,8 +38,9 @@ type Request struct {
 	// Key names the allowance: a host, and a hash of the caller's key if there is one.
 	Key string
 	// Member names the process, and Seq rises with its requests. The settlements
-	// of a failed request are sent again under the same Seq, so apply settlements
-	// only if Seq is above that of the member's last ones for this Key.
+	// of a failed request are sent again under the same Seq. A store must therefore
+	// apply settlements only if Seq is higher than it was when the store last applied
+	// settlements for this Member and Key.
 	Member string
 	Seq    uint64
 	// Scopes holds the whole queue first, and then any of its routes.
@@ -58,13 +60,14 @@ type Scope struct {
 }
 
 // A Tally is what one cap has counted in one period. Each process sends back the
-// last that it was given, so that a store which has lost data can restore it.
+// last Tally that it was given, so that a store which has lost data can restore the count.
 type Tally struct {
 	Rule  string    // which of the scope's caps it is
 	Start time.Time // when the period began
 	Used  int64
 	// Record identifies the store's record, and Charged sums all that was ever added
-	// to it. So a lost record shows as another Record, and an old copy as a lower Charged.
+	// to it. If the store has lost the record, its Record differs from the process's.
+	// If the store has gone back to an older copy, its Charged is lower.
 	Record  string
 	Charged int64
 	// Inherited holds the parts of Used that were counted under other values of
@@ -77,7 +80,7 @@ type Settlement struct {
 	At       time.Time // the moment of the grant: its Reply.Now plus its Decision.Wait
 	Unit     string    // empty for calls
 	Delta    int64     // negative for a refund, positive for a debt
-	CapsOnly bool      // the call was made, so rates still count it, but it was not acted on
+	CapsOnly bool      // correct only the caps: the call was sent, so rates still count it
 }
 
 // A Call asks for allowance from Scopes[0] and Scopes[Scope] together.
@@ -92,19 +95,20 @@ type Call struct {
 type Reply struct {
 	// Now is the store's own time.
 	Now time.Time
-	// Decisions answers the leading calls. The rest are not charged.
+	// Decisions answers the first of Request.Calls, in order. Any calls beyond them
+	// are undecided, and have not been charged.
 	Decisions []Decision
-	// If calls are left, Turn says how long this process should wait before it
-	// asks again for calls that spend Scopes[TurnScope]. Each process is given a
-	// turn of its own, so that none polls and none starves. Asking sooner does
-	// not lose it.
+	// If calls are undecided, Turn says how long this process should wait before it
+	// asks again for calls that spend Scopes[TurnScope]. Each waiting process has a
+	// turn, which is its place in the store's line, so no process polls or starves.
+	// A process that asks sooner keeps its place.
 	Turn      time.Duration
 	TurnScope int
 	// Paused says, for each scope, how much longer it is paused.
 	Paused []time.Duration
 	// Members is how many processes have lately used this key, or 0 if unknown.
 	Members int
-	// Tallies holds, by index of scope, those of the scopes that have caps.
+	// Tallies holds the tallies of each scope that has caps, by its index in Request.Scopes.
 	Tallies map[int][]Tally
 	// Restored means that the store had lost part of a tally, and took it from Scope.Seen.
 	Restored bool
@@ -113,8 +117,8 @@ type Reply struct {
 // A Decision grants a call or refuses it.
 type Decision struct {
 	// Granted means that the call is charged, and may go after Wait, which is
-	// 30 ms at most. Otherwise it could go only after Wait, which is more than
-	// its Call.Within or is when a spent cap reopens.
+	// 30 ms at most. Otherwise the call is refused, and Wait is how long it would have
+	// had to wait: longer than its Call.Within, or until a spent cap reopens.
 	Granted bool
 	Wait    time.Duration
 	Scope   int  // for a refusal, the scope that caused it

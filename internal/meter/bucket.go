@@ -14,10 +14,11 @@ type bucket struct {
 	lim  *rate.Limiter
 	// from is when refilling resumes after a hold. The limiter is never shown an
 	// earlier time, which it would credit twice.
-	from Time
-	sure float64 // at least this much is there, which spares most calls a look
-	// owed was spent from first to last, and the limiter has yet to hear of it.
-	owed        int64
+	from     Time
+	minLevel float64 // a lower bound on the level, so that most calls need not ask the limiter
+	// unflushed is what was spent between the times first and last, and has not yet
+	// been taken from the limiter.
+	unflushed   int64
 	first, last Time
 	// peaks has the highest levels since recent charges, oldest first. Only
 	// buckets of units keep it, since only units are refunded late.
@@ -31,16 +32,16 @@ type peak struct {
 
 const (
 	maxPeaks = 16
-	// batchSpan is how close together charges reach the limiter as one, at the time
-	// of the last. That errs towards fewer calls, and only by what refills in it.
+	// Charges within batchSpan of each other are taken from the limiter together, at the
+	// time of the last. That can only allow fewer calls, by at most the refill of one batchSpan.
 	batchSpan = 10 * time.Microsecond
 )
 
-// origin turns a Time into the limiter's kind. Any instant would do; one with a
+// origin turns a Time into the time.Time that the limiter takes. Any instant would do; one with a
 // monotonic reading is the quickest to subtract.
 var origin = time.Now()
 
-func newBucket(now Time, r *Rule, old gauge) *bucket {
+func newBucket(now Time, r *Rule, old counter) *bucket {
 	b := &bucket{rule: r}
 	if old == nil {
 		b.lim = rate.NewLimiter(rate.Limit(r.Rate()), int(r.Burst))
@@ -57,18 +58,19 @@ func newBucket(now Time, r *Rule, old gauge) *bucket {
 func (b *bucket) clock(now Time) time.Time { return origin.Add(max(now, b.from)) }
 
 func (b *bucket) level(now Time) float64 {
-	b.pay()
+	b.flush()
 	return b.lim.TokensAt(b.clock(now))
 }
 
-func (b *bucket) pay() {
-	if b.owed > 0 {
-		b.lim.ReserveN(b.clock(b.last), int(b.owed))
-		b.owed = 0
+// flush takes the batched charges from the limiter.
+func (b *bucket) flush() {
+	if b.unflushed > 0 {
+		b.lim.ReserveN(b.clock(b.last), int(b.unflushed))
+		b.unflushed = 0
 	}
 }
 
-// set makes the level what it says. A limiter takes only whole amounts, so the
+// set puts the bucket at the given level. A limiter takes only whole amounts, so the
 // fraction is made by starting it a little earlier.
 func (b *bucket) set(now Time, level float64) {
 	r := b.rule.Rate()
@@ -81,30 +83,35 @@ func (b *bucket) set(now Time, level float64) {
 		b.lim.ReserveN(start, int(-whole))
 	}
 	b.lim.SetBurstAt(start, int(b.rule.Burst))
-	b.sure, b.owed = 0, 0
+	b.minLevel, b.unflushed = 0, 0
 }
 
 func (b *bucket) readyAt(now Time, ahead, n int64) Time {
 	need := float64(ahead + n)
-	if need > 0 && need <= b.sure {
+	if need > 0 && need <= b.minLevel {
 		return now
 	}
-	if b.sure = b.level(now); need <= b.sure {
+	b.minLevel = b.level(now)
+	if need <= b.minLevel {
 		return now
 	}
-	return Add(max(now, b.from), Seconds((need-b.sure)/b.rule.Rate()))
+	return Add(max(now, b.from), Seconds((need-b.minLevel)/b.rule.Rate()))
 }
 
 func (b *bucket) spend(now, _ Time, n int64) {
-	if b.owed == 0 || now-b.first >= batchSpan || float64(n) > b.sure {
-		if b.pay(); b.rule.Unit != "" {
+	if b.unflushed == 0 || now-b.first >= batchSpan || float64(n) > b.minLevel {
+		b.flush()
+		if b.rule.Unit != "" {
 			b.notePeak(now)
 		}
 		b.first = now
 	}
-	b.owed, b.last, b.sure = b.owed+n, now, b.sure-float64(n)
+	b.unflushed += n
+	b.last = now
+	b.minLevel -= float64(n)
 }
 
+// notePeak records the level just before a charge, for settle to bound later refunds.
 func (b *bucket) notePeak(now Time) {
 	level := b.level(now)
 	for len(b.peaks) > 0 && b.peaks[len(b.peaks)-1].level <= level {
@@ -123,7 +130,8 @@ func (b *bucket) settle(now, at Time, delta int64) {
 		b.set(now, b.level(now)-float64(delta))
 		return
 	}
-	// What would have spilled over the brim since the charge is lost.
+	// Had the charge been smaller, the bucket might have filled since and stopped
+	// refilling. So the refund is at most the room that was left at each later peak.
 	refund := float64(-delta)
 	for _, p := range b.peaks {
 		if p.at > at {

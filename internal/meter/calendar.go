@@ -10,14 +10,14 @@ import (
 func (r Rule) Period(t time.Time) (start, end time.Time) {
 	y, m, d := t.In(r.Loc).Date()
 	if r.Kind == Monthly {
-		return dawn(y, m, 1, r.Loc), dawn(y, m+1, 1, r.Loc)
+		return startOfDay(y, m, 1, r.Loc), startOfDay(y, m+1, 1, r.Loc)
 	}
-	return dawn(y, m, d, r.Loc), dawn(y, m, d+1, r.Loc)
+	return startOfDay(y, m, d, r.Loc), startOfDay(y, m, d+1, r.Loc)
 }
 
-// dawn returns the first instant of a date. time.Date will not do: where clocks
+// startOfDay returns the first instant of a date. time.Date will not do: where clocks
 // change at midnight, that time is skipped or comes twice.
-func dawn(y int, m time.Month, d int, loc *time.Location) time.Time {
+func startOfDay(y int, m time.Month, d int, loc *time.Location) time.Time {
 	const day = 24 * 60 * 60 // no zone is further than this from UTC
 	midnight := time.Date(y, m, d, 0, 0, 0, 0, time.UTC).Unix()
 	from := midnight - day

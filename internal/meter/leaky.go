@@ -5,7 +5,7 @@ import (
 	"time"
 )
 
-// leaky spaces calls evenly: an amount of n holds the next call for n intervals.
+// leaky spaces calls evenly: an amount of n delays the next call for n intervals.
 type leaky struct {
 	rule *Rule
 	next Time   // when the next call may go
@@ -13,7 +13,7 @@ type leaky struct {
 	last Time   // when the latest charge was made
 }
 
-func newLeaky(now Time, r *Rule, old gauge) *leaky {
+func newLeaky(now Time, r *Rule, old counter) *leaky {
 	l := &leaky{rule: r}
 	if o, ok := old.(*leaky); ok {
 		if o.rule.N == r.N && o.rule.Per == r.Per {
@@ -33,7 +33,8 @@ func newLeaky(now Time, r *Rule, old gauge) *leaky {
 func (l *leaky) span(n int64, frac uint64) (time.Duration, uint64) {
 	hi, lo := bits.Mul64(uint64(n), uint64(l.rule.Per))
 	lo, carry := bits.Add64(lo, frac, 0)
-	if hi += carry; hi >= uint64(l.rule.N) {
+	hi += carry
+	if hi >= uint64(l.rule.N) {
 		return Never, 0
 	}
 	d, rem := bits.Div64(hi, lo, uint64(l.rule.N))
@@ -61,7 +62,9 @@ func (l *leaky) settle(now, at Time, delta int64) {
 	switch {
 	case delta > 0:
 		l.spend(l.last, now, delta)
-	case at >= l.last && l.next > now: // else the interval is over, and idle time is not saved
+	case at >= l.last && l.next > now:
+		// Only an interval that is still running can be shortened, since a leaky rule
+		// does not save up idle time.
 		d, _ := l.span(-delta, 0)
 		l.next = max(now, l.next-d)
 	}

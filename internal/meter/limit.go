@@ -80,7 +80,7 @@ func (l Limit) IsZero() bool { return len(l.rules) == 0 }
 // HasCap reports whether any rule counts by the calendar.
 func (l Limit) HasCap() bool { return slices.ContainsFunc(l.rules, Rule.IsCap) }
 
-// Validate says what is wrong with l, and how to mend it.
+// Validate says what is wrong with l, and how to fix it.
 func (l Limit) Validate() error {
 	for _, r := range l.rules {
 		if err := r.validate(); err != nil {
@@ -111,8 +111,8 @@ func (l Limit) Rate() float64 {
 	return least
 }
 
-// Weight returns how many seconds of allowance c takes, under the rule that it
-// weighs on most.
+// Weight returns how many seconds of allowance c takes, under the rule for which
+// that is longest.
 func (l Limit) Weight(c Charge) float64 {
 	var most float64
 	for i := range l.rules {
@@ -123,7 +123,7 @@ func (l Limit) Weight(c Charge) float64 {
 	return most
 }
 
-// Span returns how long after ahead starts to go own can go, if nothing has been spent.
+// Span returns how long the charge own waits behind the charge ahead, if nothing has been spent.
 func (l Limit) Span(ahead, own Charge) (span time.Duration) {
 	for _, r := range l.rules {
 		switch a, n := ahead.Of(r.Unit), own.Of(r.Unit); r.Kind {
@@ -139,8 +139,8 @@ func (l Limit) Span(ahead, own Charge) (span time.Duration) {
 	return span
 }
 
-// Share returns one process's part of l, when n of them cannot coordinate. It
-// is evenly spaced, since nobody knows what the others have saved or spent.
+// Share returns one process's share of l, when n processes cannot coordinate. The
+// share is evenly spaced, since no process knows what the others have saved or spent.
 func (l Limit) Share(n int) Limit {
 	var share Limit
 	for _, r := range l.rules {

@@ -151,7 +151,7 @@ func TestLargeWindowStaysSmallAndNearlyFull(t *testing.T) {
 		}
 	}
 	assert.Greater(t, len(times), 5*n*998/1000)
-	assert.Less(t, cap(m.parts[0].gauge.(*window).log), 6*exactEntries)
+	assert.Less(t, cap(m.metered[0].counter.(*window).log), 6*exactEntries)
 }
 
 func TestLeakyMakesUpOnlyForALateTimer(t *testing.T) {

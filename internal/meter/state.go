@@ -17,7 +17,8 @@ const Tick = time.Microsecond
 // Far stands for Never in a store, where times must stay exact as floats.
 const Far = 100 * 365 * 24 * time.Hour
 
-// noise is how far past a tick rounding errors may carry a time that is on it.
+// noise is the rounding error that Ticks ignores, so that a time which should fall
+// exactly on a tick is not rounded up to the next.
 const noise = 50 * time.Nanosecond
 
 // Ticks rounds d up to whole ticks, and holds it between zero and Far.
@@ -45,7 +46,7 @@ var kindIDs = [...]string{Leaky: "leaky", Token: "token", Window: "window", Dail
 
 // A State is what one rule has spent. Its JSON is part of a stored format.
 type State struct {
-	Rest  Time  `json:"rest"` // when it becomes as good as new
+	Rest  Time  `json:"rest"` // when everything spent has been regained
 	N     int64 `json:"n"`
 	Burst int64 `json:"burst,omitempty"`
 
@@ -65,13 +66,13 @@ type savedPeak struct {
 	Level float64 `json:"level"`
 }
 
-// A storedGauge is a gauge that a store can keep.
-type storedGauge interface {
+// A storedCounter is a counter that a store can keep.
+type storedCounter interface {
 	save(now Time, s *State)
 	load(now Time, s State)
-	// book charges n for a call that leaves at the time at, which is a whole tick
-	// no earlier than now. Later bookings may be for earlier times.
-	book(now, at Time, n int64)
+	// reserve charges n for a call that leaves at the time at, which is a whole tick
+	// no earlier than now. Later reservations may be for earlier times.
+	reserve(now, at Time, n int64)
 }
 
 // Restore returns a Meter for l that carries on from the states that Save wrote.
@@ -87,56 +88,57 @@ func Restore(now Time, l Limit, states map[string]State) Meter {
 		if ok {
 			was.N, was.Burst = s.N, s.Burst
 		}
-		g := newGauge(now, &was, nil)
+		c := newCounter(now, &was, nil)
 		if ok {
-			g.(storedGauge).load(now, s)
-		} else if fresh, isLeaky := g.(*leaky); isLeaky {
+			c.(storedCounter).load(now, s)
+		} else if fresh, isLeaky := c.(*leaky); isLeaky {
 			fresh.last = now // the intervals of forgotten charges are over, so none can be refunded
 		}
 		if was != *r {
-			g = newGauge(now, r, g)
+			c = newCounter(now, r, c)
 		}
-		m.parts = append(m.parts, part{r, g})
+		m.metered = append(m.metered, meteredRule{r, c})
 	}
 	return m
 }
 
 // Save writes the state of each rule to states, or removes it if it is at rest.
 func (m *Meter) Save(now Time, states map[string]State) {
-	parts := m.parts
+	metered := m.metered
 	for i, id := range m.limit.IDs() {
 		if m.limit.rules[i].IsCap() {
 			continue
 		}
-		p := parts[0]
-		parts = parts[1:]
-		s := State{Rest: now + Ticks(p.restAt(now)-now), N: p.N, Burst: p.Burst}
-		if delete(states, id); s.Rest > now {
-			p.gauge.(storedGauge).save(now, &s)
+		mr := metered[0]
+		metered = metered[1:]
+		s := State{Rest: now + Ticks(mr.restAt(now)-now), N: mr.N, Burst: mr.Burst}
+		delete(states, id)
+		if s.Rest > now {
+			mr.counter.(storedCounter).save(now, &s)
 			states[id] = s
 		}
 	}
 }
 
-// Book charges c for a call that leaves at the time at, shortly after now.
-func (m *Meter) Book(now, at Time, c Charge) {
-	for _, p := range m.parts {
-		if n := c.Of(p.Unit); n > 0 {
-			p.gauge.(storedGauge).book(now, at, n)
+// Reserve charges c for a call that leaves at the time at, shortly after now.
+func (m *Meter) Reserve(now, at Time, c Charge) {
+	for _, mr := range m.metered {
+		if n := c.Of(mr.Unit); n > 0 {
+			mr.counter.(storedCounter).reserve(now, at, n)
 		}
 	}
 }
 
-// SettleBooked is Settle for a Meter that is charged by Book.
-func (m *Meter) SettleBooked(now, at Time, unit string, delta int64) {
-	for _, p := range m.parts {
-		if p.Unit != unit || delta == 0 {
+// SettleReserved is Settle for a Meter that is charged by Reserve.
+func (m *Meter) SettleReserved(now, at Time, unit string, delta int64) {
+	for _, mr := range m.metered {
+		if mr.Unit != unit || delta == 0 {
 			continue
 		}
-		if w, ok := p.gauge.(*window); ok && delta > 0 {
-			w.book(now, now, delta) // its log may run past now
+		if w, ok := mr.counter.(*window); ok && delta > 0 {
+			w.reserve(now, now, delta) // its log may run past now
 		} else {
-			p.settle(now, at, delta)
+			mr.settle(now, at, delta)
 		}
 	}
 }
@@ -145,7 +147,7 @@ func (l *leaky) save(_ Time, s *State) { s.Next, s.Frac, s.Last = l.next, l.frac
 
 func (l *leaky) load(_ Time, s State) { l.next, l.frac, l.last = s.Next, s.Frac, s.Last }
 
-func (l *leaky) book(_, at Time, n int64) {
+func (l *leaky) reserve(_, at Time, n int64) {
 	since := at
 	if at-l.next <= Tick-noise {
 		since = l.next // only rounding made it late, and that must not slow the pace
@@ -168,8 +170,8 @@ func (b *bucket) load(_ Time, s State) {
 	}
 }
 
-// book takes the tokens now, with those that will spill over the brim meanwhile.
-func (b *bucket) book(now, at Time, n int64) {
+// reserve takes the tokens now, and also any refill that a full bucket would lose before at.
+func (b *bucket) reserve(now, at Time, n int64) {
 	refill := max(0, at-max(now, b.from)).Seconds() * b.rule.Rate()
 	spill := max(0, b.level(now)+refill-float64(b.rule.Burst))
 	b.spend(now, now, n)
@@ -193,8 +195,8 @@ func (w *window) load(now Time, s State) {
 	w.expire(now)
 }
 
-// book keeps the log in order: a charge joins the next entry if there is one.
-func (w *window) book(_, at Time, n int64) {
+// reserve keeps the log in order: a charge joins the next entry if there is one.
+func (w *window) reserve(_, at Time, n int64) {
 	live := w.log[w.head:]
 	i := sort.Search(len(live), func(i int) bool { return live[i].last >= at })
 	if i == len(live) {

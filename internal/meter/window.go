@@ -14,7 +14,7 @@ type window struct {
 	used int64 // the sum of log[head:]
 }
 
-// An entry is what was spent from first to last. It all expires as late as last does.
+// An entry is what was spent from first to last. All of it expires one period after last.
 type entry struct {
 	first, last Time
 	n           int64
@@ -25,7 +25,7 @@ type entry struct {
 // and at most a thousandth of the allowance goes unused.
 const exactEntries = 1024
 
-func newWindow(now Time, r *Rule, old gauge) *window {
+func newWindow(now Time, r *Rule, old counter) *window {
 	w := &window{rule: r}
 	if o, ok := old.(*window); ok {
 		o.expire(now)
@@ -51,7 +51,7 @@ func (w *window) readyAt(now Time, ahead, n int64) Time {
 	if excess <= 0 {
 		return now
 	}
-	// What has yet to be spent goes one period after what it replaces.
+	// Each whole allowance among the waiting calls delays this call by one more period.
 	periods := max(0, ahead+n-1) / w.rule.N
 	excess -= periods * w.rule.N
 	at := now

@@ -46,8 +46,8 @@ type Store struct {
 }
 
 var (
-	//go:embed gauges.lua
-	gaugesLua string
+	//go:embed counters.lua
+	countersLua string
 	//go:embed cap.lua
 	capLua string
 	//go:embed scope.lua
@@ -55,7 +55,7 @@ var (
 	//go:embed spend.lua
 	spendLua string
 
-	source = gaugesLua + capLua + scopeLua + spendLua
+	source = countersLua + capLua + scopeLua + spendLua
 )
 
 // New returns a Store that uses client, which stays the caller's to close. It

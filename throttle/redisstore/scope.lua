@@ -1,7 +1,7 @@
 -- One scope, as in throttle/ledger_scope.go: reading it, and writing it back.
 -- Nothing is written until the whole request has been worked out.
 
-local PLACE_LIFE = 1e6
+local TURN_LIFE = 1e6
 
 local time = redis.call('TIME')
 local now = time[1] * 1e6 + time[2]
@@ -20,19 +20,20 @@ end
 local function expireAt(key, at) redis.call('PEXPIRE', key, floor((at - now) / 1000) + 1) end
 
 local function forget(s, id)
-  local g = s.rates[id]
-  for i = g.head or 1, g.tail or 0 do s.changed[id .. '#' .. i] = false end
+  local c = s.rates[id]
+  for i = c.head or 1, c.tail or 0 do s.changed[id .. '#' .. i] = false end
   s.rates[id] = nil
 end
 
-local function place(s)
+-- turnIndex returns the position of this process's turn in the line, or nil.
+local function turnIndex(s)
   for i, turn in ipairs(s.line) do
     if turn.member == member then return i end
   end
 end
 
 local function leave(s)
-  local i = place(s)
+  local i = turnIndex(s)
   if i then table.remove(s.line, i) end
 end
 
@@ -44,14 +45,14 @@ local function load(key)
   s.key, s.existed, s.entries, s.changed, s.granted = key, stored, {}, {}, 0
   s.shift = max(s.shift, s.clock - now)
   s.clock = now + s.shift
-  for id, g in pairs(s.rates) do
-    if g.rest <= s.clock then forget(s, id) end
+  for id, c in pairs(s.rates) do
+    if c.rest <= s.clock then forget(s, id) end
   end
   for id, tally in pairs(s.caps) do
     if tally.stop <= now then s.caps[id] = nil end
   end
   for i = #s.line, 1, -1 do
-    if s.line[i].at + PLACE_LIFE <= s.clock then table.remove(s.line, i) end
+    if s.line[i].at + TURN_LIFE <= s.clock then table.remove(s.line, i) end
   end
   return s
 end
@@ -69,8 +70,8 @@ local function open(s)
     r.kind, s.limited = KINDS[string.match(r.id, '%a+')], true
     if r.kind then
       r.per, r.burst = number() / 1000, r.most
-      r.gauge = r.kind.open(s, r, s.rates[r.id])
-      s.rates[r.id], s.spaced = r.gauge, s.spaced or r.kind == leaky
+      r.counter = r.kind.open(s, r, s.rates[r.id])
+      s.rates[r.id], s.spaced = r.counter, s.spaced or r.kind == leaky
       table.insert(s.rateRules, r)
     else
       local fresh = {start = number(), stop = number(), used = 0, record = member .. '/' .. seq}
@@ -109,7 +110,7 @@ end
 
 local function settle(s, at, unit, n, capsOnly)
   for _, r in ipairs(s.rateRules) do
-    if r.unit == unit and not capsOnly then r.kind.settle(s, r, r.gauge, at + s.shift, n) end
+    if r.unit == unit and not capsOnly then r.kind.settle(s, r, r.counter, at + s.shift, n) end
   end
   for _, r in ipairs(s.capRules) do
     local tally = r.tally
@@ -121,12 +122,12 @@ end
 
 local function close(s)
   for _, r in ipairs(s.rateRules) do
-    r.gauge.rest = s.clock + ticks(r.kind.rest(s, r, r.gauge))
-    if r.gauge.rest == s.clock then forget(s, r.id) end
+    r.counter.rest = s.clock + ticks(r.kind.rest(s, r, r.counter))
+    if r.counter.rest == s.clock then forget(s, r.id) end
   end
   local expires = s.paused
-  for _, turn in ipairs(s.line) do expires = max(expires, turn.at + PLACE_LIFE) end
-  for _, g in pairs(s.rates) do expires = max(expires, g.rest) end
+  for _, turn in ipairs(s.line) do expires = max(expires, turn.at + TURN_LIFE) end
+  for _, c in pairs(s.rates) do expires = max(expires, c.rest) end
   expires = expires - s.shift
   local capsEnd = 0
   for id, tally in pairs(s.caps) do

@@ -1,8 +1,8 @@
 -- One request, as in throttle/ledger.go and throttle/ledger_turn.go, which give
 -- the reasons. wire.go describes KEYS, ARGV and the reply.
 
-local EARLY, HORIZON, SLICE, CATCH_UP = 10000, 25000, 4000, 2000
-local MEMBER_LIFE, MARK_LIFE = 10e6, 300e6
+local EARLY, HORIZON, GRANT_SPAN, CATCH_UP = 10000, 25000, 4000, 2000
+local MEMBER_LIFE, SETTLED_LIFE = 10e6, 300e6
 local MAX_AMOUNT = 2 ^ 46
 local GRANTED, REFUSED, CAPPED = 0, 1, 2
 
@@ -19,14 +19,15 @@ local function waitFor(s, charge, calls)
         if turn.member == member then break end
         if turn.at + HORIZON > s.clock then ahead = ahead + (turn.charge[r.unit] or 0) * calls end
       end
-      wait = max(wait, r.kind.wait(s, r, r.gauge, min(ahead, MAX_AMOUNT), n))
+      wait = max(wait, r.kind.wait(s, r, r.counter, min(ahead, MAX_AMOUNT), n))
     end
   end
   return max(s.pause, ticks(wait))
 end
 
--- refuse returns why a charge cannot wait its way through the scopes, with for
--- how long and in which. Failing that it returns nil and when a cap's period ends.
+-- refuse checks whether a charge is too large for a rule or would overspend a cap. If so
+-- it returns the outcome, the wait and the scope. If not it returns nil, and the wait
+-- until the first of the caps' periods ends.
 local function refuse(scopes, charge)
   local reopens, closes, scope = 0, math.huge, nil
   for _, s in ipairs(scopes) do
@@ -44,7 +45,8 @@ local function refuse(scopes, charge)
   return nil, closes
 end
 
-local function weigh(scopes, charge)
+-- estimateWait returns the fields of Go's estimate.
+local function estimateWait(scopes, charge)
   local wait, due, fair, scope, idlesHost = 0, 0, 0, scopes[1], false
   for i, s in ipairs(scopes) do
     local alone = waitFor(s, charge, 0)
@@ -60,7 +62,7 @@ end
 local function grant(s, charge, wait, calls)
   for _, r in ipairs(s.rateRules) do
     local n = charge[r.unit] or 0
-    if n > 0 then r.kind.book(s, r, r.gauge, wait, n * calls) end
+    if n > 0 then r.kind.reserve(s, r, r.counter, wait, n * calls) end
   end
   for _, r in ipairs(s.capRules) do addTo(r.tally, (charge[r.unit] or 0) * calls) end
   leave(s)
@@ -74,7 +76,7 @@ local function allFit(scopes, charge, calls)
     if s.spaced or s.pause > 0 or #s.line > 0 then return false end
     for _, r in ipairs(s.rateRules) do
       local n = charge[r.unit] or 0
-      if n * calls > r.most or r.kind.wait(s, r, r.gauge, 0, n * calls) > 0 then return false end
+      if n * calls > r.most or r.kind.wait(s, r, r.counter, 0, n * calls) > 0 then return false end
     end
     for _, r in ipairs(s.capRules) do
       if (charge[r.unit] or 0) * calls > r.n - r.tally.used then return false end
@@ -84,10 +86,10 @@ local function allFit(scopes, charge, calls)
 end
 
 local function queueUp(s, charge, wait)
-  if s.limited then s.line[place(s) or #s.line + 1] = {member = member, at = s.clock + wait, charge = charge} end
+  if s.limited then s.line[turnIndex(s) or #s.line + 1] = {member = member, at = s.clock + wait, charge = charge} end
 end
 
--- decide appends its answers to reply, and returns the turn and its scope.
+-- decide appends its answers to reply, and returns the wait for the turn and its scope.
 local function decide(all, reply)
   local host, reach = all[1], nil
   local function answer(calls, outcome, wait, scope)
@@ -104,7 +106,7 @@ local function decide(all, reply)
     if allFit(scopes, charge, calls) then
       for _, s in ipairs(scopes) do grant(s, charge, 0, calls) end
       answer(calls, GRANTED, 0, host)
-      reach, calls = reach or SLICE, 0
+      reach, calls = reach or GRANT_SPAN, 0
     end
     for i = 1, calls do
       local refusal, closes, refuser = refuse(scopes, charge)
@@ -112,27 +114,27 @@ local function decide(all, reply)
         answer(calls - i + 1, refusal, closes, refuser)
         break
       end
-      local wait, due, fair, scope, idlesHost = weigh(scopes, charge)
+      local wait, due, fair, scope, idlesHost = estimateWait(scopes, charge)
       if due > struct.unpack('>d', withins, 8 * i - 7) then
         answer(1, REFUSED, due, scope)
       elseif fair <= (reach or HORIZON) and wait < closes and not idlesHost then
         for _, s in ipairs(scopes) do grant(s, charge, wait, 1) end
         answer(1, GRANTED, wait, host)
-        reach = reach or wait + SLICE
+        reach = reach or wait + GRANT_SPAN
       else
         queueUp(own, charge, due)
         queueUp(scope, charge, due)
-        local turn = due - ((idlesHost or scope ~= host and host.spaced) and CATCH_UP or EARLY)
-        return max(0, turn, wait >= closes and closes or 0), scope.index
+        local askAgainIn = due - ((idlesHost or scope ~= host and host.spaced) and CATCH_UP or EARLY)
+        return max(0, askAgainIn, wait >= closes and closes or 0), scope.index
       end
     end
   end
   return 0, 0
 end
 
--- join counts this process in, and returns how many count.
-local function join(key, turn)
-  local expires = (floor((now + turn) / 1e6) + 1) * 1e6 + MEMBER_LIFE
+-- join records this process as a member, and returns the number of members.
+local function join(key, turnWait)
+  local expires = (floor((now + turnWait) / 1e6) + 1) * 1e6 + MEMBER_LIFE
   redis.call('ZREMRANGEBYSCORE', key, '-inf', now)
   if redis.call('ZADD', key, 'GT', 'CH', expires, member) == 1 then
     expireAt(key, tonumber(redis.call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]))
@@ -140,7 +142,7 @@ local function join(key, turn)
   return redis.call('ZCARD', key)
 end
 
-local membersKey, markKey = KEYS[1], KEYS[2]
+local membersKey, settledKey = KEYS[1], KEYS[2]
 local scopes, homes, moved = {}, {}, false
 for i = 1, number() do
   local s = load(KEYS[i + 2])
@@ -150,23 +152,23 @@ for i = 1, number() do
 end
 if moved then return {{now}, homes} end
 
-local reply, limited, mark = {now, 0, 0, 0, 0}, false, nil
+local reply, limited, settledSeq = {now, 0, 0, 0, 0}, false, nil
 for i, s in ipairs(scopes) do
   if not open(s) then return {{now}, homes} end
   if mergeSeen(s) then reply[5] = 1 end
   for _ = 1, number() do
     local at, unit, n, capsOnly = number(), text(), number(), number() == 1
-    mark = mark or redis.call('GET', markKey) or ''
-    if seq > mark and n ~= 0 then settle(s, at, unit, n, capsOnly) end
+    settledSeq = settledSeq or redis.call('GET', settledKey) or ''
+    if seq > settledSeq and n ~= 0 then settle(s, at, unit, n, capsOnly) end
   end
   reply[i + 5], limited = s.pause, limited or s.limited
 end
 
 reply[3], reply[4] = decide(scopes, reply)
 
-if mark and seq > mark then
-  redis.call('SET', markKey, seq)
-  expireAt(markKey, now + MARK_LIFE)
+if settledSeq and seq > settledSeq then
+  redis.call('SET', settledKey, seq)
+  expireAt(settledKey, now + SETTLED_LIFE)
 end
 local tallies = {}
 for _, s in ipairs(scopes) do

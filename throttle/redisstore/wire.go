@@ -20,7 +20,7 @@ var escape = strings.NewReplacer("%", "%25", "{", "%7B", "}", "%7D").Replace
 // firstScopeKey is the index of the first scope among the keys.
 const firstScopeKey = 2
 
-// keys returns the script's KEYS: the members, this member's mark, each scope, and a
+// keys returns the script's KEYS: the members, this member's last settled Seq, each scope, and a
 // pointer to the scope of each capped route. The hash tag puts them in one slot, and
 // holds the format's version.
 func (s *Store) keys(req throttle.Request) []string {
