@@ -17,6 +17,8 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
+func model(req *http.Request) string { return prompt(req).fields["model"] }
+
 // post returns a request as stripe-go makes one: a body, and no ContentLength.
 func post(contentType, body string) *http.Request {
 	get := func() (io.ReadCloser, error) { return io.NopCloser(strings.NewReader(body)), nil }

@@ -32,7 +32,8 @@ import (
 func OpenAI() transport.Host {
 	return transport.Host{
 		Key: func(req *http.Request) string {
-			return keyOf(model(req), token(req), req.Header.Get("Openai-Organization"), req.Header.Get("Openai-Project"))
+			body := prompt(req)
+			return keyOf(body.model(req), token(req), req.Header.Get("Openai-Organization"), req.Header.Get("Openai-Project"))
 		},
 		Estimate: estimateOpenAI,
 		Classify: classifyOpenAI,
@@ -113,7 +114,7 @@ func anthropicKey(req *http.Request) string {
 	if body.fields["speed"] == "fast" {
 		whose = append(whose, "fast")
 	}
-	return keyOf(body.fields["model"], whose...)
+	return keyOf(body.model(req), whose...)
 }
 
 func estimateAnthropic(req *http.Request) map[string]int {
@@ -158,6 +159,3 @@ func overloaded(hint time.Duration) transport.Verdict {
 	}
 	return turnedAway(transport.SlowNobody, 0)
 }
-
-// model returns the model whose allowance a request spends, or "".
-func model(req *http.Request) string { return prompt(req).fields["model"] }

@@ -194,10 +194,12 @@ func TestABodyThatCannotBeReadIsNeverFree(t *testing.T) {
 
 func TestStreamedCallsAreHeldToALimitOnTokens(t *testing.T) {
 	hourly := throttle.Window(10_000, time.Hour).Of("tokens")
-	byHost, byName := preset.OpenAI(), preset.OpenAI()
+	byModel := preset.KeyLimits(map[string]throttle.Limit{"m": hourly, "cheap": throttle.Window(1e6, time.Hour).Of("tokens")})
+	byHost, unnamed, openAI, anthropic := preset.OpenAI(), preset.OpenAI(), preset.OpenAI(), preset.Anthropic()
 	byHost.Limit = hourly
-	byName.KeyLimit = preset.KeyLimits(map[string]throttle.Limit{"": hourly})
-	for name, h := range map[string]transport.Host{"Limit": byHost, "KeyLimits": byName} {
+	unnamed.KeyLimit = preset.KeyLimits(map[string]throttle.Limit{"": hourly})
+	openAI.KeyLimit, anthropic.KeyLimit = byModel, byModel
+	for name, h := range map[string]transport.Host{"Limit": byHost, "no model's": unnamed, "OpenAI's models'": openAI, "Anthropic's models'": anthropic} {
 		bubble(t, name, func(t *testing.T) {
 			r := newRig(t, h)
 			for range 50 {

@@ -22,28 +22,12 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
-	"maps"
 	"net/http"
 	"strings"
 	"time"
 
-	"github.com/sluice/sluice/throttle"
 	"github.com/sluice/sluice/transport"
 )
-
-// KeyLimits returns a Host.KeyLimit that gives limits by name: to the models of
-// [OpenAI] and [Anthropic], or the methods of [Slack]. Each credential gets the
-// whole limit. A key set by [transport.WithKey] is its own name, up to any space.
-//
-// The name "" stands for the calls whose model is not named or cannot be read. Like
-// any name that has no limit here, they get Host.Limit.
-func KeyLimits(byName map[string]throttle.Limit) func(key string) throttle.Limit {
-	byName = maps.Clone(byName)
-	return func(key string) throttle.Limit {
-		name, _, _ := strings.Cut(key, " ")
-		return byName[name]
-	}
-}
 
 // keyOf returns the key for a named allowance of the given credentials. Users'
 // KeyLimit funcs see keys, so the credentials are hashed. The hash has no seed, since

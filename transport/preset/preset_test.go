@@ -280,6 +280,25 @@ func TestKeyLimitsGoByName(t *testing.T) {
 	})
 }
 
+func TestUnreadCallsGetTheTightestLimitOnEachUnit(t *testing.T) {
+	type limits = map[string]throttle.Limit
+	tokens := func(n, burst int) throttle.Limit { return throttle.Token(n, time.Minute, burst).Of("tokens") }
+	calls, cents := throttle.Leaky(1, sec), throttle.Daily(5, time.UTC).Of("cents")
+	for name, c := range map[string]struct {
+		byName limits
+		want   throttle.Limit
+	}{
+		"of one kind":           {limits{"a": tokens(10, 90), "b": tokens(20, 30)}, tokens(10, 30)},
+		"of each unit":          {limits{"a": throttle.All(calls, tokens(10, 10)), "b": cents}, throttle.All(tokens(10, 10), cents)},
+		"with the unnamed's":    {limits{"": calls, "a": cents}, throttle.All(calls, cents)},
+		"unless they are named": {limits{"(unread)": calls, "a": cents}, calls},
+		"or none is on units":   {limits{"a": calls}, throttle.Limit{}},
+		"or there is none":      {nil, throttle.Limit{}},
+	} {
+		assert.Equal(t, c.want, preset.KeyLimits(c.byName)("(unread) abc"), name)
+	}
+}
+
 func TestAProxysErrorPageIsNeverProofThatNothingWasDone(t *testing.T) {
 	const page = "<html><head><title>503 Service Temporarily Unavailable</title></head><body><center>nginx</center></body></html>"
 	for name, host := range presets {
@@ -307,7 +326,10 @@ func TestKeysStayAsStoresHaveThem(t *testing.T) {
 	}{
 		{"Anthropic", ask("POST /v1/messages", `{"model":"m"}`, auth), "m ca978112ca1bbdcafac231b3"},
 		{"Anthropic", ask("POST /v1/messages", `{"model":"m","speed":"standard"}`, auth), "m ca978112ca1bbdcafac231b3"},
-		{"Anthropic", ask("POST /v1/messages", "unreadable", auth), " ca978112ca1bbdcafac231b3"},
+		{"Anthropic", ask("GET /v1/models", "", auth), " ca978112ca1bbdcafac231b3"},
+		{"Anthropic", ask("POST /v1/messages/batches", "unreadable", auth), " ca978112ca1bbdcafac231b3"},
+		{"Anthropic", ask("POST /v1/messages", `{"x":1}`, auth), " ca978112ca1bbdcafac231b3"},
+		{"Anthropic", ask("POST /v1/messages", "unreadable", auth), "(unread) ca978112ca1bbdcafac231b3"},
 		{"OpenAI", ask("POST /v1/responses", `{"model":"m"}`, auth), "m a7da489976d0047490617adb"},
 		{"Slack", ask("POST /api/chat.postMessage", `{"channel":"C1"}`, auth), "chat.postMessage ca978112ca1bbdcafac231b3"},
 		{"GitHub", ask("POST /repos/o/r/issues", "{}", auth), "token ca978112ca1bbdcafac231b3"},

@@ -74,11 +74,26 @@ func onlyStores(req *http.Request) bool {
 	return false
 }
 
+// runsModel reports whether a request may spend a model's tokens.
+func (s *summary) runsModel(req *http.Request) bool {
+	hasBody := req.Body != nil && req.Body != http.NoBody
+	return s.fields["model"] != "" || hasBody && !onlyCounts(req) && !onlyStores(req)
+}
+
+// model returns the name of the allowance that a request spends: its model's,
+// unreadModel, or "" if it names none.
+func (s *summary) model(req *http.Request) string {
+	name := s.fields["model"]
+	if name == "" && !s.complete && s.runsModel(req) {
+		return unreadModel
+	}
+	return name
+}
+
 // inputTokens estimates a request's tokens, given how much of its text counts. It
 // reports false for a call that runs no model.
 func (s *summary) inputTokens(req *http.Request, text int) (int, bool) {
-	named := s.fields["model"] != ""
-	if !named && (req.Body == nil || req.Body == http.NoBody || onlyCounts(req) || onlyStores(req)) {
+	if !s.runsModel(req) {
 		return 0, false
 	}
 	if s.complete {
@@ -87,7 +102,7 @@ func (s *summary) inputTokens(req *http.Request, text int) (int, bool) {
 	}
 	length := int(min(req.ContentLength, maxBody))
 	switch kind, _ := mediaType(req); {
-	case kind == multipartForm && named: // images and audio count nothing
+	case kind == multipartForm && s.fields["model"] != "": // images and audio count nothing
 		return 0, true
 	case kind == multipartForm:
 		return unreadTokens, true
