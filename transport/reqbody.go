@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"reflect"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -55,7 +56,7 @@ func (c *call) keepBody(ctx context.Context) error {
 	c.body = nil
 	err := body.await(ctx, req.Cancel) //nolint:staticcheck // it is all that some callers set
 	if err != nil {
-		go body.Close() //nolint:errcheck // some bodies cannot be closed until their Read returns
+		_ = body.Close()
 		return err
 	}
 	if body.stalled() {
@@ -96,6 +97,7 @@ type copiedBody struct {
 	updates chan copyState
 	closed  chan struct{}
 	closing sync.Once
+	ended   atomic.Bool // the goroutine has made its last Read
 
 	last copyState // the latest update that the reader has taken
 	read int       // how much of last.data has been read
@@ -127,6 +129,7 @@ func (b *copiedBody) fill(size int) {
 		case err != nil && !ended:
 			err = fmt.Errorf("sluice: reading the request body: %w", err)
 		}
+		b.ended.Store(err != nil)
 		select {
 		case b.updates <- copyState{buf[:min(filled, size)], err}:
 		case <-b.closed:
@@ -186,10 +189,16 @@ func (b *copiedBody) Read(p []byte) (int, error) {
 	return n, b.last.err
 }
 
+// Close does not wait for a Read that is under way. Some bodies, such as those that a
+// server gives its handlers, cannot be closed until that returns.
 func (b *copiedBody) Close() (err error) {
 	b.closing.Do(func() {
 		close(b.closed)
-		err = b.source.Close()
+		if b.ended.Load() {
+			err = b.source.Close()
+		} else {
+			go b.source.Close()
+		}
 	})
 	return err
 }

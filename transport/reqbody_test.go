@@ -107,6 +107,41 @@ func TestReadingABodyHeedsTheContext(t *testing.T) {
 	})
 }
 
+// A lockedBody cannot be closed while it is being read, like the body that a server gives its handler.
+type lockedBody struct {
+	io.Reader
+	busy   chan struct{}
+	closed atomic.Bool
+}
+
+func (b *lockedBody) Read(p []byte) (int, error) {
+	b.busy <- struct{}{}
+	defer func() { <-b.busy }()
+	return b.Reader.Read(p)
+}
+
+func (b *lockedBody) Close() error {
+	b.busy <- struct{}{}
+	defer func() { <-b.busy }()
+	b.closed.Store(true)
+	return nil
+}
+
+func TestRefusalDoesNotWaitForAStalledBody(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, transport.Config{Hosts: map[string]transport.Host{"*": {Limit: throttle.Leaky(1, time.Hour)}}})
+		r.send(request(t.Context(), "GET /"))
+		pr, pw := io.Pipe()
+		time.AfterFunc(time.Minute, func() { _ = pw.Close() })
+		body := &lockedBody{Reader: pr, busy: make(chan struct{}, 1)}
+		res := r.send(upload(t.Context(), body, 5))
+		assert.ErrorIs(t, res.err, queue.ErrTooLate)
+		assert.Equal(t, time.Second, res.at)
+		time.Sleep(time.Minute)
+		assert.True(t, body.closed.Load())
+	})
+}
+
 func TestSlowBodyIsKeptUnlessItStalls(t *testing.T) {
 	for gap, attempts := range map[time.Duration]int{900 * ms: 2, 1100 * ms: 1} {
 		bubble(t, fmt.Sprint(gap), func(t *testing.T) {

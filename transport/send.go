@@ -193,7 +193,8 @@ func (a *attempt) judgeFailure(req *http.Request, seen progress, r *result) miss
 
 // send calls base, and holds its results to the RoundTripper contract.
 func (r *result) send(base http.RoundTripper, req *http.Request) {
-	switch r.resp, r.err = base.RoundTrip(req); { //nolint:bodyclose // it is delivered or discarded
+	r.resp, r.err = base.RoundTrip(req) //nolint:bodyclose // it is delivered or discarded
+	switch {
 	case r.resp == nil && r.err == nil:
 		r.err = fmt.Errorf("sluice: the base transport (%T) returned neither response nor error", base)
 	case r.resp == nil:
