@@ -3,6 +3,7 @@ package sluice_test
 import (
 	"encoding/json"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 
@@ -36,13 +37,25 @@ func TestTransportCompilesOnlyItsOwnLibraries(t *testing.T) {
 
 func TestLayersImportOnlyThoseAbove(t *testing.T) {
 	for layer, banned := range map[string][]string{
-		"throttle": {modulePath + "/internal/sched", modulePath + "/queue", modulePath + "/transport", "net/http"},
+		"throttle": {modulePath + "/queue", modulePath + "/transport", "net/http"},
 		"queue":    {modulePath + "/transport", "net/http"},
 	} {
 		packages := strings.Fields(goOutput(t, "list", "-deps", "./"+layer))
 		assert.Contains(t, packages, modulePath+"/throttle")
 		for _, name := range banned {
 			assert.NotContains(t, packages, name, layer)
+		}
+	}
+}
+
+// Each part of the scheduler can be read and tested alone. Only package queue joins them.
+func TestPartsImportNeitherQueueNorEachOther(t *testing.T) {
+	parts := []string{"internal/fair", "internal/storeclient", "internal/retry", "internal/pace", "internal/quota"}
+	for _, part := range parts {
+		packages := strings.Fields(goOutput(t, "list", "-deps", "./"+part))
+		assert.NotContains(t, packages, "net/http", part)
+		for _, other := range append([]string{"queue", "transport"}, parts...) {
+			assert.Equal(t, other == part, slices.Contains(packages, modulePath+"/"+other), "whether %s compiles %s", part, other)
 		}
 	}
 }
