@@ -8,7 +8,7 @@
 //     call. It also has the per-call settings, the receipts and the errors.
 //   - [github.com/sluice/sluice/throttle] describes the limits that both enforce.
 //
-// Most limiters book a future time when a call arrives, and then sleep. Sluice
+// Most limiters reserve a future time when a call arrives, and then sleep. Sluice
 // spends allowance when a call leaves. So a caller who hangs up costs nothing, a
 // pause reaches calls that already wait, a stall causes no burst, and an urgent
 // call can go first.

@@ -8,7 +8,8 @@ import (
 	"time"
 )
 
-// The reasons for a refusal, for [errors.Is]. Where several apply, the first is given.
+// The reasons for a refusal, for [errors.Is]. If several apply, the Error has the
+// one that is listed first.
 var (
 	// ErrClosed means that Shutdown has been called.
 	ErrClosed = errors.New("shut down")
@@ -16,7 +17,7 @@ var (
 	// limit could ever pass.
 	ErrCost = errors.New("cost can never fit")
 	// ErrFull means that there was no room to wait, or that the call lost its
-	// place to a higher priority or a smaller tenant.
+	// place to a call of higher priority, or of a tenant with fewer calls waiting.
 	ErrFull = errors.New("queue full")
 	// ErrTooLate means that the call could not leave within MaxWait, or in time
 	// to be answered before its deadline, or that a cap is spent.
@@ -25,21 +26,22 @@ var (
 	ErrStore = errors.New("store unavailable")
 )
 
-// An Error is a refusal: this attempt was stopped here, and not sent. To learn
-// whether an earlier attempt or redirect hop was, use [Track]. An Error holds no
+// An Error is a refusal: Sluice did not send this attempt. To learn whether an
+// earlier attempt or redirect hop was sent, use [Track]. An Error holds no
 // URL, header value or key.
 type Error struct {
 	// Reason is one of this package's Err values.
 	Reason error
 	// Host is the host, or a Queue's Name. Route is the route's pattern, if any.
 	Host, Route string
-	// Setting names what governs the refusal, such as "Capacity", "MaxWait" or
+	// Setting names the setting that caused the refusal, such as "Capacity", "MaxWait" or
 	// "context deadline". Value is its value, where that helps.
 	Setting string
 	Value   string
 	// HeldBy says what the call would have waited for. See [Event].HeldBy.
 	HeldBy string
-	// RetryAfter is when trying again may succeed. It is zero if waiting cannot help.
+	// RetryAfter is how long to wait before another try may succeed. It is zero if
+	// waiting cannot help.
 	RetryAfter time.Duration
 	// Cause is the store's error, or that of an earlier attempt that never left.
 	Cause error

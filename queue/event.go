@@ -4,24 +4,24 @@ import "time"
 
 // The kinds of [Event].
 const (
-	// EventSent: an attempt is leaving, after Wait.
+	// EventSent means that an attempt is leaving, after waiting for Wait.
 	EventSent = "sent"
-	// EventRefused: a call was refused with Err, an [*Error], after Wait.
+	// EventRefused means that a call was refused with Err, an [*Error], after Wait.
 	EventRefused = "refused"
-	// EventAbandoned: a caller hung up after Wait, and its call was not sent.
+	// EventAbandoned means that a caller hung up after Wait, and its call was not sent.
 	EventAbandoned = "abandoned"
-	// EventRetry: an attempt got Status, or no answer, and another will follow in
-	// Wait or more. Err is set if the cause was a [net.OpError].
+	// EventRetry means that an attempt got Status, or no answer, and that another will
+	// follow in Wait or more. Err is set if the cause was a [net.OpError].
 	EventRetry = "retry"
-	// EventThrottled: an answer with Status said to slow down. Wait is the pause
-	// that it asked for, if any, and LearnedRate the pace from now on.
+	// EventThrottled means that an answer with Status said to slow down. Wait is the pause
+	// that it asked for, if any. LearnedRate is the calls a second allowed from now on.
 	EventThrottled = "throttled"
-	// EventStoreDown: the Store has failed with Err.
+	// EventStoreDown means that the Store has failed with Err.
 	EventStoreDown = "store_down"
-	// EventStoreUp: the Store answers again.
+	// EventStoreUp means that the Store answers again.
 	EventStoreUp = "store_up"
-	// EventCapRestored: the Store had lost some of what a cap has spent, and this
-	// process has restored the last tally that it saw.
+	// EventCapRestored means that the Store had lost some of a cap's count, and that this
+	// process has restored the last count that it saw.
 	EventCapRestored = "cap_restored"
 )
 
@@ -32,8 +32,8 @@ const (
 type Event struct {
 	// Kind is one of the Event constants, which say what else is set.
 	Kind string
-	// Host is the host, or a Queue's Name. Pattern is as in [Stats]; unlike Host
-	// it has few values. Route is the route's pattern, if any.
+	// Host is the host, or a Queue's Name. Pattern is as in [Stats]; it has few
+	// values, so unlike Host it suits a metric's label. Route is the route's pattern, if any.
 	Host, Pattern, Route string
 	// Attempt is how many attempts of this call have left.
 	Attempt int

@@ -12,11 +12,11 @@ import (
 )
 
 const (
-	// slowWait is the least wait that is worth more than a debug line.
+	// slowWait is the shortest wait that is logged at Info instead of Debug.
 	slowWait = time.Second
-	// quietFor is how long a line silences others on its topic.
+	// quietFor is how long after a line further events on its topic are suppressed.
 	quietFor = 10 * time.Second
-	// maxTopics bounds memory, and lines too. Further topics are told apart by level only.
+	// maxTopics bounds memory and the number of lines. Beyond it, events are grouped by level only.
 	maxTopics = 128
 )
 
@@ -30,24 +30,29 @@ const (
 //
 // A call that leaves at once costs no line, lock or allocation.
 //
-// The first event of a kind is logged at once. Those like it, by pattern, route
-// and cause, then get one line every ten seconds. That line shows the one with
-// the longest wait, "at" what time it came, and how many others were "suppressed".
-// There is no timer, so the last line of a storm waits for the hook's next event
-// of any kind.
+// The first event of a kind is logged at once. Further events with the same pattern,
+// route and cause are summed up in one line every ten seconds. That line shows the event
+// with the longest wait, with its time in "at" and the number of others in "suppressed".
+// The hook has no timer, so the last such line is written only when another event, of
+// any kind, arrives.
 func Log(logger *slog.Logger) func(context.Context, Event) {
 	l := &eventLog{logger: logger, epoch: time.Now(), topics: map[topic]*digest{}}
 	return func(ctx context.Context, e Event) {
 		if due := l.due.Load(); due != 0 && time.Since(l.epoch) >= time.Duration(due) {
 			for _, d := range l.takeDue() {
 				// These are other calls' events, so they must not carry this call's trace.
-				l.write(context.Background(), &d.event, slog.Time("at", l.epoch.Add(d.at)), slog.Int("suppressed", d.held-1))
+				l.write(context.Background(), &d.event, slog.Time("at", l.epoch.Add(d.at)), slog.Int("suppressed", d.count-1))
 			}
 		}
 		if e.Kind == EventSent && e.Wait == 0 {
 			return
 		}
-		if level, _ := describe(&e); l.to().Enabled(ctx, level) && l.admit(topicOf(&e, level), &e) {
+		level, _ := describe(&e)
+		if !l.target().Enabled(ctx, level) {
+			return
+		}
+		isFirst := l.record(topicOf(&e, level), &e)
+		if isFirst {
 			l.write(ctx, &e)
 		}
 	}
@@ -62,24 +67,25 @@ type eventLog struct {
 	topics map[topic]*digest
 }
 
-// A topic is what makes events alike.
+// A topic is the fields by which events are grouped for suppression.
 type topic struct {
 	level                       slog.Level
 	kind, pattern, route, cause string
 	status                      int
 }
 
-// A digest stands for the events that a silenced topic has held back.
+// A digest sums up the events that have been suppressed on one topic.
 type digest struct {
 	until time.Duration
-	held  int
+	count int
 	event Event // the latest of those that waited longest
 	at    time.Duration
 }
 
 func topicOf(e *Event, level slog.Level) topic {
 	if e.Kind == EventStoreDown || e.Kind == EventStoreUp {
-		// One topic for both, so that the last line about a flapping store is true.
+		// Both kinds share a topic, so that the last line about a flapping store shows
+		// its present state.
 		return topic{kind: EventStoreDown}
 	}
 	t := topic{level: level, kind: e.Kind, pattern: e.Pattern, route: e.Route, cause: e.HeldBy, status: e.Status}
@@ -89,8 +95,9 @@ func topicOf(e *Event, level slog.Level) topic {
 	return t
 }
 
-// admit reports whether to write e now. If not, it is counted in a digest.
-func (l *eventLog) admit(t topic, e *Event) bool {
+// record notes e under its topic, and reports whether to write it now. If not, e is
+// counted in the topic's digest.
+func (l *eventLog) record(t topic, e *Event) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	now, d := time.Since(l.epoch), l.topics[t]
@@ -103,7 +110,8 @@ func (l *eventLog) admit(t topic, e *Event) bool {
 		l.due.CompareAndSwap(0, int64(now+quietFor))
 		return true
 	}
-	if d.held++; e.Wait >= d.event.Wait {
+	d.count++
+	if e.Wait >= d.event.Wait {
 		d.event, d.at = *e, now
 	}
 	return false
@@ -116,7 +124,7 @@ func (l *eventLog) takeDue() (due []digest) {
 	defer l.mu.Unlock()
 	now, next := time.Since(l.epoch), time.Duration(0)
 	for t, d := range l.topics {
-		if d.until <= now && d.held > 0 {
+		if d.until <= now && d.count > 0 {
 			due = append(due, *d)
 			*d = digest{until: d.until + quietFor}
 		}
@@ -131,7 +139,7 @@ func (l *eventLog) takeDue() (due []digest) {
 	return due
 }
 
-func (l *eventLog) to() *slog.Logger { return cmp.Or(l.logger, slog.Default()) }
+func (l *eventLog) target() *slog.Logger { return cmp.Or(l.logger, slog.Default()) }
 
 func (l *eventLog) write(ctx context.Context, e *Event, more ...slog.Attr) {
 	var attrs []slog.Attr
@@ -157,7 +165,7 @@ func (l *eventLog) write(ctx context.Context, e *Event, more ...slog.Attr) {
 	}
 	add(e.Err != nil, slog.Any("error", e.Err))
 	level, message := describe(e)
-	l.to().LogAttrs(ctx, level, message, append(attrs, more...)...)
+	l.target().LogAttrs(ctx, level, message, append(attrs, more...)...)
 }
 
 func describe(e *Event) (slog.Level, string) {

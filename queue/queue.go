@@ -5,7 +5,7 @@
 // context, and both refuse with an [*Error].
 //
 // Allowance is spent when a call leaves, so a caller who hangs up costs nothing.
-// Calls leave by priority, then tenants in turn, then first in, first out. A call
+// Calls leave by priority, then in fair shares among tenants, then first in, first out. A call
 // that cannot leave in time is refused as soon as that is known.
 //
 // Both run on an [Engine]. Most programs can ignore that type and those that it names:
@@ -25,8 +25,8 @@ import (
 
 // Special values of MaxWait.
 const (
-	// NoWait means now or [ErrTooLate], and no delayed retry. A round trip to a
-	// store is not a wait.
+	// NoWait refuses a call with [ErrTooLate] unless it can leave at once, and allows no
+	// retry that would have to wait. The call may still wait for a round trip to a store.
 	NoWait time.Duration = -1
 	// Forever leaves only the context's deadline to bound a wait.
 	Forever time.Duration = math.MaxInt64
@@ -37,15 +37,16 @@ const (
 type Config struct {
 	// Limit is the allowance. Zero means none.
 	Limit throttle.Limit
-	// Capacity bounds the calls that wait, plus, under a leaky limit, the one
-	// whose interval is still running. Zero means 10,000.
+	// Capacity bounds the calls that wait. Under a leaky limit, the last call that left
+	// also counts, until the next one may leave. Zero means 10,000.
 	Capacity int
 	// MaxInFlight bounds the calls that run at once. Zero means no bound.
 	MaxInFlight int
-	// MaxWait bounds how long a call waits. It never cuts one that has left.
+	// MaxWait bounds how long a call waits. It never cancels a call that has left.
 	// Zero means 90 s. See also [NoWait] and [Forever].
 	MaxWait time.Duration
-	// MaxPause bounds a pause, after which one call may test the downstream.
+	// MaxPause bounds how long the downstream can pause the queue. After that, one call
+	// goes as a probe.
 	// Zero means ten minutes.
 	MaxPause time.Duration
 	// NoLearning keeps [Throttled] from lowering the pace. Pauses still apply.
@@ -137,7 +138,8 @@ func judge(ctx context.Context, err error, o *Outcome) error {
 
 // Throttled is for a call to return when its downstream has turned it away for
 // going too fast. The queue pauses for the given time or, if that is zero, slows
-// down. The call's units are refunded, it counts against no cap, and [Queue.Do] returns err with no retry.
+// down. The call's units are refunded, and it counts against no cap. [Queue.Do] returns
+// err, and does not retry.
 func Throttled(err error, after time.Duration) error { return &throttled{err, after} }
 
 type throttled struct {
@@ -154,8 +156,9 @@ func (t *throttled) Error() string {
 	return t.err.Error()
 }
 
-// Update changes the settings, for calls that already wait too: any that no
-// longer fit are refused. It keeps debts and pauses, and grants no fresh burst.
+// Update changes the settings. They also apply to calls that are already waiting, and
+// any of those that no longer fit Capacity or MaxWait are refused. What has been spent
+// stays spent, and pauses stay in force, so an Update never allows an extra burst.
 // Name, Store and OnEvent stay as New set them. On an error nothing changes.
 func (q *Queue) Update(cfg Config) error {
 	if cfg.Store != nil && q.engine.link == nil {

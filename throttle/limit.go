@@ -2,8 +2,8 @@
 //
 // Most callers want [Leaky] for a costly or strict downstream and [Token] for
 // one that tolerates bursts. A [Limit] is only a description: give it to
-// package transport or package queue to have calls held to it. Limits govern
-// departures, and a network can bunch arrivals, so leave a little headroom.
+// package transport or package queue to have calls held to it. A limit controls when
+// calls leave, but a network can bunch them on the way, so leave a little headroom.
 //
 // A [Store] shares one allowance among processes and across restarts.
 package throttle
@@ -18,20 +18,23 @@ import (
 // A Limit is an immutable description of an allowance. The zero Limit is no
 // limit. The functions that make one never fail: a bad argument is reported by
 // the New or Update that is given the Limit.
-type Limit struct{ boxedRules }
+type Limit struct {
+	boxedRules //nolint:unused // meter.Box and meter.Unbox use its promoted methods
+}
 
-type boxedRules = meter.Boxed
+// boxedRules keeps the name of an internal type out of the documentation.
+type boxedRules = meter.Boxed //nolint:unused // as for the field
 
 // Leaky spaces n calls evenly over each period, and saves nothing while idle.
-// The first call goes at once, and a call of cost c holds the next for c
-// intervals. It makes up for a late timer by 2 ms at most, so any span T passes
-// at most 1 + rate × (T + 2 ms).
+// The first call goes at once, and a call of cost c delays the next by c
+// intervals. After a late timer it catches up by 2 ms at most, so at most
+// 1 + rate × (T + 2 ms) calls leave in any span of time T.
 func Leaky(n int, per time.Duration) Limit {
 	return limitOf(meter.Rule{Kind: meter.Leaky, N: int64(n), Per: per})
 }
 
 // Token allows n calls per period, and saves up to burst of them while idle.
-// It starts full. Any span T passes at most burst + rate × T.
+// It starts full. At most burst + rate × T calls leave in any span of time T.
 func Token(n int, per time.Duration, burst int) Limit {
 	return limitOf(meter.Rule{Kind: meter.Token, N: int64(n), Per: per, Burst: int64(burst)})
 }
@@ -44,8 +47,8 @@ func Window(n int, per time.Duration) Limit {
 }
 
 // Daily is a spending cap of n calls per calendar day in loc. A spent cap
-// refuses at once and says when it reopens. It needs a [Store], since a cap
-// that a restart forgets is none.
+// refuses at once and says when it reopens. It needs a [Store], so that a restart
+// does not forget what has been spent.
 func Daily(n int, loc *time.Location) Limit {
 	return limitOf(meter.Rule{Kind: meter.Daily, N: int64(n), Loc: loc})
 }

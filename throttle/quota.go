@@ -20,8 +20,8 @@ type Quota struct {
 	Refills bool // downstreams that write a quota this way refill it steadily
 }
 
-// Wait returns the time until the reset. A reset of "now" in whole seconds may
-// be all but a second away.
+// Wait returns the time until the reset. A reset of zero may have been rounded down, so
+// it counts as one Grain, up to a second.
 func (q *Quota) Wait() time.Duration {
 	if q.Reset == 0 {
 		return min(q.Grain, time.Second)

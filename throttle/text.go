@@ -51,7 +51,7 @@ func (l Limit) MarshalText() ([]byte, error) {
 //	leaky 5/s, window 1000/h         All of those
 //	none                             the zero Limit
 //
-// Letter case and spaces are free, and "600 per minute", "1,000 requests an hour"
+// Letter case and spacing do not matter, and "600 per minute", "1,000 requests an hour"
 // and "0.5/s" work. A unit's name must match the program's exactly, so one that
 // has capitals or spaces goes in double quotes. Blank text and a count of zero
 // are errors. On an error l is left as it was.

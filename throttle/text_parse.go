@@ -15,7 +15,8 @@ import (
 )
 
 func parseRules(text string) ([]meter.Rule, error) {
-	switch text = strings.TrimSpace(text); {
+	text = strings.TrimSpace(text)
+	switch {
 	case text == "":
 		return nil, errors.New(`it is blank; write a rate such as "10/s", or "none" for no limit`)
 	case strings.EqualFold(text, noLimit):
@@ -28,13 +29,16 @@ func parseRules(text string) ([]meter.Rule, error) {
 		if s.err != nil || s.rest == "" {
 			return rules, s.err
 		}
-		if mark, and := s.accept(",", ";"), s.accept("and"); !mark && !and {
+		hasComma := s.accept(",", ";")
+		hasAnd := s.accept("and")
+		if !hasComma && !hasAnd {
 			s.expected("a comma or the end")
 		}
 	}
 }
 
-// A scanner reads the text of a Limit. After its first error its results mean nothing.
+// A scanner reads the text of a Limit. Once err is set, the values that its methods
+// return must be ignored.
 type scanner struct {
 	rest string // never starts with a space
 	err  error
@@ -56,7 +60,7 @@ func (s *scanner) rule() meter.Rule {
 		r.Unit = s.unit()
 	}
 	if !n.IsInt() && (r.Kind == meter.Leaky || r.Kind == meter.Token) {
-		// Only their rate matters, so 2.5/s is 5/2s.
+		// For these kinds only the rate matters, so 2.5/s can be written as 5/2s.
 		per := new(big.Int).Mul(n.Denom(), big.NewInt(int64(r.Per)))
 		if !per.IsInt64() {
 			s.fail(errors.New("the count has too many decimals"))
@@ -98,21 +102,24 @@ func (s *scanner) period() time.Duration {
 		return human.Unit(word)
 	}
 	per, rest, err := human.CutDuration(s.rest)
-	if s.fail(err); per == 0 {
+	s.fail(err)
+	if per == 0 {
 		s.fail(errors.New("the period is zero; make it positive"))
 	}
 	s.advance(rest)
 	return per
 }
 
-// burst reads a token bucket's burst. A rate with one needs no other name.
+// burst reads a token bucket's burst. A rate that has a burst is a token bucket, even
+// without the word "token".
 func (s *scanner) burst(r *meter.Rule, named bool) {
 	before := s.rest
 	s.accept(",")
 	s.accept("with")
 	switch {
 	case !s.accept("burst"):
-		if s.rest = before; r.Kind == meter.Token {
+		s.rest = before
+		if r.Kind == meter.Token {
 			s.expected(`a burst, as in "token 10/s burst 50"`)
 		}
 	case named && r.Kind != meter.Token:
@@ -161,11 +168,13 @@ func loadZone(name string) (*time.Location, error) {
 	if err == nil {
 		return loc, nil
 	}
-	// Nearly all names have a capital at the start of each word, and no other.
+	// Zone names are case-sensitive. Try again with only the first letter of each word
+	// in capitals, which is how nearly all are spelt.
 	last := '/'
 	return time.LoadLocation(strings.Map(func(r rune) rune {
 		inWord := unicode.IsLetter(last)
-		if last = r; inWord {
+		last = r
+		if inWord {
 			return unicode.ToLower(r)
 		}
 		return unicode.ToUpper(r)
@@ -196,7 +205,8 @@ func (s *scanner) name() string {
 
 func (s *scanner) number(what string) *big.Rat {
 	n, rest, err := human.CutNumber(s.rest)
-	if s.fail(err); n == nil {
+	s.fail(err)
+	if n == nil {
 		s.expected(what)
 		return new(big.Rat)
 	}
@@ -213,7 +223,8 @@ func (s *scanner) whole(n *big.Rat) int64 {
 	return int64(i)
 }
 
-// accept reads one of some lower-case words or single marks, if it comes next.
+// accept consumes the next word or punctuation character if it is one of the choices,
+// which are in lower case, and reports whether it did.
 func (s *scanner) accept(choices ...string) bool {
 	next, rest := human.CutWord(s.rest)
 	if next == "" && rest != "" {

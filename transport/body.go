@@ -9,7 +9,8 @@ import (
 	"github.com/sluice/sluice/queue"
 )
 
-// A watchedBody ends its attempt when it ends, is closed, or its context ends.
+// A watchedBody is a response body that frees its attempt's slot and context once it has
+// been read to the end or closed, or its context has ended.
 type watchedBody struct {
 	io.ReadCloser
 	slot queue.Slot

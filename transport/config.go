@@ -20,15 +20,16 @@ type Config struct {
 	// cap, comes to Base with no GetBody, so that net/http cannot replay it.
 	Base http.RoundTripper
 	// Hosts holds settings by "host:port", "host", "*.example.com" or "*". The
-	// most specific key wins, whole: nothing is inherited. Letter case, a trailing
+	// most specific key wins, and inherits nothing from others. Letter case, a trailing
 	// dot and a default port make no difference. "host" is one allowance over all
 	// its ports; a wildcard gives each host and port its own.
 	Hosts map[string]Host
 	// Total bounds all hosts together.
 	Total Total
-	// MaxQueues bounds the queues that wildcards and keys bring into being. Idle,
-	// refilled ones make way; past that, a new one is refused with
-	// [queue.ErrFull]. Hosts with no limit do not count. Zero means 100,000.
+	// MaxQueues bounds the queues that are made for wildcards and keys. Idle queues
+	// whose allowance has refilled are evicted to make room. If there are none, a call that
+	// needs a new queue is refused with [queue.ErrFull]. Hosts with no limit do not
+	// count. Zero means 100,000.
 	MaxQueues int
 	// Store shares hosts' and routes' limits and pauses among processes. Nil
 	// keeps them in memory, so that N processes send N times the limit.
@@ -38,7 +39,7 @@ type Config struct {
 }
 
 // Total bounds calls to all hosts together, in this process. Zero fields bound
-// nothing. One that Update adds does not count the calls already in flight.
+// nothing. A Total that Update adds does not count the calls already in flight.
 type Total struct {
 	Limit                 throttle.Limit
 	Capacity, MaxInFlight int
@@ -49,20 +50,20 @@ type Total struct {
 // body through GetBody, which Sluice supplies if the body's length is known and
 // 1 MiB at most, while a Transport keeps no more than 64 MiB of such bodies.
 type Host struct {
-	// Limit is the allowance. Zero means none but what is learned.
+	// Limit is the allowance. Zero means that only learned limits apply.
 	Limit throttle.Limit
-	// Capacity bounds the calls that wait, plus, under a leaky limit, the one
-	// whose interval is still running. Zero means 10,000.
+	// Capacity bounds the calls that wait. Under a leaky limit, the last call that left
+	// also counts, until the next one may leave. Zero means 10,000.
 	Capacity int
 	// MaxInFlight bounds the calls under way. A call holds its slot until its
 	// response body ends or is closed, or its context ends. Zero means no bound.
 	MaxInFlight int
 	// MaxWait bounds the time from a call's arrival until any attempt of it
-	// leaves. It never cuts one that has left. Zero means 90 s. See also
+	// leaves. It never cancels an attempt that has left. Zero means 90 s. See also
 	// [queue.NoWait] and [queue.Forever].
 	MaxWait time.Duration
-	// MaxPause bounds a pause, after which one new call may test the host. Zero
-	// means ten minutes.
+	// MaxPause bounds how long the host can pause its queue. After that, one new call
+	// goes as a probe. Zero means ten minutes.
 	MaxPause time.Duration
 	// NoLearning turns off learning from quota headers and from 429s. A 429 with
 	// a hint still pauses the host.
@@ -78,11 +79,11 @@ type Host struct {
 	// asked when the key's queue is made, and at each Update.
 	KeyLimit func(key string) throttle.Limit
 	// Estimate returns a request's units, for limits made with
-	// [throttle.Limit.Of]. Those set by [queue.WithUnits] win.
+	// [throttle.Limit.Of]. Units set by [queue.WithUnits] take precedence.
 	Estimate func(*http.Request) map[string]int
 
-	// Billed says that each attempt costs money, so that none that may have been
-	// acted on is repeated, whatever its method or key.
+	// Billed says that each attempt costs money, so an attempt that may have been
+	// acted on is never repeated, whatever its method or idempotency key.
 	Billed bool
 	// IdempotencyHeader names the header whose presence makes a call safe to
 	// repeat. Empty means Idempotency-Key or X-Idempotency-Key. Sluice never adds one.
@@ -99,8 +100,8 @@ type Host struct {
 	// that and the server's hint. Nil means 250 ms, doubling up to 30 s, plus up
 	// to half as much again as jitter.
 	Backoff func() backoff.BackOff
-	// Classify may replace the verdict on any answer. It is given the default,
-	// which it returns if it has no opinion.
+	// Classify may replace the verdict on any answer. It is given Sluice's own verdict,
+	// and returns that to leave it unchanged.
 	Classify func(*Answer, Verdict) Verdict
 }
 

@@ -43,7 +43,7 @@ func newDirectory(hosts map[string]Host, hasStore bool) (*directory, error) {
 	return d, nil
 }
 
-// add files a host under its key, and returns the key's canonical form.
+// add stores the settings for a key of Config.Hosts, and returns the key's canonical form.
 func (d *directory) add(key string, h Host, hasStore bool) (string, error) {
 	name, port, err := parseKey(key)
 	if err != nil {
@@ -127,18 +127,18 @@ func address(name, port string) string {
 // canonical returns the name and port that a destination leads to, and its address,
 // which leaves out a default port.
 func canonical(to queue.Destination) (name, port, addr string) {
-	usual := "443"
+	defaultPort := "443"
 	if to.Scheme == "http" || to.Scheme == "ws" {
-		usual = "80"
+		defaultPort = "80"
 	}
 	if isPlainName(to.Host) {
-		return to.Host, usual, to.Host
+		return to.Host, defaultPort, to.Host
 	}
 	name, port = splitHost(to.Host)
 	rest, hasName := strings.CutPrefix(to.Host, name)
 	switch {
-	case port == "" || port == usual:
-		return name, usual, name
+	case port == "" || port == defaultPort:
+		return name, defaultPort, name
 	case hasName && rest[1:] == port: // it is canonical already, which saves an allocation
 		return name, port, to.Host
 	}
@@ -203,7 +203,7 @@ func (d *directory) capNames(name string) (stored string, former []string) {
 		if other != nil && spelling != name {
 			stored = name
 			if mayHaveCap(other) {
-				continue // what is counted there is the other host's
+				continue // that spelling's count belongs to another entry of Config.Hosts
 			}
 		}
 		former = append(former, spelling)

@@ -16,25 +16,26 @@ import (
 	"github.com/sluice/sluice/queue"
 )
 
-// A router matches requests to routes with a ServeMux, and remembers its answers.
+// A router matches requests to routes with a ServeMux, and caches the matches,
+// because the mux takes longer than all the rest of a call.
 //
-// An answer depends only on a request's shape: its method and path, with every
-// word that is in no pattern made the same. So /v1/charges/1 and /v1/charges/2
-// share one, and the mux, which takes longer than all the rest of a call, is
-// rarely asked.
+// The cache key is a request's shape: its method and path segments, where all segments
+// that appear in no pattern count as the same. So /v1/charges/1 and /v1/charges/2 have
+// one shape. Requests with the same shape always match the same route.
 type router struct {
 	mux    *http.ServeMux
 	routes []*queue.Route    // nil for no match, then in order of pattern
 	words  map[string]uint64 // the methods and literal segments, numbered from firstWord
-	known  [1 << knownBits]atomic.Uint64
+	cache  [1 << cacheBits]atomic.Uint64
 }
 
 const (
-	knownBits = 9
-	// An entry of known is a shape, then an index into routes in routeBits.
+	cacheBits = 9
+	// An entry of the cache has an index into routes in its low routeBits, and a shape above.
 	routeBits = 16
 
-	// A shape has a digit for each word.
+	// A shape is a number with one digit for the method and one for each segment. A word
+	// that is in no pattern has the digit otherWord.
 	otherWord = 1
 	firstWord = 2
 )
@@ -69,7 +70,8 @@ func checkPattern(pattern string) error {
 	return nil
 }
 
-// registeredAt matches the source positions in the mux's complaints, which are ours.
+// registeredAt matches the source positions in the mux's errors. They point into this
+// file, so they would not help the user.
 var registeredAt = regexp.MustCompile(` \(registered at .*?\)`)
 
 func (rt *router) add(pattern string) (err error) {
@@ -101,13 +103,13 @@ func (rt *router) match(req *http.Request) *queue.Route {
 		return rt.routes[rt.ask(req)]
 	}
 	const spread = 0x9e3779b97f4a7c15 // Fibonacci hashing
-	slot := &rt.known[shape*spread>>(64-knownBits)]
-	known := slot.Load()
-	if known>>routeBits != shape {
-		known = shape<<routeBits + uint64(rt.ask(req))
-		slot.Store(known)
+	cached := &rt.cache[shape*spread>>(64-cacheBits)]
+	entry := cached.Load()
+	if entry>>routeBits != shape {
+		entry = shape<<routeBits + uint64(rt.ask(req))
+		cached.Store(entry)
 	}
-	return rt.routes[known%(1<<routeBits)]
+	return rt.routes[entry%(1<<routeBits)]
 }
 
 // ask returns the index of the route that the mux picks.
@@ -116,15 +118,17 @@ func (rt *router) ask(req *http.Request) int {
 		req = &http.Request{Method: http.MethodGet, URL: req.URL}
 	}
 	_, pattern := rt.mux.Handler(req)
-	if i, found := slices.BinarySearchFunc(rt.routes[1:], pattern, func(r *queue.Route, pattern string) int {
+	i, found := slices.BinarySearchFunc(rt.routes[1:], pattern, func(r *queue.Route, pattern string) int {
 		return strings.Compare(r.Pattern, pattern)
-	}); found {
+	})
+	if found {
 		return i + 1
 	}
 	return 0
 }
 
-// shapeOf returns 0 for a path that the mux would tidy first, or that is too long.
+// shapeOf returns a request's shape. It returns 0 if the match cannot be cached, because
+// the mux would clean the path first, or the path is too long.
 func (rt *router) shapeOf(req *http.Request) uint64 {
 	rest, rooted := strings.CutPrefix(req.URL.Path, "/")
 	if !rooted || req.URL.RawPath != "" || req.Method == http.MethodConnect || len(rt.routes) > 1<<routeBits {

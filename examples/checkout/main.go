@@ -77,7 +77,7 @@ func run(stop context.Context, out io.Writer, base http.RoundTripper) (tally, er
 		}
 	}
 
-	// Shutdown waits for the queue. The answers in flight are for us to wait for.
+	// Shutdown waits only for queued calls, so the program waits for those in flight.
 	ctx, cancel := context.WithTimeout(context.Background(), grace)
 	defer cancel()
 	err = t.Shutdown(ctx)

@@ -56,7 +56,7 @@ func run(out io.Writer, base http.RoundTripper) error {
 }
 
 // A crawler has no workers and no frontier: each new link gets a goroutine, which
-// waits in its host's queue. So a slow site holds up no other.
+// waits in its host's queue. So a slow site does not delay the others.
 type crawler struct {
 	client  *http.Client
 	log     *log.Logger
@@ -66,7 +66,8 @@ type crawler struct {
 }
 
 func (c *crawler) visit(url string) {
-	if _, seen := c.seen.LoadOrStore(url, true); seen {
+	_, seen := c.seen.LoadOrStore(url, true)
+	if seen {
 		return
 	}
 	c.pending.Go(func() {
@@ -78,7 +79,7 @@ func (c *crawler) visit(url string) {
 	})
 }
 
-// fetch visits the links on a page, which has one a line.
+// fetch visits the links on a page. A page has one link on each line.
 func (c *crawler) fetch(url string) error {
 	resp, err := c.client.Get(url)
 	if err != nil {

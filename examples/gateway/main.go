@@ -84,7 +84,8 @@ func (g *gateway) complete(ctx context.Context, out io.Writer, prompt string) (e
 		ctx := queue.WithUnits(transport.WithKey(ctx, model), "tokens", len(prompt)/4+maxTokens)
 		ctx, receipt := queue.Track(ctx)
 		var used int
-		if used, err = g.stream(ctx, out, request{model, prompt, maxTokens}); err == nil {
+		used, err = g.stream(ctx, out, request{model, prompt, maxTokens})
+		if err == nil {
 			receipt.Settle("tokens", used)
 			fmt.Fprintf(out, "[%s, %d tokens]\n", model, used)
 			return nil
@@ -119,7 +120,8 @@ func (g *gateway) stream(ctx context.Context, out io.Writer, r request) (int, er
 		if err := chunks.Decode(&c); err != nil {
 			return 0, fmt.Errorf("%s: the answer broke off: %w", r.Model, err)
 		}
-		if fmt.Fprint(out, c.Text); c.Usage > 0 {
+		fmt.Fprint(out, c.Text)
+		if c.Usage > 0 {
 			return c.Usage, nil
 		}
 	}

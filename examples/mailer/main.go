@@ -69,7 +69,7 @@ type mailer struct {
 	dial  func() net.Conn
 }
 
-// send tries again only if the relay has put the mail off. Do never retries by
+// send tries again only if the relay has said to try later. Do never retries by
 // itself, since only its caller knows what is safe to repeat.
 func (m *mailer) send(ctx context.Context, to, subject string) (err error) {
 	for range attempts {

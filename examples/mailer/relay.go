@@ -50,7 +50,8 @@ func (r *relay) take(to string) (reply string) {
 	if time.Now().Before(r.busyUntil) {
 		return "451 too much mail, try later"
 	}
-	if r.delivered = append(r.delivered, to); len(r.delivered) == 15 {
+	r.delivered = append(r.delivered, to)
+	if len(r.delivered) == 15 {
 		r.busyUntil = time.Now().Add(800 * time.Millisecond)
 	}
 	return "250 queued"

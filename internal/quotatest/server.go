@@ -130,10 +130,10 @@ func (s *Server) legLocked() time.Duration {
 	return time.Duration(float64(s.cfg.Latency) / 2 * (1 + s.cfg.Jitter*(2*s.random.Float64()-1)))
 }
 
-// interval is the time that one call is worth.
+// interval returns the period divided by the size of the quota.
 func (s *Server) interval() float64 { return float64(s.cfg.Period) / float64(s.cfg.Size) }
 
-// arriveLocked lets the other client catch up, and then judges a call.
+// arriveLocked counts the other client's calls up to now, and then accepts or refuses a call.
 func (s *Server) arriveLocked() (now time.Time, wait time.Duration) {
 	now = time.Now().Add(s.cfg.Skew)
 	for s.cfg.Other > 0 && !s.otherAt.After(now) {
@@ -147,14 +147,16 @@ func (s *Server) arriveLocked() (now time.Time, wait time.Duration) {
 func (s *Server) takeLocked(now time.Time) time.Duration {
 	if s.cfg.Shape.IsBucket() {
 		s.level = min(s.level+float64(now.Sub(s.levelAt))/s.interval(), float64(s.cfg.Size))
-		if s.levelAt = now; s.wholeLevel() < 1 {
+		s.levelAt = now
+		if s.wholeLevel() < 1 {
 			return s.untilLevel(1)
 		}
 		s.level--
 		return 0
 	}
 	for len(s.calls) > 0 && !s.expiry(0).After(now) {
-		if s.calls = s.calls[1:]; s.cfg.Shape == Anchored {
+		s.calls = s.calls[1:]
+		if s.cfg.Shape == Anchored {
 			s.calls = nil
 		}
 	}

@@ -27,8 +27,8 @@ func compare(t *testing.T, seed uint64, spend Spend) {
 	}
 }
 
-// forgive returns got without its differences from want that are only rounding:
-// a microsecond in a wait that is charged to nothing.
+// forgive returns got with rounding differences from want removed. A wait may differ by
+// a microsecond, if nothing is charged for that time.
 func forgive(got, want throttle.Reply) throttle.Reply {
 	near := func(got *time.Duration, want time.Duration) {
 		if (*got - want).Abs() <= time.Microsecond {
@@ -103,7 +103,8 @@ func (tr *traffic) limit(shape uint64) throttle.Limit {
 func (tr *traffic) request() throttle.Request {
 	step := tr.span(tr.pace)
 	tr.now = tr.now.Add(pick(tr.Rand, 0, tr.span(5*time.Millisecond), step/10, step, step, min(tr.turn, 20*tr.pace)))
-	switch i := tr.IntN(len(tr.limits)); tr.IntN(50) {
+	i := tr.IntN(len(tr.limits))
+	switch tr.IntN(50) {
 	case 0:
 		tr.now = tr.now.Add(30 * step)
 	case 1:
@@ -144,7 +145,7 @@ func (tr *traffic) request() throttle.Request {
 	return req
 }
 
-// seen returns a scope's last tallies, now and then with more than the store has.
+// seen returns a scope's last tallies, and sometimes raises them as if the store had lost data.
 func (tr *traffic) seen(scope int) []throttle.Tally {
 	tallies := slices.Clone(tr.tallies[scope])
 	for i := range tallies {

@@ -1,4 +1,4 @@
-// Package storetest holds every throttle.Store to the same answers.
+// Package storetest checks that every throttle.Store gives the same answers.
 package storetest
 
 import (
@@ -16,7 +16,7 @@ import (
 type Spend func(now time.Time, req throttle.Request) (throttle.Reply, error)
 
 // Conform checks a store against worked timelines, and against a
-// throttle.Ledger on so many seeds of random traffic. open returns an empty store.
+// throttle.Ledger on the given number of seeds of random traffic. open returns an empty store.
 func Conform(t *testing.T, seeds int, open func(*testing.T) Spend) {
 	t.Helper()
 	for _, tl := range timelines() {

@@ -60,7 +60,7 @@ func (tl timeline) play(t *testing.T, spend Spend) {
 	}
 }
 
-// Describe puts the reply to so many calls in words, such as "3 go 0s; turn 1s".
+// Describe puts a reply in words, such as "3 go 0s; turn 1s".
 func Describe(reply throttle.Reply, calls int) string {
 	var parts []string
 	where := func(scope int) string { return strings.Repeat(" on route", min(scope, 1)) }

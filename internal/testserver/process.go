@@ -26,7 +26,7 @@ const (
 	// machine must not fail a test.
 	patience = time.Minute
 
-	// launches is how often a server may lose the race for its ports.
+	// launches is how many times a server is started, if other processes take its ports first.
 	launches = 5
 )
 

@@ -77,7 +77,7 @@ func (r *Redis) Kill() { r.process.kill() }
 func (r *Redis) Restart() {
 	r.tb.Helper()
 	r.Kill()
-	// A client that redials a closed loopback port can be given that very port, briefly.
+	// A client that redials a closed loopback port can briefly hold that port as its own.
 	untilBound(r.tb, r.launch)
 }
 

@@ -91,7 +91,8 @@ func TestKilledProcessesNeverOverspendOrBreakTheFile(t *testing.T) {
 						_ = cmd.Process.Kill()
 					}
 				}
-				if _ = cmd.Wait(); !cmd.ProcessState.Exited() {
+				_ = cmd.Wait()
+				if !cmd.ProcessState.Exited() {
 					kills.Add(1)
 				}
 				calls.Add(int64(bytes.Count(output.Bytes(), []byte("call\n"))))

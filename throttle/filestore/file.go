@@ -29,7 +29,7 @@ type ledgers map[string]throttle.Ledger
 type file struct {
 	ledgers ledgers
 	body    []byte      // nil if there is no file yet
-	info    fs.FileInfo // likewise
+	info    fs.FileInfo // nil if there is no file yet
 }
 
 func read(path string) (*file, error) {
@@ -68,7 +68,8 @@ func (f *file) parse(r *bufio.Reader) error {
 	if err != nil || v != version {
 		return damaged("it does not start as a store does")
 	}
-	if f.body, err = io.ReadAll(r); err != nil {
+	f.body, err = io.ReadAll(r)
+	if err != nil {
 		return err
 	}
 	if crc32.ChecksumIEEE(f.body) != sum || !bytes.HasPrefix(f.body, []byte("{")) {
@@ -88,7 +89,8 @@ func (f *file) write(path string) error {
 	if err != nil {
 		return err
 	}
-	if body = append(body, '\n'); bytes.Equal(body, f.body) {
+	body = append(body, '\n')
+	if bytes.Equal(body, f.body) {
 		return nil
 	}
 	tmp := path + ".tmp"
@@ -119,7 +121,7 @@ func (f *file) create(path string, data []byte) error {
 	return errors.Join(err, dst.Sync(), dst.Close())
 }
 
-// syncDir makes a rename outlast a power cut.
+// syncDir makes a rename survive a power cut.
 func syncDir(path string) error {
 	if runtime.GOOS == "windows" { // which cannot sync a directory
 		return nil

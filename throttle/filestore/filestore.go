@@ -5,7 +5,7 @@
 //	...
 //	t, err := transport.New(transport.Config{Store: store, Hosts: hosts})
 //
-// A call is on disk before it leaves. While the file cannot be read or written,
+// A call's charge is on disk before the call leaves. While the file cannot be read or written,
 // limited calls are refused and the file is left as it was.
 package filestore
 
@@ -37,8 +37,8 @@ type Store struct {
 // directory must exist, be writable and be on a local disk: path+".lock" and
 // path+".tmp" are made there too.
 //
-// A file that is damaged, empty or from a newer release is an error, never a
-// fresh allowance. To start afresh, delete it.
+// Open returns an error if the file is damaged, empty or from a newer release, since
+// to ignore it would forget what was spent. To start afresh, delete the file.
 func Open(path string) (*Store, error) {
 	if path == "" {
 		return nil, errors.New("filestore: the path is empty")
@@ -48,9 +48,9 @@ func Open(path string) (*Store, error) {
 		return nil, fmt.Errorf("filestore: %s: %w", path, err)
 	}
 	s := &Store{path: resolved, busy: make(chan struct{}, 1)}
-	// A path that names a directory or a device leaves no lock file beside it. The
-	// file is opened only under the lock: on Windows, a reader makes another
-	// process's rename fail.
+	// Reject a directory or a device before locking, so that no lock file is left
+	// beside it. Use Stat, since the file may be opened only under the lock: on Windows,
+	// a reader makes another process's rename fail.
 	info, err := os.Stat(s.path)
 	if err == nil && !info.Mode().IsRegular() {
 		return nil, fmt.Errorf("filestore: %s: not a regular file", path)
@@ -115,8 +115,8 @@ func (s *Store) update(ctx context.Context, change func(ledgers)) (err error) {
 	case <-ctx.Done():
 		return fmt.Errorf("waiting for the lock: %w", ctx.Err())
 	}
-	// The lock has a file of its own, since saving replaces the other. Whoever
-	// may use the directory may take it.
+	// The lock is a separate file, because each save replaces the data file. Its
+	// permissions let any user who can use the directory take it.
 	lock := flock.New(s.path+".lock", flock.SetPermissions(0o666))
 	if _, err := lock.TryLockContext(ctx, time.Millisecond); err != nil {
 		return fmt.Errorf("waiting for the lock: %w", err)

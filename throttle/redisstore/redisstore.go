@@ -31,7 +31,8 @@ type Options struct {
 	// Zero means 500 ms.
 	Timeout time.Duration
 	// Processes is how many processes divide a rate among them in an outage.
-	// Zero means as many as were last seen; with none seen, calls are refused.
+	// Zero means the number that Redis last reported. If Redis has never reported
+	// one, limited calls are refused.
 	Processes int
 	// Strict refuses every limited call in an outage.
 	Strict bool
@@ -58,7 +59,7 @@ var (
 	source = countersLua + capLua + scopeLua + spendLua
 )
 
-// New returns a Store that uses client, which stays the caller's to close. It
+// New returns a Store that uses client, which the caller must still close. New
 // does not contact Redis.
 func New(client redis.UniversalClient, opts Options) *Store {
 	return &Store{
@@ -81,7 +82,8 @@ func (s *Store) Spend(ctx context.Context, req throttle.Request) (throttle.Reply
 	now := time.Now()
 	// The script changes nothing if Redis's clock is in another period than the one that
 	// was worked out here, or if a cap is counted under another spelling of its route.
-	// It then tells its time and the right keys. That time may itself be just before midnight.
+	// It then returns Redis's time and the right keys, for another try. More than one
+	// retry may be needed, since the period can end between two tries.
 	for range 4 {
 		parts, err := s.script.Run(ctx, s.client, keys, encode(now, req)...).Slice()
 		if err != nil {

@@ -54,7 +54,8 @@ func TestLongWindowConformsAndStaysBounded(t *testing.T) {
 	for i := range 1800 {
 		now := storetest.Sample.Add(time.Duration(i) * 700 * time.Microsecond)
 		req := request(throttle.Window(2500, time.Second), 2)
-		if req.Seq = uint64(i); i%7 == 0 {
+		req.Seq = uint64(i)
+		if i%7 == 0 {
 			req.Scopes[0].Settlements = []throttle.Settlement{{At: now.Add(-time.Duration(i%500) * 700 * time.Microsecond), Delta: -1}}
 		}
 		got, err := spend(now, req)

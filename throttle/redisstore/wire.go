@@ -20,9 +20,9 @@ var escape = strings.NewReplacer("%", "%25", "{", "%7B", "}", "%7D").Replace
 // firstScopeKey is the index of the first scope among the keys.
 const firstScopeKey = 2
 
-// keys returns the script's KEYS: the members, this member's last settled Seq, each scope, and a
-// pointer to the scope of each capped route. The hash tag puts them in one slot, and
-// holds the format's version.
+// keys returns the script's KEYS: the members, this member's last settled Seq, each
+// scope, and a pointer to the scope of each capped route. The hash tag puts them in one
+// slot, and holds the format's version.
 func (s *Store) keys(req throttle.Request) []string {
 	base := s.prefix + ":{v1:" + escape(req.Key) + "}:"
 	keys := make([]string, 0, 2+len(req.Scopes))
@@ -41,7 +41,7 @@ func (s *Store) keys(req throttle.Request) []string {
 func isCappedRoute(s throttle.Scope) bool { return s.Route != "" && meter.Unbox(s.Limit).HasCap() }
 
 // encode returns the script's ARGV. A list starts with its length, and times are
-// in microseconds, but for per, which is in nanoseconds.
+// in microseconds, except for per, which is in nanoseconds.
 //
 //	member, seq, list of each scope's pointer as an index into KEYS, or 0
 //	for each scope: pause, leave, list of rules, list of tallies, list of (at, unit, delta, caps only)

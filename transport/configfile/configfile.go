@@ -84,12 +84,12 @@ func check(cfg transport.Config) error {
 	return err
 }
 
-// A laterStore stands for the Store that the program adds. It is never spent.
+// A laterStore stands for the Store that the program adds. Its Spend is never called.
 type laterStore struct{ throttle.Store }
 
 func (laterStore) Policy() throttle.Policy { return throttle.Policy{} }
 
-// culprit returns the key whose reading brings about fault, an error of check.
+// culprit returns the key that causes fault, which is an error from check.
 func culprit(root *yaml.Node, keys []*yaml.Node, fault error) *yaml.Node {
 	return keys[sort.Search(len(keys)-1, func(i int) bool {
 		d := decoder{most: i + 1}

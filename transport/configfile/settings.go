@@ -26,7 +26,7 @@ var presets = map[string]func() transport.Host{
 }
 
 // A decoder turns a document into a Config. Even if it fails, the Config holds
-// all that it has read, which is how culprit finds a line.
+// all that it has read. culprit relies on that to find the line of an error.
 type decoder struct {
 	most         int          // how many keys to read
 	keys         []*yaml.Node // those read, in order
@@ -46,7 +46,7 @@ func (d *decoder) config(root *yaml.Node) (cfg transport.Config, err error) {
 			"max_in_flight": count(&cfg.Total.MaxInFlight),
 		}),
 		"hosts": d.each(func(e entry) (err error) {
-			if e.key.Value == "total" { // its settings would pass for a host's, and limit nothing
+			if e.key.Value == "total" { // or a misplaced total would be read as a host named "total"
 				return e.errorf(`it belongs beside "hosts", not under it; for a host of that name write "total."`)
 			}
 			cfg.Hosts[e.key.Value], err = d.host(e)
@@ -77,7 +77,7 @@ func (d *decoder) host(of entry) (h transport.Host, err error) {
 		"backoff":            d.backoff(&h),
 	})(of)
 	if keyHeader != "" {
-		// A preset's limits are for the keys that it makes itself.
+		// The preset's KeyLimit knows only the preset's own keys, so it goes with them.
 		h.Key, h.KeyLimit = transport.KeyByHeader(keyHeader), nil
 		if len(keyLimits) > 0 {
 			h.KeyLimit = func(key string) throttle.Limit { return keyLimits[key] }
@@ -93,7 +93,8 @@ func (d *decoder) preset(h *transport.Host) setter {
 			return transport.Host{}, errors.New("there is no such preset; use one of " + names(presets))
 		}
 		h := build()
-		if d.presetRoutes += len(h.Routes); d.presetRoutes > maxKeys {
+		d.presetRoutes += len(h.Routes)
+		if d.presetRoutes > maxKeys {
 			return h, errTooMany
 		}
 		return h, nil
@@ -155,7 +156,8 @@ func (d *decoder) backoff(h *transport.Host) setter {
 		err := d.fields(map[string]setter{
 			"initial": duration(&s.Initial), "max": duration(&s.Max), "multiplier": scalar(&s.Multiplier, parseMultiplier),
 		})(e)
-		if h.Backoff = s.New; err == nil && s.Max != 0 && s.Max < s.Initial {
+		h.Backoff = s.New
+		if err == nil && s.Max != 0 && s.Max < s.Initial {
 			return e.errorf("max is less than initial; raise it")
 		}
 		return err
@@ -179,7 +181,7 @@ func (d *decoder) each(set setter) setter {
 		if err != nil {
 			return err
 		}
-		// Other keys amend the preset, wherever it stands among them.
+		// Other keys amend the preset, so it is read first, wherever it is written.
 		if i := slices.IndexFunc(all, func(e entry) bool { return e.key.Value == "preset" }); i > 0 {
 			all = slices.Concat(all[i:i+1], all[:i], all[i+1:])
 		}

@@ -17,7 +17,7 @@ import (
 	"github.com/sluice/sluice/throttle"
 )
 
-// In Go a zero means the default. In a file it could as well mean "none at all".
+// In Go a zero means the default. In a file it could be read as "none at all", so it is an error.
 var errZero = errors.New(`zero is not allowed; make it positive, or write "default"`)
 
 // scalar reads one value from its text, whatever type YAML would give it.
@@ -29,7 +29,8 @@ func scalar[T any](to *T, parse func(string) (T, error)) setter {
 		case e.value.Kind != yaml.ScalarNode:
 			return e.errorf("expected a single value")
 		}
-		if *to, err = parse(strings.TrimSpace(e.value.Value)); err != nil {
+		*to, err = parse(strings.TrimSpace(e.value.Value))
+		if err != nil {
 			return e.errorf("%w", err)
 		}
 		return nil
@@ -144,7 +145,7 @@ var headerName = regexp.MustCompile("^[-0-9A-Za-z!#$%&'*+.^_`|~]+$")
 
 func parseHeader(text string) (string, error) {
 	if !headerName.MatchString(text) {
-		// The text may be a whole header, credential included.
+		// The error does not quote the text, which may be a whole header with a credential.
 		return "", errors.New(`expected only a header's name, such as "X-Account-Id"`)
 	}
 	return text, nil

@@ -27,7 +27,7 @@ func parse(data []byte) (*yaml.Node, error) {
 	case err != nil:
 		return nil, syntaxError(data, err)
 	case len(docs) == 0:
-		// It may be half written, and a reload would then lift every limit.
+		// An empty file is an error: it may be half written, and a reload would lift every limit.
 		return nil, errors.New(`1: the file is empty; write "hosts: {}" to have only the defaults`)
 	case len(docs) > 1:
 		return nil, errorAt(docs[1], `this starts a second document; join the two, and remove the "---"`)
@@ -36,7 +36,7 @@ func parse(data []byte) (*yaml.Node, error) {
 	return docs[0], err
 }
 
-// documents returns those that are not empty.
+// documents returns the YAML documents that are not empty.
 func documents(data []byte) (docs []*yaml.Node, err error) {
 	for dec := yaml.NewDecoder(bytes.NewReader(data)); ; {
 		var doc yaml.Node
@@ -69,7 +69,8 @@ func expandedSize(n *yaml.Node, sizes map[*yaml.Node]int) (int, error) {
 		if err != nil {
 			return 0, err
 		}
-		if size += more; size > maxExpanded {
+		size += more
+		if size > maxExpanded {
 			return 0, errorAt(child, "aliases make the file too large")
 		}
 	}
@@ -81,8 +82,8 @@ func expandedSize(n *yaml.Node, sizes map[*yaml.Node]int) (int, error) {
 
 var yamlPrefix = regexp.MustCompile(`^yaml: (line \d+: )?`)
 
-// syntaxError finds the line of a parser's error. The parser gives none, or that
-// of the enclosing block, so this looks for the first line at which it fails so.
+// syntaxError finds the line of a parser's error. The parser reports no line, or that of
+// the enclosing block, so this finds the shortest run of lines that gives the same error.
 func syntaxError(data []byte, fault error) error {
 	newline := []byte{'\n'}
 	if bytes.HasPrefix(data, []byte{0xff, 0xfe}) {
@@ -90,7 +91,7 @@ func syntaxError(data []byte, fault error) error {
 	}
 	lines := bytes.SplitAfter(data, newline)
 	line := 1 + sort.Search(len(lines)-1, func(i int) bool {
-		// The blank lines keep a bad character at the end from reading as a cut one.
+		// The blank lines keep a bad character at the end from being reported as a truncated one.
 		_, err := documents(append(bytes.Join(lines[:i+1], nil), bytes.Repeat(newline, 3)...))
 		return err != nil && err.Error() == fault.Error()
 	})
@@ -119,7 +120,7 @@ func resolve(n *yaml.Node) *yaml.Node {
 	return n
 }
 
-// items returns the members of a list, or n alone if it is none.
+// items returns the members of a list, or n alone if it is not a list.
 func items(n *yaml.Node) []*yaml.Node {
 	if n.Kind == yaml.SequenceNode {
 		return n.Content

@@ -17,7 +17,7 @@ var reasons = [...]struct {
 	{queue.ErrTooLate, "too_late"}, {queue.ErrStore, "store"},
 }
 
-// reasonOf returns a refusal's index in reasons, or -1. The Cause plays no part.
+// reasonOf returns a refusal's index in reasons, or -1. It ignores the refusal's Cause.
 func reasonOf(err error) int {
 	if refusal, ok := errors.AsType[*queue.Error](err); ok {
 		for i, r := range reasons {
@@ -32,7 +32,8 @@ func reasonOf(err error) int {
 func (t *Telemetry) count(ctx context.Context, h *host, s *series, e *queue.Event) {
 	switch e.Kind {
 	case queue.EventSent:
-		if s.attempts.Add(1); e.Attempt > 1 {
+		s.attempts.Add(1)
+		if e.Attempt > 1 {
 			s.retries.Add(1)
 		}
 		if e.Wait > 0 {

@@ -18,7 +18,7 @@ type gauge struct {
 	read                    func(*queue.Stats) float64
 }
 
-// A merge makes one figure of those of the hosts that share a pattern.
+// A merge says how to combine the figures of the hosts that share a pattern.
 type merge uint8
 
 const (

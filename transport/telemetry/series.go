@@ -16,7 +16,7 @@ const (
 	heldByKey  = attribute.Key("sluice.held_by")
 	errorKey   = attribute.Key("error.type")
 
-	// other is OpenTelemetry's label for what has none of its own.
+	// other is OpenTelemetry's label value for everything beyond a bound on series.
 	other = "_OTHER"
 	// maxRoutes and maxPatterns bound the series, however many names Updates and
 	// Queues bring. Each counter then stays under the 2,000 points at which the SDK
@@ -28,7 +28,7 @@ const (
 // each collection, which costs a call far less than the SDK's own counters. It
 // also reports zeros, without which Prometheus would miss the first rise.
 //
-// Stats has counts too, but an Update can move them from one pattern to another.
+// The counts in Stats would not do, since an Update can move them to another pattern.
 type series struct {
 	labels   []attribute.KeyValue
 	observe  metric.ObserveOption
@@ -45,7 +45,7 @@ type host struct {
 	refusals [len(reasons)]atomic.Int64
 }
 
-// hostOf returns the counts of a pattern or, with no room for it, shared ones.
+// hostOf returns the counts of a pattern. Beyond maxPatterns, new patterns share one set.
 func (t *Telemetry) hostOf(pattern string) *host {
 	if h := t.hosts.all()[pattern]; h != nil {
 		return h
@@ -65,7 +65,7 @@ func (t *Telemetry) hostOf(pattern string) *host {
 	return t.hosts.addLocked(pattern, h)
 }
 
-// routeOf returns the counts of a route or, with no room for it, its host's.
+// routeOf returns the counts of a route. Beyond maxRoutes, a new route uses its host's.
 func (t *Telemetry) routeOf(h *host, route string) *series {
 	if s := h.routes.all()[route]; s != nil {
 		return s

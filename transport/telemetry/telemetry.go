@@ -54,7 +54,8 @@ func New(cfg Config) (*Telemetry, error) {
 	}
 	meter := cfg.MeterProvider.Meter(scope)
 	t := &Telemetry{next: cfg.Next, sources: map[*source]struct{}{}}
-	// Gauges are read first, so that the patterns they meet get their zero counts at once.
+	// Gauges are read first, so that a pattern which they find has its counters, at zero,
+	// in the same collection.
 	if err := errors.Join(t.registerGauges(meter), t.registerCounts(meter)); err != nil {
 		return nil, fmt.Errorf("sluice: telemetry: %w", err)
 	}

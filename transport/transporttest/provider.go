@@ -28,8 +28,8 @@ type Config struct {
 	RetryAfter bool
 
 	// Transit returns how long a call takes to reach the provider, and Latency
-	// how long it takes from there to its answer, a 429 included. Nil means no
-	// time. Neither runs concurrently with itself or the other, so they may
+	// how long the provider then takes to answer, even with a 429. Nil means no
+	// delay. Neither runs concurrently with itself or the other, so they may
 	// share a seeded random source.
 	Transit, Latency func() time.Duration
 
