@@ -33,6 +33,7 @@ func TestAHeaderIsReadUpToTheBoundsAndNoFurther(t *testing.T) {
 			for _, quota := range []http.Header{
 				{"Ratelimit": {`"a";r=1`}, "Ratelimit-Policy": {`"a";q=5`}},
 				{"X-Ratelimit-Remaining": {"1"}, "X-Ratelimit-Limit": {"5"}, "X-Ratelimit-Reset": {"7"}},
+				{"Acme-Ratelimit-Remaining": {"1"}, "Acme-Ratelimit-Limit": {"5"}, "Acme-Ratelimit-Reset": {"7"}},
 			} {
 				for name, lines := range quota {
 					h := quota.Clone()

@@ -37,6 +37,14 @@ func RetryAfter(h http.Header, now time.Time) (time.Duration, bool) {
 	return c.hint()
 }
 
+// Wait reads a wait that an answer gives in its body, such as 64.57 or "45.8s".
+// It returns zero for a value that is unreadable, negative or gone by.
+func Wait(value string, h http.Header, now time.Time) time.Duration {
+	c := clock{header: h, now: func() time.Time { return now }}
+	t, _ := c.read(value, time.Second)
+	return max(t.wait, 0)
+}
+
 func (c *clock) hint() (time.Duration, bool) {
 	for _, hint := range hints {
 		wait := time.Duration(-1)

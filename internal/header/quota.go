@@ -29,12 +29,15 @@ func Quotas(h http.Header, now func() time.Time, into []throttle.Quota) []thrott
 	var (
 		s       sheet
 		found   uint8
-		spelled uint32 // a bit for each spelling whose remaining count is there
-		tooLong uint32 // a bit for each spelling that has a header past the bounds
+		spelled uint32     // a bit for each spelling whose remaining count is there
+		tooLong uint32     // a bit for each spelling that has a header past the bounds
+		others  countNames // remaining counts that no spelling has
 	)
 	for key, lines := range h {
+		known := false
 		for _, f := range fields[slot(key)] {
 			if int(found)+1 < len(s.lines) && sameName(key, f.name) {
+				known = true
 				found++
 				s.at[f.spelling][f.role], s.lines[found] = found, lines
 				if f.role == remaining {
@@ -45,15 +48,22 @@ func Quotas(h http.Header, now func() time.Time, into []throttle.Quota) []thrott
 				}
 			}
 		}
+		if !known && mayBeCount(key) {
+			others.add(key)
+		}
 	}
 	spelled &^= tooLong
-	if spelled == 0 || cached(h) {
+	if spelled == 0 && others.n == 0 || cached(h) {
 		return into
 	}
-	r := reader{sheet: &s, clock: clock{header: h, now: now}}
+	r := reader{clock: clock{header: h, now: now}}
 	for ; spelled != 0; spelled &= spelled - 1 {
-		r.index, r.before = bits.TrailingZeros32(spelled), len(into)
-		switch spellings[r.index].form {
+		i := bits.TrailingZeros32(spelled)
+		r.traits, r.id, r.before = spellings[i].traits, uint64(i)<<32, len(into)
+		for role, at := range s.at[i] {
+			r.lines[role] = s.lines[at]
+		}
+		switch spellings[i].form {
 		case apart:
 			into = r.readApart(into)
 		case structured:
@@ -61,6 +71,9 @@ func Quotas(h http.Header, now func() time.Time, into []throttle.Quota) []thrott
 		case usedOfSize:
 			into = r.readUsedOfSize(into)
 		}
+	}
+	for _, key := range others.names[:others.n] {
+		into = r.readByPattern(into, h, key)
 	}
 	return into
 }
@@ -79,17 +92,16 @@ func cached(h http.Header) bool {
 	return h["X-From-Cache"] != nil // as caching RoundTrippers mark their answers
 }
 
-// A reader reads one spelling at a time from a sheet.
+// A reader reads one spelling at a time.
 type reader struct {
-	sheet  *sheet
 	clock  clock
-	index  int // of the spelling
-	before int // how many readings came from earlier spellings
+	lines  [roles][]string // the spelling's headers
+	traits traits
+	id     uint64 // tells the spelling's quotas from those of others
+	before int    // how many readings came from earlier spellings
 }
 
-func (r *reader) members(of role) members {
-	return members{lines: r.sheet.lines[r.sheet.at[r.index][of]]}
-}
+func (r *reader) members(of role) members { return members{lines: r.lines[of]} }
 
 // readApart reads a spelling with a header for each figure. Several remaining
 // counts are several quotas, listed in the same order in each header.
@@ -98,7 +110,10 @@ func (r *reader) readApart(into []throttle.Quota) []throttle.Quota {
 	if resets.lines == nil {
 		resets = r.members(reset)
 	}
-	called, period := r.members(name), r.members(periodMillis)
+	called, period, periodUnit := r.members(name), r.members(periodSeconds), time.Second
+	if period.lines == nil {
+		period, periodUnit = r.members(periodMillis), time.Millisecond
+	}
 	called.next()
 	period.next()
 	for i := uint64(0); counts.next(); i++ {
@@ -114,7 +129,7 @@ func (r *reader) readApart(into []throttle.Quota) []throttle.Quota {
 			}
 		}
 		if period.text != "" {
-			q.Period, _, _ = duration(period.text, time.Millisecond)
+			q.Period, _, _ = duration(period.text, periodUnit)
 		}
 		if w := counts.param("w"); w != "" {
 			q.Period = seconds(w)
@@ -167,6 +182,9 @@ func (r *reader) readStructured(into []throttle.Quota) []throttle.Quota {
 }
 
 func (r *reader) readPairs(q *throttle.Quota, left *string, pairs string) {
+	// Draft 12 has "a" and "w" where earlier ones had "r" and "t". Beside an "r",
+	// a "w" would be the length of the window.
+	var available, window string
 	for pairs != "" {
 		var key, value string
 		key, value, pairs = cutPair(pairs)
@@ -177,7 +195,15 @@ func (r *reader) readPairs(q *throttle.Quota, left *string, pairs string) {
 			r.readReset(q, value)
 		case "limit", "total":
 			readLimit(q, value)
+		case "a":
+			available = value
+		case "w":
+			window = value
 		}
+	}
+	if *left == "" && available != "" {
+		*left = available
+		r.readReset(q, window)
 	}
 }
 
@@ -254,8 +280,8 @@ func (r *reader) append(into []throttle.Quota, q *throttle.Quota) []throttle.Quo
 	if len(into) >= MaxQuotas {
 		return into
 	}
-	sp := &spellings[r.index]
-	q.Name += uint64(r.index) << 32
+	sp := &r.traits
+	q.Name += r.id
 	q.Unit, q.Refills, q.Period = sp.unit, sp.refills, max(q.Period, sp.period)
 	if q.Remaining > q.Limit {
 		q.Limit = 0 // a limit below the remaining count belongs to some other quota

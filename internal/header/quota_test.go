@@ -1,6 +1,7 @@
 package header
 
 import (
+	"fmt"
 	"net/http"
 	"slices"
 	"strings"
@@ -145,6 +146,58 @@ var samples = map[string]struct {
 		[]string{"X-RateLimit-Limit-Minute: 10", "X-RateLimit-Remaining-Minute: 9"},
 		readings{{Limit: 10, Remaining: 9, Period: time.Minute}},
 	},
+	"draft 12": {
+		[]string{`RateLimit: "d";a=50;w=30, "old";r=5;t=3;w=60`, `RateLimit-Policy: "d";q=100;w=60`},
+		readings{{Limit: 100, Remaining: 50, Period: 60 * sec, Reset: 30 * sec, Grain: sec}, {Remaining: 5, Reset: 3 * sec, Grain: sec}},
+	},
+	"Datadog": {
+		[]string{"X-RateLimit-Limit: 100", "X-RateLimit-Remaining: 9", "X-RateLimit-Reset: 4", "X-RateLimit-Period: 10", "X-RateLimit-Name: logs"},
+		readings{{Limit: 100, Remaining: 9, Period: 10 * sec, Reset: 4 * sec, Grain: sec}},
+	},
+	"Fastly": {
+		[]string{"Fastly-RateLimit-Remaining: 999", "Fastly-RateLimit-Reset: 1735689630"},
+		readings{{Remaining: 999, Reset: 30 * sec, Grain: sec, Clock: dateUnix}},
+	},
+	"Sentry": {
+		[]string{
+			"X-Sentry-Rate-Limit-Limit: 40", "X-Sentry-Rate-Limit-Remaining: 39", "X-Sentry-Rate-Limit-Reset: 1735689601",
+			"X-Sentry-Rate-Limit-ConcurrentLimit: 25", "X-Sentry-Rate-Limit-ConcurrentRemaining: 24",
+		},
+		readings{{Limit: 40, Remaining: 39, Reset: sec, Grain: sec, Clock: dateUnix}},
+	},
+	"Linear": {
+		[]string{
+			"X-RateLimit-Requests-Limit: 1500", "X-RateLimit-Requests-Remaining: 7", "X-RateLimit-Requests-Reset: 1735689602123",
+			"X-RateLimit-Complexity-Limit: 250000", "X-RateLimit-Complexity-Remaining: 900",
+		},
+		readings{{Limit: 250000, Remaining: 900}, {Limit: 1500, Remaining: 7, Reset: 2123 * ms, Grain: ms, Clock: dateUnix}},
+	},
+	"Xero": {
+		[]string{"X-MinLimit-Remaining: 55", "X-DayLimit-Remaining: 990", "X-AppMinLimit-Remaining: 9994"},
+		readings{{Remaining: 9994, Period: time.Minute}, {Remaining: 990, Period: day}, {Remaining: 55, Period: time.Minute}},
+	},
+	"Azure, by resource": {
+		[]string{"x-ms-ratelimit-remaining-tenant-resource-entities-read: 12", "x-ms-ratelimit-remaining-resource: Microsoft.Compute/HighCostGet;159"},
+		readings{{Remaining: 12, Refills: true}},
+	},
+	"Kong": {
+		[]string{"X-RateLimit-Limit-Month: 100", "X-RateLimit-Remaining-Month: 9", "X-RateLimit-Remaining-Year: 90", "X-RateLimit-Remaining-Second: 1"},
+		readings{{Limit: 100, Remaining: 9, Period: 31 * day}, {Remaining: 1, Period: sec}, {Remaining: 90, Period: 366 * day}},
+	},
+	"tokens by the minute": {
+		[]string{"x-ratelimit-remaining-tokens-minute: 500", "x-ratelimit-reset-tokens-minute: 11"},
+		readings{{Unit: "tokens", Remaining: 500, Period: time.Minute, Reset: 11 * sec, Grain: sec}},
+	},
+	"a vendor's name that holds a period's": {
+		[]string{"X-Monday-RateLimit-Remaining: 5", "X-Admin-Limit-Remaining: 6"}, readings{{Remaining: 6}, {Remaining: 5}},
+	},
+	"counts of other things": {
+		[]string{
+			"X-Concurrency-Limit-Remaining: 0", "X-RateLimit-Remaining-In-Flight: 0", "X-RateLimit-Remaining-Bytes: 0",
+			"X-RateLimit-Time-Remaining: 0", "X-Trial-Days-Remaining: 0", "X-HubSpot-RateLimit-Secondly-Remaining: 0",
+		},
+		nil,
+	},
 	"placeholder -1":       {[]string{"x-ratelimit-limit-tokens: -1", "x-ratelimit-remaining-tokens: -1", "x-ratelimit-reset-tokens: 0"}, nil},
 	"placeholder 0":        {[]string{"X-RateLimit-Limit: 0", "X-RateLimit-Remaining: 0", "X-RateLimit-Reset: 60"}, nil},
 	"placeholder -1 and 0": {[]string{"X-RateLimit-Limit: -1", "X-RateLimit-Remaining: 0", "X-RateLimit-Reset: 60"}, nil},
@@ -182,6 +235,16 @@ func TestEverySpellingIsReadWithoutAllocating(t *testing.T) {
 func TestNamesMayBeInAnyCase(t *testing.T) {
 	h := http.Header{"x-ratelimit-remaining": {"4"}, "X-RateLimit-Limit": {"5"}, "": nil}
 	assert.Equal(t, readings{{Limit: 5, Remaining: 4}}, unnamed(Quotas(h, ourNow, nil)))
+}
+
+func TestTheSameQuotasAreReadWhateverTheOrderOfTooManyHeaders(t *testing.T) {
+	h := http.Header{}
+	var want readings
+	for i := range int64(26) {
+		h.Set(fmt.Sprintf("Acme-%c-RateLimit-Remaining", 'A'+i), fmt.Sprint(i))
+		want = append(want, throttle.Quota{Remaining: i})
+	}
+	assert.Equal(t, want[:MaxQuotas], unnamed(Quotas(h, ourNow, nil)))
 }
 
 func TestQuotasAreToldApartByName(t *testing.T) {
@@ -258,7 +321,7 @@ func FuzzStructuredList(f *testing.F) {
 }
 
 func BenchmarkQuotas(b *testing.B) {
-	for _, name := range []string{"none", "draft 6", "draft 7", "Cloudflare", "GitHub", "OpenAI", "Anthropic"} {
+	for _, name := range []string{"none", "draft 6", "draft 7", "Cloudflare", "GitHub", "OpenAI", "Anthropic", "Sentry"} {
 		b.Run(name, func(b *testing.B) {
 			h := answer(samples[name].lines...)
 			var room [MaxQuotas]throttle.Quota

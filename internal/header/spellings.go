@@ -16,6 +16,7 @@ const (
 	resetAfter // a delay, which wins over reset since it needs no clock
 	name
 	policy
+	periodSeconds
 	periodMillis
 	roles
 )
@@ -33,13 +34,19 @@ const (
 type spelling struct {
 	headers [roles][]string // any of these names will do
 	form    form
+	traits
+}
+
+// traits is what the names of a quota's headers imply.
+type traits struct {
 	unit    string
-	period  time.Duration // if the headers' names imply one
+	period  time.Duration
 	refills bool
 	nearest int64 // remaining is rounded to the nearest multiple of this
 }
 
-// spellings lists all that are known. Where an answer spells one quota twice,
+// spellings lists the commonest, and those that say more than their names show.
+// The rest are read by their pattern. Where an answer spells one quota twice,
 // the earlier one is read.
 var spellings = [...]spelling{
 	{form: structured, headers: [roles][]string{remaining: {"RateLimit"}, policy: {"RateLimit-Policy"}}},
@@ -50,12 +57,13 @@ var spellings = [...]spelling{
 		policy:    {"RateLimit-Policy"},
 	}},
 	{headers: [roles][]string{
-		remaining:  {"X-RateLimit-Remaining", "X-Rate-Limit-Remaining"},
-		limit:      {"X-RateLimit-Limit", "X-Rate-Limit-Limit", "X-Rate-Limit"},
-		reset:      {"X-RateLimit-Reset", "X-Rate-Limit-Reset"},
-		resetAfter: {"X-RateLimit-Reset-After"},
-		name:       {"X-RateLimit-Resource", "X-RateLimit-Bucket"},
-		policy:     {"X-RateLimit-Policy"},
+		remaining:     {"X-RateLimit-Remaining", "X-Rate-Limit-Remaining"},
+		limit:         {"X-RateLimit-Limit", "X-Rate-Limit-Limit", "X-Rate-Limit"},
+		reset:         {"X-RateLimit-Reset", "X-Rate-Limit-Reset"},
+		resetAfter:    {"X-RateLimit-Reset-After"},
+		name:          {"X-RateLimit-Resource", "X-RateLimit-Bucket", "X-RateLimit-Name"},
+		periodSeconds: {"X-RateLimit-Period"},
+		policy:        {"X-RateLimit-Policy"},
 	}},
 
 	bucket("X-RateLimit-*-Requests", "", 0), // OpenAI
@@ -68,24 +76,17 @@ var spellings = [...]spelling{
 	bucket("Anthropic-Fast-Input-Tokens-*", "input-tokens", 0),
 	bucket("Anthropic-Fast-Output-Tokens-*", "output-tokens", 0),
 
-	window("X-RateLimit-*-Second", time.Second),
-	window("X-RateLimit-*-Minute", time.Minute),
-	window("X-RateLimit-*-Hour", time.Hour),
-	window("X-RateLimit-*-Day", day),
-
 	{headers: [roles][]string{
 		remaining:    {"X-HubSpot-RateLimit-Remaining"},
 		limit:        {"X-HubSpot-RateLimit-Max"},
 		periodMillis: {"X-HubSpot-RateLimit-Interval-Milliseconds"},
 	}},
-	{period: day, headers: [roles][]string{
+	{traits: traits{period: day}, headers: [roles][]string{
 		remaining: {"X-HubSpot-RateLimit-Daily-Remaining"},
 		limit:     {"X-HubSpot-RateLimit-Daily"},
 	}},
 	{form: structured, headers: [roles][]string{remaining: {"Zendesk-RateLimit-Tickets-Index"}}},
-	{form: usedOfSize, refills: true, headers: [roles][]string{remaining: {"X-Shopify-Shop-Api-Call-Limit"}}},
-	azure("Subscription-Reads"), azure("Subscription-Writes"), azure("Subscription-Deletes"),
-	azure("Tenant-Reads"), azure("Tenant-Writes"),
+	{form: usedOfSize, traits: traits{refills: true}, headers: [roles][]string{remaining: {"X-Shopify-Shop-Api-Call-Limit"}}},
 }
 
 // trio returns the names that a pattern stands for.
@@ -95,15 +96,7 @@ func trio(pattern string) [roles][]string {
 }
 
 func bucket(pattern string, unit string, nearest int64) spelling {
-	return spelling{headers: trio(pattern), unit: unit, refills: true, nearest: nearest}
-}
-
-func window(pattern string, period time.Duration) spelling {
-	return spelling{headers: trio(pattern), period: period}
-}
-
-func azure(scope string) spelling {
-	return spelling{refills: true, headers: [roles][]string{remaining: {"X-Ms-RateLimit-Remaining-" + scope}}}
+	return spelling{headers: trio(pattern), traits: traits{unit: unit, refills: true, nearest: nearest}}
 }
 
 // A field is a header that some spelling uses.
