@@ -127,13 +127,13 @@ func TestResponseIsKeptWhileItsCallIsRetried(t *testing.T) {
 		})
 	}
 	bubble(t, "one that stalls is closed at the time cap", func(t *testing.T) {
-		r := hostRig(t, host, status(503).dripping(time.Hour, "db ", "down"), retryAfter("1"))
+		r := hostRig(t, host, status(502).dripping(time.Hour, "db ", "down"), retryAfter("1"))
 		call := r.begin(t.Context(), "GET /")
 		r.until(sec)
 		r.locked(func() { assert.True(t, r.bodies[0].closed.Load()) })
 		res := call()
 		assert.Equal(t, times{0, 5 * sec}, r.sent())
-		assert.Equal(t, 503, res.status)
+		assert.Equal(t, 502, res.status)
 		assert.Equal(t, "db ", res.body)
 		assert.Error(t, res.readErr, "a part must not pass for the whole")
 	})
@@ -146,8 +146,8 @@ func TestResponseIsKeptWhileItsCallIsRetried(t *testing.T) {
 		assert.ErrorIs(t, res.readErr, errReset)
 	})
 	bubble(t, "the last attempt's is not copied", func(t *testing.T) {
-		res := hostRig(t, host, status(503).dripping(time.Minute, "db ", "down")).get()
-		res.answered(t, 503, 5*sec)
+		res := hostRig(t, host, status(502).dripping(time.Minute, "db ", "down")).get()
+		res.answered(t, 502, 5*sec)
 		assert.Equal(t, "db down", res.body)
 	})
 }

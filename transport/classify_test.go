@@ -67,7 +67,7 @@ func TestClassifierIsGivenEachAnswerAndTheDefault(t *testing.T) {
 		}}, retryAfter("2"), undialled, lost, status(503, "Retry-After", "9"), ok200)
 		assert.Equal(t, "answer 200", r.do(t.Context(), "PUT /path").body)
 		assert.Equal(t, []transport.Verdict{
-			turnedAway, {Retry: true, Rejected: true}, {Retry: true}, {Retry: true, After: 9 * sec}, {},
+			turnedAway, {Retry: true, Rejected: true}, {Retry: true}, {Retry: true, Slow: transport.SlowQueue, After: 9 * sec}, {},
 		}, verdicts)
 		for i, a := range answers {
 			assert.Equal(t, i+1, a.Attempt)

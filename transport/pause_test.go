@@ -37,7 +37,8 @@ func TestWhomAnAnswerPauses(t *testing.T) {
 		{"429 on a route with a limit", "GET /limited", retryAfter("5"), true, false},
 		{"429 on a route with none", "GET /dear", retryAfter("5"), true, true},
 		{"429 that is not to be retried", "GET /", status(429, "Retry-After", "5", "X-Should-Retry", "false"), true, true},
-		{"503", "GET /", status(503, "Retry-After", "5"), false, false},
+		{"503", "GET /", status(503, "Retry-After", "5"), true, true},
+		{"502", "GET /", status(502, "Retry-After", "5"), false, false},
 		{"202", "GET /", status(202, "Retry-After", "5"), false, false},
 	} {
 		bubble(t, tc.name, func(t *testing.T) {

@@ -19,6 +19,9 @@ import (
 const (
 	maxKept  = 64 << 10
 	keepTime = time.Second
+	// glanceTime is how long an ordinary error may be held up if its body is streamed.
+	// A server writes a throttle's short body with its headers, and a stream may never end.
+	glanceTime = 250 * time.Millisecond
 )
 
 var errStalled = errors.New("sluice: the response body stalled, and was closed to make way for a retry")
@@ -31,8 +34,20 @@ func (a *Answer) Peek() []byte {
 	if a.Response == nil || a.Response.StatusCode == http.StatusSwitchingProtocols {
 		return nil
 	}
-	data, _ := readAhead(a.Request.Context(), a.Response).start()
-	return decompress(data[:min(len(data), maxKept)], a.Response.Header.Get("Content-Encoding"))
+	return peek(a.Request.Context(), a.Response, keepTime)
+}
+
+// glance is the peek that Sluice takes unasked, to see if an error is a throttle.
+func glance(ctx context.Context, resp *http.Response) []byte {
+	if resp.ContentLength > 0 {
+		return peek(ctx, resp, keepTime)
+	}
+	return peek(ctx, resp, glanceTime)
+}
+
+func peek(ctx context.Context, resp *http.Response, patience time.Duration) []byte {
+	data, _ := readAhead(resp).start(ctx, patience)
+	return decompress(data[:min(len(data), maxKept)], resp.Header.Get("Content-Encoding"))
 }
 
 // decompress returns up to maxKept bytes of what data holds. Data that is not in
@@ -67,33 +82,24 @@ func decompress(data []byte, encoding string) []byte {
 // A peekedBody is a response body whose start has been read ahead. A Read cannot
 // be interrupted without losing the rest, so a goroutine makes them.
 type peekedBody struct {
-	body io.ReadCloser
-	done chan struct{} // closed when the goroutine has let go of body
+	body  io.ReadCloser
+	began time.Time
+	done  chan struct{} // closed when the goroutine has let go of body
 
 	mu      sync.Mutex
 	ahead   bytes.Buffer
 	err     error // what ended the body, io.EOF included
-	stopped bool
+	stopped bool  // the caller has begun to read
 }
 
-// readAhead replaces resp's body with one whose start has been read, unless that is done.
-func readAhead(ctx context.Context, resp *http.Response) *peekedBody {
+// readAhead replaces resp's body with one whose start is being read, unless that is done.
+func readAhead(resp *http.Response) *peekedBody {
 	if b, ok := resp.Body.(*peekedBody); ok {
 		return b
 	}
-	b := &peekedBody{body: resp.Body, done: make(chan struct{})}
+	b := &peekedBody{body: resp.Body, began: time.Now(), done: make(chan struct{})}
 	resp.Body = b
 	go b.fill()
-	timer := time.NewTimer(keepTime)
-	defer timer.Stop()
-	select {
-	case <-b.done:
-	case <-timer.C:
-	case <-ctx.Done():
-	}
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.stopped = true
 	return b
 }
 
@@ -114,7 +120,15 @@ func (b *peekedBody) fill() {
 }
 
 // start returns a copy of what has been read ahead, and the error that followed it, if any yet.
-func (b *peekedBody) start() ([]byte, error) {
+// Its patience counts from when reading began, so several peeks wait no longer than one.
+func (b *peekedBody) start(ctx context.Context, patience time.Duration) ([]byte, error) {
+	timer := time.NewTimer(patience - time.Since(b.began))
+	defer timer.Stop()
+	select {
+	case <-b.done:
+	case <-timer.C:
+	case <-ctx.Done():
+	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return bytes.Clone(b.ahead.Bytes()), b.err
@@ -137,6 +151,7 @@ func (b *peekedBody) Read(p []byte) (int, error) {
 func (b *peekedBody) take(p []byte) int {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	b.stopped = true
 	return copy(p, b.ahead.Next(len(p)))
 }
 
@@ -152,7 +167,7 @@ func (r *result) detach(ctx context.Context, method string) bool {
 	if r.resp.ContentLength > maxKept && method != http.MethodHead {
 		return false
 	}
-	data, err := readAhead(ctx, r.resp).start()
+	data, err := readAhead(r.resp).start(ctx, keepTime)
 	if len(data) > maxKept {
 		return false
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/hashicorp/go-retryablehttp"
 
+	"github.com/sluice/sluice/internal/answer"
 	"github.com/sluice/sluice/internal/header"
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/queue"
@@ -87,15 +88,8 @@ func (c *call) judge(ctx context.Context, r *result) {
 // verdict returns the default verdict, or the classifier's if there is one. stated
 // means that the classifier has changed whom it slows.
 func (c *call) verdict(ctx context.Context, r *result) (v Verdict, stated bool) {
-	var (
-		hint   time.Duration
-		hinted bool
-	)
+	v = c.defaultVerdict(ctx, r)
 	isError := r.resp != nil && r.resp.StatusCode >= http.StatusBadRequest
-	if isError || r.resp != nil && c.host.Classify != nil {
-		hint, hinted = header.RetryAfter(r.resp.Header, time.Now())
-	}
-	v = c.defaultVerdict(ctx, r, hint, hinted)
 	if isError {
 		v.Retry = serverSays(r.resp.Header, v.Retry)
 	}
@@ -109,29 +103,34 @@ func (c *call) verdict(ctx context.Context, r *result) (v Verdict, stated bool) 
 	return v, stated
 }
 
-func (c *call) defaultVerdict(ctx context.Context, r *result, hint time.Duration, hinted bool) Verdict {
+func (c *call) defaultVerdict(ctx context.Context, r *result) Verdict {
 	if r.err != nil {
 		// The policy spots permanent errors only inside a *url.Error.
 		transient, _ := retryablehttp.DefaultRetryPolicy(ctx, nil, &url.Error{Err: r.err})
 		return Verdict{Retry: transient && !isRefusal(r.err), Rejected: !r.acted}
 	}
-	switch status := r.resp.StatusCode; {
-	case status < http.StatusBadRequest:
-		return Verdict{After: hint}
-	case status == http.StatusTooManyRequests, status == http.StatusForbidden && hinted:
-		v := Verdict{Retry: true, Rejected: true, Slow: SlowQueue, After: hint}
+	status := r.resp.StatusCode
+	if status < http.StatusBadRequest && c.host.Classify == nil {
+		return Verdict{} // only a classifier has a use for a success's hint
+	}
+	said := answer.Read(r.resp, time.Now(), func() []byte { return glance(ctx, r.resp) })
+	v := Verdict{Rejected: said.Rejected, After: said.Wait}
+	switch {
+	case status < http.StatusBadRequest, said.Kind == answer.Final:
+	case said.Kind == answer.Throttled:
+		v.Retry, v.Slow = true, SlowQueue
 		if c.route != nil && !meter.Unbox(c.route.Limit).IsZero() {
 			v.Slow = SlowRoute
 		}
-		return v
-	case status == http.StatusRequestTimeout:
-		return Verdict{Retry: true, After: hint}
+	case said.Kind == answer.Locked, status == http.StatusRequestTimeout:
+		v.Retry = true
 	case status == http.StatusConflict:
 		// After an attempt that may have arrived, this is that attempt still running.
-		return Verdict{Retry: (c.kept.acted || r.replayed) && c.keyed(), After: hint}
+		v.Retry = (c.kept.acted || r.replayed) && c.keyed()
+	default:
+		v.Retry, _ = retryablehttp.DefaultRetryPolicy(context.Background(), r.resp, nil)
 	}
-	transient, _ := retryablehttp.DefaultRetryPolicy(context.Background(), r.resp, nil)
-	return Verdict{Retry: transient, After: hint}
+	return v
 }
 
 // serverSays returns a server's own word on retrying, if it has one.

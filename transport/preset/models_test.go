@@ -28,7 +28,7 @@ func TestOpenAIAnswers(t *testing.T) {
 		{name: "told not to retry", call: chat("m", "hi"), replies: []reply{answer(429, "{}", "x-should-retry: false")}, attempts: at(0), slows: true, unsent: true},
 		{name: "overloaded, with a hint", call: chat("m", "hi"), replies: []reply{answer(503, busy, "Retry-After: 3"), ok}, attempts: at(0, 3*sec), slows: true},
 		{name: "overloaded, without", call: chat("m", "hi"), replies: []reply{answer(503, busy), ok}, attempts: at(0, pause)},
-		{name: "another 503", call: chat("m", "hi"), replies: []reply{answer(503, `{"error":{"code":"server_error"}}`, "Retry-After: 3")}, attempts: at(0)},
+		{name: "another 503", call: chat("m", "hi"), replies: []reply{answer(503, `{"error":{"code":"server_error"}}`, "Retry-After: 3")}, attempts: at(0), slows: true},
 	}
 	for _, problem := range []string{
 		`{"type":"insufficient_quota","code":null}`, `{"code":"insufficient_quota"}`, `{"code":"project_spend_limit_exceeded"}`,
@@ -60,7 +60,7 @@ func TestAnthropicAnswers(t *testing.T) {
 		{name: "spend limit", call: chat("m", "hi"), replies: []reply{answer(429, `{"error":{"details":{"error_code":"enforced_spend_limit_reached"}}}`)}, attempts: at(0), unsent: true},
 	})
 	play(t, preset.OpenAI, []exchange{
-		{name: "529 elsewhere", call: chat("m", "hi"), replies: []reply{answer(529, busy, "Retry-After: 3")}, attempts: at(0)},
+		{name: "529 elsewhere", call: chat("m", "hi"), replies: []reply{answer(529, busy, "Retry-After: 3")}, attempts: at(0), slows: true},
 	})
 }
 
