@@ -9,6 +9,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/aws/aws-sdk-go-v2/aws/retry"
 	"github.com/openai/openai-go/v3"
 	"github.com/openai/openai-go/v3/option"
 	"github.com/stretchr/testify/assert"
@@ -107,6 +108,19 @@ func TestAnthropicOverloadIsRetried(t *testing.T) {
 	s := onLoopback(t, anthropicGo, inTurn(overloaded, anthropicGo.accepting()))
 	require.NoError(t, s.write(t.Context()))
 	s.assertRepeats(anthropicGo, 2)
+}
+
+// After an upgrade of the SDK, this says what Sluice's table of codes lacks.
+func TestEveryThrottleCodeOfTheAWSSDKIsKnown(t *testing.T) {
+	noProof := map[string]bool{"TransactionInProgressException": true, "PriorRequestNotComplete": true, "LimitExceededException": true}
+	for code := range retry.DefaultThrottleErrorCodes {
+		bubble(t, code, func(t *testing.T) {
+			s := inMemory(t, awsSQS, inTurn(problem{status: 400, body: `{"__type":"com.amazonaws.sqs#` + code + `"}`}, awsSQS.accepting()))
+			err := s.write(t.Context())
+			assert.Equal(t, noProof[code], err != nil, "%v", err)
+			assert.EqualValues(t, 1, s.stats().Throttled)
+		})
+	}
 }
 
 func TestSlackPauseHoldsOneMethodOfOneToken(t *testing.T) {

@@ -48,10 +48,10 @@ func onLoopback(t *testing.T, v *vendor, h http.Handler, amend ...func(*transpor
 }
 
 // inMemory opens no socket, so that it works on synctest's clock.
-func inMemory(t *testing.T, v *vendor, h http.Handler) *site {
+func inMemory(t *testing.T, v *vendor, h http.Handler, amend ...func(*transport.Host)) *site {
 	s := &site{t: t, url: "http://" + loopback}
 	s.base = transporttest.New(transporttest.Config{Handler: s.recording(h)})
-	return s.wire(v, nil)
+	return s.wire(v, amend)
 }
 
 func (s *site) wire(v *vendor, amend []func(*transport.Host)) *site {

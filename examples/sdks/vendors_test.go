@@ -13,7 +13,6 @@ import (
 	"github.com/anthropics/anthropic-sdk-go/v2"
 	anthropicoption "github.com/anthropics/anthropic-sdk-go/v2/option"
 	"github.com/aws/aws-sdk-go-v2/aws"
-	"github.com/aws/aws-sdk-go-v2/aws/retry"
 	"github.com/aws/aws-sdk-go-v2/service/sqs"
 	"github.com/aws/smithy-go"
 	"github.com/google/go-github/v93/github"
@@ -247,10 +246,7 @@ func awsConfig(url string, own aws.HTTPClient) aws.Config {
 		Credentials: aws.CredentialsProviderFunc(func(context.Context) (aws.Credentials, error) {
 			return aws.Credentials{AccessKeyID: "FAKE", SecretAccessKey: "fake"}, nil
 		}),
-		// The standard retryer, less the seconds that it sleeps.
-		Retryer: func() aws.Retryer {
-			return retry.NewStandard(func(o *retry.StandardOptions) { o.MaxBackoff = time.Millisecond })
-		},
+		RetryMaxAttempts: attempts, // as AWS_MAX_ATTEMPTS would set it
 	}
 }
 
@@ -262,7 +258,10 @@ var awsSQS = &vendor{
 	name: "sqs", host: "sqs.us-east-1.amazonaws.com",
 	connect: func(s *site) client {
 		c := sdks.SQS(s.sluice, awsConfig(s.url, &http.Client{Transport: s.base}))
-		return client{write: func(ctx context.Context) error { return sendMessage(ctx, c, s.url) }}
+		return client{
+			write: func(ctx context.Context) error { return sendMessage(ctx, c, s.url) },
+			read:  func(ctx context.Context) error { return second(c.ListQueues(ctx, &sqs.ListQueuesInput{})) },
+		}
 	},
 	success: fmt.Sprintf(`{"MessageId":"1","MD5OfMessageBody":"%x"}`, md5.Sum([]byte("Hello"))),
 	throttled: problem{400, `{"__type":"com.amazonaws.sqs#ThrottlingException"}`,

@@ -20,15 +20,12 @@ import (
 	"github.com/sluice/sluice/transport"
 )
 
-// attempts is what the AWS SDK makes. It is also what the other SDKs that retry
-// would multiply Sluice's by.
+// attempts is what the SDKs that retry would multiply Sluice's by.
 const attempts = 3
 
 // brisk keeps a call that never succeeds to a couple of seconds.
 func brisk(h *transport.Host) {
-	if h.NoLearning = true; h.MaxAttempts == 0 {
-		h.MaxAttempts = attempts
-	}
+	h.NoLearning, h.MaxAttempts = true, attempts
 }
 
 func TestHostsAreValid(t *testing.T) {
@@ -64,8 +61,7 @@ func TestThrottledWriteIsRetriedByOneLayer(t *testing.T) {
 
 func TestFailedWriteIsRetriedOnlyIfSafe(t *testing.T) {
 	t.Parallel()
-	// Stripe's has a key. The AWS SDK goes by its own rule.
-	want := map[*vendor]int{stripeGo: attempts, awsSQS: attempts}
+	want := map[*vendor]int{stripeGo: attempts} // only Stripe's has a key
 	eachVendor(t, func(t *testing.T, v *vendor) {
 		s := onLoopback(t, v, v.failed, brisk)
 		ctx, receipt := queue.Track(t.Context())
@@ -105,8 +101,6 @@ func TestRefusalReachesTheCaller(t *testing.T) {
 	})
 }
 
-// The AWS SDK tries again and so reports a refusal, which alone would suggest
-// that nothing was sent.
 func TestLostConnectionMayHaveBeenSent(t *testing.T) {
 	eachVendor(t, func(t *testing.T, v *vendor) {
 		s := onLoopback(t, v, http.HandlerFunc(func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) }), hourly)
@@ -115,9 +109,6 @@ func TestLostConnectionMayHaveBeenSent(t *testing.T) {
 		require.Error(t, err)
 		assert.True(t, receipt.MaybeSent())
 		assert.Len(t, s.seen(), 1)
-		if v == awsSQS {
-			assert.ErrorIs(t, err, queue.ErrTooLate)
-		}
 	})
 }
 
@@ -184,12 +175,12 @@ func TestAWSKeepsItsHandshakeTimeout(t *testing.T) {
 				return silent, nil
 			}
 		})
-		s := inMemory(t, awsSQS, awsSQS.accepting())
+		s := inMemory(t, awsSQS, awsSQS.accepting(), func(h *transport.Host) { h.MaxAttempts = 1 })
 		const url = "https://" + loopback
 		ctx, receipt := queue.Track(t.Context())
 		began := time.Now()
 		assert.ErrorContains(t, sendMessage(ctx, sdks.SQS(s.sluice, awsConfig(url, own)), url), "TLS handshake timeout")
-		assert.Equal(t, attempts*awshttp.DefaultHTTPTransportTLSHandleshakeTimeout, time.Since(began).Round(time.Second))
+		assert.Equal(t, awshttp.DefaultHTTPTransportTLSHandleshakeTimeout, time.Since(began).Round(time.Second))
 		assert.False(t, receipt.MaybeSent())
 	})
 }
