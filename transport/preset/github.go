@@ -136,12 +136,9 @@ func gitHubThrottled(a *transport.Answer, v transport.Verdict) bool {
 	case http.StatusTooManyRequests:
 		return true
 	case http.StatusForbidden:
-		body := peekJSON[struct {
-			Message string
-			Page    string `json:"documentation_url"`
-		}](a)
-		return v.Rejected || gitHubSpent(a) || strings.Contains(body.Message, "secondary rate limit") ||
-			strings.HasSuffix(body.Page, "secondary-rate-limits") || strings.HasSuffix(body.Page, "#abuse-rate-limits")
+		// GitHub documents that a 403 with a hint is a limit, so here it is proof as well.
+		type body struct{ Message string }
+		return v.Slow != transport.SlowNobody || gitHubSpent(a) || strings.Contains(peekJSON[body](a).Message, "secondary rate limit")
 	case http.StatusOK:
 		if a.Request.URL.Path != "/graphql" {
 			return false

@@ -34,6 +34,7 @@ func TestGitHubAnswers(t *testing.T) {
 		{name: "secondary by its message", call: write, replies: []reply{answer(403, `{"message":"You have exceeded a secondary rate limit."}`), ok}, attempts: at(0, 60*sec), slows: true},
 		{name: "secondary with a hint", call: write, replies: []reply{answer(403, secondary, "Retry-After: 9"), ok}, attempts: at(0, 9*sec), slows: true},
 		{name: "a bare 429", call: write, replies: []reply{answer(429, "", ample...), ok}, attempts: at(0, 60*sec), slows: true},
+		{name: "only a hint", call: write, replies: []reply{answer(403, "{}", "Retry-After: 9"), ok}, attempts: at(0, 9*sec), slows: true},
 		{name: "primary as 403", call: write, replies: []reply{answer(403, "{}", spent...), ok}, attempts: at(0, 30*sec), slows: true},
 		{name: "primary as 429", call: write, replies: []reply{answer(429, "{}", spent...), ok}, attempts: at(0, 30*sec), slows: true},
 		{name: "primary, too long to wait for", call: write, replies: []reply{answer(403, "{}", quota("core", 5000, 0, time.Hour)...)}, attempts: at(0), slows: true, unsent: true},

@@ -57,22 +57,14 @@ func estimateOpenAI(req *http.Request) map[string]int {
 
 func classifyOpenAI(a *transport.Answer, v transport.Verdict) transport.Verdict {
 	type body struct {
-		Error struct{ Type, Code, Message string }
+		Error struct{ Code, Message string }
 	}
 	if status(a) == http.StatusServiceUnavailable && peekJSON[body](a).Error.Code == "server_is_overloaded" {
 		return overloaded(v.After)
 	}
-	if status(a) != http.StatusTooManyRequests {
-		return v
-	}
-	e := peekJSON[body](a).Error
-	switch e.Code {
-	case "insufficient_quota", "credit_balance_exhausted", "organization_spend_limit_exceeded",
-		"project_spend_limit_exceeded", "organization_usage_limit_exceeded":
-		return hopeless()
-	}
-	if e.Type == "insufficient_quota" || strings.HasPrefix(e.Message, "Request too large") {
-		return hopeless()
+	// No wait makes room for a call that is larger than the whole limit.
+	if status(a) == http.StatusTooManyRequests && strings.HasPrefix(peekJSON[body](a).Error.Message, "Request too large") {
+		return transport.Verdict{Rejected: true}
 	}
 	return v
 }
@@ -128,25 +120,10 @@ func estimateAnthropic(req *http.Request) map[string]int {
 
 func classifyAnthropic(a *transport.Answer, v transport.Verdict) transport.Verdict {
 	const statusOverloaded = 529
-	type body struct {
-		Error struct {
-			Type    string
-			Details struct {
-				Code string `json:"error_code"`
-			}
-		}
-	}
-	switch status(a) {
-	case statusOverloaded:
-		// Only the body shows that the 529 is Anthropic's own, and not a proxy's.
-		if peekJSON[body](a).Error.Type == "overloaded_error" {
-			return overloaded(v.After)
-		}
-	case http.StatusTooManyRequests:
-		switch peekJSON[body](a).Error.Details.Code {
-		case "enforced_spend_limit_reached", "contract_spend_limit_reached":
-			return hopeless()
-		}
+	type body struct{ Error struct{ Type string } }
+	// Only the body shows that the 529 is Anthropic's own, and not a proxy's.
+	if status(a) == statusOverloaded && peekJSON[body](a).Error.Type == "overloaded_error" {
+		return overloaded(v.After)
 	}
 	return v
 }

@@ -64,7 +64,3 @@ func peekJSON[T any](a *transport.Answer) (body T) {
 func turnedAway(slow transport.Scope, after time.Duration) transport.Verdict {
 	return transport.Verdict{Retry: true, Rejected: true, Slow: slow, After: after}
 }
-
-// hopeless is the verdict on a 429 that no wait will fix, such as one for spent
-// credit. The call is not sent again, and no other is slowed.
-func hopeless() transport.Verdict { return transport.Verdict{Rejected: true} }

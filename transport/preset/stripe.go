@@ -103,12 +103,10 @@ func classifyStripe(a *transport.Answer, v transport.Verdict) transport.Verdict 
 	if status(a) != http.StatusTooManyRequests {
 		return v
 	}
-	type body struct{ Error struct{ Code string } }
 	switch reason := header.Get("Stripe-Rate-Limited-Reason"); {
 	case strings.HasPrefix(reason, "endpoint-"), reason == "resource-specific":
 		v.Slow = transport.SlowRoute
-	case reason == "" && peekJSON[body](a).Error.Code == "lock_timeout":
-		v.Slow = transport.SlowNobody
+	case reason == "" && v.Slow == transport.SlowNobody: // a lock timeout
 	default:
 		v.Slow = transport.SlowQueue
 	}
