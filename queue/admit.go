@@ -14,6 +14,9 @@ import (
 func (q *hostQueue) enter(now meter.Time, w *waiter, p *path) *Error {
 	gr := q.group.Load()
 	if why := gr.admit(now, w, p, totalLevel, true); why != nil {
+		if q.store != nil {
+			q.store.listen(now) // or a queue that refuses every call would never hear that it need not
+		}
 		return why
 	}
 	w.woken = make(chan struct{})

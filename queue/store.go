@@ -27,6 +27,9 @@ type storeSide struct {
 	delivered   delivery   // for the reports that the next one takes
 	resend      *time.Timer
 
+	heardAt     meter.Time // when the last round trip ended
+	listenUntil meter.Time // until then another process may lift a hold
+
 	noWait   []*waiter  // those that may wait for a round trip, and for nothing else
 	giveUpAt meter.Time // when the least patient waiter goes without the store
 
@@ -93,6 +96,9 @@ func (s *storeSide) patience(w *waiter, p *path) meter.Time {
 
 // arrived keeps the calls ahead of a new waiter from waiting for the store longer than it can.
 func (s *storeSide) arrived(now meter.Time, w *waiter, p *path) {
+	if now < s.listenUntil {
+		s.queue.scheduleUpkeep(now + listenEvery)
+	}
 	if at := s.patience(w, p); at != meter.Never && at > now && at != s.giveUpAt {
 		s.giveUpAt = at
 		s.queue.gate.mark()
@@ -189,6 +195,9 @@ func (s *storeSide) tidy(now meter.Time) {
 		s.giveUpAt = 0
 	}
 	s.askAhead(now)
+	if s.queue.gate.waits != nil {
+		s.queue.scheduleUpkeep(s.listen(now))
+	}
 	s.queue.flush(now)
 }
 

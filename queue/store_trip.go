@@ -167,7 +167,7 @@ func (s *storeSide) finish(trip *roundTrip, reply throttle.Reply, err error) {
 	defer q.engine.done()
 	gr, now := q.lock()
 	defer gr.unlock(now)
-	s.trip = nil
+	s.trip, s.heardAt = nil, now
 	trip.delivered.end()
 
 	result := s.client.Receive(now, trip.request, reply, err)
@@ -194,7 +194,7 @@ func (s *storeSide) announceIf(happened bool, kind string, err error) {
 
 // apply pauses gates and refuses waiters, as a reply says.
 func (s *storeSide) apply(now meter.Time, trip *roundTrip, reply throttle.Reply, result storeclient.Result) {
-	q, gr, slower := s.queue, s.queue.group.Load(), false
+	q, gr, slower := s.queue, s.queue.group.Load(), s.adopt(now, result.Notes)
 	for _, pause := range result.Pauses {
 		for g := range q.gates() {
 			if g.scope == pause.Scope {

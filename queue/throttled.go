@@ -52,6 +52,7 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 		found = q.throttles.holds.Answered(now, hold.Outcome{
 			Call: a.id.call(), SentAt: a.sentAt, Throttled: true, Hint: event.Wait, Widest: widest,
 		}, q.markDoor)
+		q.shareHolds(found.Changes)
 	}
 	if found.Held {
 		event.Scope, slower = found.Scope.String(), true
@@ -115,7 +116,8 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 	case o.Result == ResultNotSent:
 		t.holds.Unsent(now, a.sentAt, a.id.call(), q.markDoor)
 	default:
-		t.holds.Answered(now, hold.Outcome{Call: a.id.call(), SentAt: a.sentAt}, q.markDoor)
+		found := t.holds.Answered(now, hold.Outcome{Call: a.id.call(), SentAt: a.sentAt}, q.markDoor)
+		q.shareHolds(found.Changes)
 		if o.Err == nil {
 			t.paces.Answered(now, pace.Outcome{Call: a.id.call(), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost})
 			q.endSpreads(a.sentAt)

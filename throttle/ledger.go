@@ -23,6 +23,7 @@ type ledgerState struct {
 	Members map[string]meter.Time     `json:"members,omitempty"` // when each process stops counting as a member
 	Settled map[string]settledRequest `json:"settled,omitempty"` // by member
 	Scopes  map[string]*scopeState    `json:"scopes,omitempty"`  // by route
+	Notes   []storedNote              `json:"notes,omitempty"`   // oldest first
 }
 
 // A settledRequest is a member's latest request that carried settlements. It is kept so
@@ -81,6 +82,7 @@ func (l *Ledger) Apply(now time.Time, req Request) Reply {
 		put(&l.s.Members, req.Member, max(l.s.Members[req.Member], until))
 		reply.Members = len(l.s.Members)
 	}
+	l.s.exchangeNotes(wall, req, &reply)
 	l.s.forget(wall)
 	return reply
 }
@@ -88,7 +90,7 @@ func (l *Ledger) Apply(now time.Time, req Request) Reply {
 // Expires returns the time from which l answers as the zero Ledger does, if no more
 // requests are applied. A store may delete l from then on.
 func (l *Ledger) Expires() time.Time {
-	var at meter.Time
+	at := l.s.notesExpire()
 	for _, until := range l.s.Members {
 		at = max(at, until)
 	}
@@ -131,6 +133,9 @@ func (l *Ledger) UnmarshalJSON(data []byte) error {
 
 // forget drops everything that has expired.
 func (s *ledgerState) forget(wall meter.Time) {
+	if s.notesExpire() <= wall {
+		s.Notes = nil
+	}
 	maps.DeleteFunc(s.Members, func(_ string, until meter.Time) bool { return until <= wall })
 	maps.DeleteFunc(s.Settled, func(_ string, m settledRequest) bool { return m.Until <= wall })
 	maps.DeleteFunc(s.Scopes, func(_ string, state *scopeState) bool { return state.expires() <= wall })

@@ -35,15 +35,17 @@ func TestSavedLedgerConforms(t *testing.T) {
 }
 
 func TestLedgerFormat(t *testing.T) {
-	var golden, saved []byte
-	for _, name := range []string{"ledger-v1.json", "ledger-current.json"} {
-		var err error
-		golden, err = os.ReadFile("testdata/" + name)
-		require.NoError(t, err)
-		storetest.ReadSample(t, through(new(golden)))
-	}
+	var saved []byte
 	storetest.WriteSample(t, through(&saved))
-	assert.JSONEq(t, string(golden), string(saved))
+	indented, err := json.MarshalIndent(json.RawMessage(saved), "", "  ")
+	require.NoError(t, err)
+	storetest.Pinned(t, "testdata/ledger-current.json", string(indented)+"\n")
+
+	for _, name := range []string{"ledger-v1.json", "ledger-current.json"} {
+		golden, err := os.ReadFile("testdata/" + name)
+		require.NoError(t, err)
+		storetest.ReadSample(t, through(&golden))
+	}
 }
 
 func TestLedgerRejectsWhatItCannotTrust(t *testing.T) {

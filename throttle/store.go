@@ -47,6 +47,18 @@ type Request struct {
 	Scopes []Scope
 	// Calls may be empty.
 	Calls []Call
+	// Notes are written for the other processes. NotesVersion is the last Reply's, or 0.
+	Notes        []Note
+	NotesVersion int64
+}
+
+// A Note is something that one process has found out and the others should know, such as
+// a ban on one credential. A store keeps the latest Value for each Name, and reads no
+// meaning into either. A Note with the same Value as the one in the store can only extend it.
+type Note struct {
+	Name, Value string
+	Life        time.Duration // how much longer it holds
+	Age         time.Duration // in a Reply, how long ago it was written
 }
 
 // A Scope is a queue or one of its routes, with what a process has to report on it.
@@ -112,6 +124,10 @@ type Reply struct {
 	Tallies map[int][]Tally
 	// Restored means that the store had lost part of a tally, and took it from Scope.Seen.
 	Restored bool
+	// Notes holds the notes that have been written since Request.NotesVersion, oldest first,
+	// except for the request's own. NotesVersion covers those too.
+	Notes        []Note
+	NotesVersion int64
 }
 
 // A Decision grants a call or refuses it.

@@ -59,6 +59,7 @@ type run struct {
 	since, until meter.Time    // when the first and the latest throttled calls left
 	latency      time.Duration // of the latest throttle
 	hintEnds     meter.Time    // 0 if no throttle had a hint
+	sharedTo     meter.Time    // the end of the hint that other processes know of
 
 	testing    bool // a test has left, at testAt, and has not been answered
 	failedTest bool
@@ -145,7 +146,7 @@ func (b *breaker) adopt(now, until meter.Time) {
 	if b.state != confirmed {
 		b.run = run{state: confirmed, lead: outnumber, since: now, until: now}
 	}
-	b.hintEnds, b.expires = until, until+memory
+	b.hintEnds, b.sharedTo, b.expires = until, until, until+memory
 	b.nextTest = max(b.nextTest, b.testAfter(now))
 	b.nextRetest = max(b.nextRetest, b.nextTest)
 }

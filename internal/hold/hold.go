@@ -63,6 +63,16 @@ type Finding struct {
 	// pass meanwhile. Blocked adds that no call of that scope has been seen to pass.
 	Local, Blocked bool
 	Cause          scope.Width
+	// Changes lists what other processes should know. An answer of any kind may have some.
+	Changes []Change
+}
+
+// A Change says that a confirmed hold with a hint lasts until a time, or that a call has
+// cleared the hold before then.
+type Change struct {
+	Key     scope.Key
+	Until   meter.Time
+	Cleared bool
 }
 
 // path is a call's breakers, by width. Any may be nil.
@@ -126,9 +136,17 @@ func (s *Set) Answered(now meter.Time, o Outcome, wake func(*Door)) Finding {
 	if o.Throttled {
 		return s.throttled(now, &p, o, wake)
 	}
+	var found Finding
 	for _, b := range p {
-		if b != nil && b.pass(now, o.SentAt) {
+		if b == nil {
+			continue
+		}
+		sharedTo := b.sharedTo
+		if b.pass(now, o.SentAt) {
 			b.wakeAll(wake)
+		}
+		if sharedTo > now && b.state == closed {
+			found.Changes = append(found.Changes, Change{Key: o.Key(b.width), Until: sharedTo, Cleared: true})
 		}
 	}
 	s.passedAt = max(s.passedAt, o.SentAt)
@@ -143,7 +161,7 @@ func (s *Set) Answered(now meter.Time, o Outcome, wake func(*Door)) Finding {
 	}
 	clear(s.unproven[len(kept):])
 	s.unproven = kept
-	return Finding{}
+	return found
 }
 
 func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (found Finding) {
@@ -164,6 +182,10 @@ func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (f
 		s.expires = max(s.expires, b.expires)
 		if b.state != confirmed {
 			continue
+		}
+		if b.hintEnds > max(now, b.sharedTo) {
+			b.sharedTo = b.hintEnds
+			found.Changes = append(found.Changes, Change{Key: o.Key(w), Until: b.hintEnds})
 		}
 		othersPass := s.passedAt > b.since
 		if !othersPass && !b.unproven && len(s.unproven) < scope.MaxEntries {
@@ -191,7 +213,7 @@ func (s *Set) add(now meter.Time, key scope.Key) *breaker {
 // it is news.
 func (s *Set) Adopt(now meter.Time, key scope.Key, until meter.Time) bool {
 	b := s.breakers.Get(now, key)
-	if until <= now || b != nil && until <= b.hintEnds {
+	if until <= now || b != nil && b.state == confirmed && until <= b.hintEnds {
 		return false
 	}
 	if b == nil {
@@ -200,6 +222,14 @@ func (s *Set) Adopt(now meter.Time, key scope.Key, until meter.Time) bool {
 	b.adopt(now, until)
 	s.holdsTo, s.expires = max(s.holdsTo, until), max(s.expires, b.expires)
 	return true
+}
+
+// Clear ends a shared hold that a call of another process has cleared.
+func (s *Set) Clear(now meter.Time, key scope.Key) {
+	b := s.breakers.Get(now, key)
+	if b != nil && b.sharedTo > 0 && !b.isFact(now) {
+		b.run = run{}
+	}
 }
 
 // Paused returns what is left of the longest hint that holds calls, and how wide that hold is.

@@ -4,8 +4,8 @@
 // A call needs a grant from the store before it leaves. Any call with the same route
 // and charge may use a grant, so a caller who hangs up leaves it to the next. When the
 // store cannot grant a call yet, it gives this process a turn: a time to ask again.
-// Pauses and settlements wait in an outbox, and go with the next request. In an outage
-// the process keeps to its share of each rate.
+// Pauses, notes and settlements wait in an outbox, and go with the next request. In an
+// outage the process keeps to its share of each rate.
 //
 // A [Client] has no lock, timer or goroutine, and is handed the time. Only
 // [Request.Send] does I/O, and it touches nothing of the Client's.
@@ -100,13 +100,20 @@ type Client struct {
 	turns      map[*Scope]turn
 	outbox     outbox
 	outage     outage
+
+	notesVersion int64 // of the last reply
 }
 
 // New returns a Client that must be given its key by SetKey.
 func New(link *Link) *Client { return &Client{link: link, turns: map[*Scope]turn{}} }
 
 // SetKey names the allowance, and the other keys under which its caps may have been counted.
-func (c *Client) SetKey(key string, formerKeys []string) { c.key, c.formerKeys = key, formerKeys }
+func (c *Client) SetKey(key string, formerKeys []string) {
+	if key != c.key {
+		c.notesVersion = 0
+	}
+	c.key, c.formerKeys = key, formerKeys
+}
 
 // scopes returns the scopes that a call spends. The first is nil if it has no route.
 func (c *Client) scopes(call Call) [2]*Scope { return [2]*Scope{call.Route, &c.Queue} }

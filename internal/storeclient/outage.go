@@ -60,6 +60,7 @@ func (c *Client) fail(now meter.Time, req *Request, err error) {
 	}
 	o.err, o.retryAt, o.shareUntil = err, now+retryAfter, meter.Never
 	clear(c.turns)
+	c.keepNotes(req)
 	c.outbox.unconfirmed, c.outbox.unconfirmedSeq = req.reports, req.body.Seq
 }
 

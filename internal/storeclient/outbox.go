@@ -15,6 +15,7 @@ const resendFor = 4 * time.Minute
 // An outbox holds what a queue has yet to tell its store.
 type outbox struct {
 	reports map[*Scope]*report
+	notes   map[string]note // by name
 	// unconfirmed holds the reports of a failed request, which the store may have had.
 	// They are sent again, alone and under the same number, so that each counts once.
 	unconfirmed    map[*Scope]*report
@@ -73,7 +74,9 @@ func (c *Client) settle(route *Scope, stamp Stamp, unit string, delta int64, cap
 }
 
 // HasReports reports whether the outbox holds anything.
-func (c *Client) HasReports() bool { return len(c.outbox.reports) > 0 || c.Resending() }
+func (c *Client) HasReports() bool {
+	return len(c.outbox.reports) > 0 || len(c.outbox.notes) > 0 || c.Resending()
+}
 
 // Resending reports whether the next request repeats a failed one, and so can take no calls.
 func (c *Client) Resending() bool { return len(c.outbox.unconfirmed) > 0 }

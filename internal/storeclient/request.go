@@ -19,6 +19,7 @@ type Request struct {
 	scopes  []*Scope // one for each of body.Scopes
 	calls   []Call   // one for each of body.Calls
 	reports map[*Scope]*report
+	notes   map[string]note
 	reads   []formerRead
 }
 
@@ -29,6 +30,7 @@ func (c *Client) NewRequest(now meter.Time, calls []Call) *Request {
 	req.body = throttle.Request{Key: c.key, Member: c.link.member, Calls: make([]throttle.Call, len(calls))}
 	req.scopeIndex(&c.Queue)
 	c.takeReports(now, req)
+	c.takeNotes(now, req)
 	for i, call := range calls {
 		wire := &req.body.Calls[i]
 		wire.Cost, wire.Within = call.Charge.Cost, call.Within
@@ -83,7 +85,8 @@ func spend(ctx context.Context, store throttle.Store, req throttle.Request) (rep
 type Result struct {
 	Failed, Recovered bool // an outage has begun, or ended
 	Pauses            []Pause
-	Turn              meter.Time // when to ask again for the calls that were left undecided; 0 if none were
+	Notes             []throttle.Note // that other processes have written since the last reply
+	Turn              meter.Time      // when to ask again for the calls that were left undecided; 0 if none were
 }
 
 // A Pause is one that the store has reported.
@@ -102,7 +105,7 @@ func (c *Client) Receive(now meter.Time, req *Request, reply throttle.Reply, err
 	}
 	c.succeed(now, reply.Members)
 	c.keepTallies(now, req, reply)
-	result := Result{Recovered: wasDown}
+	result := Result{Recovered: wasDown, Notes: c.readNotes(req, reply)}
 	for i, d := range reply.Paused {
 		if d > 0 {
 			result.Pauses = append(result.Pauses, Pause{req.scopes[i], req.sentAt, d})

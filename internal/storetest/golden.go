@@ -1,6 +1,8 @@
 package storetest
 
 import (
+	"flag"
+	"os"
 	"slices"
 	"testing"
 	"time"
@@ -9,6 +11,19 @@ import (
 
 	"github.com/sluice/sluice/throttle"
 )
+
+var update = flag.Bool("update", false, "rewrite the golden files of the current format")
+
+// Pinned checks what a store holds against the golden file of the current format.
+func Pinned(t *testing.T, path, stored string) {
+	t.Helper()
+	if *update {
+		require.NoError(t, os.WriteFile(path, []byte(stored), 0o600))
+	}
+	golden, err := os.ReadFile(path)
+	require.NoError(t, err)
+	require.Equal(t, string(golden), stored, "If the format was meant to change, run the test with -update.")
+}
 
 // Sample is the time of the state that golden files hold.
 var Sample = time.Date(2027, time.January, 15, 12, 0, 0, 0, time.UTC)
@@ -35,7 +50,7 @@ func WriteSample(t *testing.T, spend Spend) {
 	_, err := spend(Sample, sampleRequest(1, slices.Concat(tokens(800, 0), routed(2))))
 	require.NoError(t, err)
 	req := sampleRefund(nil)
-	req.Scopes[1].Pause = 5 * sec
+	req.Scopes[1].Pause, req.Notes = 5*sec, note("hold/5/0/0", "held", sec)
 	_, err = spend(Sample, req)
 	require.NoError(t, err)
 }

@@ -56,6 +56,7 @@ type traffic struct {
 	last    throttle.Request
 	turn    time.Duration
 	tallies map[int][]throttle.Tally // of the last reply
+	read    map[string]int64         // each process's NotesVersion
 }
 
 type granted struct {
@@ -66,7 +67,7 @@ type granted struct {
 func pick[T any](r *rand.Rand, from ...T) T { return from[r.IntN(len(from))] }
 
 func newTraffic(seed uint64) *traffic {
-	tr := &traffic{Rand: rand.New(rand.NewPCG(seed, 0)), route: "GET /a/{id}"}
+	tr := &traffic{Rand: rand.New(rand.NewPCG(seed, 0)), route: "GET /a/{id}", read: map[string]int64{}}
 	tr.pace = pick(tr.Rand, 10*time.Millisecond, 100*time.Millisecond, time.Second, time.Minute, 6*time.Hour)
 	// A month is about to end in New York, and its clocks go back the next night.
 	tr.now = time.Date(2026, time.November, 1, 0, 0, 0, 0, zone("America/New_York")).Add(-tr.span(20 * tr.pace))
@@ -130,6 +131,10 @@ func (tr *traffic) request() throttle.Request {
 		}
 		req.Scopes = append(req.Scopes, scope)
 	}
+	req.NotesVersion = tr.read[req.Member]
+	for range pick(tr.Rand, 0, 0, 0, 0, 1, 2) {
+		req.Notes = append(req.Notes, throttle.Note{Name: pick(tr.Rand, "a", "b", "c"), Value: pick(tr.Rand, "", "1", "2"), Life: tr.span(5 * tr.pace)})
+	}
 	for range pick(tr.Rand, 0, 0, 1, 3) {
 		tr.settle(req.Scopes)
 	}
@@ -182,6 +187,7 @@ func (tr *traffic) settle(scopes []throttle.Scope) {
 
 func (tr *traffic) note(req throttle.Request, reply throttle.Reply) {
 	tr.last, tr.turn, tr.tallies = req, reply.Turn, reply.Tallies
+	tr.read[req.Member] = reply.NotesVersion
 	for i, d := range reply.Decisions {
 		if d.Granted {
 			tr.grants = append(tr.grants, granted{reply.Now.Add(d.Wait), req.Calls[i]})

@@ -31,6 +31,7 @@ type step struct {
 	leave   bool
 	settle  map[time.Duration]int64 // tokens, by the time of their charge
 	refund  []time.Duration         // a call, by the time of its charge
+	notes   []throttle.Note
 	calls   []throttle.Call
 	want    string // as Describe puts it
 	members int    // unchecked if zero
@@ -39,6 +40,7 @@ type step struct {
 func (tl timeline) play(t *testing.T, spend Spend) {
 	t.Helper()
 	start := cmp.Or(tl.start, time.Date(2027, time.January, 15, 12, 0, 0, 0, time.UTC))
+	notesVersions := map[string]int64{}
 	for i, s := range tl.steps {
 		tl.host = *cmp.Or(s.host, &tl.host)
 		host := throttle.Scope{Limit: tl.host, Pause: s.pause, Leave: s.leave}
@@ -51,7 +53,9 @@ func (tl timeline) play(t *testing.T, spend Spend) {
 		reply, err := spend(start.Add(s.at), throttle.Request{
 			Key: "api.example.com", Member: cmp.Or(s.who, "a"), Seq: cmp.Or(s.seq, uint64(i+1)),
 			Scopes: []throttle.Scope{host, {Route: "GET /slow", Limit: tl.route}}, Calls: s.calls,
+			Notes: s.notes, NotesVersion: notesVersions[s.who],
 		})
+		notesVersions[s.who] = reply.NotesVersion
 		require.NoError(t, err, "step %d", i)
 		require.Equal(t, s.want, Describe(reply, len(s.calls)), "step %d, at %v", i, s.at)
 		if s.members > 0 {
@@ -85,6 +89,9 @@ func Describe(reply throttle.Reply, calls int) string {
 			parts = append(parts, fmt.Sprintf("paused %v%s", pause, where(i)))
 		}
 	}
+	for _, n := range reply.Notes {
+		parts = append(parts, fmt.Sprintf("%s is %s for %v, since %v", n.Name, n.Value, n.Life, n.Age))
+	}
 	return strings.Join(parts, "; ")
 }
 
@@ -112,4 +119,6 @@ func tokens(n int64, within time.Duration) []throttle.Call {
 	return repeat(1, throttle.Call{Cost: 1, Units: map[string]int64{"tokens": n}, Within: within})
 }
 
-func timelines() []timeline { return slices.Concat(rateTimelines(), turnTimelines(), capTimelines()) }
+func timelines() []timeline {
+	return slices.Concat(rateTimelines(), turnTimelines(), capTimelines(), noteTimelines())
+}

@@ -60,7 +60,7 @@ func TestConforms(t *testing.T) {
 func TestFormat(t *testing.T) {
 	path := tempPath(t)
 	storetest.WriteSample(t, open(t, path).SpendAt)
-	assert.Equal(t, string(contents(t, "testdata/current.golden")), string(contents(t, path)))
+	storetest.Pinned(t, "testdata/current.golden", string(contents(t, path)))
 
 	for _, name := range []string{"v1.golden", "current.golden"} {
 		require.NoError(t, os.WriteFile(path, contents(t, "testdata/"+name), 0o600))

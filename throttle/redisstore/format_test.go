@@ -7,7 +7,6 @@ import (
 	"testing"
 
 	"github.com/redis/go-redis/v9"
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/sluice/sluice/internal/storetest"
@@ -32,7 +31,7 @@ for _, key in ipairs(redis.call('KEYS', 'sluice:*')) do
     or kind == 'zset' and redis.call('ZRANGE', key, 0, -1, 'WITHSCORES')
     or {'', redis.call('GET', key)}
   for i = 1, #items, 2 do
-    local value = kind == 'hash' and show(cmsgpack.unpack(items[i + 1])) or items[i + 1]
+    local value = kind == 'hash' and not tonumber(items[i + 1]) and show(cmsgpack.unpack(items[i + 1])) or items[i + 1]
     lines[#lines + 1] = table.concat({kind, key, items[i], value}, '\t')
   end
 end
@@ -44,9 +43,7 @@ func TestFormat(t *testing.T) {
 	lines, err := client.Eval(t.Context(), dump, nil).StringSlice()
 	require.NoError(t, err)
 	slices.Sort(lines)
-	golden, err := os.ReadFile("testdata/current.golden")
-	require.NoError(t, err)
-	assert.Equal(t, string(golden), strings.Join(lines, "\n")+"\n")
+	storetest.Pinned(t, "testdata/current.golden", strings.Join(lines, "\n")+"\n")
 
 	for _, name := range []string{"v1.golden", "current.golden"} {
 		storetest.ReadSample(t, load(t, client, name))
@@ -61,10 +58,12 @@ func load(t *testing.T, client *redis.Client, name string) storetest.Spend {
 	spend := clocked(t, client)
 	for line := range strings.Lines(string(golden)) {
 		f := strings.Split(strings.TrimSpace(line), "\t")
-		switch kind, key, field, value := f[0], f[1], f[2], f[3]; kind {
-		case "hash":
+		switch kind, key, field, value := f[0], f[1], f[2], f[3]; {
+		case kind == "hash" && value[0] != '{':
+			err = client.HSet(t.Context(), key, field, value).Err()
+		case kind == "hash":
 			err = client.Eval(t.Context(), "return redis.call('HSET', KEYS[1], ARGV[1], cmsgpack.pack("+value+"))", []string{key}, field).Err()
-		case "zset":
+		case kind == "zset":
 			err = client.Do(t.Context(), "ZADD", key, value, field).Err()
 		default:
 			err = client.Set(t.Context(), key, value, 0).Err()

@@ -53,10 +53,12 @@ var (
 	capLua string
 	//go:embed scope.lua
 	scopeLua string
+	//go:embed notes.lua
+	notesLua string
 	//go:embed spend.lua
 	spendLua string
 
-	source = countersLua + capLua + scopeLua + spendLua
+	source = countersLua + capLua + scopeLua + notesLua + spendLua
 )
 
 // New returns a Store that uses client, which the caller must still close. New
@@ -91,7 +93,9 @@ func (s *Store) Spend(ctx context.Context, req throttle.Request) (throttle.Reply
 		}
 		numbers := listOf[int64](parts[0])
 		if len(numbers) > 1 {
-			return decode(numbers, listOf[[]any](parts[1]), req), nil
+			reply := decode(numbers, listOf[[]any](parts[1]), req)
+			reply.NotesVersion, reply.Notes = decodeNotes(parts[2].([]any))
+			return reply, nil
 		}
 		now = time.UnixMicro(numbers[0])
 		copy(keys[firstScopeKey:], listOf[string](parts[1]))

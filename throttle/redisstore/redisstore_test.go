@@ -113,3 +113,23 @@ func TestFullRedisGrantsNothing(t *testing.T) {
 	_, err := redisstore.New(client, redisstore.Options{}).Spend(t.Context(), request(throttle.Daily(1, time.UTC), 1))
 	assert.ErrorContains(t, err, "OOM")
 }
+
+func TestABanOnTheHostIsStoredAsAPauseOnlyForTheFirstRelease(t *testing.T) {
+	client := connect(t, testserver.StartRedis(t).Addr)
+	spend := clocked(t, client)
+	// send returns the pause that this release reports, and the one that the first would read.
+	send := func(pause time.Duration, notes ...throttle.Note) [2]time.Duration {
+		req := request(throttle.Window(9, time.Hour), 1)
+		req.Scopes[0].Pause, req.Notes = pause, notes
+		reply, err := spend(storetest.Sample, req)
+		require.NoError(t, err)
+		until, err := client.Eval(t.Context(), "return cmsgpack.unpack(redis.call('HGET', KEYS[1], 'state')).paused", []string{"sluice:{v1:api.example.com}:scope:"}).Int64()
+		require.NoError(t, err)
+		return [2]time.Duration{reply.Paused[0], max(0, time.UnixMicro(until).Sub(storetest.Sample))}
+	}
+	const sec = time.Second
+	assert.Equal(t, [2]time.Duration{0, 0}, send(0, throttle.Note{Name: "hold/4/7/0", Value: "held", Life: 9 * sec}))
+	assert.Equal(t, [2]time.Duration{0, 9 * sec}, send(0, throttle.Note{Name: "hold/5/0/0", Value: "held", Life: 9 * sec}))
+	assert.Equal(t, [2]time.Duration{2 * sec, 9 * sec}, send(2*sec))
+	assert.Equal(t, [2]time.Duration{2 * sec, 2 * sec}, send(0, throttle.Note{Name: "hold/5/0/0", Value: "cleared", Life: 9 * sec}))
+}

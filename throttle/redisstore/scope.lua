@@ -37,12 +37,30 @@ local function leave(s)
   if i then table.remove(s.line, i) end
 end
 
+-- The first release reads no notes, so a ban on the whole host is also stored as a pause,
+-- for its processes to obey. Later releases test a ban and may lift it, so loadBan takes it
+-- off the pause again. It has a field of its own, which the first release leaves alone.
+local function loadBan(s, stored)
+  local ban = stored and cmsgpack.unpack(stored)
+  s.ban, s.hadBan = ban and ban.stop or 0, stored
+  if ban and s.paused == ban.stop then s.paused = ban.paused end
+end
+
+local function saveBan(s)
+  if s.ban > max(s.clock, s.paused) then
+    s.changed.ban, s.paused = {stop = s.ban, paused = s.paused}, s.ban
+  elseif s.hadBan then
+    s.changed.ban = false
+  end
+end
+
 -- load reads a scope and drops what has run out.
 local function load(key)
-  local stored = redis.call('HGET', key, 'state')
+  local stored, ban = unpack(redis.call('HMGET', key, 'state', 'ban'))
   local s = {clock = 0, shift = 0, paused = 0, line = {}, rates = {}, caps = {}}
   if stored then s = cmsgpack.unpack(stored) end
   s.key, s.existed, s.entries, s.changed, s.granted = key, stored, {}, {}, 0
+  loadBan(s, ban)
   s.shift = max(s.shift, s.clock - now)
   s.clock = now + s.shift
   for id, c in pairs(s.rates) do
@@ -125,6 +143,7 @@ local function close(s)
     r.counter.rest = s.clock + ticks(r.kind.rest(s, r, r.counter))
     if r.counter.rest == s.clock then forget(s, r.id) end
   end
+  saveBan(s)
   local expires = s.paused
   for _, turn in ipairs(s.line) do expires = max(expires, turn.at + TURN_LIFE) end
   for _, c in pairs(s.rates) do expires = max(expires, c.rest) end

@@ -145,7 +145,7 @@ end
 local membersKey, settledKey = KEYS[1], KEYS[2]
 local scopes, homes, moved = {}, {}, false
 for i = 1, number() do
-  local s = load(KEYS[i + 2])
+  local s = load(KEYS[i + 3])
   s.index, s.routeKey = i - 1, KEYS[number()]
   scopes[i], homes[i] = s, homeOf(s)
   moved = moved or homes[i] ~= s.key
@@ -164,6 +164,7 @@ for i, s in ipairs(scopes) do
   reply[i + 5], limited = s.pause, limited or s.limited
 end
 
+local notes, saveNotes = exchangeNotes(KEYS[3], scopes[1])
 reply[3], reply[4] = decide(scopes, reply)
 
 if settledSeq and seq > settledSeq then
@@ -176,4 +177,5 @@ for _, s in ipairs(scopes) do
   close(s)
 end
 if limited then reply[2] = join(membersKey, reply[3]) end
-return {reply, tallies}
+if saveNotes then saveNotes() end
+return {reply, tallies, notes}

@@ -18,15 +18,15 @@ import (
 var escape = strings.NewReplacer("%", "%25", "{", "%7B", "}", "%7D").Replace
 
 // firstScopeKey is the index of the first scope among the keys.
-const firstScopeKey = 2
+const firstScopeKey = 3
 
 // keys returns the script's KEYS: the members, this member's last settled Seq, each
 // scope, and a pointer to the scope of each capped route. The hash tag puts them in one
 // slot, and holds the format's version.
 func (s *Store) keys(req throttle.Request) []string {
 	base := s.prefix + ":{v1:" + escape(req.Key) + "}:"
-	keys := make([]string, 0, 2+len(req.Scopes))
-	keys = append(keys, base+"members", base+"settled:"+req.Member)
+	keys := make([]string, 0, firstScopeKey+len(req.Scopes))
+	keys = append(keys, base+"members", base+"settled:"+req.Member, base+"notes")
 	for _, scope := range req.Scopes {
 		keys = append(keys, base+"scope:"+scope.Route)
 	}
@@ -47,6 +47,7 @@ func isCappedRoute(s throttle.Scope) bool { return s.Route != "" && meter.Unbox(
 //	for each scope: pause, leave, list of rules, list of tallies, list of (at, unit, delta, caps only)
 //	    a tally: rule, start, used, record, charged, list of (key, amount)
 //	    a rule: id, unit, n, most, and then per, or a cap's start and end
+//	the notes' version, list of (name, value, life)
 //	to the end, for each run of like calls: withins, scope, list of (unit, amount)
 //	    withins: a float64 for each call, which is read only if the call must wait
 func encode(now time.Time, req throttle.Request) []any {
@@ -86,6 +87,10 @@ func encode(now time.Time, req throttle.Request) []any {
 		for _, st := range s.Settlements {
 			args = append(args, st.At.UnixMicro(), st.Unit, st.Delta, st.CapsOnly)
 		}
+	}
+	args = append(args, req.NotesVersion, len(req.Notes))
+	for _, n := range req.Notes {
+		args = append(args, n.Name, n.Value, meter.Ticks(n.Life).Microseconds())
 	}
 	buf := make([]byte, 0, 8*len(req.Calls))
 	for calls := req.Calls; len(calls) > 0; {
@@ -153,6 +158,14 @@ func decodeTally(v []any) throttle.Tally {
 		t.Inherited[pair[0].(string)] = pair[1].(int64)
 	}
 	return t
+}
+
+// decodeNotes reads a version, and then each note as a list of name, value, life and age.
+func decodeNotes(v []any) (version int64, notes []throttle.Note) {
+	for _, n := range listOf[[]any](v[1:]) {
+		notes = append(notes, throttle.Note{Name: n[0].(string), Value: n[1].(string), Life: micros(n[2].(int64)), Age: micros(n[3].(int64))})
+	}
+	return v[0].(int64), notes
 }
 
 // listOf converts one of the script's lists.

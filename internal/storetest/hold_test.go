@@ -1,0 +1,102 @@
+package storetest_test
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/transport"
+)
+
+type roundTripFunc func(*http.Request) (*http.Response, error)
+
+func (f roundTripFunc) RoundTrip(req *http.Request) (*http.Response, error) { return f(req) }
+
+// A banner answers every call with a 429 and a hint of five minutes, until it is lifted.
+type banner struct {
+	lifted atomic.Bool
+	calls  atomic.Int64
+}
+
+func (b *banner) RoundTrip(*http.Request) (*http.Response, error) {
+	b.calls.Add(1)
+	if b.lifted.Load() {
+		return &http.Response{StatusCode: http.StatusOK, Body: http.NoBody}, nil
+	}
+	return &http.Response{StatusCode: http.StatusTooManyRequests, Header: http.Header{"Retry-After": {"300"}}, Body: http.NoBody}, nil
+}
+
+// bannedFleet returns two processes, of which the first has confirmed a ban on everything.
+func bannedFleet(t *testing.T, r *rig) (b *banner, first, second pod) {
+	t.Helper()
+	b = new(banner)
+	pods := r.pods(2, transport.Config{Base: b, Hosts: map[string]transport.Host{"*": {MaxAttempts: 1, MaxWait: queue.Forever}}})
+	require.NoError(t, pods[0].get(t.Context(), "/orders"))
+	require.NoError(t, pods[0].get(t.Context(), "/refunds"))
+	return b, pods[0], pods[1]
+}
+
+func TestAConfirmedHoldReachesOtherProcesses(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		b, _, second := bannedFleet(t, r)
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		for i := range 20 {
+			r.workers.Go(func() { _ = second.get(ctx, fmt.Sprint("/customers/", i)) })
+		}
+		r.sleepUntil(200 * ms)
+		assert.EqualValues(t, 2, b.calls.Load(), "The second process should send nothing before its first test.")
+		r.sleepUntil(sec)
+		assert.EqualValues(t, 3, b.calls.Load())
+	})
+}
+
+func TestAHoldThatOneProcessClearsStopsHoldingTheOthers(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		b, first, second := bannedFleet(t, r)
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		var done atomic.Int64
+		for _, path := range []string{"/a", "/b", "/c", "/d", "/e", "/f"} {
+			r.workers.Go(func() {
+				if second.get(ctx, path) == nil {
+					done.Add(1)
+				}
+			})
+		}
+		r.sleepUntil(20 * sec)
+		require.EqualValues(t, 3, done.Load(), "Three tests should have failed, and the next is due at a minute.")
+
+		b.lifted.Store(true)
+		require.NoError(t, first.get(t.Context(), "/customers"))
+		r.sleepUntil(21*sec + 10*ms)
+		assert.EqualValues(t, 6, done.Load())
+	})
+}
+
+func TestAHintThatMeetsAnOutageIsSharedOnceTheStoreIsBack(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		b := new(banner)
+		var pods []pod
+		base := roundTripFunc(func(req *http.Request) (*http.Response, error) {
+			fail(errRefused, pods[0].line)
+			return b.RoundTrip(req)
+		})
+		pods = r.pods(2, transport.Config{Base: base, Hosts: map[string]transport.Host{"*": {MaxAttempts: 1}}})
+		require.NoError(t, pods[0].get(t.Context(), "/orders"))
+		r.sleepUntil(sec)
+		fail(nil, pods[0].line)
+		r.sleepUntil(2 * sec)
+
+		refused := refusal(t, pods[1].get(t.Context(), "/orders"), queue.ErrTooLate)
+		assert.Equal(t, "credential and resource", refused.Scope)
+		assert.Equal(t, 298*time.Second, refused.RetryAfter)
+	})
+}
