@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -118,7 +119,7 @@ func StartNginx(tb testing.TB, cfg NginxConfig) *Nginx {
 		}{cfg, addr}))
 		write("nginx.conf", conf.String())
 
-		p, err := start(dir, wrotePID, program, "-p", dir, "-c", "nginx.conf")
+		p, err := start(dir, wrotePID, exec.Command(program, "-p", dir, "-c", "nginx.conf"))
 		if err != nil {
 			return err
 		}

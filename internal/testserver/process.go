@@ -1,4 +1,4 @@
-// Package testserver runs real nginx and Redis servers for tests and benchmarks.
+// Package testserver runs real nginx, HAProxy and Redis servers for tests and benchmarks.
 //
 // Each server listens on loopback, keeps its files in a temporary directory,
 // needs no privileges, and ends with the test that started it. If its program
@@ -80,7 +80,7 @@ type process struct {
 // start runs a server until ready says that it listens. A dial would not prove
 // that, since it could reach whoever took the port. A server that fails leaves
 // its output in the error.
-func start(dir string, ready func(output string) bool, program string, args ...string) (*process, error) {
+func start(dir string, ready func(output string) bool, cmd *exec.Cmd) (*process, error) {
 	log, err := os.Create(filepath.Join(dir, "output"))
 	if err != nil {
 		return nil, err
@@ -91,7 +91,6 @@ func start(dir string, ready func(output string) bool, program string, args ...s
 		return string(text)
 	}
 
-	cmd := exec.Command(program, args...)
 	cmd.Stdout, cmd.Stderr = log, log
 	cmd.SysProcAttr = dieWithParent()
 	if err := cmd.Start(); err != nil {
@@ -108,9 +107,9 @@ func start(dir string, ready func(output string) bool, program string, args ...s
 	}
 	p.kill()
 	if strings.Contains(output(), "in use") {
-		return nil, fmt.Errorf("%s: %w:\n%s", program, errPortTaken, output())
+		return nil, fmt.Errorf("%s: %w:\n%s", cmd.Path, errPortTaken, output())
 	}
-	return nil, fmt.Errorf("%s did not start:\n%s", program, output())
+	return nil, fmt.Errorf("%s did not start:\n%s", cmd.Path, output())
 }
 
 func (p *process) gone() bool {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"os/exec"
 	"strconv"
 	"strings"
 	"testing"
@@ -87,7 +88,7 @@ func (r *Redis) launch() error {
 		args = append(args, "--cluster-enabled", "yes", "--cluster-port", strconv.Itoa(r.busPort))
 	}
 	ready := func(output string) bool { return strings.Contains(output, "Ready to accept connections") }
-	p, err := start(r.dir, ready, r.program, args...)
+	p, err := start(r.dir, ready, exec.Command(r.program, args...))
 	if err != nil {
 		return err
 	}

@@ -54,6 +54,20 @@ func TestNginxProxiesHTTP2(t *testing.T) {
 	assert.Equal(t, "HTTP/2.0 200 /any/path hello", call(t, n, http.MethodPost))
 }
 
+func TestHAProxyDeniesCallsPastItsLimit(t *testing.T) {
+	t.Parallel()
+	h := StartHAProxy(t, HAProxyConfig{Calls: 3, Period: time.Hour})
+	client := &http.Client{Transport: h.Transport()}
+	var statuses []int
+	for range 5 {
+		resp, err := client.Get(h.URL + "/any/path")
+		require.NoError(t, err)
+		resp.Body.Close()
+		statuses = append(statuses, resp.StatusCode)
+	}
+	assert.Equal(t, []int{200, 200, 200, 429, 429}, statuses)
+}
+
 func TestRedisFreezesDiesAndRestartsEmpty(t *testing.T) {
 	t.Parallel()
 	r := StartRedis(t)
