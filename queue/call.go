@@ -103,7 +103,11 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 	if own := o.Backoff; own != nil {
 		c.backoff, rules.Backoff = retry.State{}, func() backoff.BackOff { return own }
 	}
-	wait, ok := c.backoff.Next(rules, c.attempts, cmp.Or(o.After, o.quotaWait))
+	hint := o.After
+	if c.policy.NoLearning {
+		hint = cmp.Or(hint, o.quotaWait) // with learning, the quota itself holds the retry
+	}
+	wait, ok := c.backoff.Next(rules, c.attempts, hint)
 	if !ok {
 		return 0, false
 	}

@@ -11,6 +11,9 @@ import (
 // are not set up again each time.
 const keptQueues = 1 << 14
 
+// keptSpentQueues is how many stay before even those with a spent quota are evicted.
+const keptSpentQueues = keptQueues + keptQueues/8
+
 type byIdle struct{}
 
 func (byIdle) Less(a, b *hostQueue) bool { return a.idleAt < b.idleAt }
@@ -56,7 +59,7 @@ func (e *Engine) evictIdle(now meter.Time, most int) {
 			return
 		}
 		gr, locked := q.lock()
-		at := q.evictableAt(now, len(e.evictable) >= most)
+		at := q.evictableAt(now, len(e.evictable), most)
 		if at <= q.idleAt {
 			q.evicted.Store(true)
 			counts := e.evicted[q.policy.Pattern]
@@ -72,14 +75,15 @@ func (e *Engine) evictIdle(now meter.Time, most int) {
 	}
 }
 
-// evictableAt returns when q may be evicted, or when to ask again. What q has learned
-// is worth keeping unless room is short.
-func (q *hostQueue) evictableAt(now meter.Time, roomIsShort bool) meter.Time {
+// evictableAt returns when q may be evicted, or when to ask again. There are so many
+// queues, and room for most. What q has learned is worth keeping unless room is short,
+// but for a quota that is not spent: the next answer will tell of that again.
+func (q *hostQueue) evictableAt(now meter.Time, queues, most int) meter.Time {
 	const (
 		whileBusy    = 100 * time.Millisecond
 		whileLearned = 10 * time.Second
 	)
-	at, learned := max(q.lastSent, q.quotaSpentUntil), meter.Time(0)
+	at, learned := q.lastSent, meter.Time(0)
 	for g := range q.gates() {
 		at = max(at, g.pausedUntil, g.meter.RestAt(now))
 		if g.scope != nil && g.scope.HasTallies() {
@@ -89,10 +93,10 @@ func (q *hostQueue) evictableAt(now meter.Time, roomIsShort bool) meter.Time {
 	if t := q.throttles; t != nil {
 		at, learned = max(at, t.holds.HoldsTo()), max(learned, t.expires())
 	}
-	if q.quotas != nil {
-		learned = max(learned, q.quotas.RestAt())
+	if queues < keptSpentQueues {
+		at = max(at, min(q.quotaSpentUntil, now+whileLearned))
 	}
-	if !roomIsShort {
+	if queues < most {
 		at = max(at, min(learned, now+whileLearned))
 	}
 	if q.gate.waiting() > 0 || q.gate.inFlight() > 0 || q.store != nil && q.store.busy(now) {

@@ -10,17 +10,45 @@ import (
 // This file connects a queue to the quotas that its answers report.
 
 func sourceOf(id Identity) quota.Source {
-	return quota.Source{Credential: id.Credential, Kind: id.Endpoint}
+	return quota.Source{Credential: id.Credential, Endpoint: id.Endpoint, Resource: id.Resource}
 }
 
 // quotaReadyAt returns when a call fits its quotas. If that is later than ask.testBy,
 // a quota that has not proved to be enforced is to be tested instead.
 func quotaReadyAt(now meter.Time, b *quota.Binding, ask *query) meter.Time {
-	return b.ReadyAt(now, ask.ahead, ask.own)
+	at := b.ReadyAt(now, ask.ahead, ask.own)
+	if ask.testBy != 0 && at > now && at >= ask.testBy && b.Challenge(now, ask.testBy, ask.ahead, ask.own) {
+		return b.ReadyAt(now, ask.ahead, ask.own)
+	}
+	return at
 }
 
 // quotaWidth returns how wide the scope is that b holds.
-func quotaWidth(*quota.Binding) scope.Width { return scope.OwnEndpoint }
+func quotaWidth(b *quota.Binding) scope.Width {
+	credentials, endpoints := b.Reach()
+	switch {
+	case credentials && endpoints:
+		return scope.AnyEverything
+	case credentials:
+		return scope.AnyEndpoint
+	case endpoints:
+		return scope.OwnEverything
+	}
+	return scope.OwnEndpoint
+}
+
+// quotaResult returns what an outcome means to a quota.
+func quotaResult(o *Outcome) quota.Result {
+	switch {
+	case o.Result == ResultNotSent:
+		return quota.NotSent
+	case o.Result == ResultThrottled:
+		return quota.Throttled
+	case o.Result == ResultFailed || o.Slow:
+		return quota.Failed
+	}
+	return quota.Accepted
+}
 
 func (q *hostQueue) tellQuotas(now meter.Time, a *attempt) {
 	a.tracker = q.quotas
@@ -42,8 +70,8 @@ func (q *hostQueue) learnQuotas(now meter.Time, a *attempt, o *Outcome, quotas [
 		q.quotas = quota.NewTracker(q.policy.maxPause())
 	}
 	slower = q.quotas.Answered(now, quota.Answer{
-		Source: sourceOf(a.id), Mark: a.mark, SentAt: a.sentAt, Charge: a.charge, Rejected: !o.acted(),
-		Unmarked: int(max(0, q.gate.inFlight()-q.tracked-1)),
+		Source: sourceOf(a.id), Mark: a.mark, SentAt: a.sentAt, Charge: a.charge, Result: quotaResult(o),
+		Hint: min(o.After, q.policy.maxPause()), Unmarked: int(max(0, q.gate.inFlight()-q.tracked-1)),
 	}, quotas)
 	if binding := q.quotas.Find(sourceOf(a.id)); binding != nil {
 		q.quotaSpentUntil = max(q.quotaSpentUntil, binding.ReadyAt(now, meter.Charge{}, meter.Charge{Cost: 1}))

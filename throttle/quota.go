@@ -15,7 +15,6 @@ type Quota struct {
 	Reset time.Duration // from the answer; negative if it has gone by
 	Grain time.Duration // how finely Reset was written; zero if there was none
 	Clock time.Duration // if Reset was written as an instant, the Unix time that it was measured from
-	Hint  time.Duration // the answer's Retry-After, if the quota is used up
 
 	Refills bool // downstreams that write a quota this way refill it steadily
 }

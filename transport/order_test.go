@@ -186,11 +186,13 @@ func TestSpentQuotaIsNotEvicted(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		cfg := only(transport.Host{Limit: throttle.Leaky(100, sec), MaxAttempts: 1})
 		cfg.MaxQueues = 2
-		r := newRig(t, cfg, status(429, "X-RateLimit-Limit", "100", "X-RateLimit-Remaining", "0", "X-RateLimit-Reset", "300"), ok200)
+		r := newRig(t, cfg, status(429, "X-RateLimit-Limit", "100", "X-RateLimit-Remaining", "0", "X-RateLimit-Reset", "60"), ok200)
 		for _, key := range []string{"spent", "b", "c"} {
 			assert.NoError(t, r.do(transport.WithKey(t.Context(), key), "GET /").err)
 			time.Sleep(sec)
 		}
-		assert.ErrorIs(t, r.do(transport.WithKey(t.Context(), "spent"), "GET /").err, queue.ErrTooLate)
+		start := time.Now()
+		assert.NoError(t, r.do(transport.WithKey(t.Context(), "spent"), "GET /").err)
+		assert.Equal(t, 57*sec, time.Since(start).Round(sec))
 	})
 }

@@ -152,14 +152,14 @@ func TestResetsRoundedDownCostOne429(t *testing.T) {
 	assert.Less(t, took, 92*time.Second)
 }
 
-func TestResetInMillisecondsIsToldByItsSpeed(t *testing.T) {
+func TestResetThatRunsDownTooFastIsIgnored(t *testing.T) {
 	millis := quotatest.Spelling{Write: func(h http.Header, s quotatest.State) {
 		h.Set("RateLimit", fmt.Sprintf("limit=%d, remaining=%d, reset=%d", s.Size, s.Remaining, s.Reset.Milliseconds()))
 	}}
 	cfg := quotatest.Config{Shape: quotatest.Fixed, Spelling: millis, Size: 20, Period: 10 * time.Second, Latency: 50 * time.Millisecond}
 	took, result := quotaRun(t, cfg, 60, 5)
 	assert.Zero(t, result.Throttled)
-	assert.Less(t, took, 21*time.Second)
+	assert.Less(t, took, 31*time.Second, "the window's length is found by trial, which costs one window")
 }
 
 func TestTokenQuotaBindsWithOrWithoutAnEstimate(t *testing.T) {
@@ -216,14 +216,18 @@ func TestSpentQuotaHoldsUntilItsReset(t *testing.T) {
 	}
 }
 
-func TestFarResetRefusesAtOnceAndIsTestedAfterTenMinutes(t *testing.T) {
+func TestFarResetIsTestedOnceAndAgainAfterTenMinutes(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var calls atomic.Int64
 		tr := quotaTransport(t, quotaBase(func(*http.Request) (int, []string) {
-			calls.Add(1)
+			n := calls.Add(1)
 			time.Sleep(100 * time.Millisecond)
-			return http.StatusTooManyRequests, quotaLines(5000, 0, 86400)
+			if n <= 5 {
+				return 0, quotaLines(5, 5-n, 86400)
+			}
+			return http.StatusTooManyRequests, quotaLines(5, 0, 86400)
 		}), transport.Host{})
+		quotaBatch(t, tr, 5, 1)
 		_, err := quotaGet(t, tr, "/")
 		require.EqualError(t, err, "status 429")
 
@@ -240,25 +244,24 @@ func TestFarResetRefusesAtOnceAndIsTestedAfterTenMinutes(t *testing.T) {
 			})
 		}
 		wg.Wait()
-		assert.EqualValues(t, 2, calls.Load())
+		assert.EqualValues(t, 7, calls.Load())
 	})
 }
 
-func TestQuotaBindsByCredentialAndKind(t *testing.T) {
+func TestQuotaBindsOnlyTheCredentialAndEndpointThatReportedIt(t *testing.T) {
 	as := func(token string) func(*http.Request) {
 		return func(req *http.Request) { req.Header.Set("Authorization", "Bearer "+token) }
 	}
 	spent := quotaLines(30, 0, 60, "X-RateLimit-Resource: search")
 	for name, c := range map[string]struct {
-		repos       []string
-		earlier     int // calls to /repos before the search
-		token       string
-		reposWaited time.Duration
+		repos   []string
+		earlier int // calls to /repos before the search
+		token   string
 	}{
-		"another name":       {quotaLines(30, 29, 3600, "X-RateLimit-Resource: core"), 1, "a", 0},
-		"another size":       {quotaLines(5000, 4999, 3600, "X-RateLimit-Resource: search"), 1, "a", 0},
-		"another credential": {spent, 0, "b", 0},
-		"the only quota":     {spent, 0, "a", time.Minute},
+		"another name":       {quotaLines(30, 29, 3600, "X-RateLimit-Resource: core"), 1, "a"},
+		"another size":       {quotaLines(5000, 4999, 3600, "X-RateLimit-Resource: search"), 1, "a"},
+		"another credential": {spent, 0, "b"},
+		"another endpoint":   {spent, 0, "a"},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			tr := quotaTransport(t, quotaBase(func(req *http.Request) (int, []string) {
@@ -273,11 +276,9 @@ func TestQuotaBindsByCredentialAndKind(t *testing.T) {
 			quotaWait(t, tr, "/search/code", as("a"))
 
 			var wg sync.WaitGroup
-			if c.reposWaited == 0 {
-				wg.Go(func() { assert.Equal(t, time.Minute, quotaWait(t, tr, "/search/code", as("a")), name) })
-				synctest.Wait()
-			}
-			assert.Equal(t, c.reposWaited, quotaWait(t, tr, "/repos/2", as(c.token)), name)
+			wg.Go(func() { assert.Equal(t, time.Minute, quotaWait(t, tr, "/search/code", as("a")), name) })
+			synctest.Wait()
+			assert.Zero(t, quotaWait(t, tr, "/repos/2", as(c.token)), name)
 			wg.Wait()
 		})
 	}

@@ -59,7 +59,8 @@ func sinceEpoch(t time.Time) time.Duration {
 	return time.Duration(seconds)*time.Second + time.Duration(t.Nanosecond())
 }
 
-func (c *clock) until(unix, grain time.Duration, numeric bool) moment {
+// tell returns the answer's Unix time.
+func (c *clock) tell() time.Duration {
 	if c.unix == 0 {
 		t, ok := date(trim(firstLine(c.header["Date"], maxBytes)))
 		if !ok {
@@ -67,7 +68,25 @@ func (c *clock) until(unix, grain time.Duration, numeric bool) moment {
 		}
 		c.unix = sinceEpoch(t)
 	}
-	return moment{wait: min(unix-c.unix, longest), grain: grain, from: c.unix, numeric: numeric}
+	return c.unix
+}
+
+func (c *clock) until(unix, grain time.Duration, numeric bool) moment {
+	from := c.tell()
+	return moment{wait: min(unix-from, longest), grain: grain, from: from, numeric: numeric}
+}
+
+// untilNext returns when the current second, minute, hour, day, week, month or year ends, in UTC.
+func (c *clock) untilNext(period time.Duration) moment {
+	now := time.Unix(0, int64(c.tell())).UTC()
+	end := now.Truncate(period).Add(period)
+	switch {
+	case period > 31*day:
+		end = time.Date(now.Year()+1, time.January, 1, 0, 0, 0, 0, time.UTC)
+	case period > 7*day:
+		end = time.Date(now.Year(), now.Month()+1, 1, 0, 0, 0, 0, time.UTC)
+	}
+	return c.until(sinceEpoch(end), time.Second, false)
 }
 
 // date reads an HTTP date or an ISO 8601 one. With no zone it is in UTC. The

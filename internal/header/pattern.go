@@ -117,7 +117,8 @@ func traitsOf(lower []byte) (t traits, isQuota bool) {
 			t.unit = unit
 		}
 	}
-	t.refills = has("-x-ms-") // Azure counts with buckets
+	t.calendar = t.period > 0 && indexWord(lower, "-x-ratelimit-remaining-") == 0 // as Kong spells it
+	t.refills = has("-x-ms-")                                                     // Azure counts with buckets
 	return t, true
 }
 

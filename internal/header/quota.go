@@ -292,13 +292,14 @@ func (r *reader) append(into []throttle.Quota, q *throttle.Quota) []throttle.Quo
 	if q.Clock == 0 && q.Period > 0 && q.Reset > 10*q.Period {
 		q.Reset, q.Grain = q.Reset/1000, max(q.Grain/1000, 1) // a reset of many periods must be in milliseconds
 	}
+	if sp.calendar && q.Grain == 0 {
+		t := r.clock.untilNext(q.Period)
+		q.Reset, q.Grain, q.Clock = t.wait, t.grain, t.from
+	}
 	for i := range into[:r.before] {
 		if p := &into[i]; p.Unit == q.Unit && p.Remaining == q.Remaining && p.Limit == q.Limit {
 			return into
 		}
-	}
-	if q.Remaining == 0 {
-		q.Hint, _ = r.clock.hint() // the hint wins over the reset
 	}
 	return append(into, *q)
 }

@@ -55,7 +55,7 @@ var samples = map[string]struct {
 	},
 	"Discord": {
 		[]string{"X-RateLimit-Limit: 10", "X-RateLimit-Remaining: 0", "X-RateLimit-Reset: 1470173023.123", "X-RateLimit-Reset-After: 64.57", "X-RateLimit-Bucket: abcd1234", "Retry-After: 65"},
-		readings{{Limit: 10, Reset: 64570 * ms, Grain: 10 * ms, Hint: 65 * sec}},
+		readings{{Limit: 10, Reset: 64570 * ms, Grain: 10 * ms}},
 	},
 	"Unix float": {
 		[]string{"X-RateLimit-Remaining: 3", "X-RateLimit-Reset: 1735689602.123"},
@@ -144,7 +144,7 @@ var samples = map[string]struct {
 	},
 	"a period in the name": {
 		[]string{"X-RateLimit-Limit-Minute: 10", "X-RateLimit-Remaining-Minute: 9"},
-		readings{{Limit: 10, Remaining: 9, Period: time.Minute}},
+		readings{{Limit: 10, Remaining: 9, Period: time.Minute, Reset: time.Minute, Grain: sec, Clock: dateUnix}},
 	},
 	"draft 12": {
 		[]string{`RateLimit: "d";a=50;w=30, "old";r=5;t=3;w=60`, `RateLimit-Policy: "d";q=100;w=60`},
@@ -182,7 +182,11 @@ var samples = map[string]struct {
 	},
 	"Kong": {
 		[]string{"X-RateLimit-Limit-Month: 100", "X-RateLimit-Remaining-Month: 9", "X-RateLimit-Remaining-Year: 90", "X-RateLimit-Remaining-Second: 1"},
-		readings{{Limit: 100, Remaining: 9, Period: 31 * day}, {Remaining: 1, Period: sec}, {Remaining: 90, Period: 366 * day}},
+		readings{
+			{Limit: 100, Remaining: 9, Period: 31 * day, Reset: 31 * day, Grain: sec, Clock: dateUnix},
+			{Remaining: 1, Period: sec, Reset: sec, Grain: sec, Clock: dateUnix},
+			{Remaining: 90, Period: 366 * day, Reset: 365 * day, Grain: sec, Clock: dateUnix},
+		},
 	},
 	"tokens by the minute": {
 		[]string{"x-ratelimit-remaining-tokens-minute: 500", "x-ratelimit-reset-tokens-minute: 11"},
@@ -256,6 +260,17 @@ func TestQuotasAreToldApartByName(t *testing.T) {
 	assert.NotEqual(t, name("X-RateLimit-Remaining-Hour: 1"), name("X-RateLimit-Remaining-Day: 1"))
 }
 
+func TestKongsWindowsEndByTheCalendar(t *testing.T) {
+	const lastHours = 10*time.Hour + 30*time.Minute + 20*sec
+	for period, want := range map[string]time.Duration{
+		"Second": sec, "Minute": 20 * sec, "Hour": 30*time.Minute + 20*sec,
+		"Day": lastHours, "Month": 2*day + lastHours, "Year": 33*day + lastHours,
+	} {
+		h := headers("Date: Fri, 28 Nov 2025 13:29:40 GMT", "X-RateLimit-Remaining-"+period+": 0")
+		assert.Equal(t, want, Quotas(h, ourNow, nil)[0].Reset, period)
+	}
+}
+
 func TestOnlyASpentQuotaMeansAWait(t *testing.T) {
 	for want, lines := range map[time.Duration][]string{
 		7 * sec:  {"X-RateLimit-Remaining: 0", "X-RateLimit-Reset: 7, 7"},
@@ -278,7 +293,7 @@ func FuzzQuotas(f *testing.F) {
 		require.LessOrEqual(t, len(got), MaxQuotas)
 		for _, r := range got {
 			require.True(t, r.Remaining >= 0 && r.Remaining <= meter.MaxAmount && (r.Limit == 0 || r.Limit >= r.Remaining), "%+v", r)
-			for _, d := range []time.Duration{r.Wait(), r.Period, r.Grain, r.Hint} {
+			for _, d := range []time.Duration{r.Wait(), r.Period, r.Grain} {
 				require.True(t, d >= 0 && d <= longest, "%+v", r)
 			}
 		}

@@ -39,10 +39,11 @@ type spelling struct {
 
 // traits is what the names of a quota's headers imply.
 type traits struct {
-	unit    string
-	period  time.Duration
-	refills bool
-	nearest int64 // remaining is rounded to the nearest multiple of this
+	unit     string
+	period   time.Duration
+	calendar bool // with no reset, a window ends when that period of the calendar does
+	refills  bool
+	nearest  int64 // remaining is rounded to the nearest multiple of this
 }
 
 // spellings lists the commonest, and those that say more than their names show.

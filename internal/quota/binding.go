@@ -3,13 +3,68 @@ package quota
 import (
 	"cmp"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/throttle"
 )
 
 // A Binding is the set of quotas that some calls spend.
-type Binding struct{ quotas []*quota }
+type Binding struct {
+	quotas    []*quota
+	sources   int
+	tentative bool // it is only a guess that its sources share a quota with any other
+}
+
+// bindingOf returns the one Binding for a set of quotas, or nil if the set is empty.
+func bindingOf(quotas []*quota, tentative bool) *Binding {
+	if len(quotas) == 0 {
+		return nil
+	}
+	for _, b := range quotas[0].bindings {
+		lacks := func(q *quota) bool { return !slices.Contains(b.quotas, q) }
+		if b.tentative == tentative && len(b.quotas) == len(quotas) && !slices.ContainsFunc(quotas, lacks) {
+			return b
+		}
+	}
+	b := &Binding{quotas: quotas, tentative: tentative}
+	for _, q := range quotas {
+		q.bindings = append(q.bindings, b)
+	}
+	return b
+}
+
+// addSources counts sources that come to b, or leave it. b may be nil, here and in list and find.
+func (b *Binding) addSources(n int) {
+	if b == nil {
+		return
+	}
+	b.sources += n
+	for _, q := range b.quotas {
+		q.sources += n
+		if b.sources == 0 {
+			q.bindings = slices.DeleteFunc(q.bindings, func(other *Binding) bool { return other == b })
+		}
+	}
+}
+
+func (b *Binding) list() []*quota {
+	if b == nil {
+		return nil
+	}
+	return b.quotas
+}
+
+// find returns the quota of b's that r reports, or nil.
+func (b *Binding) find(r *throttle.Quota) *quota {
+	for _, q := range b.list() {
+		if q.reportedBy(r) {
+			return q
+		}
+	}
+	return nil
+}
 
 // ReadyAt returns the earliest time at which own may go, once ahead has gone. It
 // changes nothing. With ahead zero, a time up to now means go, and a later one
@@ -18,11 +73,28 @@ type Binding struct{ quotas []*quota }
 func (b *Binding) ReadyAt(now meter.Time, ahead, own meter.Charge) meter.Time {
 	at := now
 	for _, q := range b.quotas {
-		if amount := q.amount(own); amount > 0 && q.binds() {
-			at = max(at, q.earliest(now, q.amount(ahead), amount))
-		}
+		at = max(at, b.readyAt(q, now, ahead, own))
 	}
 	return at
+}
+
+// readyAt is ReadyAt for one of b's quotas.
+func (b *Binding) readyAt(q *quota, now meter.Time, ahead, own meter.Charge) meter.Time {
+	amount := q.amount(own)
+	if amount <= 0 || !q.binds() {
+		return now
+	}
+	return q.earliest(now, q.amount(ahead), amount, b.tests(q))
+}
+
+// Reach reports whether b's quotas have been seen to span credentials, and endpoints.
+func (b *Binding) Reach() (credentials, endpoints bool) {
+	for _, q := range b.quotas {
+		if q.sources > 1 {
+			credentials, endpoints = credentials || q.manyCredentials, endpoints || len(q.endpoints) > 1
+		}
+	}
+	return credentials, endpoints
 }
 
 // Weight returns the largest fraction of any of the quotas that c takes.
@@ -33,14 +105,20 @@ func (b *Binding) Weight(c meter.Charge) (w float64) {
 	return w
 }
 
-func (q *quota) earliest(now meter.Time, ahead, amount float64) meter.Time {
-	if ahead > 0 {
+func (q *quota) earliest(now meter.Time, ahead, amount float64, testing bool) meter.Time {
+	soonest := func() meter.Time {
+		if testing {
+			return now // the test may show that the quota holds nothing
+		}
 		return q.forecast(now, ahead+min(amount, q.size))
 	}
-	at := q.readyAt(now, amount)
+	if ahead > 0 {
+		return soonest()
+	}
+	at := q.readyAt(now, amount, testing)
 	if at > now && q.inFlight() > 0 {
 		// Any answer may bring better news, though none can hurry a reset.
-		return min(at, max(now+q.tracker.link.soon(), q.forecast(now, min(amount, q.size))))
+		return min(at, max(now+q.tracker.timing.soon(), soonest()))
 	}
 	return at
 }
@@ -59,15 +137,15 @@ func (q *quota) forecast(now meter.Time, amount float64) meter.Time {
 	}
 	if !q.slope.holds() {
 		// All of it may come back at the reset, and again after each period.
-		reset := min(low.soonest, q.testAt())
-		if q.ledger.period > 0 {
-			reset = min(reset, q.ledger.next(low.sent))
+		reset := min(low.soonest, q.overdueAt())
+		if q.history.period > 0 {
+			reset = min(reset, q.history.next(low.sent))
 		}
 		periods := math.Floor(max(short, 0) / q.size)
 		at = min(at, meter.Add(reset, meter.Seconds(periods*q.resets.shortest.Seconds())))
 	}
 	if amount <= q.size {
-		at = min(at, q.testAt())
+		at = min(at, q.overdueAt())
 	}
 	return max(at, now)
 }
@@ -77,7 +155,7 @@ func (q *quota) slowed(now meter.Time) bool {
 	if !q.binds() || q.free(now) >= q.size/2 {
 		return false
 	}
-	next := q.earliest(now, 0, max(q.typical, 1)) - now
+	next := q.earliest(now, 0, max(q.typical, 1), false) - now
 	wait := min(next/2+(q.forecast(now, 2*q.size)-now)/2, q.tracker.maxPause)
 	if wait < time.Second || meter.Add(now, wait-wait/4)-time.Second < q.told {
 		return false
@@ -92,8 +170,8 @@ func (q *quota) perSecond() float64 {
 	switch {
 	case q.rate > 0:
 		rate = q.rate
-	case q.ledger.period > 0 && q.scouts.run <= 0:
-		rate = q.size / q.ledger.period.Seconds()
+	case q.history.period > 0 && q.search.run <= 0:
+		rate = q.size / q.history.period.Seconds()
 	}
 	if q.unit != Calls {
 		rate /= max(q.price.each, q.typical, 1)
@@ -103,7 +181,7 @@ func (q *quota) perSecond() float64 {
 
 // memory returns how long after its last use the quota is whole again, or untested for too long.
 func (q *quota) memory() time.Duration {
-	return min(cmp.Or(q.ledger.period, time.Minute), q.tracker.maxPause)
+	return min(cmp.Or(q.history.period, time.Minute), q.tracker.maxPause)
 }
 
 func (q *quota) restAt() meter.Time { return meter.Add(max(q.heard, q.lastSent), q.memory()) }

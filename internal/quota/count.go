@@ -2,31 +2,30 @@ package quota
 
 import (
 	"github.com/sluice/sluice/internal/meter"
-	"github.com/sluice/sluice/throttle"
 )
 
-// A count is the sightings of a quota that may be the newest. Answers come out
+// A count is the readings of a quota that may be the newest. Answers come out
 // of order, so any that overlapped the last call could be; the lowest is the
 // one that is safe to go by.
 type count struct {
-	sightings [4]sighting // in order of arrival, and so of what is left
-	n         int
+	readings [4]reading // in order of arrival, and so of what is left
+	n        int
 	// rolling means that a reset has moved later before it came, so the quota is no
 	// fixed window and each call comes back by itself.
 	rolling bool
 }
 
-func (c *count) lowest() *sighting { return &c.sightings[0] }
+func (c *count) lowest() *reading { return &c.readings[0] }
 
 // at returns what was left of s, and has since come back at the given rate.
-func (s *sighting) at(t meter.Time, rate float64) float64 {
+func (s *reading) at(t meter.Time, rate float64) float64 {
 	return s.left + rate*(t-s.counted).Seconds()
 }
 
-// add takes the sighting s, which the call numbered seq brought.
-func (c *count) add(s *sighting, seq uint64, rate float64) {
+// add takes the reading s, which the call numbered seq brought.
+func (c *count) add(s *reading, seq uint64, rate float64) {
 	switch old := c.lowest(); {
-	case c.n == 0 || s.left > old.left:
+	case c.n == 0 || s.left > old.left || s.hinted:
 	case s.counted < old.soonest && s.soonest > old.due:
 		c.rolling = true
 	case s.counted < old.soonest && old.counted < s.soonest && s.soonest < old.due && old.soonest < s.due:
@@ -35,13 +34,13 @@ func (c *count) add(s *sighting, seq uint64, rate float64) {
 	case s.left == old.left && old.seq >= seq:
 		s.due = max(s.due, old.due) // either may be the newer
 	}
-	kept := c.sightings[:0]
+	kept := c.readings[:0]
 	for i := range c.n {
-		if old := &c.sightings[i]; old.seq >= seq && old.at(s.counted, rate) < s.left {
+		if old := &c.readings[i]; old.seq >= seq && old.at(s.counted, rate) < s.left {
 			kept = append(kept, *old)
 		}
 	}
-	if len(kept) == len(c.sightings) {
+	if len(kept) == len(c.readings) {
 		kept[len(kept)-1].seq = s.seq // a lower figure stands in for it
 	} else {
 		kept = append(kept, *s)
@@ -52,51 +51,28 @@ func (c *count) add(s *sighting, seq uint64, rate float64) {
 // spend allows for a call whose answer did not report the quota.
 func (c *count) spend(amount float64) {
 	for i := range c.n {
-		c.sightings[i].left -= amount
+		c.readings[i].left -= amount
 	}
 }
 
 // A price is how much a quota falls for each call of ours. It is above what the
 // calls declare when they declare nothing, or when another client spends too.
 type price struct {
-	each        float64
-	fall, calls float64 // in all, with the older part fading
-	crowd       float64 // the most in flight of late
+	each         float64
+	fall, calls  float64 // in all, with the older part fading
+	mostInFlight float64 // the most in flight of late
 }
 
 // note takes the fall that one answer showed. Over many more calls than are in
 // flight, the errors of answers out of order cancel.
 func (p *price) note(fall, flying float64) {
 	p.fall += max(fall, 0)
-	p.crowd = max(p.crowd, flying)
-	if p.calls++; p.calls >= 4*p.crowd+32 {
-		*p = price{p.fall / p.calls, p.fall / 2, p.calls / 2, p.crowd * 0.9}
+	p.mostInFlight = max(p.mostInFlight, flying)
+	if p.calls++; p.calls >= 4*p.mostInFlight+32 {
+		*p = price{p.fall / p.calls, p.fall / 2, p.calls / 2, p.mostInFlight * 0.9}
 	}
 }
 
 // guess makes do with the calls so far. So many of the very first are still in
 // flight, and the fall may or may not include theirs.
 func (p *price) guess(unanswered float64) { p.each = p.fall / (p.calls + unanswered/2) }
-
-// A pulse tells a live count from a placeholder, which never moves.
-type pulse struct {
-	first   int64
-	moved   bool
-	repeats int
-}
-
-// note takes a reading from an accepted call of the given amount.
-func (p *pulse) note(r *throttle.Quota, amount float64, overlapped bool) {
-	// A quota that is refilled between calls shows the same count each time too.
-	refilled := float64(r.Remaining)+amount >= float64(r.Limit) && (r.Limit > 0 || r.Reset > 0)
-	switch {
-	case r.Remaining != p.first:
-		p.moved = true
-	case overlapped:
-		p.repeats++
-	case !refilled:
-		p.repeats += 2
-	}
-}
-
-func (p *pulse) dead() bool { return !p.moved && p.repeats >= 2 }

@@ -24,40 +24,54 @@ func (q *quota) land(now meter.Time, a *Answer, counted bool) (amount float64, p
 		amount = q.amount(a.Charge)
 		q.stock -= amount
 		q.supply.spent += amount
-		q.ledger.add(max(now-q.tracker.link.lead, a.SentAt), amount)
+		q.history.add(max(now-q.tracker.timing.lead, a.SentAt), amount)
 		q.doubt *= 1 - min(1.0/doubtCalls, float64(now-q.heard)/float64(doubtTime))
 	}
 	return amount, probe
 }
 
-// miss notes an answer that did not report the quota. One that reported others
-// did not spend it. It returns whether the provider seems to have dropped the quota.
-func (q *quota) miss(now meter.Time, a *Answer, others bool) (gone bool) {
-	amount, _ := q.land(now, a, !a.Rejected && !others)
-	if a.Rejected {
-		return false
+// miss notes an answer that did not report the quota. An answer that reported
+// other quotas did not spend this one.
+func (q *quota) miss(now meter.Time, a *Answer, others bool) {
+	amount, _ := q.land(now, a, a.spent() && !others)
+	if a.spent() {
+		q.count.spend(amount)
+		q.missed++
 	}
-	q.count.spend(amount)
-	q.missed++
+}
+
+// abandoned reports whether the downstream seems to have stopped reporting the quota.
+func (q *quota) abandoned(now meter.Time) bool {
 	const few, many = 3, 256
 	return q.missed >= many || q.missed >= few && now >= min(q.count.lowest().due, q.heard+q.memory())
 }
 
-// see notes an answer that reported the quota. It corrects r by what it knows.
+// read returns r as a reading, after correcting it by what is known of q's resets.
+func (q *quota) read(now meter.Time, a *Answer, r *throttle.Quota) reading {
+	corrected := q.resets.correct(r)
+	s := q.tracker.timing.place(a.SentAt, now, &corrected)
+	s.seq, s.spent = q.tracker.seq, a.spent()
+	return s
+}
+
+// see notes an answer that reported the quota.
 func (q *quota) see(now meter.Time, a *Answer, r *throttle.Quota) {
-	if q.resets.inMilliseconds(now, a, r) {
-		q.ledger.period, q.resets.shortest, q.slope, q.count.n = 0, 0, slope{}, 0
-	}
 	if r.Reset == 0 && r.Grain == time.Second && r.Clock == 0 && float64(r.Remaining) < q.size {
 		q.resets.late = time.Second // rounded up, it would not be zero while some is used
 	}
-	r.Reset, r.Grain = q.resets.scale(r.Reset)+q.resets.late, q.resets.scale(r.Grain)
-	s := q.tracker.link.place(a.SentAt, now, r)
-	s.seq = q.tracker.seq
+	s := q.read(now, a, r)
+	if q.resetMovedUp(a, &s) {
+		q.resets, q.history.period, q.slope, q.count.n = resets{ignored: true}, 0, slope{}, 0
+		s = q.read(now, a, r)
+	}
+	*r = q.resets.correct(r)
 	q.notePeriod(r, &s)
-	amount, probe := q.land(now, a, !a.Rejected)
-	if a.Rejected && s.left < q.amount(a.Charge) {
+	amount, probe := q.land(now, a, a.spent())
+	if !a.spent() && s.left < q.amount(a.Charge) {
 		q.refused(now, a, r, probe)
+	}
+	if a.Hint > 0 && s.left < q.amount(a.Charge) {
+		s.soonest, s.due, s.hinted = min(s.soonest, a.SentAt+a.Hint-time.Second), meter.Add(now, a.Hint), true
 	}
 	q.heard, q.missed = now, 0
 	if size := max(s.left+amount, 1); q.limit == 0 && size > q.size {
@@ -66,11 +80,11 @@ func (q *quota) see(now meter.Time, a *Answer, r *throttle.Quota) {
 	if probe {
 		// A fixed window that has just begun is nearly unused.
 		q.resets.partial = q.size-s.left > amount+q.inFlight()+q.size/4
-		if q.resets.partial && r.Reset+r.Grain >= q.ledger.period {
-			q.count.rolling = !a.Rejected
+		if q.resets.partial && r.Reset+r.Grain >= q.history.period {
+			q.count.rolling = a.spent()
 		}
 	}
-	q.noteCount(a, r, &s, amount)
+	q.noteCount(a, &s)
 	q.noteRefill(now, a, r, &s, amount)
 
 	stock := q.count.lowest().at(now, q.rate)
@@ -83,21 +97,21 @@ func (q *quota) see(now meter.Time, a *Answer, r *throttle.Quota) {
 
 // notePeriod takes the period as stated, as scouts have found it, or else as
 // the longest reset seen.
-func (q *quota) notePeriod(r *throttle.Quota, s *sighting) {
+func (q *quota) notePeriod(r *throttle.Quota, s *reading) {
 	t := &q.resets
 	t.grain, t.timed, t.blurred = r.Grain, r.Grain > 0 || r.Period > 0, r.Period == 0 && (r.Clock != 0 || t.late > 0)
 	switch {
 	case r.Period > 0:
-		q.ledger.period, t.shortest = r.Period, r.Period
-	case q.scouts.period > 0 && r.Reset <= q.scouts.period+time.Second:
-		q.ledger.period = q.scouts.period
+		q.history.period, t.shortest = r.Period, r.Period
+	case q.search.period > 0 && r.Reset <= q.search.period+time.Second:
+		q.history.period = q.search.period
 	case r.Grain > 0:
 		longest := min(r.Wait()+r.Grain%time.Second, s.due-s.sent)
-		q.ledger.period, t.shortest = max(q.ledger.period, longest), max(t.shortest, s.soonest-s.sent)
+		q.history.period, t.shortest = max(q.history.period, longest), max(t.shortest, s.soonest-s.sent)
 	}
 }
 
-func (q *quota) noteCount(a *Answer, r *throttle.Quota, s *sighting, amount float64) {
+func (q *quota) noteCount(a *Answer, s *reading) {
 	first := q.count.n == 0
 	before := min(q.count.lowest().at(s.counted, q.rate), q.size)
 	q.count.add(s, a.Mark.seq, q.rate)
@@ -106,12 +120,10 @@ func (q *quota) noteCount(a *Answer, r *throttle.Quota, s *sighting, amount floa
 	if first {
 		const largeCall = 4096 // tokens; any more were most likely used earlier
 		fall = min(q.size-s.left, largeCall*(1+q.inFlight()))
-		q.pulse.first, q.lastSent, q.scouts.since = r.Remaining, max(q.lastSent, a.SentAt), a.SentAt
-	} else if !a.Rejected {
-		q.pulse.note(r, amount, q.inFlight() > 0)
+		q.lastSent, q.search.since = max(q.lastSent, a.SentAt), a.SentAt
 	}
 	switch {
-	case a.Rejected:
+	case !a.spent():
 	case q.undeclared():
 		q.price.note(fall, q.inFlight())
 		q.price.guess(float64(q.tracker.unmarked))
@@ -122,18 +134,18 @@ func (q *quota) noteCount(a *Answer, r *throttle.Quota, s *sighting, amount floa
 	}
 }
 
-func (q *quota) noteRefill(now meter.Time, a *Answer, r *throttle.Quota, s *sighting, amount float64) {
+func (q *quota) noteRefill(now meter.Time, a *Answer, r *throttle.Quota, s *reading, amount float64) {
 	if held := q.slope.holds(); r.Grain > 0 && s.left < q.size {
 		if q.slope.note(r, q.size, amount, now-a.SentAt); held && !q.slope.holds() {
 			q.supply.forget()
 		}
 	}
-	gained := q.supply.note(s, q.count.lowest(), q.declared(), q.size, q.tracker.link.mean)
-	q.ledger.check(s, q.count.lowest(), q.size, q.declared(), r.Period > 0)
-	if q.scouts.out && q.scouts.trial == 0 {
+	gained := q.supply.note(s, q.count.lowest(), q.declared(), q.size, q.tracker.timing.mean)
+	q.history.check(s, q.count.lowest(), q.size, q.declared(), r.Period > 0)
+	if q.search.out && q.search.trial == 0 {
 		gained = gained && q.early(s)
 	}
-	q.scouts.note(a.SentAt, gained)
+	q.search.note(a.SentAt, gained)
 
 	if q.unit != Calls {
 		q.supply.forget() // it was measured in estimates
@@ -148,27 +160,31 @@ func (q *quota) noteRefill(now meter.Time, a *Answer, r *throttle.Quota, s *sigh
 
 // refused learns from a 429 for a call that we had thought would fit.
 func (q *quota) refused(now meter.Time, a *Answer, r *throttle.Quota, probe bool) {
-	q.pulse.moved = true
 	switch {
 	case q.count.n == 0 || a.Mark.seq == 0:
 		return // it left before we knew
+	case q.isTest(a):
+		return // it was a test
+	case probe && q.refillAt(q.needs(q.amount(a.Charge))) <= a.SentAt:
+		q.slope.refuted = true
+		return
 	case probe && r.Grain > 0 && r.Reset <= 0 && q.resets.late == 0:
 		q.resets.late = min(r.Grain, time.Second)
 		return
-	case probe && (q.blind() || a.SentAt >= q.testAt()):
+	case probe && (q.blind() || a.SentAt >= q.overdueAt()):
 		return // nothing had promised that it would fit
 	case a.SentAt >= q.doubtAt:
 		q.doubt, q.doubtAt = 1.5*q.doubt, now // what the last mistake taught was not enough
 	}
 	most := q.size / 5 // what a window leaves unspent is lost, but a bucket loses nothing
-	if q.rate > 0 || q.scouts.run > 0 {
+	if q.rate > 0 || q.search.run > 0 {
 		most = q.size / 2
 	}
 	q.doubt = min(q.doubt+q.amount(a.Charge), max(q.doubt/1.5, math.Floor(most)))
 	q.supply.forget()
-	q.ledger.disbelieve()
+	q.history.disbelieve()
 	q.slope.disbelieve()
-	q.scouts.disbelieve()
+	q.search.disbelieve()
 }
 
 // resets is what is known of how a quota's resets are written.
@@ -179,31 +195,15 @@ type resets struct {
 	grain    time.Duration // of the latest; zero if it had none
 	late     time.Duration // they are rounded down, and come up to this much later
 	shortest time.Duration // the period is no shorter
-
-	milliseconds bool
-	last         time.Duration // a recent one, with the count beside it and its call's departure
-	lastLeft     int64
-	lastSent     meter.Time
+	ignored  bool          // they have proved not to mean what they seem to
 }
 
-// inMilliseconds reports whether r is the first to show that a bare reset counts
-// milliseconds: read as seconds, it runs down far too fast as the quota is spent.
-func (t *resets) inMilliseconds(now meter.Time, a *Answer, r *throttle.Quota) bool {
-	if t.milliseconds || r.Grain != time.Second || r.Clock != 0 || r.Refills {
-		return false
+// correct returns r with its reset as it should be read.
+func (t *resets) correct(r *throttle.Quota) throttle.Quota {
+	corrected := *r
+	corrected.Reset += t.late
+	if t.ignored {
+		corrected.Reset, corrected.Grain, corrected.Clock = 0, 0, 0
 	}
-	// A reset that is near may have come between the two.
-	fall, span := t.last-r.Reset, now-min(t.lastSent, a.SentAt)
-	t.milliseconds = r.Reset > span+2*time.Minute && r.Remaining < t.lastLeft && fall > span+3*time.Second && fall/1000 <= span+time.Millisecond
-	if r.Reset > t.last || span > time.Minute {
-		t.last, t.lastLeft, t.lastSent = r.Reset, r.Remaining, a.SentAt
-	}
-	return t.milliseconds
-}
-
-func (t *resets) scale(d time.Duration) time.Duration {
-	if t.milliseconds {
-		return d / 1000
-	}
-	return d
+	return corrected
 }

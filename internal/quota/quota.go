@@ -12,7 +12,7 @@ import (
 //
 //   - the count that answers report covers it, after the calls in flight;
 //   - the quota has proved to be a bucket, and has refilled since;
-//   - the ledger shows that enough of our earlier calls have come back; or
+//   - the history shows that enough of our earlier calls have come back; or
 //   - the reset has come. That promises room for one call, the probe, whose
 //     answer tells how much more there is.
 //
@@ -22,7 +22,19 @@ type quota struct {
 	quotaID
 	tracker *Tracker
 	size    float64 // as stated, or else the most that it has been seen to hold
-	retired bool    // it is no longer in the Tracker
+
+	sources         int        // how many it binds; with none, it is no longer in the Tracker
+	bindings        []*Binding // those that it is in
+	lastSource      Source     // the last to report it
+	lastLeft        float64    // the count that it reported
+	manyCredentials bool       // sources with different credentials have reported it
+	endpoints       []uint64   // the first few that have reported it
+
+	proof      proof
+	challenged bool       // see Binding.Challenge
+	testedAt   meter.Time // just after the last test left, or zero
+	standstill standstill
+	throttles  int // in a row
 
 	stock   float64 // what is left at stockAt, at least, before the calls in flight
 	stockAt meter.Time
@@ -42,14 +54,13 @@ type quota struct {
 	missed int        // answers since then
 	told   meter.Time // when a backlog would have ended, at the last review
 
-	count  count
-	resets resets
-	price  price
-	pulse  pulse
-	slope  slope
-	supply supply
-	ledger ledger
-	scouts scouts
+	count   count
+	resets  resets
+	price   price
+	slope   slope
+	supply  supply
+	history history
+	search  search
 }
 
 // A quotaID tells quotas apart.
@@ -63,20 +74,20 @@ func idOf(r *throttle.Quota) quotaID { return quotaID{r.Name, r.Limit, unitNamed
 
 func (id *quotaID) reportedBy(r *throttle.Quota) bool { return *id == idOf(r) }
 
-// among returns the index of the quota's reading, or -1.
-func (id *quotaID) among(readings []throttle.Quota) int {
-	for i := range readings {
-		if id.reportedBy(&readings[i]) {
-			return i
+// among returns the report of the quota, or nil.
+func (id *quotaID) among(reports []throttle.Quota) *throttle.Quota {
+	for i := range reports {
+		if id.reportedBy(&reports[i]) {
+			return &reports[i]
 		}
 	}
-	return -1
+	return nil
 }
 
 // epsilon absorbs the rounding of sums of amounts.
 const epsilon = 1e-6
 
-func (q *quota) binds() bool { return !q.retired && !q.pulse.dead() }
+func (q *quota) binds() bool { return q.sources > 0 && q.proof != unenforced }
 
 // amount returns how much of the quota c takes. A call that declares no tokens
 // takes what calls usually do.
@@ -119,14 +130,17 @@ func (q *quota) needs(amount float64) float64 {
 func (q *quota) undeclared() bool { return q.unit != Calls && q.typical == 0 }
 
 // readyAt returns when a call of that amount may go, if no answer comes first.
-func (q *quota) readyAt(now meter.Time, amount float64) meter.Time {
+func (q *quota) readyAt(now meter.Time, amount float64, testing bool) meter.Time {
 	need := q.needs(amount)
-	if q.free(now) >= need+maxScouts {
+	if q.free(now) >= need+maxReserved {
 		return now
 	}
 	at, p := q.coveredAt(now, need), q.plan()
-	if p.scouts > 0 {
-		at = min(max(at, p.at), q.coveredAt(now, need+p.scouts))
+	if p.reserved > 0 {
+		at = min(max(at, p.at), q.coveredAt(now, need+p.reserved))
+	}
+	if testing {
+		at = min(at, q.testAt(now))
 	}
 	return max(min(at, q.probeAt(need, p)), now)
 }
@@ -141,25 +155,25 @@ func (q *quota) coveredAt(now meter.Time, need float64) meter.Time {
 	if q.rate > 0 {
 		at = meter.Add(now+1, meter.Seconds(short/q.rate))
 	}
-	if q.ledger.trusted {
-		at = min(at, max(q.ledgerAt(need), now))
+	if q.history.trusted {
+		at = min(at, max(q.historyAt(need), now))
 	}
 	return at
 }
 
-// ledgerAt returns when need is free by the ledger, if that accounts for all
+// historyAt returns when need is free by the history, if that accounts for all
 // use. A bucket that gives its rate has no need of it.
-func (q *quota) ledgerAt(need float64) meter.Time {
-	if !q.ledger.whole || q.slope.holds() {
+func (q *quota) historyAt(need float64) meter.Time {
+	if !q.history.whole || q.slope.holds() {
 		return meter.Never
 	}
-	return q.ledger.fallsTo(q.size - need - q.declared())
+	return q.history.fallsTo(q.size - need - q.declared())
 }
 
 // probeAt returns when one call may go although nothing covers it.
 func (q *quota) probeAt(need float64, p plan) meter.Time {
-	low, link := q.count.lowest(), &q.tracker.link
-	at := q.ledgerAt(need + p.scouts)
+	low, timing := q.count.lowest(), &q.tracker.timing
+	at := q.historyAt(need + p.reserved)
 	switch {
 	case low.due != meter.Never:
 		at = q.resetAt(need, at)
@@ -168,22 +182,35 @@ func (q *quota) probeAt(need float64, p plan) meter.Time {
 	case q.blind():
 		at = p.at
 	case at == meter.Never:
-		at = q.ledger.next(low.counted)
+		at = q.history.next(low.counted)
 	}
-	at = min(at, q.testAt())
-	if q.probing || q.inFlight() > 0 && q.lastSent+link.spread() >= low.soonest {
+	at = min(at, q.overdueAt(), q.refillAt(need))
+	if q.probing || q.inFlight() > 0 && q.lastSent+timing.spread() >= low.soonest {
 		// A call in flight may take what the reset brings, and will bring news.
-		at = max(at, q.lastSent+link.patience())
+		at = max(at, q.lastSent+timing.patience())
 	}
 	return at
 }
 
-// testAt returns when the quota has gone untested for as long as it may.
-func (q *quota) testAt() meter.Time { return meter.Add(q.heard, q.tracker.maxPause) }
+// longHold is how far off a reset must be for a 429 to be worth risking sooner.
+const longHold = 90 * time.Second
+
+// refillAt returns when need would be free if q were a bucket, and its reset the time when
+// it is full. That is worth a probe while no reading has ruled it out, and the reset is far off.
+func (q *quota) refillAt(need float64) meter.Time {
+	low := q.count.lowest()
+	if q.proof != enforced || q.slope.refuted || q.rate > 0 || q.slope.least <= 0 || low.due == meter.Never || low.due-low.counted <= longHold || low.hinted {
+		return meter.Never
+	}
+	return meter.Add(low.counted, meter.Seconds((need-low.left)/q.slope.least))
+}
+
+// overdueAt returns when the quota has gone without news for as long as it may.
+func (q *quota) overdueAt() meter.Time { return meter.Add(q.heard, q.tracker.maxPause) }
 
 // resetAt returns when some of a quota that gives a reset will have come back.
-func (q *quota) resetAt(need float64, byLedger meter.Time) meter.Time {
-	low, period := q.count.lowest(), q.ledger.period
+func (q *quota) resetAt(need float64, byHistory meter.Time) meter.Time {
+	low, period := q.count.lowest(), q.history.period
 	at := low.due
 	if q.resets.partial && q.unit == Calls {
 		// It may bring back just one call, and more may be wanted.
@@ -194,28 +221,32 @@ func (q *quota) resetAt(need float64, byLedger meter.Time) meter.Time {
 		at = meter.Add(at, meter.Seconds(max(need-low.left-1, 0)*each))
 	}
 	switch {
-	case period <= shortPeriod && q.probed && q.scouts.period == 0:
-		return at // it may be the same here, and then the ledger means nothing
-	case byLedger == meter.Never && q.count.rolling && q.rate == 0 && low.due-low.counted >= period-2*time.Second:
+	case period <= shortPeriod && q.probed && q.search.period == 0:
+		return at // it may be the same here, and then the history means nothing
+	case byHistory == meter.Never && q.count.rolling && q.rate == 0 && low.due-low.counted >= period-2*time.Second:
 		// The reset is when all of it is back, but our oldest call returns sooner.
-		return min(at, q.ledger.next(low.counted))
+		return min(at, q.history.next(low.counted))
 	}
-	return min(at, byLedger)
+	return min(at, byHistory)
 }
 
 // send notes a departure, before it joins the flight.
-func (q *quota) send(now meter.Time, amount float64) {
+func (q *quota) send(now meter.Time, amount float64, testing bool) {
 	need, free := q.needs(amount), q.free(now)
+	if testing && amount > 0 && q.readyAt(now, amount, false) > now {
+		q.testedAt, q.lastSent = now+1, now
+		return
+	}
 	if free >= q.size && q.rate > 0 {
 		q.stock, q.stockAt, q.fullAt = q.size+q.flying(), now, now
 	}
-	if p := q.plan(); amount > 0 && free < need+amount+p.scouts {
-		q.ledger.ranDry(now)
+	if p := q.plan(); amount > 0 && free < need+amount+p.reserved {
+		q.history.ranDry(now)
 		if q.coveredAt(now, need) > now {
 			q.probing, q.probed, q.probedAt = true, true, now
 		}
-		if p.at > 0 && now >= p.at && now < q.count.lowest().due && q.coveredAt(now, need+p.scouts) > now {
-			q.scouts.out, q.scouts.sentAt, q.scouts.trial = true, now, p.trial
+		if p.at > 0 && now >= p.at && now < q.count.lowest().due && q.coveredAt(now, need+p.reserved) > now {
+			q.search.out, q.search.sentAt, q.search.trial = true, now, p.trial
 		}
 	}
 	q.lastSent = now

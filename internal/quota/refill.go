@@ -99,8 +99,8 @@ func (t *total) tighten(later total) {
 	}
 }
 
-// note takes the newest sighting and the lowest, and reports whether they prove a gain.
-func (s *supply) note(newest, lowest *sighting, flying, size float64, trip time.Duration) (gained bool) {
+// note takes the newest reading and the lowest, and reports whether they prove a gain.
+func (s *supply) note(newest, lowest *reading, flying, size float64, trip time.Duration) (gained bool) {
 	here := total{newest.left + s.spent + flying, newest.sent}
 	if s.last.most == 0 {
 		s.long, s.short, s.last = here, here, here

@@ -1,10 +1,17 @@
 // Package quota learns the quotas that a downstream reports in its answers, and says
 // when a call fits them. It has no lock, timer or clock.
+//
+// The method is to keep a copy of each of the downstream's counters. A source, which is
+// one credential calling one endpoint, is bound to the quotas that its own answers report,
+// and sources share a quota while their counts move together (share.go). A call may go when
+// the count covers it, or when enough has surely come back since. When nothing is sure, one
+// call goes as a probe at the first moment that should work, and its answer gives the new
+// count (quota.go). A quota is unproven at first. A throttle makes it enforced, and
+// calls that pass although it has no room make it unenforced (proof.go).
 package quota
 
 import (
 	"math"
-	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -15,28 +22,36 @@ import (
 // calls spend which. Its size is bounded, whatever the answers say.
 type Tracker struct {
 	maxPause time.Duration
-	link     link
+	timing   timing
 	accounts map[uint64]*account // by credential
-	seq      uint64              // of the last departure
-	unmarked int                 // calls in flight that may spend any quota
-	restAt   meter.Time
+	sources  int                 // in all the accounts
+	recent   [2]*Binding         // those of the latest answers that reported a quota, newest first
 
-	first quotaID
-	shown int // how many quotas the host has shown: none, one, or more
+	seq      uint64 // of the last departure
+	unmarked int    // calls in flight that left before the Tracker existed, and may spend any quota
+	calls    int    // all other calls in flight
 }
 
-// maxAccounts bounds the credentials that have no call in flight.
-const maxAccounts = 1024
-
-// A Source says who makes a call and what kind of call it is, as hashes.
-type Source struct{ Credential, Kind uint64 }
+// A Source says who makes a call and what it is for, as hashes.
+type Source struct{ Credential, Endpoint, Resource uint64 }
 
 // A Mark ties an answer to its departure. The zero Mark stands for a call that
 // left before the Tracker existed.
 type Mark struct {
-	seq  uint64
-	kind *kind
+	seq    uint64
+	source *source
 }
+
+// A Result is what became of an attempt.
+type Result uint8
+
+// The results. A call spends quota unless it was Throttled or NotSent.
+const (
+	Accepted Result = iota
+	Failed
+	Throttled
+	NotSent
+)
 
 // An Answer is the end of one attempt.
 type Answer struct {
@@ -44,9 +59,12 @@ type Answer struct {
 	Mark     Mark
 	SentAt   meter.Time
 	Charge   meter.Charge // as given to Sent
-	Rejected bool         // it got a 429, or was never sent
-	Unmarked int          // other calls still in flight that left before the Tracker existed
+	Result   Result
+	Hint     time.Duration // how long the downstream or a classifier said to wait, if either did
+	Unmarked int           // other calls still in flight that left before the Tracker existed
 }
+
+func (a *Answer) spent() bool { return a.Result == Accepted || a.Result == Failed }
 
 // NewTracker returns an empty Tracker. However far off a reset is, it lets one call
 // test the quota once maxPause has passed.
@@ -55,161 +73,98 @@ func NewTracker(maxPause time.Duration) *Tracker {
 }
 
 // SetMaxPause changes the longest that a quota goes untested.
-func (b *Tracker) SetMaxPause(d time.Duration) { b.maxPause = d }
+func (t *Tracker) SetMaxPause(d time.Duration) { t.maxPause = d }
 
 // Find returns the quotas that bind calls from s, or nil. Sources that the same
-// quotas bind get the same Binding.
-func (b *Tracker) Find(s Source) *Binding {
-	a := b.accounts[s.Credential]
-	if a == nil {
+// quotas bind get the same Binding, whatever their credentials.
+func (t *Tracker) Find(s Source) *Binding {
+	a := t.accounts[s.Credential]
+	src := a.find(s.Endpoint)
+	if src == nil {
+		return a.inherited(s.Endpoint)
+	}
+	if src.byResource {
+		src = a.find(s.Resource)
+	}
+	if src == nil {
 		return nil
 	}
-	if k := a.find(s.Kind); k != nil {
-		return k.binding
-	}
-	return a.shared
+	return src.binding
 }
 
 // Sent records a departure. Answered must follow, once.
-func (b *Tracker) Sent(now meter.Time, s Source, c meter.Charge) Mark {
-	k := b.account(s.Credential).kind(s.Kind)
-	for _, q := range k.binding.list() {
-		q.send(now, q.amount(c))
+func (t *Tracker) Sent(now meter.Time, s Source, c meter.Charge) Mark {
+	src := t.source(now, s)
+	for _, q := range src.binding.list() {
+		q.send(now, q.amount(c), src.binding.tests(q))
 	}
-	k.lastSent = now
-	k.fly(flightOf(c), 1)
-	b.seq++
-	return Mark{b.seq, k}
+	src.fly(flightOf(c), 1)
+	t.seq++
+	t.calls++
+	return Mark{t.seq, src}
 }
 
 // Answered records the end of an attempt, with what it said of quotas. It keeps
-// no reference to readings. review means that calls which wait may now belong to
+// no reference to reports. review means that calls which wait may now belong to
 // another Binding, or have to wait much longer.
-func (b *Tracker) Answered(now meter.Time, a Answer, readings []throttle.Quota) (review bool) {
-	k := a.Mark.kind
-	if k != nil {
-		k.land(a.Charge)
-	} else {
-		k = b.account(a.Source.Credential).kind(a.Source.Kind)
-		b.unmarked--
-	}
-	// The caller's figure may include calls that are answered but not yet done.
-	b.unmarked = max(min(b.unmarked, a.Unmarked), 0)
+func (t *Tracker) Answered(now meter.Time, a Answer, reports []throttle.Quota) (review bool) {
+	t.land(&a)
+	src := t.source(now, a.Source)
 	var room [maxBound]throttle.Quota
 	live := room[:0]
-	for i := range readings {
-		if r := &readings[i]; len(live) < maxBound && !b.link.stale(a.SentAt, now, r) {
+	for i := range reports {
+		if r := &reports[i]; len(live) < maxBound && !t.timing.stale(a.SentAt, now, r) {
 			live = append(live, *r)
 		}
 	}
 	if len(live) > 0 {
-		b.link.noteTrip(now-a.SentAt, a.Mark.seq != 0)
+		t.timing.noteTrip(now-a.SentAt, a.Mark.seq != 0)
 	}
-	review = b.rebind(now, k, &a, live)
-	for _, q := range k.binding.list() {
-		if i := q.among(live); i >= 0 {
-			q.see(now, &a, &live[i])
-		} else if q.miss(now, &a, len(live) > 0) {
-			k.account.retire(q)
-			continue
+
+	before := src.binding
+	if len(live) > 0 {
+		src = t.compareResources(now, src, &a, &live[0])
+	}
+	for i := range live {
+		t.assign(now, src, &a, &live[i])
+	}
+	for _, q := range src.binding.list() {
+		r := q.among(live)
+		review = q.judge(now, src, &a, r) || review
+		if r != nil {
+			q.see(now, &a, r)
+			q.lastSource, q.lastLeft = a.Source, float64(r.Remaining)
+		} else {
+			q.miss(now, &a, len(live) > 0)
 		}
-		b.restAt = max(b.restAt, q.restAt())
+		if q.abandoned(now) {
+			src.replace(q, nil)
+		}
 		review = q.slowed(now) || review
 	}
-	return review
+	if len(live) > 0 {
+		t.noteLatest(src, a.Source)
+	}
+	return review || before != nil && src.binding != before
 }
 
-// rebind binds k to the quotas that its answer reports. It reports whether any
-// calls were set free of a quota that still holds others.
-func (b *Tracker) rebind(now meter.Time, k *kind, answer *Answer, readings []throttle.Quota) (freed bool) {
-	a := k.account
-	if len(readings) == 0 && !k.reported && !answer.Rejected {
-		// Once could be an outage. Twice, and this kind of call is not metered.
-		if k.silent++; k.silent == 2 && k.binding != nil {
-			k.bind(nil)
-			return true
-		}
+// land takes a call out of flight.
+func (t *Tracker) land(a *Answer) {
+	if src := a.Mark.source; src != nil {
+		src.land(a.Charge)
+		t.calls--
+	} else {
+		t.unmarked--
 	}
-	for i := range readings {
-		r := &readings[i]
-		if k.reported && slices.ContainsFunc(k.binding.list(), func(q *quota) bool { return q.reportedBy(r) }) {
-			continue
-		}
-		freed = b.noteShown(idOf(r)) || freed
-		q := a.quota(b, now, r)
-		if k.reported = true; !slices.Contains(k.binding.list(), q) {
-			k.bind(a.with(k.binding, q))
-		}
-		if b.shown == 1 && a.shared == nil {
-			a.shared = k.binding
-			for _, other := range a.kinds {
-				if other.silent < 2 {
-					other.bind(a.shared)
-				}
-			}
-		}
-	}
-	return freed
-}
-
-// noteShown counts the host's quotas. From the second on, each binds only the
-// kinds of call that report it. It reports whether that frees any.
-func (b *Tracker) noteShown(id quotaID) bool {
-	if b.shown == 0 {
-		b.first, b.shown = id, 1
-	}
-	if b.shown > 1 || id == b.first {
-		return false
-	}
-	b.shown++
-	for _, a := range b.accounts {
-		a.shared = nil
-		for _, k := range a.kinds {
-			if !k.reported {
-				k.bind(nil)
-			}
-		}
-	}
-	return true
-}
-
-// account returns a credential's account, in place of an idle one if need be.
-func (b *Tracker) account(credential uint64) *account {
-	a := b.accounts[credential]
-	if a == nil {
-		// Two at a time, so that the Tracker shrinks again after a crowd in flight.
-		for range min(len(b.accounts)-maxAccounts+1, 2) {
-			b.evict()
-		}
-		a = new(account)
-		b.accounts[credential] = a
-	}
-	return a
-}
-
-// evict forgets the account that matters least among a few taken at random.
-func (b *Tracker) evict() {
-	var victim uint64
-	var found bool
-	soonest, tries := meter.Never, 8
-	for credential, a := range b.accounts {
-		if at := a.restAt(); a.calls == 0 && at <= soonest {
-			victim, soonest, found = credential, at, true
-		}
-		if tries--; tries == 0 {
-			break
-		}
-	}
-	if found {
-		delete(b.accounts, victim)
-	}
+	// The caller's figure may include calls that are answered but not yet done.
+	t.unmarked = max(min(t.unmarked, a.Unmarked), 0)
 }
 
 // Rate returns the tightest rate among the quotas in force, in calls a second,
 // or zero if none is known.
-func (b *Tracker) Rate(now meter.Time) (tightest float64) {
-	for _, a := range b.accounts {
-		for _, q := range a.quotas {
+func (t *Tracker) Rate(now meter.Time) (tightest float64) {
+	for _, a := range t.accounts {
+		for q := range a.quotas() {
 			if rate := q.perSecond(); rate > 0 && q.binds() && now <= q.restAt() && (tightest == 0 || rate < tightest) {
 				tightest = rate
 			}
@@ -217,9 +172,6 @@ func (b *Tracker) Rate(now meter.Time) (tightest float64) {
 	}
 	return tightest
 }
-
-// RestAt returns the time from which forgetting the Tracker loses nothing that matters.
-func (b *Tracker) RestAt() meter.Time { return b.restAt }
 
 // SpentFor returns the longest reset among the quotas that are used up, or zero.
 func SpentFor(quotas []throttle.Quota) (wait time.Duration) {

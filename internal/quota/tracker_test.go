@@ -14,7 +14,7 @@ import (
 	"github.com/sluice/sluice/throttle"
 )
 
-const bookPause = 10 * time.Minute
+const maxPause = 10 * time.Minute
 
 var oneCall = meter.Charge{Cost: 1}
 
@@ -50,7 +50,7 @@ func TestAnswersInAnyOrderSpendAWindowExactly(t *testing.T) {
 		for range unmarked {
 			flying = append(flying, call{Answer{Charge: oneCall}, -1})
 		}
-		b, left, now := NewTracker(bookPause), size, meter.Time(0)
+		b, left, now := NewTracker(maxPause), size, meter.Time(0)
 		for len(flying) > 0 {
 			now += time.Microsecond
 			i := rapid.IntRange(0, len(flying)-1).Draw(t, "next")
@@ -75,7 +75,7 @@ func TestAnswersInAnyOrderSpendAWindowExactly(t *testing.T) {
 	})
 }
 
-func TestNoReadingsStallOrSwellTheBook(t *testing.T) {
+func TestNoReadingsStallOrSwellTheTracker(t *testing.T) {
 	span := rapid.SampledFrom([]time.Duration{0, time.Millisecond, time.Second, 3 * time.Second, time.Minute, 100 * 365 * 24 * time.Hour})
 	reading := rapid.Custom(func(t *rapid.T) throttle.Quota {
 		r := throttle.Quota{
@@ -92,20 +92,23 @@ func TestNoReadingsStallOrSwellTheBook(t *testing.T) {
 		return r
 	})
 	checkSeeded(t, func(t *rapid.T) {
-		b, now := NewTracker(bookPause), meter.Time(0)
+		b, now := NewTracker(maxPause), meter.Time(0)
 		var flying []Answer
 		for range 60 {
 			now += min(span.Draw(t, "step"), time.Minute)
-			s := Source{Kind: rapid.Uint64Range(0, 2).Draw(t, "kind")}
+			s := Source{Endpoint: rapid.Uint64Range(0, 2).Draw(t, "endpoint"), Resource: rapid.Uint64Range(10, 12).Draw(t, "resource")}
 			c := oneCall.With("tokens", rapid.Int64Range(0, 20).Draw(t, "tokens"))
 			if q := b.Find(s); q != nil {
 				at := q.ReadyAt(now, meter.Charge{}, c)
-				require.True(t, at >= now && at <= now+max(bookPause, b.link.patience()), "a wait of %v", at-now)
+				require.True(t, at >= now && at <= now+max(maxPause, b.timing.patience()), "a wait of %v", at-now)
 				require.GreaterOrEqual(t, q.ReadyAt(now, meter.Charge{Cost: 1000}, c), now)
 				require.Less(t, q.Weight(c), 1e15)
+				if rapid.Bool().Draw(t, "challenge") {
+					q.Challenge(now, now, meter.Charge{}, c)
+				}
 			}
 			require.Less(t, b.Rate(now), 1e30)
-			flying = append(flying, Answer{Source: s, Mark: b.Sent(now, s, c), SentAt: now, Charge: c, Rejected: rapid.Bool().Draw(t, "rejected")})
+			flying = append(flying, Answer{Source: s, Mark: b.Sent(now, s, c), SentAt: now, Charge: c, Result: Result(rapid.IntRange(0, 3).Draw(t, "result"))})
 			for len(flying) > 0 && rapid.Bool().Draw(t, "answer") {
 				i := rapid.IntRange(0, len(flying)-1).Draw(t, "which")
 				b.Answered(now, flying[i], rapid.SliceOfN(reading, 0, 3).Draw(t, "readings"))
@@ -115,35 +118,37 @@ func TestNoReadingsStallOrSwellTheBook(t *testing.T) {
 		for _, a := range flying {
 			b.Answered(now, a, nil)
 		}
-		for _, q := range b.accounts[0].quotas {
+		for q := range b.accounts[0].quotas() {
 			require.Zero(t, q.flight)
 		}
-		require.LessOrEqual(t, b.RestAt(), now+bookPause)
 	})
 }
 
-func TestBookIsBounded(t *testing.T) {
-	b := NewTracker(bookPause)
+func TestTrackerIsBounded(t *testing.T) {
+	b := NewTracker(maxPause)
 	spent := Source{Credential: 1 << 40}
 	exchange(b, 0, spent, windowReading(10, 0, 5*time.Minute))
-	for i := range uint64(3 * maxAccounts) {
+	for i := range uint64(3 * maxSources) {
 		now := time.Duration(i) * time.Millisecond
 		exchange(b, now, Source{Credential: i + 1}, windowReading(10, 9, time.Second))
-		exchange(b, now, Source{Kind: i}, windowReading(int64(i+10), 9, time.Second))
-		exchange(b, now, Source{Kind: 7}, windowReading(int64(i+10), 9, time.Second))
+		exchange(b, now, Source{Endpoint: i}, windowReading(int64(i+10), 9, time.Second))
+		exchange(b, now, Source{Endpoint: 7}, windowReading(int64(i+10), 9, time.Second))
 	}
-	assert.LessOrEqual(t, len(b.accounts), maxAccounts)
+	sources := 0
 	for _, a := range b.accounts {
-		assert.LessOrEqual(t, len(a.kinds), maxKinds)
-		assert.LessOrEqual(t, len(a.quotas), maxQuotas)
-		assert.LessOrEqual(t, len(a.bindings), maxBindings+maxKinds)
+		sources += len(a.sources)
+		assert.LessOrEqual(t, len(a.sources), maxTargets)
+		for _, s := range a.sources {
+			assert.LessOrEqual(t, len(s.binding.list()), maxBound)
+		}
 	}
+	assert.LessOrEqual(t, sources, maxSources)
 	require.NotNil(t, b.Find(spent), "a spent quota outlasts idle ones")
-	assert.Equal(t, 5*time.Minute, b.Find(spent).ReadyAt(4*time.Second, meter.Charge{}, oneCall))
+	assert.Equal(t, 5*time.Minute, b.Find(spent).ReadyAt(20*time.Second, meter.Charge{}, oneCall))
 }
 
 func TestForecastIsHopefulButRefusesTheHopeless(t *testing.T) {
-	window, bucket := NewTracker(bookPause), NewTracker(bookPause)
+	window, bucket := NewTracker(maxPause), NewTracker(maxPause)
 	for used := range int64(10) {
 		exchange(window, 0, Source{}, throttle.Quota{Limit: 10, Remaining: 9 - used, Reset: 30 * time.Second, Grain: time.Second, Period: time.Minute})
 		exchange(bucket, 0, Source{}, throttle.Quota{Limit: 10, Remaining: 9 - used, Reset: time.Duration(used+1) * 6 * time.Second, Grain: time.Millisecond})
@@ -156,21 +161,8 @@ func TestForecastIsHopefulButRefusesTheHopeless(t *testing.T) {
 	}
 }
 
-func TestKindsWithTheSameQuotasShareABinding(t *testing.T) {
-	b := NewTracker(bookPause)
-	minute, hour := windowReading(10, 9, time.Minute), windowReading(100, 99, time.Hour)
-	assert.False(t, exchange(b, 0, Source{Kind: 1}, minute))
-	assert.Same(t, b.Find(Source{Kind: 1}), b.Find(Source{Kind: 9}))
-
-	assert.True(t, exchange(b, 0, Source{Kind: 1}, minute, hour), "other kinds are set free")
-	assert.False(t, exchange(b, 0, Source{Kind: 2}, hour, minute))
-	assert.Same(t, b.Find(Source{Kind: 1}), b.Find(Source{Kind: 2}))
-	assert.Nil(t, b.Find(Source{Kind: 9}))
-	assert.InDelta(t, 0.3, b.Find(Source{Kind: 1}).Weight(meter.Charge{Cost: 3}), 1e-9)
-}
-
 func TestOldCopyAmongLiveAnswersIsIgnored(t *testing.T) {
-	b := NewTracker(bookPause)
+	b := NewTracker(maxPause)
 	live, old := windowReading(100, 50, time.Minute), windowReading(100, 0, time.Minute)
 	live.Clock, old.Clock = 1000*time.Second, 980*time.Second
 	exchange(b, 0, Source{}, live)
@@ -180,7 +172,7 @@ func TestOldCopyAmongLiveAnswersIsIgnored(t *testing.T) {
 
 // ampleCalls returns a func that passes one call through a quota that has room for it.
 func ampleCalls() func() {
-	b, now, used := NewTracker(bookPause), meter.Time(0), int64(0)
+	b, now, used := NewTracker(maxPause), meter.Time(0), int64(0)
 	return func() {
 		now, used = now+time.Millisecond, (used+1)%1000
 		if q := b.Find(Source{}); q != nil && q.ReadyAt(now, meter.Charge{}, oneCall) > now {

@@ -78,9 +78,13 @@ func TestBurstIsHeldToAReportedBucket(t *testing.T) {
 			r := &rig{Transport: tr, t: t}
 			const n = 200
 			took := r.wait(c.call) + r.burst(n-1, func(int) call { return c.call })
-			assert.Zero(t, c.provider.throttled)
 			shortest := (n*c.provider.charge - c.provider.size) / c.provider.perSecond
 			assert.InEpsilon(t, shortest, took.Seconds(), 0.05)
+			tests := 0
+			if shortest > 90 {
+				tests = 1 // a quota is tested before it holds a call that long
+			}
+			assert.Equal(t, tests, c.provider.throttled)
 		})
 	}
 }

@@ -12,7 +12,7 @@ import (
 //
 // A scout asks one of two things. Soon after the last call: is this a bucket?
 // A round number of seconds after the first: is this the period?
-type scouts struct {
+type search struct {
 	out    bool // one has not been answered
 	sentAt meter.Time
 	trial  time.Duration // the period that it tests; zero if it looks for a bucket
@@ -32,9 +32,9 @@ var roundPeriods = [...]time.Duration{
 }
 
 const (
-	maxScouts = float64(len(roundPeriods) + 1)
-	sureRun   = 4 // looks that found a bucket, after which one scout is enough
-	firstLook = 250 * time.Millisecond
+	maxReserved = float64(len(roundPeriods) + 1)
+	sureRun     = 4 // looks that found a bucket, after which one scout is enough
+	firstLook   = 250 * time.Millisecond
 	// A reset in whole seconds says too little of a period this short to tell a
 	// bucket from a window.
 	shortPeriod = 3 * time.Second
@@ -43,7 +43,7 @@ const (
 )
 
 // note takes an answer to a call that left at sent, and whether it proved a gain.
-func (s *scouts) note(sent meter.Time, gained bool) {
+func (s *search) note(sent meter.Time, gained bool) {
 	if gained && s.passed <= time.Second {
 		s.since = sent // no long drought yet, so it may be a bucket
 	}
@@ -68,7 +68,7 @@ func (s *scouts) note(sent meter.Time, gained bool) {
 }
 
 // disbelieve gives up a period that a 429 has put in doubt.
-func (s *scouts) disbelieve() {
+func (s *search) disbelieve() {
 	if s.period > 0 {
 		s.period, s.missed = 0, s.period
 	}
@@ -76,9 +76,9 @@ func (s *scouts) disbelieve() {
 
 // A plan says how many of the last calls are scouts, and when the next should go.
 type plan struct {
-	scouts float64
-	at     meter.Time
-	trial  time.Duration
+	reserved float64
+	at       meter.Time
+	trial    time.Duration
 }
 
 func (q *quota) plan() plan {
@@ -91,7 +91,7 @@ func (q *quota) plan() plan {
 		// There is a safe way on, so no call is held until some have had to wait.
 		return plan{}
 	}
-	s, t, period := &q.scouts, &q.resets, q.ledger.period
+	s, t, period := &q.search, &q.resets, q.history.period
 	p, gap := q.planTrial(), meter.Seconds(1.5*period.Seconds()/q.size)
 	if s.run > 0 && q.supply.rate > 0 {
 		p, gap = plan{}, meter.Seconds(1/q.supply.rate)
@@ -101,9 +101,9 @@ func (q *quota) plan() plan {
 	}
 	vague := t.grain == 0 || (t.grain >= time.Second || t.blurred) && period <= shortPeriod
 	looked := s.sentAt > max(s.since, q.probedAt)
-	if vague && s.run > -2 && gap < min(period/2, shortPeriod) && (p.scouts == 0 || !looked) {
+	if vague && s.run > -2 && gap < min(period/2, shortPeriod) && (p.reserved == 0 || !looked) {
 		// Calls that trickle back could put the look off for ever, and waste its call.
-		return plan{scouts: p.scouts + 1, at: min(q.lastSent+gap, meter.Add(max(s.sentAt, q.probedAt)+period, period))}
+		return plan{reserved: p.reserved + 1, at: min(q.lastSent+gap, meter.Add(max(s.sentAt, q.probedAt)+period, period))}
 	}
 	return p
 }
@@ -111,16 +111,16 @@ func (q *quota) plan() plan {
 // planTrial tests a period that rounding, and our doubt of the server's clock,
 // may have made seem up to a second too long.
 func (q *quota) planTrial() plan {
-	period := q.ledger.period
+	period := q.history.period
 	trial := (period - 2*time.Millisecond).Truncate(time.Second)
-	if !q.resets.blurred || q.scouts.period > 0 || q.scouts.missed > 0 || trial <= 0 || period > longPeriod {
+	if !q.resets.blurred || q.search.period > 0 || q.search.missed > 0 || trial <= 0 || period > longPeriod {
 		return plan{}
 	}
 	if q.inFlight() > 0 {
 		return plan{1, q.lastSent + trial, trial} // until their answers say which call is the oldest
 	}
 	low := q.count.lowest()
-	at := q.ledger.fallsTo(q.size-low.left-1) - (period - trial)
+	at := q.history.fallsTo(q.size-low.left-1) - (period - trial)
 	if at >= low.due {
 		return plan{}
 	}
@@ -128,25 +128,25 @@ func (q *quota) planTrial() plan {
 }
 
 // early reports whether a gain came sooner than any window could have given it.
-func (q *quota) early(s *sighting) bool {
+func (q *quota) early(s *reading) bool {
 	var excess time.Duration
-	if q.resets.blurred && q.scouts.period == 0 {
-		excess = min(time.Second, q.ledger.period/2)
+	if q.resets.blurred && q.search.period == 0 {
+		excess = min(time.Second, q.history.period/2)
 	}
-	return q.blind() || !q.ledger.whole || q.size-s.left < q.ledger.out(s.counted+excess)
+	return q.blind() || !q.history.whole || q.size-s.left < q.history.out(s.counted+excess)
 }
 
 // blind reports whether nothing says when the quota comes back.
-func (q *quota) blind() bool { return !q.resets.timed && !q.ledger.trusted }
+func (q *quota) blind() bool { return !q.resets.timed && !q.history.trusted }
 
 // planBlind plans for a quota that has neither a reset nor a period.
 func (q *quota) planBlind() plan {
-	s := &q.scouts
-	p := plan{scouts: min(maxScouts, float64(int(q.size)/4)), at: q.lastSent + firstLook}
+	s := &q.search
+	p := plan{reserved: min(maxReserved, float64(int(q.size)/4)), at: q.lastSent + firstLook}
 	if s.run == sureRun {
-		p.scouts = 1
+		p.reserved = 1
 	} else if s.period > 0 {
-		p.scouts = min(p.scouts, 3)
+		p.reserved = min(p.reserved, 3)
 	}
 	if q.supply.rate > 0 {
 		p.at = q.lastSent + min(meter.Seconds(1/q.supply.rate), max(s.passed, time.Second))
@@ -154,7 +154,7 @@ func (q *quota) planBlind() plan {
 	if s.lost && s.sentAt > s.since && q.count.n == 1 {
 		for _, p.trial = range roundPeriods {
 			if p.trial > s.missed && p.trial >= s.passed && s.since+p.trial > q.lastSent {
-				p.at = s.since + p.trial + q.tracker.link.spread()
+				p.at = s.since + p.trial + q.tracker.timing.spread()
 				return p
 			}
 		}

@@ -1,0 +1,209 @@
+package quota
+
+import (
+	"math"
+	"slices"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/throttle"
+)
+
+// This file decides which sources share a quota. Two quotas may have the same name and size,
+// so only the counts can tell. Each source keeps a score, which rises when its count carries
+// on from another source's, and falls when it does not. A source whose score is positive joins
+// the quota whose count it carries on. It leaves when its count is too high to be that quota's.
+
+// A source that shares a quota is tentative while its score is under sureScore.
+const (
+	sureScore = 3
+	maxScore  = 4 // up or down
+)
+
+// assign binds src to the quota that r reports.
+func (t *Tracker) assign(now meter.Time, src *source, a *Answer, r *throttle.Quota) {
+	own := src.binding.find(r)
+	best, explained := own, false
+	if own != nil {
+		s := own.read(now, a, r)
+		explained = own.explains(a, &s)
+		switch {
+		case own.sources == 1:
+		case own.excludes(a, &s) || src.binding.tentative && own.isTest(a) && a.Result == Accepted:
+			src.addScore(-2)
+			if src.score <= 0 {
+				best, explained = nil, false
+			}
+		case own.lastSource != a.Source && s.left < own.count.lowest().left && own.continuedBy(a, &s):
+			src.addScore(1)
+		}
+	}
+	if !explained {
+		best = t.regroup(now, src, a, r, best)
+	}
+	if best == nil {
+		best = &quota{quotaID: idOf(r), tracker: t, size: max(float64(r.Limit), 1), heard: now, lastSource: a.Source}
+	}
+	if best != own {
+		best.noteSource(a.Source)
+	}
+	src.replace(own, best)
+}
+
+// regroup returns the quota that src should join, or else own, which may be nil. It looks at
+// the quotas that were reported last, and at those of src's credential.
+func (t *Tracker) regroup(now meter.Time, src *source, a *Answer, r *throttle.Quota, own *quota) *quota {
+	var best *quota
+	excluded, current := false, src.binding.find(r)
+	consider := func(q *quota) {
+		if q == current || q.sources == 0 || !q.reportedBy(r) {
+			return
+		}
+		s := q.read(now, a, r)
+		excluded = excluded || q.excludes(a, &s)
+		if q.continuedBy(a, &s) && (best == nil || q.sources > best.sources) {
+			best = q
+		}
+	}
+	for _, b := range t.recent {
+		for _, q := range b.list() {
+			consider(q)
+		}
+	}
+	for q := range src.account.quotas() {
+		consider(q)
+	}
+	switch {
+	case own != nil && own.sources > 1:
+	case best != nil:
+		src.addScore(1)
+	case excluded:
+		src.addScore(-2)
+	}
+	// The smaller group joins the larger, so that groups merge and do not swap members.
+	if best == nil || src.score <= 0 || own != nil && best.sources < own.sources {
+		return own
+	}
+	return best
+}
+
+func (s *source) addScore(n int) { s.score = min(max(s.score+n, -maxScore), maxScore) }
+
+// noteSource records whose answers have reported q.
+func (q *quota) noteSource(s Source) {
+	const most = 32
+	q.manyCredentials = q.manyCredentials || q.lastSource.Credential != s.Credential
+	if len(q.endpoints) < most && !slices.Contains(q.endpoints, s.Endpoint) {
+		q.endpoints = append(q.endpoints, s.Endpoint)
+	}
+}
+
+// inherited returns the quotas that both a's credential and an endpoint have reported,
+// although never in the same answer. a may be nil.
+func (a *account) inherited(endpoint uint64) *Binding {
+	if a == nil {
+		return nil
+	}
+	apart := func(q *quota) bool { return !q.manyCredentials || !slices.Contains(q.endpoints, endpoint) }
+	for _, s := range a.sources {
+		if s.binding != nil && !slices.ContainsFunc(s.binding.quotas, apart) {
+			return s.binding
+		}
+	}
+	return nil
+}
+
+// compareResources weighs whether an endpoint's resources are counted apart, as a chat
+// service's channels are. An answer is evidence if the last was for another resource: for, if
+// its count cannot follow that one's, and against, if it carries that count on. It returns
+// the source that the answer belongs to.
+func (t *Tracker) compareResources(now meter.Time, src *source, a *Answer, r *throttle.Quota) *source {
+	const enough = 6
+	endpoint := src.account.find(a.Source.Endpoint)
+	if endpoint == nil || endpoint.latest.find(r) == nil {
+		return src
+	}
+	q := endpoint.latest.find(r)
+	last, s := q.lastSource, q.read(now, a, r)
+	switch {
+	case a.Result == Throttled && q.isTest(a) && endpoint.apart > 0:
+		endpoint.apart = enough // the quota is about to refuse calls, so any doubt is enough
+	case last.Credential != a.Source.Credential || last.Endpoint != a.Source.Endpoint || last.Resource == a.Source.Resource:
+	case s.left < q.lastLeft && q.lastLeft == q.count.lowest().left && q.continuedBy(a, &s):
+		endpoint.apart = max(endpoint.apart-1, -enough)
+	case q.excludes(a, &s):
+		endpoint.apart = min(endpoint.apart+2, 2*enough)
+	}
+	byResource := endpoint.apart >= enough
+	if byResource == endpoint.byResource {
+		return src
+	}
+	endpoint.byResource = byResource
+	endpoint.bind(nil)
+	return t.source(now, a.Source)
+}
+
+// taken returns how much of q the answered call spent.
+func (q *quota) taken(a *Answer) float64 {
+	if !a.spent() {
+		return 0
+	}
+	return q.amount(a.Charge)
+}
+
+// explains reports whether the calls of q's own sources account for a reading.
+func (q *quota) explains(a *Answer, s *reading) bool {
+	taken := q.taken(a)
+	return s.left == q.count.lowest().left-taken || q.size-s.left <= q.history.out(s.sent)+q.declared()+taken
+}
+
+// overlap returns how far calls that were in flight together may set two counts of q apart.
+// Calls from other sources may be spending q too, but most of a busy host's are not.
+func (q *quota) overlap(a *Answer) float64 {
+	each := max(q.amount(a.Charge), q.price.each)
+	others := float64(int64(q.tracker.calls)-q.flight.calls) + 2
+	return each*max(q.inFlight(), q.price.mostInFlight) + min(each*others, q.size/8)
+}
+
+// excludes reports whether a reading cannot be of q.
+func (q *quota) excludes(a *Answer, s *reading) bool {
+	low := q.count.lowest()
+	if q.resetMovedUp(a, s) {
+		return true
+	}
+	if low.due != meter.Never && s.counted >= low.soonest {
+		return false // all of q may have come back
+	}
+	most := low.left + s.slack + q.mayReturn(min(low.sent, s.sent), s.counted)
+	if q.rate > 0 || q.count.rolling {
+		most = math.Ceil(most) // the count hides a fraction that had come back already
+	}
+	// Calls that overlapped may be counted in either order, but never to the same figure.
+	if low.seq >= a.Mark.seq && s.left != low.left || q.unit != Calls {
+		return s.left > most+q.overlap(a)
+	}
+	return s.left > max(most-q.taken(a), 0) || s.left > most-q.taken(a) && low.spent
+}
+
+// continuedBy reports whether a reading carries on q's count.
+func (q *quota) continuedBy(a *Answer, s *reading) bool {
+	low, taken := q.count.lowest(), q.taken(a)
+	switch {
+	case s.left+taken >= q.size:
+		return false // every quota that is unused looks like this
+	case s.left == low.left:
+		// A count that stood still is no evidence, unless q is known to be shared and is spent.
+		return !s.spent && s.left < q.amount(a.Charge) && slices.ContainsFunc(q.bindings, func(b *Binding) bool { return !b.tentative && b.sources > 1 })
+	}
+	gap := s.left + taken - low.left
+	return gap >= -q.overlap(a) && gap <= q.overlap(a)+q.rate*(s.counted-low.sent).Seconds() && !q.excludes(a, s)
+}
+
+// noteLatest remembers the quotas that an answer reported, to compare the next answers with.
+func (t *Tracker) noteLatest(src *source, s Source) {
+	if src.binding != t.recent[0] {
+		t.recent = [...]*Binding{src.binding, t.recent[0]}
+	}
+	if endpoint := src.account.find(s.Endpoint); endpoint != nil {
+		endpoint.latest = src.binding
+	}
+}
