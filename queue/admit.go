@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"math"
 	"slices"
 	"time"
 
@@ -47,14 +48,14 @@ func (q *hostQueue) enter(now meter.Time, w *waiter, p *path) *Error {
 // refuse another in its place.
 func (gr *group) admit(now meter.Time, w *waiter, p *path, top level, isNew bool) *Error {
 	p.queue().addGuessGate(now, w, p)
-	at, counts := gr.forecast(now, w, p, top)
-	if why := w.check(now, at, p, top, isNew); why != nil {
+	f := gr.forecast(now, w, p, top)
+	if why := w.check(now, &f, p, top, isNew); why != nil {
 		p.queue().dropGuessGate(p[guessLevel])
 		return why
 	}
 	for _, g := range p {
 		if g != nil {
-			g.join(gr, w, counts[g.level])
+			g.join(gr, w, f.counts[g.level])
 		}
 	}
 	if w.backingOff {
@@ -66,9 +67,10 @@ func (gr *group) admit(now meter.Time, w *waiter, p *path, top level, isNew bool
 	return nil
 }
 
-// check returns why w, which can leave at the given time at best, may not wait. A new
+// check returns why w may not wait. A new
 // call that has no room or time to wait, but might leave at once, is marked noWait.
-func (w *waiter) check(now, at meter.Time, p *path, top level, isNew bool) *Error {
+func (w *waiter) check(now meter.Time, f *forecast, p *path, top level, isNew bool) *Error {
+	at, late := f.at, f.late
 	for _, g := range p[queueLevel : top+1] {
 		if g == nil || p.room(now, g, isNew && !w.Retry) > 0 {
 			continue
@@ -82,7 +84,6 @@ func (w *waiter) check(now, at meter.Time, p *path, top level, isNew bool) *Erro
 		}
 		w.noWait = true
 	}
-	late := at >= w.leaveBy(p)
 	if at > now && (late || w.noWait) || late && (w.Retry || !isNew) {
 		return w.tooLate(now, p, at)
 	}
@@ -93,7 +94,10 @@ func (w *waiter) check(now, at meter.Time, p *path, top level, isNew bool) *Erro
 // room returns how many more calls may wait at g. With countRunning, a call whose leaky
 // interval is still running takes a place.
 func (p *path) room(now meter.Time, g *gate, countRunning bool) int {
-	room, route := g.capacity-g.waiting(), p[routeLevel]
+	if p[guessLevel].isRamp() {
+		return math.MaxInt
+	}
+	room, route := g.capacity-(g.waiting()-int(g.ramped.Load())), p[routeLevel]
 	if countRunning && room <= 1 && (g.meter.Running(now) || g.level == queueLevel && route != nil && route.meter.Running(now)) {
 		room--
 	}

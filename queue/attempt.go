@@ -25,6 +25,7 @@ type attempt struct {
 	heldBy     cause
 	heldWidth  width
 	identified bool
+	isTest     bool // it tests a pause or a hold
 	watched    bool // its answer is to be timed and searched for quotas
 	capped     bool // it counts against a cap
 	hasSlot    bool // it counts against a MaxInFlight
@@ -47,7 +48,7 @@ func (q *hostQueue) charge(now, since meter.Time, p *path, isRetry bool, a *atte
 			continue
 		}
 		isProbe := g.spend(now, since, a.charge)
-		a.watched = a.watched || isProbe
+		a.isTest = a.isTest || isProbe
 		a.hasSlot = a.hasSlot || g.maxInFlight.Load() > 0
 	}
 	q.traffic.Add(now, a.charge.Cost)
@@ -57,6 +58,7 @@ func (q *hostQueue) charge(now, since meter.Time, p *path, isRetry bool, a *atte
 	if q.watchedTo < now+watchBurst {
 		q.watchedTo, a.watched = max(q.watchedTo, now)+watchEvery, true
 	}
+	a.watched = a.watched || a.isTest
 	q.lastSent = now
 	if isRetry {
 		q.counts.Retries++
@@ -75,8 +77,12 @@ func (q *hostQueue) release(now, due meter.Time, w *waiter, p *path, stamp store
 	}
 	q.charge(now, max(due, w.Arrival), p, w.Retry, a)
 	for _, g := range p {
-		if g != nil {
-			g.waits.Serve(&w.Entry)
+		if g == nil {
+			continue
+		}
+		g.waits.Serve(&w.Entry)
+		if !a.isTest {
+			g.waits.movedAt[w.opts.class().Priority] = now
 		}
 	}
 	q.group.Load().remove(w)

@@ -32,6 +32,8 @@ type Call struct {
 	host   string
 
 	arrival   meter.Time
+	firstSent meter.Time
+	movedAt   meter.Time // when its queue last moved
 	seq       int64
 	attempts  int // how many have left
 	backoff   retry.State
@@ -114,21 +116,29 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 
 	// Even a caller with no bound on its wait is not left hanging on an absurd hint.
 	const longest = 24 * time.Hour
-	q := c.queue
+	q, patience := c.queue, c.patience(ctx)
 	gr, now := q.lock()
 	defer gr.unlock(now)
 	c.notBefore = meter.Add(now, wait)
 	maxWait := q.policy.maxWait(c.opts)
-	inTime := c.notBefore-c.arrival < maxWait || maxWait == NoWait && wait == 0
+	waitEnds := c.waitEnds(patience)
+	inTime := c.notBefore < waitEnds || maxWait == NoWait && wait == 0
 	if !inTime || wait > max(longest, q.policy.maxPause()) || c.notBefore >= q.engine.deadline(ctx) {
 		return 0, false
 	}
 	c.spreadTo = 0
-	if t := q.throttles; t != nil && o.isBareThrottle() && rules.Backoff == nil && t.passedAt <= c.attempt.sentAt {
-		c.spreadTo = c.arrival + rules.SpreadAge(c.attempts, min(maxWait, q.engine.deadline(ctx)-c.arrival))
+	if t := q.throttles; t != nil && o.isBareThrottle() && rules.Backoff == nil && patience != Interactive && t.passedAt <= c.attempt.sentAt {
+		c.spreadTo = c.firstSent + rules.SpreadAge(c.attempts, min(waitEnds, q.engine.deadline(ctx))-c.firstSent)
 	}
 	// A throttled call draws on no budget, since the pause or the pace already limits those.
-	return wait, o.Result == ResultThrottled || q.budget.Take(now, q.gate.sent-q.counts.Retries)
+	return wait, o.Result == ResultThrottled || o.Slow || q.budget.Take(now, q.gate.sent-q.counts.Retries)
+}
+
+// waitEnds returns when the call's MaxWait runs out, as far as is known between two attempts.
+func (c *Call) waitEnds(patience Patience) meter.Time {
+	policy := c.queue.policy
+	from := policy.waitsFrom(c.opts, patience, c.arrival, max(c.firstSent, c.movedAt))
+	return meter.Add(from, max(policy.maxWait(c.opts), 0))
 }
 
 // deadline returns ctx's deadline, or meter.Never.

@@ -140,7 +140,11 @@ func (gr *group) expire(now meter.Time, w *waiter, p *path) bool {
 	if now < w.leaveBy(p) || now == w.Arrival {
 		return false
 	}
-	gr.refuse(w, w.overdue(now))
+	why := w.overdue(now) // which finds out what holds it now
+	if now < w.leaveBy(p) {
+		return false
+	}
+	gr.refuse(w, why)
 	return true
 }
 

@@ -23,6 +23,8 @@ type Engine struct {
 	epoch    time.Time // times count from here
 	onEvent  func(context.Context, Event)
 	identify func(request any, route string) Identity
+	patience func(ctx context.Context, request any) Patience
+	ramps    bool
 	link     *storeclient.Link // nil without a store
 	news     chan Event        // about the store, for the next caller to pass to onEvent
 
@@ -56,8 +58,11 @@ type EngineConfig struct {
 	Total     *Policy
 	MaxQueues int
 
-	// Update does not change these. Identify may be called under a queue's lock, and may be nil.
+	// Update does not change these. Identify and Patience may be called under a queue's
+	// lock, and may be nil. Ramps lets a crowd of calls to a cold host go by stages.
 	Identify func(request any, route string) Identity
+	Patience func(ctx context.Context, request any) Patience
+	Ramps    bool
 	Store    throttle.Store
 	OnEvent  func(context.Context, Event)
 }
@@ -95,7 +100,7 @@ const maxNews = 16
 // NewEngine returns an Engine that has no queues yet.
 func NewEngine(cfg EngineConfig) *Engine {
 	e := &Engine{
-		epoch: time.Now(), onEvent: cfg.OnEvent, identify: cfg.Identify,
+		epoch: time.Now(), onEvent: cfg.OnEvent, identify: cfg.Identify, patience: cfg.Patience, ramps: cfg.Ramps,
 		drained: make(chan struct{}, 1), evicted: map[string]Stats{},
 	}
 	if e.identify == nil {

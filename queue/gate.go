@@ -54,6 +54,7 @@ type gate struct {
 	sent        int64
 	done        atomic.Int64
 	maxInFlight atomic.Int64
+	ramped      atomic.Int32 // how many of its waiters a ramp holds
 
 	level       level
 	needsProbe  bool     // no call has left since a pause
@@ -77,6 +78,8 @@ type waitSet struct {
 	candidate *waiter // has gone from this line to the root's, and has yet to leave
 	opens     alarm   // when the front of the line can pass, while there is no candidate
 	marked    bool    // the gate is in group.marked
+	// movedAt is when a waiter of each priority last left. Tests do not count.
+	movedAt [fair.Priorities]meter.Time
 }
 
 const (
@@ -157,11 +160,18 @@ func (g *gate) join(gr *group, w *waiter, counts bool) {
 	}
 	g.waits.Join(&w.Entry, w.opts.class())
 	g.waits.Count(&w.Entry, counts)
+	if g.isRamp() {
+		g.queue.countRamped(1)
+	}
 }
 
 // leave undoes join.
 func (g *gate) leave(w *waiter) {
+	w.movedAt = w.lastMove()
 	g.waits.Leave(&w.Entry)
+	if g.isRamp() {
+		g.queue.countRamped(-1)
+	}
 	if g.waits.candidate == w {
 		g.waits.candidate = nil
 	}

@@ -23,6 +23,8 @@ const longestUntested = 90 * time.Second
 type guessKey struct {
 	// door is set while a breaker holds the call. The rest is then zero.
 	door *hold.Door
+	// ramp is set if the ramp holds the call, and nothing else does.
+	ramp bool
 
 	pace  *pace.Pace
 	quota *quota.Binding
@@ -49,7 +51,7 @@ func (q *hostQueue) hasGuesses() bool { return q.quotas != nil || q.throttles !=
 // guessesOn returns the guesses that hold a call that has to leave by the given time.
 func (q *hostQueue) guessesOn(now, leaveBy meter.Time, id Identity, route *gate) (key guessKey) {
 	if t := q.throttles; t != nil {
-		key.door = t.holds.Find(now, hold.Call{Call: id.call(), Safe: id.Safe, Hurried: leaveBy-now <= 2*hold.ShortTest})
+		key.door = t.holds.Find(now, hold.Call{Call: id.call(), Safe: id.Safe, TimeLeft: leaveBy - now})
 		if key.door != nil {
 			return key
 		}
@@ -64,8 +66,11 @@ func (q *hostQueue) guessesOn(now, leaveBy meter.Time, id Identity, route *gate)
 	return key
 }
 
-// readyAt is gate.readyAt for a gate of guesses.
-func (k *guessKey) readyAt(now meter.Time, ask *query) (meter.Time, cause) {
+// guessReadyAt is gate.readyAt for a gate of guesses.
+func (q *hostQueue) guessReadyAt(now meter.Time, k *guessKey, ask *query) (meter.Time, cause) {
+	if k.ramp {
+		return q.rampReadyAt(now, ask)
+	}
 	if k.door != nil {
 		return k.door.ReadyAt(now, ask.forecast), byPause
 	}
@@ -117,10 +122,11 @@ func (g *gate) widthOf(by cause) width {
 // passed to dropGuessGate.
 func (q *hostQueue) addGuessGate(now meter.Time, w *waiter, p *path) {
 	p[guessLevel] = nil
-	if !q.hasGuesses() {
-		return
+	var key guessKey
+	if q.hasGuesses() {
+		key = q.guessesOn(now, w.leaveBy(p), q.identify(w.request, p.route()), p[routeLevel])
 	}
-	key := q.guessesOn(now, w.leaveBy(p), q.identify(w.request, p.route()), p[routeLevel])
+	key.ramp = key == guessKey{} && q.takesRamp(now, w, p)
 	if key == (guessKey{}) {
 		return
 	}
@@ -183,7 +189,7 @@ func (q *hostQueue) tellGuesses(now, since meter.Time, a *attempt) {
 		q.tellQuotas(now, a)
 	}
 	if t := q.throttles; t != nil {
-		t.holds.Sent(now, a.id.call())
+		a.isTest = t.holds.Sent(now, a.id.call()) || a.isTest
 		a.paceStamp = t.paces.Sent(now, since, a.id.call(), a.charge.Cost)
 	}
 }

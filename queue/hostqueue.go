@@ -7,6 +7,7 @@ import (
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/internal/pace"
 	"github.com/sluice/sluice/internal/quota"
+	"github.com/sluice/sluice/internal/ramp"
 	"github.com/sluice/sluice/internal/retry"
 	"github.com/sluice/sluice/internal/storeclient"
 )
@@ -36,6 +37,7 @@ type hostQueue struct {
 	budget    retry.Budget
 	counts    Stats // Sent is a correction to gate.sent
 
+	ramp            ramp.Ramp
 	traffic         pace.Traffic
 	throttles       *throttles     // nil while none is remembered
 	quotas          *quota.Tracker // nil until an answer has reported one

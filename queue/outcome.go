@@ -52,9 +52,9 @@ var errNoAnswer = errors.New("no answer")
 
 func (o *Outcome) acted() bool { return o.Result == ResultDone || o.Result == ResultFailed }
 
-// isBareThrottle reports whether the downstream turned the call away, and gave no word of when to come back.
+// isBareThrottle reports whether the downstream said to slow down, and gave no word of when to come back.
 func (o *Outcome) isBareThrottle() bool {
-	return o.Result == ResultThrottled && o.Slow && o.After == 0 && o.quotaWait == 0
+	return o.Slow && o.After == 0 && o.quotaWait == 0
 }
 
 // Report tells the engine what became of the attempt, and what its answer said about

@@ -1,15 +1,16 @@
 package queue
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
 )
 
 // This file answers two questions: when may a call go, and what holds it until then?
-// gate.readyAt is the one place that lists what can hold a call, with guessKey.readyAt for guesses.
-// A new kind
-// of hold needs a step there and a cause below, and must mark its gate when it changes.
+// gate.readyAt lists what can hold a call, and gate.guessReadyAt lists the guesses. A new
+// kind of hold needs a step in one of them and a cause below, and must mark its gate when
+// it changes. A step in readyAt must also turn off the shortcut in gate.isOpen.
 
 // A cause is what holds a call.
 type cause uint8
@@ -27,6 +28,7 @@ const (
 	byBackoff
 	byStore
 	byCap
+	byRamp
 )
 
 // String returns the cause as Event.HeldBy has it.
@@ -35,6 +37,7 @@ func (c cause) String() string {
 		notHeld: "", byLimit: "Limit", byRouteLimit: "Route.Limit", byTotalLimit: "Total.Limit",
 		bySlots: "MaxInFlight", byTotalSlots: "Total.MaxInFlight", byPause: "pause",
 		byPace: "learned rate", byQuota: "learned quota", byBackoff: "backoff", byStore: "Store", byCap: "spent cap",
+		byRamp: "ramp",
 	}[c]
 }
 
@@ -62,7 +65,7 @@ type query struct {
 // meter.Never if only an answer can let it pass.
 func (g *gate) readyAt(now meter.Time, ask *query) (meter.Time, cause) {
 	if g.guesses != nil {
-		return g.guesses.readyAt(now, ask)
+		return g.queue.guessReadyAt(now, g.guesses, ask)
 	}
 	if most := g.maxInFlight.Load(); most > 0 && !ask.forecast && g.inFlight()+ask.callsAhead >= most {
 		if g.level == totalLevel {
@@ -155,6 +158,7 @@ func (w *waiter) wait(now meter.Time, p *path) wait {
 			longest.until, longest.gate, longestBy = at, g, by
 		}
 	}
+	w.setHolder(cmp.Or(longest.gate, p.root()).level)
 	// The last few moments of a long wait do not explain it.
 	if w.heldBy == notHeld || longest.until-now > now-w.Arrival {
 		w.heldBy, w.heldWidth = longestBy, longest.gate.widthOf(longestBy)
@@ -162,34 +166,59 @@ func (w *waiter) wait(now meter.Time, p *path) wait {
 	return longest
 }
 
-// forecast returns the earliest that w, which has not joined its gates yet, can leave.
-// Gates wider than top do not delay it. counts says at which gates it should count
-// towards the backlog: those that hold it at least as long as any narrower one does.
-func (gr *group) forecast(now meter.Time, w *waiter, p *path, top level) (at meter.Time, counts [levels]bool) {
-	at = now
+// A forecast says when a waiter that has not joined its gates yet can leave.
+type forecast struct {
+	at meter.Time // at best
+	// late means that the call's time will be up by then.
+	late bool
+	// counts says at which gates it should count towards the backlog: those that hold it
+	// at least as long as any narrower one does.
+	counts [levels]bool
+}
+
+// forecast returns w's forecast, and notes in w what holds it. Gates wider than top do not delay it.
+func (gr *group) forecast(now meter.Time, w *waiter, p *path, top level) forecast {
+	f, holder := forecast{at: now}, cmp.Or(p[guessLevel], p.root())
 	if w.backingOff {
-		at, w.heldBy = max(now, w.alarmAt), byBackoff
+		f.at, w.heldBy = max(now, w.alarmAt), byBackoff
 	}
 	for _, g := range p {
 		if g == nil {
 			continue
 		}
-		gr.scratch.Reset()
-		if g.waits != nil {
-			g.waits.Ahead(&w.Entry, w.opts.class(), &gr.scratch)
-		}
-		ready, by := g.readyAt(now, &query{own: w.Charge(), ahead: gr.scratch, forecast: true, testBy: w.testBy(p)})
-		if g.scope != nil {
-			if shared := g.queue.store.client.Forecast(now, g.scope, gr.scratch, w.Charge()); shared > ready {
-				ready, by = shared, byStore
-			}
-		}
-		counts[g.level] = max(ready, now) >= at
-		if ready >= at && ready > now && g.level <= top {
-			at, w.heldBy, w.heldWidth = ready, by, g.widthOf(by)
+		ready, by := w.forecastAt(now, p, g, gr.ahead(w, g))
+		f.counts[g.level] = max(ready, now) >= f.at
+		if ready >= f.at && ready > now && g.level <= top {
+			f.at, holder = ready, g
+			w.heldBy, w.heldWidth = by, g.widthOf(by)
 		}
 	}
-	return at, counts
+	w.holder = holder.level
+	f.late = f.at >= w.leaveBy(p)
+	if f.late && f.at < w.lastChance(p) && !w.noWait && p.queue().policy.boundsStall(w.opts, w.patience) {
+		f.late = w.willStall(now, f.at, p, holder, gr.ahead(w, holder))
+	}
+	return f
+}
+
+// ahead returns the backlog that would go before w at g. It is good until the next call.
+func (gr *group) ahead(w *waiter, g *gate) meter.Charge {
+	gr.scratch.Reset()
+	if g.waits != nil {
+		g.waits.Ahead(&w.Entry, w.opts.class(), &gr.scratch)
+	}
+	return gr.scratch
+}
+
+// forecastAt returns the earliest that w can pass g behind a backlog, and what holds it until then.
+func (w *waiter) forecastAt(now meter.Time, p *path, g *gate, ahead meter.Charge) (meter.Time, cause) {
+	ready, by := g.readyAt(now, &query{own: w.Charge(), ahead: ahead, forecast: true, testBy: w.testBy(p)})
+	if g.scope != nil {
+		if shared := g.queue.store.client.Forecast(now, g.scope, ahead, w.Charge()); shared > ready {
+			return shared, byStore
+		}
+	}
+	return ready, by
 }
 
 // expectedWait returns how long a call would wait behind the whole of g's backlog.

@@ -62,7 +62,7 @@ func (w *waiter) tooLate(now meter.Time, p *path, at meter.Time) *Error {
 		why.Setting = "WithMaxWait"
 	}
 	room := p.own().latency.room()
-	if w.deadline != meter.Never && w.deadline-room < meter.Add(w.Arrival, wait) {
+	if last := w.lastChance(p); last < w.waitEnds(p) || at >= last && last != meter.Never && p.queue().policy.boundsStall(w.opts, w.patience) {
 		why.Setting, why.Value = settingDeadline, ""
 		if room >= time.Millisecond {
 			why.Value = "less " + room.Round(time.Millisecond).String() + " for the answer"

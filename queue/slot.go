@@ -57,9 +57,10 @@ func (q *hostQueue) endFlight(total *gate) {
 	if total != nil {
 		total.done.Add(1)
 	}
-	if q.gate.maxInFlight.Load() > 0 && e.busy.Load() > 0 {
+	if q.gate.maxInFlight.Load() > 0 && e.busy.Load() > 0 || q.gate.ramped.Load() > 0 {
 		gr, now := q.lock()
 		q.gate.mark()
+		q.guessGates[rampKey].mark()
 		gr.unlock(now)
 		if gr == &e.shared {
 			return

@@ -116,7 +116,8 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 	case o.Result == ResultNotSent:
 		t.holds.Unsent(now, a.sentAt, a.id.call(), q.markDoor)
 	default:
-		found := t.holds.Answered(now, hold.Outcome{Call: a.id.call(), SentAt: a.sentAt}, q.markDoor)
+		moveDoor := func(d *hold.Door) { q.guessGates[guessKey{door: d}].move(now) }
+		found := t.holds.Answered(now, hold.Outcome{Call: a.id.call(), SentAt: a.sentAt}, moveDoor)
 		q.shareHolds(found.Changes)
 		if o.Err == nil {
 			t.paces.Answered(now, pace.Outcome{Call: a.id.call(), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost})

@@ -97,10 +97,8 @@ func (c *Call) mayLeaveAtOnce(now meter.Time, p *path) bool {
 	if q.store != nil || c.notBefore > now || q.engine.closed.Load() {
 		return false
 	}
-	if c.attempts > 0 {
-		if maxWait := q.policy.maxWait(c.opts); maxWait != NoWait && now-c.arrival >= maxWait {
-			return false
-		}
+	if c.attempts > 0 && q.policy.maxWait(c.opts) != NoWait && now >= c.waitEnds(Perishable) {
+		return false
 	}
 	if (a.charge.Cost != 1 || a.charge.Units != nil) && p.misfit(a.charge) != nil {
 		return false
@@ -110,15 +108,18 @@ func (c *Call) mayLeaveAtOnce(now meter.Time, p *path) bool {
 			return false
 		}
 	}
-	if !q.hasGuesses() {
-		return true
+	var key guessKey
+	if q.hasGuesses() {
+		a.id = q.identify(c.Request, c.route)
+		key = q.guessesOn(now, meter.Never, a.id, p[routeLevel])
 	}
-	a.id = q.identify(c.Request, c.route)
-	key := q.guessesOn(now, meter.Never, a.id, p[routeLevel])
+	if key == (guessKey{}) {
+		return !q.mayRamp(now, p)
+	}
 	if g := q.guessGates[key]; g != nil && g.front() != nil {
 		return false
 	}
-	at, _ := key.readyAt(now, &query{own: a.charge})
+	at, _ := q.guessReadyAt(now, &key, &query{own: a.charge})
 	return at <= now
 }
 
@@ -132,6 +133,7 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 	w := &waiter{
 		opts: c.opts, request: c.Request, cost: c.attempt.charge.Cost, deadline: e.deadline(ctx),
 		backingOff: c.notBefore > now, alarmAt: c.notBefore,
+		movedAt: max(c.firstSent, c.movedAt), patience: c.patience(ctx),
 	}
 	w.Call, w.Arrival, w.Seq, w.Retry = w, c.arrival, c.seq, c.attempts > 0
 
@@ -159,7 +161,7 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 	if err != nil {
 		return c.stayed(ctx, err, e.now()-now, w.heldBy)
 	}
-	c.attempt = w.ending.attempt
+	c.attempt, c.movedAt = w.ending.attempt, w.movedAt
 	c.setPolicy(w.ending.policy)
 	*w.ending = ending{}
 	endings.Put(w.ending)
@@ -208,6 +210,9 @@ func (c *Call) await(ctx context.Context, w *waiter) error {
 
 // left records that an attempt is leaving.
 func (c *Call) left(ctx context.Context, waited time.Duration) {
+	if c.attempts == 0 {
+		c.firstSent = c.attempt.sentAt
+	}
 	c.attempts++
 	c.unreported, c.inFlight = true, true
 	if c.opts.receipt != nil {

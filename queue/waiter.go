@@ -20,7 +20,10 @@ type waiter struct {
 
 	deadline   meter.Time // the context's
 	alarmAt    meter.Time // when its backoff ends, or else when its time is up
+	movedAt    meter.Time // see lastMove
 	alarmIndex int32
+	holder     level // of the gate that holds it
+	patience   Patience
 	heldBy     cause
 	heldWidth  width
 	backingOff bool // it is a retry that stands in no line yet
@@ -57,19 +60,29 @@ func (w *waiter) path() (p path) {
 	return p
 }
 
-// leaveBy returns the time before which w must leave.
+// leaveBy returns the time before which w must leave, unless its queue moves.
 func (w *waiter) leaveBy(p *path) meter.Time {
 	q := p.queue()
-	wait, room := q.policy.maxWait(w.opts), p.own().latency.room()
 	if w.noWait && q.store != nil {
 		// One round trip may be under way already, and its own comes next.
-		wait, room = 2*q.engine.link.Timeout()+storeLead, 0
+		return min(w.Arrival+2*q.engine.link.Timeout()+storeLead, w.deadline)
 	}
-	at := meter.Add(w.Arrival, max(wait, 0))
-	if w.deadline != meter.Never {
-		at = min(at, w.deadline-room)
+	return min(w.waitEnds(p), w.lastChance(p))
+}
+
+// waitEnds returns when w's MaxWait runs out.
+func (w *waiter) waitEnds(p *path) meter.Time {
+	policy := p.queue().policy
+	from := policy.waitsFrom(w.opts, w.patience, w.Arrival, w.lastMove())
+	return meter.Add(from, max(policy.maxWait(w.opts), 0))
+}
+
+// lastChance returns when w's deadline leaves too little room for the answer.
+func (w *waiter) lastChance(p *path) meter.Time {
+	if w.deadline == meter.Never {
+		return meter.Never
 	}
-	return at
+	return w.deadline - p.own().latency.room()
 }
 
 // testBy returns the time past which a guess has to be tested before it holds w.

@@ -66,7 +66,7 @@ func (t *Transport) engineConfig(cfg Config) (queue.EngineConfig, error) {
 	}
 	return queue.EngineConfig{
 		Resolve: hosts.resolve, CapNames: hosts.capNames, Total: total, MaxQueues: cfg.MaxQueues,
-		Identify: identify, Store: cfg.Store, OnEvent: cfg.OnEvent,
+		Identify: identify, Patience: patience, Ramps: true, Store: cfg.Store, OnEvent: cfg.OnEvent,
 	}, nil
 }
 

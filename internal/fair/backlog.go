@@ -73,7 +73,12 @@ func (s *Set[C, R]) Ahead(e *Entry[C, R], class Class, sum *meter.Charge) {
 		// Each flow that has not been served yet sends one call first.
 		sum.Cost = max(sum.Cost, b.unserved)
 	}
-	for i := class.Priority + 1; i < Priorities; i++ {
+	s.Above(class.Priority, sum)
+}
+
+// Above adds to sum the backlog of the priorities above the given one.
+func (s *Set[C, R]) Above(priority int, sum *meter.Charge) {
+	for i := priority + 1; i < Priorities; i++ {
 		sum.Add(s.bands[i].backlog, 1)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/ramp"
 	"github.com/sluice/sluice/internal/scope"
 )
 
@@ -22,6 +23,9 @@ const (
 	probeTimeout = time.Second
 	// memory is how long a breaker is kept after its last throttle or hint.
 	memory = 2 * time.Minute
+
+	// afterBan is how many calls leave at once when a confirmed breaker closes.
+	afterBan = 2
 
 	// outnumber is the lead that throttles need over successes, if they have no hint or
 	// hints have raised false alarms. Noise of one in ten almost never gets there.
@@ -47,6 +51,9 @@ type breaker struct {
 	hasServed   bool // a call of the scope has passed since the breaker was made
 	unproven    bool // it is in Set.unproven
 	falseAlarms int
+
+	ramp     ramp.Ramp // after it was last confirmed
+	released int64     // the calls that have left since the ramp began, less those that have passed
 
 	run
 }
@@ -127,6 +134,9 @@ func (b *breaker) testAfter(sentAt meter.Time) meter.Time {
 func (b *breaker) pass(now, sentAt meter.Time) bool {
 	wasHolding := b.state != closed
 	b.hasServed = true
+	if b.ramp.IsOn(now) && sentAt >= b.ramp.Began() {
+		b.released--
+	}
 	switch isTest := b.testing && sentAt >= b.testAt; {
 	case b.isFact(now):
 		// The call left before the hint came, so it does not contradict it.
@@ -134,12 +144,28 @@ func (b *breaker) pass(now, sentAt meter.Time) bool {
 		if wasHolding && !b.failedTest && now < b.hintEnds {
 			b.falseAlarms++
 		}
-		b.run = run{}
+		b.close(now)
 	case b.state == closed:
 		// A throttle comes back sooner than a success, so older calls count for less.
 		b.lead = max(0, b.lead-0.5)
 	}
-	return wasHolding
+	return wasHolding || b.ramp.IsOn(now)
+}
+
+// close ends the run. If the trouble was real, the calls that it held go by a ramp.
+func (b *breaker) close(now meter.Time) {
+	if b.state == confirmed && b.holds() && (b.failedTest || now >= b.hintEnds) {
+		b.ramp, b.released = ramp.Begin(now, afterBan), 0
+	}
+	b.run = run{}
+}
+
+// mayHold reports whether the breaker may hold a call that can wait so long.
+func (b *breaker) mayHold(now meter.Time, timeLeft time.Duration) bool {
+	if b.state == closed {
+		return b.ramp.IsOn(now) && timeLeft >= ramp.LeastTime
+	}
+	return timeLeft > 2*ShortTest || b.isProven(now)
 }
 
 func (b *breaker) adopt(now, until meter.Time) {
@@ -199,6 +225,8 @@ func (d *Door) ReadyAt(now meter.Time, forecast bool) meter.Time {
 	switch {
 	case b.isFact(now):
 		return b.hintEnds
+	case b.state == closed && !forecast:
+		return b.ramp.ReadyAt(now, b.released)
 	case b.state == closed || b.state == confirmed && !b.holds():
 		return now
 	case b.testing && forecast:

@@ -13,6 +13,8 @@
 //     it, ever further apart. A hint for one credential and resource is a fact, and is not
 //     tested before it ends.
 //
+// A confirmed breaker that closes lets its calls go by a ramp.
+//
 // A throttle that a confirmed breaker explains counts against no wider one. So a call
 // that nothing narrower explains is the best test of a wide breaker, and has a schedule
 // of its own that failures elsewhere do not delay.
@@ -39,9 +41,8 @@ type Set struct {
 type Call struct {
 	scope.Call
 	Safe bool // it may be repeated, and so makes the better test
-	// Hurried means that the call cannot wait out a short test. A guess that has not
-	// failed a test does not hold it.
-	Hurried bool
+	// TimeLeft is how long it can wait. If that is short, only a proven breaker holds it.
+	TimeLeft time.Duration
 }
 
 // An Outcome is the answer to a call.
@@ -100,7 +101,7 @@ func (s *Set) Find(now meter.Time, c Call) *Door {
 	var longest *Door
 	p, until := s.pathOf(now, c.Call), now
 	for w, b := range p {
-		if b == nil || b.state == closed || c.Hurried && !b.isProven(now) {
+		if b == nil || !b.mayHold(now, c.TimeLeft) {
 			continue
 		}
 		door := b.door(p.explains(scope.Width(w)), c.Safe)
@@ -111,13 +112,18 @@ func (s *Set) Find(now meter.Time, c Call) *Door {
 	return longest
 }
 
-// Sent records that a call leaves. It is the test of each breaker that is not closed.
-func (s *Set) Sent(now meter.Time, c scope.Call) {
+// Sent records that a call leaves, and reports whether it tests a breaker.
+func (s *Set) Sent(now meter.Time, c scope.Call) (isTest bool) {
 	for _, b := range s.pathOf(now, c) {
-		if b != nil && b.state != closed && !b.testing {
-			b.testing, b.testAt = true, now
+		if b == nil {
+			continue
+		}
+		b.released++
+		if b.state != closed && !b.testing {
+			b.testing, b.testAt, isTest = true, now, true
 		}
 	}
+	return isTest
 }
 
 // Unsent undoes Sent, for a call that was given back. wake is as for Answered.

@@ -1,0 +1,97 @@
+package queue
+
+import (
+	"context"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+// The default wait bounds a stall, and not a backlog. It counts from the last time that
+// a call of the waiter's priority left the gate that holds the waiter. This file keeps
+// that time, and foresees stalls.
+
+// Patience says how long a call with no MaxWait may wait.
+type Patience uint8
+
+const (
+	// Patient is for a call that waits for as long as its queue moves.
+	Patient Patience = iota
+	// Perishable is for a call that goes stale, such as one that is signed with a time.
+	// Its default wait counts from its arrival.
+	Perishable
+	// Interactive is for a call that someone is waiting for. It is Perishable, and its
+	// attempts are not spread out.
+	Interactive
+)
+
+// patience returns how patient the call is.
+func (c *Call) patience(ctx context.Context) Patience {
+	if ask := c.queue.engine.patience; ask != nil {
+		return ask(ctx, c.Request)
+	}
+	return Patient
+}
+
+// waitsFrom returns the time from which a call's MaxWait counts, if its queue last moved
+// at movedAt.
+func (p *Policy) waitsFrom(o *options, patience Patience, arrival, movedAt meter.Time) meter.Time {
+	if !p.boundsStall(o, patience) {
+		return arrival
+	}
+	return max(arrival, movedAt)
+}
+
+// boundsStall reports whether a call's wait is bounded only by a stall.
+func (p *Policy) boundsStall(o *options, patience Patience) bool {
+	return patience == Patient && o.maxWait == 0 && p.MaxWait == 0
+}
+
+// lastMove returns when w's queue last moved.
+func (w *waiter) lastMove() meter.Time {
+	if g := w.Resource(w.holder.layer()); g != nil {
+		return max(w.movedAt, g.waits.movedAt[w.opts.class().Priority])
+	}
+	return w.movedAt
+}
+
+// setHolder notes that the gate at a level is the one that holds w.
+func (w *waiter) setHolder(l level) {
+	w.movedAt = w.lastMove()
+	w.holder = l
+}
+
+// move notes that g, which may be nil, has moved for every priority.
+func (g *gate) move(now meter.Time) {
+	if g == nil || g.waits == nil {
+		return
+	}
+	for priority := range g.waits.movedAt {
+		g.waits.movedAt[priority] = now
+	}
+	g.mark()
+}
+
+// willStall reports whether w, which has not joined g yet, is sure to meet a stall there.
+// It can leave at the given time at best, behind the backlog ahead.
+func (w *waiter) willStall(now, at meter.Time, p *path, g *gate, ahead meter.Charge) bool {
+	var above meter.Charge
+	from := max(w.Arrival, w.movedAt)
+	if g.waits != nil {
+		class := w.opts.class()
+		g.waits.Above(class.Priority, &above)
+		from = max(from, g.waits.movedAt[class.Priority])
+	}
+	first, _ := w.forecastAt(now, p, g, above)
+	if first-from >= defaultMaxWait {
+		return true
+	}
+	if ahead.Cost <= above.Cost {
+		return false
+	}
+	// The call just ahead of w is taken to be like it.
+	var before meter.Charge
+	before.Add(ahead, 1)
+	before.Add(w.Charge(), -1)
+	previous, _ := w.forecastAt(now, p, g, before)
+	return before.Cost >= 0 && at-previous >= defaultMaxWait
+}
