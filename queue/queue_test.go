@@ -146,7 +146,8 @@ func TestUpdateReachesCallsThatWait(t *testing.T) {
 	}{
 		"same":    {queue.Config{Limit: throttle.Leaky(1, sec)}, []string{"a 1s", "b 2s"}},
 		"faster":  {queue.Config{Limit: throttle.Leaky(10, sec)}, []string{"a 550ms", "b 650ms"}},
-		"slower":  {queue.Config{Limit: throttle.Leaky(1, time.Minute)}, []string{"b 500ms cannot leave in time", "a 30.5s"}},
+		"slower":  {queue.Config{Limit: throttle.Leaky(1, time.Minute)}, []string{"a 30.5s", "b 1m30.5s"}},
+		"stalled": {queue.Config{Limit: throttle.Leaky(1, 2*time.Minute)}, []string{"b 500ms cannot leave in time", "a 1m0.5s"}},
 		"token":   {queue.Config{Limit: throttle.Token(1, sec, 100)}, []string{"a 1s", "b 2s"}},
 		"shorter": {queue.Config{Limit: throttle.Leaky(1, sec), MaxWait: 2 * sec}, []string{"b 500ms cannot leave in time", "a 1s"}},
 		"smaller": {queue.Config{Limit: throttle.Leaky(1, sec), Capacity: 1}, []string{"b 500ms queue full", "a 1s"}},

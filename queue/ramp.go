@@ -5,8 +5,8 @@ import (
 	"github.com/sluice/sluice/internal/ramp"
 )
 
-// This file ramps up a cold start. The ramp begins when a host with no limit first has a
-// crowd of calls, and is the guess that holds those that no other guess does.
+// This file ramps up a cold start. The ramp begins when a host with no limit, which has
+// not spoken of one either, first has a crowd of calls. It is the guess that holds those that no other guess does.
 
 // crowd is how many calls leave at once at a cold start.
 const crowd = 32
@@ -15,7 +15,11 @@ var rampKey = guessKey{ramp: true}
 
 // mayRamp reports whether a call on p could meet the ramp now. It is quick to say no.
 func (q *hostQueue) mayRamp(now meter.Time, p *path) bool {
-	if q.ramp.HasBegun() && !q.ramp.IsOn(now) || q.gate.inFlight()+int64(q.gate.waiting()) < crowd {
+	if q.gate.inFlight()+int64(q.gate.waiting()) < crowd {
+		return false
+	}
+	isCold := !q.ramp.HasBegun() && q.counts.Throttled == 0 && q.quotas == nil
+	if !isCold && !q.ramp.IsOn(now) {
 		return false
 	}
 	for _, g := range p[routeLevel:] {

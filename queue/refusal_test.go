@@ -152,7 +152,7 @@ func TestForecastStartsWhenAPauseEnds(t *testing.T) {
 	for accepted, limit := range map[int]throttle.Limit{
 		30: throttle.Leaky(1, sec), 25: throttle.Window(5, 6*sec), 33: throttle.Token(1, sec, 5),
 	} {
-		play(t, queue.Config{Limit: limit}, func(t *testing.T, l *timeline) {
+		play(t, queue.Config{Limit: limit, MaxWait: 90 * sec}, func(t *testing.T, l *timeline) {
 			require.Error(t, l.Do(l.ctx, throttledFor(time.Minute)))
 			l.many(l.ctx, "a", 90)
 			assert.Len(t, l.at(0), 90-accepted, limit)

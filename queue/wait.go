@@ -98,7 +98,7 @@ func (c *Call) mayLeaveAtOnce(now meter.Time, p *path) bool {
 		return false
 	}
 	if c.attempts > 0 && q.policy.maxWait(c.opts) != NoWait && now >= c.waitEnds(Perishable) {
-		return false
+		return false // the slow path finds out whether it is more patient than that
 	}
 	if (a.charge.Cost != 1 || a.charge.Units != nil) && p.misfit(a.charge) != nil {
 		return false

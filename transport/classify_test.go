@@ -89,7 +89,7 @@ func TestVerdictDecidesRetryAndSlowingApart(t *testing.T) {
 		{"but not an unsafe one", transport.Verdict{Retry: true}, "POST /r", 1, false, false, true},
 		{"unless it was rejected", transport.Verdict{Retry: true, Rejected: true}, "POST /r", 2, false, false, false},
 		{"slow the route", transport.Verdict{Slow: transport.SlowRoute, After: 5 * sec}, "PUT /r", 1, true, false, true},
-		{"slow the queue", transport.Verdict{Slow: transport.SlowQueue, After: 5 * sec}, "PUT /r", 1, true, true, true},
+		{"leave the scope to the evidence", transport.Verdict{Slow: transport.SlowQueue, After: 5 * sec}, "PUT /r", 1, false, false, true},
 		{"slow a route that it has not", transport.Verdict{Slow: transport.SlowRoute, After: 5 * sec}, "PUT /", 1, true, true, true},
 	} {
 		bubble(t, tc.name, func(t *testing.T) {

@@ -93,7 +93,9 @@ func TestTenantsOnASlowRouteAreNoReasonToRefuseAnother(t *testing.T) {
 
 func TestRouteBacklogIsForecastFromTheEndOfItsHostsPause(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		r := hostRig(t, transport.Host{MaxAttempts: 1, Routes: routes{"/slow": {Limit: throttle.Leaky(1, sec)}}}, retryAfter("60"), ok200)
+		r := hostRig(t, transport.Host{
+			MaxAttempts: 1, MaxWait: 90 * sec, NoLearning: true, Routes: routes{"/slow": {Limit: throttle.Leaky(1, sec)}},
+		}, retryAfter("60"), ok200)
 		r.get()
 		refused := 0
 		for _, res := range r.crowd(t.Context(), 90, "GET /slow")() {

@@ -143,8 +143,10 @@ func TestPaceLeavesABanToThePause(t *testing.T) {
 		r.provider.Ban(6 * sec)
 		r.work(20, 20)
 		arrivals := r.provider.Arrivals()
-		require.Len(t, arrivals, 21)
-		for i := 2; i < len(arrivals); i++ {
+		refusals := r.refusals()
+		require.LessOrEqual(t, refusals, 5, "the first call, and tests of how wide the ban is")
+		require.Len(t, arrivals, 20+refusals)
+		for i := refusals + 1; i < len(arrivals); i++ {
 			assert.Equal(t, 100*ms, arrivals[i].Time.Sub(arrivals[i-1].Time))
 		}
 	})

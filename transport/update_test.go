@@ -92,7 +92,7 @@ func TestUpdateReachesCallsThatWait(t *testing.T) {
 		host   transport.Host
 		reason error
 	}{
-		"a lower rate":     {transport.Host{Limit: throttle.Leaky(1, time.Minute)}, queue.ErrTooLate},
+		"a lower rate":     {transport.Host{Limit: throttle.Leaky(1, time.Minute), MaxWait: 90 * sec}, queue.ErrTooLate},
 		"a shorter wait":   {transport.Host{Limit: slow.Limit, MaxWait: 15 * sec}, queue.ErrTooLate},
 		"a lower capacity": {transport.Host{Limit: slow.Limit, Capacity: 1}, queue.ErrFull},
 	} {
