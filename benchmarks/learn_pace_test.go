@@ -121,11 +121,20 @@ func (s paceSweep) run(t *testing.T, tab *table) {
 					continue
 				}
 				for _, limit := range s.limits {
-					tab.cell(t, paceLearners(), func(t *testing.T, c contender) { s.cell(t, tab, c, limit, pool, rate, later) })
+					if !leavesOut(t, paceCellName(limit, pool, rate, later)) {
+						tab.cell(t, paceLearners(), func(t *testing.T, c contender) { s.cell(t, tab, c, limit, pool, rate, later) })
+					}
 				}
 			}
 		}
 	}
+}
+
+func paceCellName(limit paceLimit, pool pacePool, rate, later int) string {
+	if later != rate {
+		return fmt.Sprintf("to %d/s, %s, %v", later, limit.name, pool)
+	}
+	return fmt.Sprintf("%d/s, %s, %v", rate, limit.name, pool)
 }
 
 func (s paceSweep) cell(t *testing.T, tab *table, c contender, limit paceLimit, pool pacePool, rate, later int) {
@@ -138,9 +147,8 @@ func (s paceSweep) cell(t *testing.T, tab *table, c contender, limit paceLimit, 
 		Limit: limit.of(rate), RetryAfter: s.hints,
 		Transit: around(min(pool.latency/5, 5*ms), 0.2, seed), Latency: around(pool.latency, 0.2, seed+1),
 	})
-	cell := fmt.Sprintf("%d/s, %s, %v", rate, limit.name, pool)
+	cell := paceCellName(limit, pool, rate, later)
 	if later != rate {
-		cell = fmt.Sprintf("to %d/s, %s, %v", later, limit.name, pool)
 		time.AfterFunc(span/2, func() { provider.SetLimit(limit.of(later)) })
 	}
 
@@ -159,6 +167,7 @@ func (s paceSweep) cell(t *testing.T, tab *table, c contender, limit paceLimit, 
 	passed, failed := pool.run(t.Context(), c.build(t, setup{base: base}), span)
 
 	allowed := limit.saved*float64(rate) + float64(rate+later)/2*span.Seconds()
+	printCell(c.name, cell, "%5.1f%% used, %5.2f informed 429s in 100, %.0f failed", 100*passed/allowed, 100*float64(informed.Load())/passed, failed)
 	tab.row(all429s, count, s.per100).add(c.name, cell, 100*tally(provider.Arrivals(), throttled)/passed)
 	tab.row(informed429s, count, s.per100).add(c.name, cell, 100*float64(informed.Load())/passed)
 	tab.row("Allowance used", percent, s.used).add(c.name, cell, min(passed/allowed, 1))

@@ -127,17 +127,21 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 		return 0, false
 	}
 	c.spreadTo = 0
-	if t := q.throttles; t != nil && o.isBareThrottle() && rules.Backoff == nil && patience != Interactive && t.passedAt <= c.attempt.sentAt {
+	if t := q.throttles; t != nil && o.isBareThrottle() && rules.Backoff == nil && patience != Interactive && !t.othersPass(now, &c.attempt) {
 		c.spreadTo = c.firstSent + rules.SpreadAge(c.attempts, min(waitEnds, q.engine.deadline(ctx))-c.firstSent)
 	}
+	if c.attempts > 1 && (o.Slow || o.Busy) && q.policy.boundsStall(c.opts, patience) && q.engine.deadline(ctx) == meter.Never {
+		// At the front it would be the first to find each spent allowance, until it had no attempt left.
+		c.arrival, c.seq = now, q.engine.seq.Add(1)
+	}
 	// A throttled call draws on no budget, since the pause or the pace already limits those.
-	return wait, o.Result == ResultThrottled || o.Slow || q.budget.Take(now, q.gate.sent-q.counts.Retries)
+	return wait, o.Result == ResultThrottled || o.Slow || q.pacesBusy(now, &c.attempt, o) || q.budget.Take(now, q.gate.sent-q.counts.Retries)
 }
 
 // waitEnds returns when the call's MaxWait runs out, as far as is known between two attempts.
 func (c *Call) waitEnds(patience Patience) meter.Time {
 	policy := c.queue.policy
-	from := policy.waitsFrom(c.opts, patience, c.arrival, max(c.firstSent, c.movedAt))
+	from := policy.waitsFrom(c.opts, patience, c.arrival, c.movedAt)
 	return meter.Add(from, max(policy.maxWait(c.opts), 0))
 }
 

@@ -35,6 +35,9 @@ type Outcome struct {
 	// Which calls is worked out from the evidence, unless the downstream or the user has
 	// said that they are those of the call's route, or of its whole queue.
 	Slow, OnRoute, OnQueue bool
+	// Busy marks a failure that some downstreams also use for going too fast, such as a
+	// 503. If those come and go with the rate, calls are paced.
+	Busy bool
 	// After is the downstream's hint. This call is never sent again sooner.
 	After time.Duration
 	// Status is the protocol's code for the answer, for events. Err is set if no answer came.
@@ -68,7 +71,7 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 	}
 	a, q := &c.attempt, c.queue
 	c.unreported = false
-	if o.acted() && !o.Slow && len(quotas) == 0 && !c.Watched() {
+	if o.acted() && !o.Slow && !o.Busy && len(quotas) == 0 && !c.Watched() {
 		return // there is nothing to learn, so the lock is spared
 	}
 	var refund meter.Charge
@@ -76,7 +79,7 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 		c.opts.receipt.cleared(true)
 		refund.Units = c.takeUnits()
 	}
-	if !a.identified && (o.Slow || len(quotas) > 0 || q.learning.Load()) {
+	if !a.identified && (o.Slow || o.Busy || len(quotas) > 0 || q.learning.Load()) {
 		a.id, a.identified = q.identify(c.Request, c.route), true
 	}
 
@@ -91,11 +94,14 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 		q.store.client.Unbill(a.route.storeScope(), a.stamp, a.charge.Cost)
 	}
 	var throttled Event
-	if o.Slow {
+	switch {
+	case o.Slow:
 		var held bool
 		throttled, held = q.slowDown(now, a, o)
 		slower = slower || held
-	} else {
+	case o.Busy && !q.policy.NoLearning:
+		q.wasBusy(now, a, o)
+	default:
 		q.passed(now, a, o)
 	}
 	q.learning.Store(q.hasGuesses())

@@ -41,6 +41,14 @@ func (q *hostQueue) takesRamp(now meter.Time, w *waiter, p *path) bool {
 	return true
 }
 
+// slowRamp takes a throttle. The first sets the ramp back, so that the rest of that
+// flight is heard before many more calls leave.
+func (q *hostQueue) slowRamp(now meter.Time) {
+	if q.ramp.IsOn(now) && q.counts.Throttled == 0 {
+		q.ramp = ramp.Begin(now, crowd/4)
+	}
+}
+
 // rampReadyAt is gate.readyAt for the ramp's gate. A forecast leaves the ramp out, since
 // it refuses nobody.
 func (q *hostQueue) rampReadyAt(now meter.Time, ask *query) (meter.Time, cause) {

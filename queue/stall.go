@@ -38,7 +38,7 @@ func (p *Policy) waitsFrom(o *options, patience Patience, arrival, movedAt meter
 	if !p.boundsStall(o, patience) {
 		return arrival
 	}
-	return max(arrival, movedAt)
+	return movedAt
 }
 
 // boundsStall reports whether a call's wait is bounded only by a stall.
@@ -75,7 +75,7 @@ func (g *gate) move(now meter.Time) {
 // It can leave at the given time at best, behind the backlog ahead.
 func (w *waiter) willStall(now, at meter.Time, p *path, g *gate, ahead meter.Charge) bool {
 	var above meter.Charge
-	from := max(w.Arrival, w.movedAt)
+	from := w.movedAt
 	if g.waits != nil {
 		class := w.opts.class()
 		g.waits.Above(class.Priority, &above)

@@ -26,8 +26,20 @@ type throttles struct {
 
 func (t *throttles) expires() meter.Time { return max(t.holds.Expires(), t.paces.Expires()) }
 
+// isPressed reports whether calls like a are being throttled wholesale, though some pass.
+func (t *throttles) isPressed(now meter.Time, a *attempt) bool {
+	p := t.paces.Find(now, a.id.call())
+	return p != nil && p.IsPressed()
+}
+
+// othersPass reports whether a's throttle seems to be its own trouble.
+func (t *throttles) othersPass(now meter.Time, a *attempt) bool {
+	return t.passedAt > a.sentAt && !t.isPressed(now, a)
+}
+
 // slowDown acts on a throttle. It returns the event for it, and whether waiters may now be too late.
 func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Event, slower bool) {
+	q.slowRamp(now)
 	q.counts.Throttled++
 	event = Event{Kind: EventThrottled, Status: o.Status, Wait: q.pauseFor(o)}
 	stated, widest := a.statedGate(o), scope.AnyEverything
@@ -66,6 +78,24 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 	return event, slower
 }
 
+// wasBusy records a failure that may be a throttle. Only the pace weighs it, since the
+// downstream has not said to stop.
+func (q *hostQueue) wasBusy(now meter.Time, a *attempt, o *Outcome) {
+	if q.throttles == nil {
+		q.throttles = new(throttles)
+	}
+	t := q.throttles
+	t.holds.Unsent(now, a.sentAt, a.id.call(), q.markDoor) // as a test it has shown nothing
+	outcome := a.paceOutcome(o, 0, scope.AnyEverything, hold.Finding{})
+	outcome.Busy, outcome.Stated = true, false
+	t.paces.Answered(now, outcome)
+}
+
+// pacesBusy reports whether a's failure is being treated as a throttle.
+func (q *hostQueue) pacesBusy(now meter.Time, a *attempt, o *Outcome) bool {
+	return o.Busy && q.throttles != nil && q.throttles.paces.TakesBusy(now, a.id.call())
+}
+
 // pauseFor returns how long an outcome pauses the calls that it slows. A spent quota
 // holds only the calls that spend it, so its reset is a pause only without learning.
 func (q *hostQueue) pauseFor(o *Outcome) time.Duration {
@@ -102,7 +132,7 @@ func (a *attempt) paceOutcome(o *Outcome, hint time.Duration, widest scope.Width
 		Call: a.id.call(), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, Throttled: true,
 		Hint: hint, Ceiling: cmp.Or(ceiling, a.queue.gate.meter.Limit().Rate()), Recent: a.queue.traffic,
 		Stated: said || ceiling > 0 && a.heldBy == limited.limitCause(), Widest: widest,
-		Local: found.Local, Blocked: found.Blocked, Cause: found.Cause,
+		Again: found.Again, Local: found.Local, Blocked: found.Blocked, Cause: found.Cause,
 	}
 }
 
@@ -121,21 +151,24 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 		q.shareHolds(found.Changes)
 		if o.Err == nil {
 			t.paces.Answered(now, pace.Outcome{Call: a.id.call(), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost})
-			q.endSpreads(a.sentAt)
+			q.endSpreads(now, a)
+		}
+		if o.Err == nil && a.isTest {
+			q.guessGates[q.guessesOn(now, meter.Never, a.id, a.route)].move(now)
 		}
 	}
 }
 
-// endSpreads brings retries back to their ordinary backoff, since a call that left at
-// sentAt has passed. One that left before a retry's first attempt shows nothing.
-func (q *hostQueue) endSpreads(sentAt meter.Time) {
+// endSpreads brings retries back to their ordinary backoff, since a has passed. A call
+// that left before a retry took its place in line shows nothing.
+func (q *hostQueue) endSpreads(now meter.Time, a *attempt) {
 	t := q.throttles
-	if sentAt <= t.passedAt {
+	t.passedAt = max(t.passedAt, a.sentAt)
+	if len(t.spread) == 0 || t.isPressed(now, a) {
 		return
 	}
-	t.passedAt = sentAt
 	for w, backoffEnds := range t.spread {
-		if sentAt > w.Arrival {
+		if a.sentAt > w.Arrival {
 			w.alarmAt = backoffEnds
 			q.group.Load().waiters.Put(w)
 			delete(t.spread, w)

@@ -36,7 +36,7 @@ func (c *Call) tryAdmit(ctx context.Context, slotsWatched bool) error {
 		c.attempt = attempt{}
 	} else {
 		// If it is retried, it is older than any waiter that came at this instant.
-		c.arrival, c.seq = now, math.MinInt64+q.gate.sent
+		c.arrival, c.movedAt, c.seq = now, now, math.MinInt64+q.gate.sent
 	}
 	if !gr.waiters.Empty() {
 		gr.dispatch(now) // what is due goes first
@@ -133,7 +133,7 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 	w := &waiter{
 		opts: c.opts, request: c.Request, cost: c.attempt.charge.Cost, deadline: e.deadline(ctx),
 		backingOff: c.notBefore > now, alarmAt: c.notBefore,
-		movedAt: max(c.firstSent, c.movedAt), patience: c.patience(ctx),
+		movedAt: c.movedAt, patience: c.patience(ctx),
 	}
 	w.Call, w.Arrival, w.Seq, w.Retry = w, c.arrival, c.seq, c.attempts > 0
 
@@ -211,7 +211,7 @@ func (c *Call) await(ctx context.Context, w *waiter) error {
 // left records that an attempt is leaving.
 func (c *Call) left(ctx context.Context, waited time.Duration) {
 	if c.attempts == 0 {
-		c.firstSent = c.attempt.sentAt
+		c.firstSent, c.movedAt = c.attempt.sentAt, c.attempt.sentAt
 	}
 	c.attempts++
 	c.unreported, c.inFlight = true, true

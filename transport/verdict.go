@@ -77,6 +77,7 @@ func (c *call) judge(ctx context.Context, r *result) {
 	case r.err != nil || v.Retry || o.Status >= http.StatusInternalServerError:
 		o.Result = queue.ResultFailed
 	}
+	o.Busy = o.Status == http.StatusServiceUnavailable && v.Retry && !o.Slow
 	o.Retry = v.Retry && c.mayRepeat(r)
 	if o.Retry && c.hook != nil {
 		plan := c.hook(ctx, c.host, c.Attempts(), r.resp, r.err)

@@ -38,7 +38,10 @@ const (
 // minute. With no hint the likely cause is a spent window, so they fall at the lengths
 // that windows have. A hint says when to come back, so those tests only check its scope.
 var (
-	bareTests   = []time.Duration{ShortTest, time.Second, 2 * time.Second, 5 * time.Second, 10 * time.Second, 30 * time.Second}
+	bareTests = []time.Duration{
+		ShortTest, time.Second, 2 * time.Second, 5 * time.Second, 10 * time.Second, 20 * time.Second, 30 * time.Second, time.Minute,
+		72 * time.Second, 85 * time.Second, // the last chances before the default wait runs out
+	}
 	hintedTests = []time.Duration{ShortTest, 2 * time.Second, 10 * time.Second}
 )
 

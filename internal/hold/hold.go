@@ -60,6 +60,8 @@ type Finding struct {
 	// Scope is then the widest one that is confirmed.
 	Held  bool
 	Scope scope.Width
+	// Again means that the same call was throttled before, and others have passed since.
+	Again bool
 	// Local means that the trouble is confined to the scope Cause, since other calls
 	// pass meanwhile. Blocked adds that no call of that scope has been seen to pass.
 	Local, Blocked bool
@@ -171,6 +173,9 @@ func (s *Set) Answered(now meter.Time, o Outcome, wake func(*Door)) Finding {
 }
 
 func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (found Finding) {
+	if b := p[scope.OwnResource]; b != nil && b.lead >= 1 {
+		found.Again = s.passedAt > b.until && o.SentAt > b.until+b.latency
+	}
 	var explained [scope.Widths]bool
 	for w := range scope.Widths {
 		explained[w] = p.explains(w) || !o.Widest.Covers(w)
@@ -201,7 +206,7 @@ func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (f
 		if b.holds() {
 			found.Held, found.Scope = true, w
 		}
-		if othersPass && !found.Local {
+		if othersPass && b.lead >= outnumber-1 && !found.Local {
 			found.Local, found.Blocked, found.Cause = true, !b.hasServed, w
 		}
 	}

@@ -27,9 +27,9 @@ const (
 // and a guess doubles within a second. Past top the limit must have risen, so
 // the doubt grows.
 type climb struct {
-	rate  float64 // cost a second; 0 holds nothing back
-	doubt float64 // how far off the rate may be, from trim to 1
-	top   float64
+	rate       float64 // cost a second; 0 holds nothing back
+	doubt      float64 // how far off the rate may be, from trim to 1
+	start, top float64
 
 	at      meter.Time    // it has climbed up to here
 	period  time.Duration // for winning back one trim
@@ -38,7 +38,7 @@ type climb struct {
 
 // restart begins a new climb.
 func (c *climb) restart(rate, doubt float64) {
-	c.rate, c.doubt = rate, min(max(doubt, trim), 1)
+	c.rate, c.start, c.doubt = rate, rate, min(max(doubt, trim), 1)
 	// A quarter trim of room lets a sawtooth reach the limit without speeding up.
 	c.top = rate * (1 + 1.25*trim + reach*(c.doubt-trim))
 }

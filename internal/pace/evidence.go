@@ -1,7 +1,7 @@
 package pace
 
 import (
-	"slices"
+	"math"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -12,7 +12,12 @@ import (
 // more than a quarter of the answers are throttles, which noise does not keep up.
 type pressure float64
 
-const highPressure = 5
+const (
+	highPressure = 5
+	// A Pace starts at startPressure, or once the pressure has reached surge startSurges
+	// times in short order. Noise of one in ten seldom does either in 10,000 calls.
+	startPressure, surge, startSurges = 7, 3.5, 3
+)
 
 func (p *pressure) throttle()    { *p = min(*p+1, 2*highPressure) }
 func (p *pressure) pass()        { *p = max(*p-1.0/3, 0) }
@@ -26,69 +31,159 @@ type evidence struct {
 	refused  int64   // the cost of the throttles since the pressure was last zero
 	before   Traffic // as it was then
 
+	// Callers that all wait out a hint build up less pressure, but do so time after time.
+	surges    float64 // rises with each surge, and falls a little with each lesser rise
+	hasSurged bool    // since the pressure was last zero
+
+	busy busy
+
 	// A few callers never build up pressure, since each backs off at its first throttle.
 	// But a limit then lets about as many calls through each time, and noise does not.
-	gaps    [5]gap // newest first
-	passed  int    // since the last throttle
-	lastAt  meter.Time
-	hasSeen bool
+	gaps [regularThrottles]gap // newest first
+	open gap                   // the one that no throttle has ended yet
+
+	began   meter.Time // when the call left whose throttle began that gap
+	heardAt meter.Time // when that throttle came back
+	last    scope.Call // the latest call to be throttled
 }
+
+// regularThrottles is how many throttles have to lie between gaps that are alike.
+const regularThrottles = 7
 
 // A gap is the successes between two throttles.
 type gap struct {
-	passed int
-	length time.Duration
+	throttles int // in a row before it, if the same call then passed; otherwise 1
+	passed    int
+	length    time.Duration
 }
 
 // Expires is for scope.Table.
 func (e *evidence) Expires() meter.Time { return e.expires }
 
-func (e *evidence) pass() {
+func (e *evidence) pass(o Outcome) {
+	e.busy.pass(o.SentAt)
+	wasPressed := e.pressure > 0
 	e.pressure.pass()
-	e.passed++
+	if wasPressed && e.pressure == 0 {
+		if !e.hasSurged {
+			e.surges = max(0, e.surges-0.25)
+		}
+		e.hasSurged = false
+	}
+	if e.open.passed == 0 && o.Call != e.last {
+		e.open.throttles = 1
+	}
+	e.open.passed++
 }
 
 func (e *evidence) throttle(now meter.Time, o Outcome, w scope.Width) {
-	if e.hasSeen && e.passed > 0 {
-		copy(e.gaps[1:], e.gaps[:])
-		e.gaps[0] = gap{e.passed, o.SentAt - e.lastAt}
-		e.lastAt = o.SentAt
+	if o.Busy {
+		e.refuse(now, o, w)
+		return
+	}
+	isFirst := e.open.throttles == 0
+	if isFirst || e.open.passed > 0 && o.SentAt >= e.heardAt {
+		if !isFirst {
+			copy(e.gaps[1:], e.gaps[:])
+			e.gaps[0], e.gaps[0].length = e.open, o.SentAt-e.began
+		}
+		e.open, e.began, e.heardAt = gap{}, o.SentAt, now
 	}
 	if e.pressure == 0 {
 		e.refused, e.before = 0, o.Recent
-		if !e.isRegular(2) {
+		if len(e.alike()) < 2 {
 			e.spread = scope.Spread{}
+			if !isFirst {
+				e.spread.Add(e.last, w)
+			}
 		}
 	}
-	if !e.hasSeen {
-		e.hasSeen, e.lastAt = true, o.SentAt
-	}
-	e.passed, e.expires = 0, now+o.Hint+memory
+	e.open.throttles++
+	e.open.passed, e.last, e.expires = 0, o.Call, now+o.Hint+memory
 	e.refused += o.Cost
 	e.pressure.throttle()
+	if e.pressure >= surge && !e.hasSurged {
+		e.surges, e.hasSurged = e.surges+1, true
+	}
 	e.spread.Add(o.Call, w)
 }
 
-// isRegular reports whether the latest n gaps are much alike.
-func (e *evidence) isRegular(n int) bool {
-	byCalls := func(a, b gap) int { return a.passed - b.passed }
-	least, most := slices.MinFunc(e.gaps[:n], byCalls).passed, slices.MaxFunc(e.gaps[:n], byCalls).passed
-	return least > 0 && 2*most <= 3*least+4
+// refuse is throttle for a Busy outcome.
+func (e *evidence) refuse(now meter.Time, o Outcome, w scope.Width) {
+	if e.busy.lead == 0 {
+		e.busy = busy{since: now}
+		if e.pressure == 0 {
+			e.refused, e.before, e.spread = 0, o.Recent, scope.Spread{}
+		}
+	}
+	e.busy.lead = min(e.busy.lead+1, 2*busyLead)
+	e.busy.isMixed = e.busy.isMixed || e.busy.passedAt > 0 && o.SentAt >= e.busy.passedAt
+	e.refused, e.expires = e.refused+o.Cost, now+memory
+	e.spread.Add(o.Call, w)
+}
+
+// busy is a run of Busy outcomes that have kept ahead of successes.
+type busy struct {
+	lead     int
+	since    meter.Time // when the first came back
+	passedAt meter.Time // when the first call left that passed after that
+	// isMixed means that calls are refused after others have passed again, so that this
+	// is not an outage, nor the end of one.
+	isMixed bool
+}
+
+// busyLead is the lead that shows a limit. One failure in three gets there once in a thousand runs.
+const busyLead = 10
+
+func (b *busy) pass(sentAt meter.Time) {
+	b.lead = max(0, b.lead-1)
+	if b.passedAt == 0 && sentAt > b.since {
+		b.passedAt = sentAt
+	}
+}
+
+// alike returns the latest gaps that let about as many calls through.
+func (e *evidence) alike() []gap {
+	least, most := math.MaxInt, 0
+	for i, g := range e.gaps {
+		least, most = min(least, g.passed), max(most, g.passed)
+		if least == 0 || 2*most > 3*least+2 {
+			return e.gaps[:i]
+		}
+	}
+	return e.gaps[:]
+}
+
+// isPressed reports whether throttles come too thickly to be noise.
+func (e *evidence) isPressed() bool {
+	return e.pressure >= startPressure || e.hasSurged && e.surges >= startSurges
 }
 
 // showsLimit reports whether the scope, of width w, has a limit of its own.
-func (e *evidence) showsLimit(w scope.Width) bool {
-	return (e.pressure.isHigh() || e.isRegular(len(e.gaps))) && e.spread.Spans(w, scope.MaxSpread)
+func (e *evidence) showsLimit(w scope.Width, isBusy bool) bool {
+	if isBusy {
+		return e.busy.lead >= busyLead && e.busy.isMixed && e.spread.Spans(w, scope.MaxSpread)
+	}
+	if e.isPressed() {
+		return e.spread.Spans(w, scope.MaxSpread)
+	}
+	alike := e.alike()
+	return len(alike) > 1 && sum(alike).throttles >= regularThrottles && e.spread.Spans(w, min(len(alike), scope.MaxSpread))
 }
 
-// acceptedRate returns the successes a second over the gaps.
+// acceptedRate returns the successes a second over the gaps that are alike.
 func (e *evidence) acceptedRate() float64 {
-	var sum gap
-	for _, g := range e.gaps {
-		sum.passed += g.passed
-		sum.length += g.length
+	all := sum(e.alike())
+	return float64(all.passed) / max(all.length, time.Millisecond).Seconds()
+}
+
+func sum(gaps []gap) (all gap) {
+	for _, g := range gaps {
+		all.throttles += g.throttles
+		all.passed += g.passed
+		all.length += g.length
 	}
-	return float64(sum.passed) / max(sum.length, time.Millisecond).Seconds()
+	return all
 }
 
 // Traffic counts what a queue has sent of late, which is all that is known of its rate

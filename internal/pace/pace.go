@@ -12,6 +12,8 @@ import (
 const (
 	// leastGuess, in calls a second, is the lowest rate that is set without a measurement.
 	leastGuess = 4
+	// leastWindow is the shortest time that counts as a long window.
+	leastWindow = 2 * time.Second
 	// fewCalls is the number of calls under which a span says little.
 	fewCalls = 8
 
@@ -29,9 +31,6 @@ const (
 	// At longer ones little is lost, and the short gap that catching up makes is the
 	// very jitter that a strict provider refuses.
 	catchUpBelow = 10 * time.Millisecond
-
-	// futileTrims is how many lone throttles in quick succession show that the rate is not their cause.
-	futileTrims = 4
 )
 
 // A basis says what a rate rests on.
@@ -56,6 +55,7 @@ const (
 type Pace struct {
 	width   scope.Width
 	members members
+	isBusy  bool // it was started by Busy outcomes, and so takes those too
 	ceiling float64
 	expires meter.Time
 
@@ -77,10 +77,17 @@ type Pace struct {
 	episode episode
 	window  time.Duration // of recent episodes and hints: the provider's window is no shorter
 
-	pressure   pressure
-	trims      int     // lone throttles in quick succession
-	untrimmed  float64 // the rate before them
-	noisyUntil meter.Time
+	pressure pressure
+	noise    noise
+	uncut    uncut
+}
+
+// uncut is what the latest episode changed, and the call that began it.
+type uncut struct {
+	call  scope.Call
+	climb climb
+	from  count
+	mean  float64
 }
 
 // A guess is the traffic before a Pace began, less what of it has been throttled.
@@ -104,20 +111,21 @@ type episode struct {
 
 // start returns a Pace that has yet to hear of the throttle o.
 func start(now meter.Time, w scope.Width, e *evidence, o Outcome) *Pace {
-	p := &Pace{width: w, ceiling: o.Ceiling, unit: float64(max(o.Cost, 1)), leftAt: o.SentAt}
+	p := &Pace{width: w, isBusy: o.Busy, ceiling: o.Ceiling, unit: float64(max(o.Cost, 1)), leftAt: o.SentAt}
 	p.members.who, p.members.what = e.spread.Parts()
 	p.members.who, p.members.what = append([]uint64(nil), p.members.who...), append([]uint64(nil), p.members.what...)
 	p.episode = episode{began: o.SentAt, trip: min(now-o.SentAt, 5*time.Second)}
 	p.span.begin(o.SentAt)
+	p.pressure = max(0, e.pressure-1)
 	sent, seconds := e.before.recent(now)
 	p.guess = guess{sent - float64(e.refused-o.Cost), seconds}
 	switch {
 	case o.Stated && o.Ceiling > 0:
 		p.basis = trimmed
 		p.restart(o.Ceiling*(1-trim), trim)
-	case !o.Stated && !e.pressure.isHigh():
+	case !o.Stated && !o.Busy && !e.isPressed():
 		p.basis = measured
-		p.restart(e.acceptedRate()*p.unit, 4*trim)
+		p.restart(e.acceptedRate()*p.unit, 8*trim)
 	}
 	return p
 }
@@ -130,6 +138,9 @@ func (p *Pace) Width() scope.Width { return p.width }
 
 // Rate returns the learned calls a second, or 0 if there is none.
 func (p *Pace) Rate() float64 { return p.capped(p.rate) }
+
+// IsPressed reports whether so many calls are being throttled that the rate is still too high.
+func (p *Pace) IsPressed() bool { return p.pressure.isHigh() }
 
 func (p *Pace) capped(rate float64) float64 { return min(rate, cmp.Or(p.ceiling, rate)) }
 
@@ -147,7 +158,7 @@ func (p *Pace) ReadyAt(now meter.Time, ahead int64) meter.Time {
 
 // isWindowed reports whether the provider seems to count over long windows. Those run on
 // while calls pause, and one can be spent with no pace in force.
-func (p *Pace) isWindowed() bool { return p.window >= 2*time.Second }
+func (p *Pace) isWindowed() bool { return p.window >= leastWindow }
 
 // isSettled reports whether the rate is sure enough to refuse calls by.
 func (p *Pace) isSettled(now meter.Time) bool {
@@ -190,9 +201,21 @@ func (p *Pace) depart(now, since meter.Time, cost int64) {
 
 func (p *Pace) pass(o Outcome) {
 	p.pressure.pass()
+	p.noise.pass()
+	if p.span.reopen(o, p.window) {
+		p.reopened(o.SentAt)
+	}
 	if e := &p.episode; o.Stamp.sent > e.first {
 		e.passed += o.Cost
 		e.newest = max(e.newest, o.Stamp.sent)
+	}
+}
+
+// reopened is told when a call left that found a spent window open again.
+func (p *Pace) reopened(at meter.Time) {
+	p.episode.endedAt = max(p.episode.endedAt, at)
+	if p.failed > 0 && p.rate > 0 {
+		p.measure(false)
 	}
 }
 
@@ -228,6 +251,9 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 	}
 
 	p.cut(o, fresh, continues)
+	if fresh && !continues {
+		p.noise.check(p.start)
+	}
 	if fresh || p.sent == 0 {
 		// The provider has nothing saved, and calls reach it unevenly.
 		p.next = max(p.next, p.leftAt+p.interval(p.unit)+e.trip/5)
@@ -239,28 +265,41 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 // isNoise reports whether a throttle says nothing of the rate. isNew says whether it
 // would begin an episode.
 func (p *Pace) isNoise(now meter.Time, o Outcome, isNew bool) bool {
-	if isNew && now >= p.noisyUntil {
-		if p.episode.throttles > 2 || p.pressure.isHigh() || float64(o.Stamp.sent-p.episode.first) > probeCalls/4*p.unit {
-			p.trims, p.untrimmed = 0, p.rate
+	if !o.concerns(p.width) || o.Busy && !p.isBusy || p.noise.total && o.Busy && p.noise.isOn(now) {
+		return true
+	}
+	p.pressure.throttle()
+	if o.Again && p.pressure < surge {
+		if p.episode.throttles == 1 && p.uncut.call == o.Call {
+			p.giveBack(now)
 		}
-		p.trims++
+		return true
 	}
-	local := !o.concerns(p.width)
-	if local || isNew && p.trims > futileTrims {
-		if now >= p.noisyUntil && p.rate > 0 {
-			p.restart(max(p.rate, p.untrimmed), 0.5) // to win back what noise has cut
-			p.at, p.trims = now, 0
-		}
-		p.noisyUntil = now + time.Minute
+	p.noise.throttle()
+	if !isNew || p.noise.explains(now) {
+		return isNew
 	}
-	if !local {
-		p.pressure.throttle()
+	if p.rate == 0 || p.basis == guessed {
+		return false
 	}
-	return local || isNew && now < p.noisyUntil && !p.pressure.isHigh()
+	if p.isBusy && p.noise.isFutile(now, p.mean) {
+		p.rate, p.expires = 0, p.noise.until
+	} else if uncut := p.noise.cut(now, p.start, p.pressure >= surge); uncut > 0 {
+		p.restart(uncut, 0.5) // to win back what noise has cut
+		p.at, p.fastest, p.expires = now, tripsToClimb*p.episode.trip, max(p.expires, p.noise.until)
+	}
+	return p.noise.explains(now)
+}
+
+// giveBack undoes the last cut, since its call has trouble of its own.
+func (p *Pace) giveBack(now meter.Time) {
+	p.climb, p.span.from, p.mean = p.uncut.climb, p.uncut.from, p.uncut.mean
+	p.at, p.uncut = now, uncut{}
 }
 
 // beginEpisode ends a span.
 func (p *Pace) beginEpisode(now meter.Time, o Outcome) {
+	p.uncut = uncut{o.Call, p.climb, p.span.from, p.mean}
 	p.episode = episode{
 		began: o.SentAt, first: o.Stamp.sent, afterLone: p.episode.throttles == 1, trip: min(now-o.SentAt, 5*time.Second),
 	}
@@ -268,9 +307,13 @@ func (p *Pace) beginEpisode(now meter.Time, o Outcome) {
 	if recent := max(sent/seconds, p.unit); p.rate == 0 || p.heldAt < o.SentAt && p.rate > 2*recent {
 		p.restart(p.capped(recent), 1) // the pace held nothing back, so its rate means nothing
 	}
+	isFirst := p.failed == 0
+	if p.basis == guessed {
+		p.mean = max(p.mean, p.unit)
+	}
 	p.basis, p.last, p.failed, p.unsure = measured, p.mean, p.capped(p.before(p.episode.trip)), p.spread()
 	// A part of a window says nothing of the whole, so it joins the span before.
-	if !p.isWindowed() || p.span.since(o) > p.window/2 || p.span.seconds() > 3*p.window.Seconds() {
+	if isFirst || !p.isWindowed() || p.span.since(o) > p.window/2 || p.span.seconds() > 3*p.window.Seconds() {
 		p.span.roll()
 	}
 	p.window -= p.window / 16
@@ -324,7 +367,7 @@ func (p *Pace) measure(brief bool) {
 
 	doubt := (1 - rate/p.failed) / 2
 	if seconds < 1 { // the span may have seen only the spent part of a window
-		doubt = max(doubt, 0.6*p.unsure)
+		doubt = max(2*doubt, 0.6*p.unsure)
 	}
 	p.restart(rate, doubt)
 }

@@ -36,7 +36,9 @@ type Outcome struct {
 	Cost      int64
 	Throttled bool
 
-	// The rest matters only for a throttle.
+	// The rest matters only for a throttle. Busy marks one that may as well be a failure,
+	// such as a 503. Those start a pace only if they outnumber successes, and mix with them.
+	Busy    bool
 	Hint    time.Duration // zero if it had none
 	Ceiling float64       // the configured rate; zero if there is none
 	Recent  Traffic       // of the whole queue
@@ -44,6 +46,8 @@ type Outcome struct {
 	// pace there by itself. Otherwise it is about no wider a scope.
 	Stated bool
 	Widest scope.Width
+	// Again means that the same call was throttled before, and others have passed since.
+	Again bool
 	// Local means that the scope Cause has trouble of its own, while other calls pass.
 	// Blocked adds that no call of that scope has been seen to pass.
 	Local, Blocked bool
@@ -85,7 +89,7 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 	if !o.Throttled {
 		for w := range scope.Widths {
 			if e := s.evidence.Get(now, o.Key(w)); e != nil {
-				e.pass()
+				e.pass(o)
 			}
 		}
 		if o.Stamp.pace != nil {
@@ -142,7 +146,7 @@ func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
 		e := s.evidence.Get(now, key)
 		// Under a configured rate, a first throttle with a hint is more likely a ban than a limit.
 		stated := e != nil && o.Stated && key.Width == o.Widest && (o.Hint == 0 || o.Ceiling == 0 || e.gaps[0].passed > 0)
-		if e == nil || !o.concerns(key.Width) || !stated && !e.showsLimit(key.Width) {
+		if e == nil || !o.concerns(key.Width) || !stated && !e.showsLimit(key.Width, o.Busy) {
 			continue
 		}
 		o.Stated = stated
@@ -152,6 +156,12 @@ func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
 		return p
 	}
 	return nil
+}
+
+// TakesBusy reports whether a Pace spaces a call on account of Busy outcomes.
+func (s *Set) TakesBusy(now meter.Time, c scope.Call) bool {
+	p := s.Find(now, c)
+	return p != nil && p.isBusy && p.rate > 0
 }
 
 // Rate returns the lowest learned rate in calls a second, or 0 if there is none.

@@ -2,6 +2,7 @@ package scenario
 
 import (
 	"fmt"
+	"net/http"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -54,4 +55,28 @@ func TestAStray429DoesNotPaceTheNextBurst(t *testing.T) {
 
 		untouched(t, measured(t, r))
 	})
+}
+
+// With some of a provider's servers refusing, no rate would help, and the calls that are left must not be slowed.
+func TestRefusalsThatNoRateWouldCureSlowAPoolNoMoreThanAPlainClient(t *testing.T) {
+	for _, c := range []struct {
+		status int
+		share  float64
+	}{{http.StatusTooManyRequests, 0.3}, {http.StatusServiceUnavailable, 0.3}, {http.StatusServiceUnavailable, 0.5}, {http.StatusServiceUnavailable, 0.7}} {
+		inBubble(t, fmt.Sprintf("%d for %.0f in 100", c.status, 100*c.share), func(t *testing.T) {
+			served := func(client Client) int {
+				r := newRun(client, Conditions{})
+				r.provide(r.noise(c.share), func(_ *call, a *answer) {
+					if a.status == http.StatusTooManyRequests {
+						a.status = c.status
+					}
+				})
+				r.pool(20, 3*time.Minute, mixed(healthy, 1, 1))
+				f := r.figures()
+				t.Log(f)
+				return f.Calls - f.Failed
+			}
+			atLeast(t, "calls served, against the plain client's", served(unconfigured(t)), served(plain(t)))
+		})
+	}
 }

@@ -44,6 +44,9 @@ type schedule struct {
 
 func (c *slackChannels) classify(a *transport.Answer, v transport.Verdict) transport.Verdict {
 	throttled := status(a) == http.StatusTooManyRequests
+	if throttled && v.Slow == transport.SlowQueue {
+		v.Slow = transport.SlowRoute // Slack's word: the whole method, so there is nothing to test
+	}
 	if a.Request.URL.Path != "/api/chat.postMessage" || !throttled && a.Attempt == 1 {
 		return v
 	}
