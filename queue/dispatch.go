@@ -146,7 +146,7 @@ func (gr *group) expire(now meter.Time, w *waiter, p *path) bool {
 // refresh looks at each marked gate. A gate that can pass the front of its line makes
 // that call its candidate. Any other sets its alarm.
 func (gr *group) refresh(now meter.Time) {
-	for i := 0; i < len(gr.marked); i++ {
+	for i := 0; i < len(gr.marked); i++ { //nolint:intrange // the slice grows inside the loop
 		g := gr.marked[i]
 		waits, opens := g.waits, meter.Never
 		waits.marked = false
