@@ -74,7 +74,7 @@ func (l *Ledger) Apply(now time.Time, req Request) Reply {
 		reply.Paused = append(reply.Paused, o.paused())
 		o.close()
 	}
-	if slices.ContainsFunc(req.Scopes, func(s Scope) bool { return !meter.Unbox(s.Limit).IsZero() }) {
+	if req.Member != "" && slices.ContainsFunc(req.Scopes, func(s Scope) bool { return !meter.Unbox(s.Limit).IsZero() }) {
 		// The time is rounded up to a second so that Redis, whose script must give the
 		// same answers, need not write it on every request.
 		until := (wall + reply.Turn).Truncate(time.Second) + time.Second + memberLife

@@ -102,3 +102,10 @@ func TestLedgerAnswersAsMemoryDoes(t *testing.T) {
 		}
 	}
 }
+
+func TestRequestWithNoMemberLeavesNothingToStore(t *testing.T) {
+	var l throttle.Ledger
+	now := time.Now()
+	l.Apply(now, throttle.Request{Scopes: []throttle.Scope{{Limit: throttle.Monthly(1, time.UTC)}}})
+	assert.False(t, l.Expires().After(now))
+}

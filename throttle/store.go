@@ -41,6 +41,7 @@ type Request struct {
 	// of a failed request are sent again under the same Seq. A store must therefore
 	// apply settlements only if Seq is higher than it was when the store last applied
 	// settlements for this Member and Key.
+	// A request with no Member only reads tallies, and counts no process as a member.
 	Member string
 	Seq    uint64
 	// Scopes holds the whole queue first, and then any of its routes.

@@ -89,7 +89,7 @@ func (r *Request) readFormerKey(ctx context.Context, read *formerRead) error {
 	if read.scope > 0 {
 		scopes = slices.Insert(scopes, 0, throttle.Scope{}) // the whole queue always comes first
 	}
-	reply, err := spend(ctx, r.store, throttle.Request{Key: read.key, Member: r.body.Member, Seq: r.body.Seq, Scopes: scopes})
+	reply, err := spend(ctx, r.store, throttle.Request{Key: read.key, Scopes: scopes})
 	for _, t := range reply.Tallies[len(scopes)-1] {
 		if t.Used > 0 {
 			read.found = append(read.found, inherit(t, read.key, r.body.Key))

@@ -175,5 +175,5 @@ for _, s in ipairs(scopes) do
   for _, r in ipairs(s.capRules) do table.insert(tallies, describe(s, r)) end
   close(s)
 end
-if limited then reply[2] = join(membersKey, reply[3]) end
+if limited and member ~= '' then reply[2] = join(membersKey, reply[3]) end
 return {reply, tallies}
