@@ -163,6 +163,9 @@ func (p *Policy) limitFor(key string, hasStore bool) (meter.Limit, error) {
 	if err := checkLimit(l, hasStore); err != nil {
 		return meter.Limit{}, fmt.Errorf("sluice: host %q: KeyLimit returned a bad %w", p.Pattern, err)
 	}
+	if own := meter.Unbox(l); own.Adds {
+		return meter.Unbox(p.Limit).With(own.Rules()...), nil
+	}
 	return meter.Unbox(l), nil
 }
 

@@ -66,10 +66,31 @@ func (r Rule) validate() error {
 }
 
 // A Limit is an immutable list of rules that all apply at once.
-type Limit struct{ rules []Rule }
+type Limit struct {
+	rules []Rule
+	// Adds marks a key's limit that applies as well as its host's, and not in its place.
+	Adds bool
+}
 
 // NewLimit returns the Limit made of rules, which it keeps.
-func NewLimit(rules ...Rule) Limit { return Limit{rules} }
+func NewLimit(rules ...Rule) Limit { return Limit{rules: rules} }
+
+// With returns l and the given rules at once. Of two rules that count the same thing
+// over the same period, it keeps the tighter.
+func (l Limit) With(more ...Rule) Limit {
+	rules := slices.Clone(l.rules)
+	for _, rule := range more {
+		i := slices.IndexFunc(rules, func(r Rule) bool {
+			return r.Kind == rule.Kind && r.Unit == rule.Unit && r.Per == rule.Per && r.Loc.String() == rule.Loc.String()
+		})
+		if i < 0 {
+			rules = append(rules, rule)
+			continue
+		}
+		rules[i].N, rules[i].Burst = min(rules[i].N, rule.N), min(rules[i].Burst, rule.Burst)
+	}
+	return NewLimit(rules...)
+}
 
 // Rules returns l's rules. The caller must not change them.
 func (l Limit) Rules() []Rule { return l.rules }

@@ -20,7 +20,7 @@ const unreadModel = "(unread)"
 //
 // A call whose model cannot be read may be for any of them. Such calls have the name
 // "(unread)". Unless that name is given a limit, they share the tightest of the limits
-// on each unit, and any limit on calls that "" has.
+// on each unit, any limit on calls that "" has, and Host.Limit.
 func KeyLimits(byName map[string]throttle.Limit) func(key string) throttle.Limit {
 	limits := map[string]throttle.Limit{}
 	maps.Copy(limits, byName)
@@ -35,25 +35,14 @@ func KeyLimits(byName map[string]throttle.Limit) func(key string) throttle.Limit
 
 // unreadLimit returns every model's rules on units at once, and all the rules of the name "".
 func unreadLimit(byName map[string]throttle.Limit) throttle.Limit {
-	var rules []meter.Rule
+	var limit meter.Limit
 	for _, name := range slices.Sorted(maps.Keys(byName)) { // so that all processes get the same order
 		for _, rule := range meter.Unbox(byName[name]).Rules() {
 			if rule.Unit != "" || name == "" {
-				rules = tighten(rules, rule)
+				limit = limit.With(rule)
 			}
 		}
 	}
-	return meter.Box[throttle.Limit](meter.NewLimit(rules...))
-}
-
-// tighten adds a rule, or merges it into one that counts the same thing over the same period.
-func tighten(rules []meter.Rule, rule meter.Rule) []meter.Rule {
-	i := slices.IndexFunc(rules, func(r meter.Rule) bool {
-		return r.Kind == rule.Kind && r.Unit == rule.Unit && r.Per == rule.Per && r.Loc.String() == rule.Loc.String()
-	})
-	if i < 0 {
-		return append(rules, rule)
-	}
-	rules[i].N, rules[i].Burst = min(rules[i].N, rule.N), min(rules[i].Burst, rule.Burst)
-	return rules
+	limit.Adds = true
+	return meter.Box[throttle.Limit](limit)
 }

@@ -197,6 +197,7 @@ func TestStreamedCallsAreHeldToALimitOnTokens(t *testing.T) {
 	byModel := preset.KeyLimits(map[string]throttle.Limit{"m": hourly, "cheap": throttle.Window(1e6, time.Hour).Of("tokens")})
 	byHost, unnamed, openAI, anthropic := preset.OpenAI(), preset.OpenAI(), preset.OpenAI(), preset.Anthropic()
 	byHost.Limit = hourly
+	byHost.KeyLimit = preset.KeyLimits(map[string]throttle.Limit{"cheap": throttle.Window(1e6, time.Hour).Of("tokens")})
 	unnamed.KeyLimit = preset.KeyLimits(map[string]throttle.Limit{"": hourly})
 	openAI.KeyLimit, anthropic.KeyLimit = byModel, byModel
 	for name, h := range map[string]transport.Host{"Limit": byHost, "no model's": unnamed, "OpenAI's models'": openAI, "Anthropic's models'": anthropic} {

@@ -295,7 +295,7 @@ func TestUnreadCallsGetTheTightestLimitOnEachUnit(t *testing.T) {
 		"or none is on units":   {limits{"a": calls}, throttle.Limit{}},
 		"or there is none":      {nil, throttle.Limit{}},
 	} {
-		assert.Equal(t, c.want, preset.KeyLimits(c.byName)("(unread) abc"), name)
+		assert.Equal(t, c.want.String(), preset.KeyLimits(c.byName)("(unread) abc").String(), name)
 	}
 }
 
