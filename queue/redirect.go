@@ -23,10 +23,14 @@ func (c *Call) Redirected(ctx context.Context, moved bool) *Redirect {
 	gr, now := q.lock()
 	switch {
 	case a.queue == nil: // a retry was refused, so there is no attempt in hand
+	case !c.outcome.acted(): // Report has refunded it
 	case moved:
 		a.settle(now, meter.Charge{Units: c.takeUnits()}.Negated())
+		if a.capped {
+			q.store.client.Unbill(a.route.storeScope(), a.stamp, a.charge.Cost)
+		}
 	default:
-		for _, g := range [...]*gate{a.route, &q.gate, a.total} {
+		for _, g := range [...]*gate{a.route, &q.gate} {
 			for _, unit := range g.limitedUnits() {
 				kept[unit] = c.bill
 			}

@@ -121,6 +121,40 @@ func TestUnitsAreChargedOnceToTheHopThatDoesTheWork(t *testing.T) {
 	}
 }
 
+func TestHopThatMovesTheWorkLeavesACapOnCalls(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		p := r.open(redirecting(308, map[string]string{"a.test/": "a.test/v2"}), hosts{"a.test": {Limit: monthly(100)}})
+		assert.Equal(t, 100, p.post(t.Context(), 200, "https://a.test/"))
+	})
+}
+
+func TestRejectedRedirectIsRefundedOnce(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		classify := func(a *transport.Answer, _ transport.Verdict) transport.Verdict {
+			return transport.Verdict{Rejected: a.Response.StatusCode == http.StatusTemporaryRedirect}
+		}
+		p := r.open(redirecting(307, map[string]string{"a.test/busy": "b.test/"}),
+			hosts{"a.test": {Limit: monthly(1000).Of("cents"), Classify: classify}})
+		ctx, billed := cents(t.Context(), 100), 0
+		for range 50 {
+			billed += p.post(ctx, 1, "https://a.test/")
+			p.post(ctx, 1, "https://a.test/busy")
+		}
+		assert.Equal(t, 10, billed)
+	})
+}
+
+func TestTotalLimitDoesNotKeepUnitsFromTheNextHopsCap(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		cfg := transport.Config{
+			Base:  redirecting(302, map[string]string{"a.test/": "b.test/"}),
+			Hosts: hosts{"b.test": {Limit: monthly(1000).Of("cents")}},
+		}
+		cfg.Total.Limit = throttle.Token(1e6, time.Second, 1e6).Of("cents")
+		assert.Equal(t, 10, r.pods(1, cfg)[0].post(cents(t.Context(), 100), 100, "https://a.test/"))
+	})
+}
+
 func TestSettleGoesWhereEachUnitWent(t *testing.T) {
 	for status, centsAt := range map[int]string{303: "a.test", 307: "b.test"} {
 		inBubble(t, func(t *testing.T, r *rig) {
