@@ -40,6 +40,7 @@ type Call struct {
 	attempt    attempt // the latest
 	outcome    Outcome // its outcome, once that is reported
 	bill       *bill   // its bill, if the call is tracked
+	acted      bool    // some attempt may have been acted on
 	unreported bool
 	inFlight   bool
 }
@@ -58,6 +59,7 @@ func (e *Engine) Run(ctx context.Context, c *Call, send func() error, keep func(
 	c.opts = optionsOf(ctx)
 	if c.Follows != nil {
 		c.opts.receipt.expose() // the hop before this one was answered
+		defer c.endHop(ctx)
 	}
 	if c.queue == nil {
 		if err := e.findQueue(ctx, c); err != nil {
@@ -65,7 +67,7 @@ func (e *Engine) Run(ctx context.Context, c *Call, send func() error, keep func(
 		}
 	}
 	if c.Follows != nil {
-		c.opts = c.Follows.passOn(c.opts)
+		c.takeOver(ctx)
 	}
 	for {
 		if err := c.admit(ctx); err != nil {
@@ -79,7 +81,7 @@ func (e *Engine) Run(ctx context.Context, c *Call, send func() error, keep func(
 		if c.unreported && c.Watched() {
 			c.Report(ctx, Outcome{}, nil)
 		}
-		c.unreported = false
+		c.unreported, c.acted = false, c.acted || c.outcome.acted()
 		if !c.outcome.Retry {
 			return nil
 		}

@@ -2,7 +2,9 @@ package transport
 
 import (
 	"context"
+	"fmt"
 	"net/http"
+	"net/url"
 
 	"github.com/sluice/sluice/queue"
 )
@@ -23,11 +25,14 @@ func isRedirect(resp *http.Response) bool {
 	return false
 }
 
-// handOn returns resp's Request with the record for the next hop. A 307 or 308 asks
-// for the same request elsewhere, so that hop did no work and keeps no units.
+// movesWork reports whether a redirect asks for the same request elsewhere, so that its hop did no work.
+func movesWork(resp *http.Response) bool {
+	return resp.StatusCode == http.StatusTemporaryRedirect || resp.StatusCode == http.StatusPermanentRedirect
+}
+
+// handOn returns resp's Request with the record for the next hop.
 func (c *call) handOn(resp *http.Response) *http.Request {
-	moved := resp.StatusCode == http.StatusTemporaryRedirect || resp.StatusCode == http.StatusPermanentRedirect
-	record := c.Redirected(c.req.Context(), moved)
+	record := c.Redirected(c.req.Context(), movesWork(resp))
 	if record == nil {
 		return resp.Request
 	}
@@ -48,3 +53,28 @@ func earlierHops(req *http.Request) *queue.Redirect {
 	}
 	return new(queue.Redirect)
 }
+
+// A laterHopError is the refusal of a hop that follows one which may have done the work.
+type laterHopError struct {
+	refusal error
+	status  int // of the earlier hop
+}
+
+// afterEarlierHops keeps a refusal of req from reading as if the whole call was not sent.
+func afterEarlierHops(req *http.Request, refusal error) error {
+	for ; req != nil && req.Response != nil; req = req.Response.Request {
+		if !movesWork(req.Response) {
+			return &laterHopError{refusal, req.Response.StatusCode}
+		}
+	}
+	return refusal
+}
+
+func (e *laterHopError) Error() string {
+	return fmt.Sprintf("sluice: the call was answered with a %d and may have been acted on, but its redirect was refused: %v", e.status, e.refusal)
+}
+
+func (e *laterHopError) Unwrap() error { return e.refusal }
+
+// Timeout is for *url.Error, which asks only the error directly inside it.
+func (e *laterHopError) Timeout() bool { return (&url.Error{Err: e.refusal}).Timeout() }

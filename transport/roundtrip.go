@@ -145,6 +145,9 @@ func (c *call) giveUp(err error) (*http.Response, error) {
 		withCause.Cause = c.kept.err
 		err = &withCause
 	}
+	if refused {
+		err = afterEarlierHops(c.req, err)
+	}
 	return nil, err
 }
 

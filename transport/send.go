@@ -178,7 +178,7 @@ func (a *attempt) judgeFailure(req *http.Request, seen progress, r *result) miss
 		// net/http dials again for such a request only if the last connection took none of it.
 		redialled := a.once && a.direct && isDialError(r.err)
 		r.acted = !redialled
-	case seen.sought, isRefusal(r.err):
+	case seen.sought, isRefusal(r.err) && !followsWork(r.err):
 		r.acted = false
 	case isDialError(r.err):
 		// With no trace to go by, a dial may have been for a replay that followed a delivery.

@@ -94,3 +94,9 @@ func isRefusal(err error) bool {
 	_, ok := errors.AsType[*queue.Error](err)
 	return ok
 }
+
+// followsWork reports whether a refusal was of a redirect, whose earlier hop may have done the work.
+func followsWork(err error) bool {
+	_, ok := errors.AsType[*laterHopError](err)
+	return ok
+}

@@ -128,6 +128,78 @@ func TestHopThatMovesTheWorkLeavesACapOnCalls(t *testing.T) {
 	})
 }
 
+func TestRedirectToAHopWithNoCapLeavesTheCapOn(t *testing.T) {
+	for unit, limit := range map[string]throttle.Limit{"cents": monthly(1000).Of("cents"), "calls": monthly(10)} {
+		capped, route := transport.Host{Limit: limit}, routes{"POST /charges": {Limit: limit}}
+		rate := transport.Host{Limit: throttle.Token(1e6, sec, 1e6).Of("cents")}
+		for name, tc := range map[string]struct {
+			to    string
+			hosts hosts
+		}{
+			"another host":                {"b.test/", hosts{"a.test": capped}},
+			"a host with only a rate":     {"b.test/", hosts{"a.test": capped, "b.test": rate}},
+			"a path outside the route":    {"a.test/charges/", hosts{"a.test": {Routes: route}}},
+			"a path under the host's cap": {"a.test/charges/", hosts{"a.test": {Routes: route, Limit: monthly(1e6).Of("cents")}}},
+			"a host that moves it again":  {"b.test/on", hosts{"a.test": capped}},
+		} {
+			for _, status := range []int{307, 308} {
+				inBubble(t, func(t *testing.T, r *rig) {
+					p := r.open(redirecting(status, map[string]string{"a.test/charges": tc.to, "b.test/on": "c.test/"}), tc.hosts)
+					assert.Equal(t, 10, p.post(cents(t.Context(), 100), 100, "https://a.test/charges"), "%s, %s", unit, name)
+				})
+			}
+		}
+	}
+}
+
+func TestChargeMovesPastAHopWithNoLimit(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		first := transport.Host{Limit: monthly(100).Of("cents"), Estimate: func(*http.Request) map[string]int { return map[string]int{"cents": 100} }}
+		p := r.open(redirecting(307, map[string]string{"a.test/": "b.test/", "b.test/": "c.test/"}),
+			hosts{"a.test": first, "c.test": {Limit: monthly(1000).Of("cents")}})
+		assert.Equal(t, 10, p.post(t.Context(), 100, "https://a.test/"))
+	})
+}
+
+func TestMovedCallThatNoHopActsOnCostsNothing(t *testing.T) {
+	for status, left := range map[int]int{-1: 10, 429: 10, 502: 6} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			s := &shop{divert: func(req *http.Request) (int, string) {
+				if req.URL.Host == "a.test" {
+					return 307, "https://b.test/"
+				}
+				return status, ""
+			}}
+			p := r.open(s, hosts{"a.test": {Limit: throttle.All(monthly(10), monthly(1000).Of("cents"))}, "b.test": {NoLearning: true}})
+			require.Zero(t, p.post(cents(t.Context(), 100), 4, "https://a.test/"))
+			s.divert = nil
+			assert.Equal(t, left, p.post(cents(t.Context(), 100), 20, "https://a.test/"), "after %d", status)
+		})
+	}
+}
+
+func TestSettleReachesTheHopThatKeptAMovedCharge(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		p := r.open(redirecting(307, map[string]string{"a.test/": "b.test/"}), hosts{"a.test": {Limit: monthly(10).Of("cents")}})
+		ctx, receipt := queue.Track(cents(t.Context(), 9))
+		require.Equal(t, 1, p.post(ctx, 1, "https://a.test/"))
+		receipt.Settle("cents", 4)
+		assert.Equal(t, 6, p.post(cents(t.Context(), 1), 11, "https://a.test/"))
+	})
+}
+
+func TestRefusedRedirectSaysWhetherTheCallMayHaveBeenActedOn(t *testing.T) {
+	for status, acted := range map[int]bool{302: true, 303: true, 307: false} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			p := r.open(redirecting(status, map[string]string{"a.test/": "b.test/"}), hosts{"b.test": {Limit: monthly(1)}})
+			require.Equal(t, 1, p.post(t.Context(), 1, "https://b.test/"))
+			_, err := (&http.Client{Transport: p}).Post("https://a.test/", "", nil) //nolint:bodyclose,noctx // it is refused
+			refusal(t, err, queue.ErrTooLate)
+			assert.Equal(t, acted, strings.Contains(err.Error(), "may have been acted on"), err)
+		})
+	}
+}
+
 func TestRejectedRedirectIsRefundedOnce(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
 		classify := func(a *transport.Answer, _ transport.Verdict) transport.Verdict {
