@@ -31,7 +31,7 @@ func TestWhichOutcomesAreSentAgain(t *testing.T) {
 	rows := map[string]row{
 		"429":                   {status(429), true, true},
 		"429 with a hint":       {retryAfter("1"), true, true},
-		"403 with a hint":       {status(403, "Retry-After", "1"), true, true},
+		"403 with a hint":       {status(403, "Retry-After", "1"), true, false},
 		"503 with a hint":       {status(503, "Retry-After", "1"), true, false},
 		"529 with a hint":       {status(529, "Retry-After", "3"), true, false},
 		"400 with a hint":       {status(400, "Retry-After", "1"), false, false},

@@ -115,7 +115,7 @@ func (c *call) defaultVerdict(ctx context.Context, r *result, hint time.Duration
 	case status < http.StatusBadRequest:
 		return Verdict{After: hint}
 	case status == http.StatusTooManyRequests, status == http.StatusForbidden && hinted:
-		v := Verdict{Retry: true, Rejected: true, Slow: SlowQueue, After: hint}
+		v := Verdict{Retry: true, Rejected: status == http.StatusTooManyRequests, Slow: SlowQueue, After: hint}
 		if c.route != nil && !meter.Unbox(c.route.Limit).IsZero() {
 			v.Slow = SlowRoute
 		}
