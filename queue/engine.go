@@ -45,6 +45,7 @@ type Engine struct {
 }
 
 // EngineConfig describes an [Engine]. Its policies must have been through [Policy.Prepare].
+// A call or an Update that meets any other fails with an error.
 type EngineConfig struct {
 	// Resolve returns the policy for a destination, and the name of the host that it
 	// counts as. Destinations with one name share their queues.
@@ -80,7 +81,7 @@ type settings struct {
 }
 
 func newSettings(cfg EngineConfig) *settings {
-	cfg.Total, cfg.MaxQueues = cmp.Or(cfg.Total, &Policy{}), cmp.Or(cfg.MaxQueues, defaultMaxQueues)
+	cfg.Total, cfg.MaxQueues = cmp.Or(cfg.Total, &Policy{prepared: true}), cmp.Or(cfg.MaxQueues, defaultMaxQueues)
 	return &settings{EngineConfig: cfg}
 }
 

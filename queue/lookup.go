@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"strconv"
@@ -109,6 +110,7 @@ func (e *Engine) open(to Destination, key string, force bool) (*hostQueue, error
 		s := e.settings.Load()
 		name, p := s.Resolve(to)
 		limit, err := p.limitFor(key, e.link != nil)
+		err = cmp.Or(err, s.Total.checkPrepared(false))
 		if err != nil {
 			return nil, err
 		}

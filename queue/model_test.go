@@ -160,6 +160,7 @@ func (m *model) drawConfig() EngineConfig {
 	p.Match = func(request any) *Route { return p.routes[request.(string)] }
 	require.NoError(m.t, p.Prepare(m.store != nil))
 	cfg := EngineConfig{Total: pick(m, &Policy{}, m.drawPolicy()), Resolve: func(to Destination) (string, *Policy) { return to.Host, p }}
+	require.NoError(m.t, cfg.Total.Prepare(false))
 	if m.store != nil {
 		cfg.Store = m.store
 	}

@@ -46,6 +46,7 @@ type Policy struct {
 	// Protocol is for the protocol's own settings, which an attempt finds through [Call.Policy].
 	Protocol any
 
+	prepared   bool
 	routes     map[string]*Route // by canonical pattern
 	hasCap     bool              // in Limit or a route
 	ignoresKey bool              // so that a key meant for another host cannot multiply a cap
@@ -90,6 +91,18 @@ func (p *Policy) Prepare(hasStore bool) error {
 		p.hasCap = p.hasCap || meter.Unbox(r.Limit).HasCap()
 	}
 	p.ignoresKey = p.hasCap && p.Key == nil && p.KeyLimit == nil
+	p.prepared = true
+	return nil
+}
+
+// checkPrepared returns an error if an Engine could not enforce p.
+func (p *Policy) checkPrepared(hasStore bool) error {
+	switch {
+	case !p.prepared:
+		return fmt.Errorf("sluice: Policy %q is not prepared; call its Prepare method, and check the error", p.Pattern)
+	case p.hasCap && !hasStore:
+		return fmt.Errorf("sluice: Policy %q has a Daily or Monthly cap, which needs EngineConfig.Store and cannot be in Total", p.Pattern)
+	}
 	return nil
 }
 
@@ -153,6 +166,9 @@ func (p *Policy) keyOf(request any, o *options) string {
 
 // limitFor returns the limit of one key's queue. It runs users' code.
 func (p *Policy) limitFor(key string, hasStore bool) (meter.Limit, error) {
+	if err := p.checkPrepared(hasStore); err != nil {
+		return meter.Limit{}, err
+	}
 	if p.KeyLimit == nil {
 		return meter.Unbox(p.Limit), nil
 	}

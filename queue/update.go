@@ -5,11 +5,14 @@ import (
 	"github.com/sluice/sluice/internal/pace"
 )
 
-// Update is as for [Queue.Update]. It fails only if a Policy's KeyLimit returns a bad limit.
+// Update is as for [Queue.Update]. It fails only if a Policy is not prepared, or its KeyLimit returns a bad limit.
 func (e *Engine) Update(cfg EngineConfig) error {
 	e.updating.Lock()
 	defer e.updating.Unlock()
 	s := newSettings(cfg)
+	if err := s.Total.checkPrepared(false); err != nil {
+		return err
+	}
 	e.mu.Lock()
 	queues := e.allQueues()
 	e.mu.Unlock()

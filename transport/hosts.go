@@ -88,7 +88,7 @@ func parseKey(key string) (name, port string, err error) {
 	case notIP != nil && slices.ContainsFunc(strings.Split(labels, "."), badLabel):
 		err = errors.New(`the key is not a host name; write it like "api.example.com", "api.example.com:8443" or "*"`)
 	case strings.HasSuffix(key, ":") || port != "" && (notPort != nil || n == 0):
-		err = errors.New("the port is not from 1 to 65535; mend it or leave it out")
+		err = errors.New("the port is not from 1 to 65535; fix it or leave it out")
 	case wild && port != "":
 		err = errors.New("a wildcard takes no port; leave the port out, or name the host")
 	}
