@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/http/httptrace"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -148,6 +149,20 @@ func TestUnsafeCallArrivesOnceHoweverItsStreamDies(t *testing.T) {
 	}
 }
 
+func TestUnsafeCallArrivesOnceBehindABaseThatHidesEveryCancellation(t *testing.T) {
+	w := newRawHTTP2(t)
+	w.client.Transport = mustNew(t, transport.Config{Base: reply(func(req *http.Request) (*http.Response, error) {
+		own, err := http.NewRequestWithContext(context.WithoutCancel(req.Context()), req.Method, req.URL.String(), strings.NewReader("signed"))
+		require.NoError(t, err)
+		return w.base.RoundTrip(own)
+	})})
+	w.expect(h2Reset(h2ProtocolError))
+	res, maybeSent := w.track("POST")
+	assert.Error(t, res.err)
+	assert.True(t, maybeSent)
+	assert.EqualValues(t, 1, w.calls.Load())
+}
+
 func TestUnsafeCallThatWasNotProcessedIsSentAgainAtOnce(t *testing.T) {
 	for name, unprocessed := range map[string]h2Answer{
 		"REFUSED_STREAM":         h2Reset(h2RefusedStream),
@@ -160,7 +175,7 @@ func TestUnsafeCallThatWasNotProcessedIsSentAgainAtOnce(t *testing.T) {
 			w := newRawHTTP2(t)
 			for _, u := range unsafeCalls {
 				eachWay(t, func(ctx context.Context, route string, receipt *queue.Receipt) {
-					if route == "cloned" && !u.hasBody() && name != "REFUSED_STREAM" {
+					if (route == "cloned" || route == "detached") && !u.hasBody() && name != "REFUSED_STREAM" {
 						return // this GOAWAY cannot be told from a PROTOCOL_ERROR
 					}
 					u.host.MaxAttempts, u.host.Backoff = 1, every(time.Hour)
@@ -270,6 +285,8 @@ func TestRoutineGoAwaysLoseNoCall(t *testing.T) {
 		}
 	}, func(t *testing.T, w *wire) {
 		w.client.Timeout = time.Minute
+		w.through("oauth2", transport.Host{MaxAttempts: 1})
+		clients := []*http.Client{{Transport: mustNew(t, transport.Config{Base: w.base, Hosts: hosts{"*": {MaxAttempts: 1}}}), Timeout: time.Minute}, w.client}
 		var wg sync.WaitGroup
 		var resent atomic.Int32
 		for caller := range callers {
@@ -282,7 +299,7 @@ func TestRoutineGoAwaysLoseNoCall(t *testing.T) {
 					if id%4 == 0 {
 						req = withFileLikeBody(req)
 					}
-					assert.Equal(t, result{status: 200}, fetch(w.client, req))
+					assert.Equal(t, result{status: 200}, fetch(clients[caller%2], req))
 					assert.EqualValues(t, 1, arrivals[id].Swap(0))
 					resent.Add(conns)
 				}

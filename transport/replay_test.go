@@ -15,6 +15,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/oauth2"
 
 	"github.com/sluice/sluice/internal/storetest"
 	"github.com/sluice/sluice/queue"
@@ -68,6 +69,14 @@ var routesToNetHTTP = map[string]func(http.RoundTripper) http.RoundTripper{
 	"cloned": func(base http.RoundTripper) http.RoundTripper {
 		return reply(func(req *http.Request) (*http.Response, error) { return base.RoundTrip(req.Clone(req.Context())) })
 	},
+	"detached": func(base http.RoundTripper) http.RoundTripper {
+		return reply(func(req *http.Request) (*http.Response, error) {
+			return base.RoundTrip(req.Clone(context.WithoutCancel(req.Context())))
+		})
+	},
+	"oauth2": func(base http.RoundTripper) http.RoundTripper {
+		return &oauth2.Transport{Base: base, Source: oauth2.StaticTokenSource(&oauth2.Token{AccessToken: "token"})}
+	},
 }
 
 // through puts a new Transport over one of the routesToNetHTTP.
@@ -106,6 +115,7 @@ func TestUnsafeCallLooksTheSameToTheServer(t *testing.T) {
 	seen := make(chan string, 1)
 	overWires(t, allProtocols, transport.Host{}, func(_ *wire, _ int, _ http.ResponseWriter, req *http.Request) {
 		body, _ := io.ReadAll(req.Body)
+		req.Header.Del("Authorization") // which one route adds
 		seen <- fmt.Sprint(req.Method, req.Header, req.ContentLength, req.TransferEncoding, string(body))
 	}, func(t *testing.T, w *wire) {
 		for _, u := range unsafeCalls {
@@ -144,7 +154,7 @@ func TestUnsafeCallThatAStaleConnectionNeverTookIsSent(t *testing.T) {
 		}
 		for _, u := range unsafeCalls {
 			eachWay(t, func(ctx context.Context, route string, receipt *queue.Receipt) {
-				if route != "direct" && !u.hasBody() && u.name != "POST with no body" {
+				if route != "direct" && route != "oauth2" && !u.hasBody() && u.name != "POST with no body" {
 					return // net/http would replay it for any reason, and does not say which
 				}
 				u.host.MaxAttempts = 1
@@ -282,6 +292,59 @@ func TestCallThatNeverHadAConnectionWasNotSent(t *testing.T) {
 			assert.False(t, maybeSent)
 			assert.EqualValues(t, 1, w.dials.Load(), "trying again cannot help")
 		})
+	})
+}
+
+type tokenSource func() (*oauth2.Token, error)
+
+func (f tokenSource) Token() (*oauth2.Token, error) { return f() }
+
+func TestCallThatFailsBeforeItLeavesIsNotSentAndCostsNothing(t *testing.T) {
+	var tokenErr error
+	for name, spoil := range map[string]func(*http.Request){
+		"no token":      func(*http.Request) { tokenErr = &oauth2.RetrieveError{ErrorCode: "temporarily_unavailable"} },
+		"header value":  func(req *http.Request) { req.Header.Set("Name", "value\n") },
+		"header name":   func(req *http.Request) { req.Header.Set("a name", "value") },
+		"trailer":       func(req *http.Request) { req.Trailer = http.Header{"Name": {"value\n"}} },
+		"scheme":        func(req *http.Request) { req.URL.Scheme = "htp" },
+		"method":        func(req *http.Request) { req.Method = "PO ST" },
+		"no URL's host": func(req *http.Request) { req.URL.Host = "" },
+	} {
+		t.Run(name, func(t *testing.T) {
+			overWires(t, []string{http1, http2TLS}, transport.Host{}, func(_ *wire, _ int, rw http.ResponseWriter, req *http.Request) {
+				fmt.Fprint(rw, req.Header.Get("Authorization"))
+			}, func(t *testing.T, w *wire) {
+				source := tokenSource(func() (*oauth2.Token, error) { return &oauth2.Token{AccessToken: "token"}, tokenErr })
+				w.client.Transport = mustNew(t, transport.Config{
+					Base: &oauth2.Transport{Base: w.base, Source: source}, Store: new(storetest.Memory),
+					Hosts: hosts{"*": {Limit: throttle.Monthly(1, time.UTC), Backoff: every(ms)}},
+				})
+				for _, method := range []string{"GET", "POST"} {
+					ctx, receipt := queue.Track(t.Context())
+					req := w.request(ctx, method)
+					spoil(req)
+					assert.Error(t, fetch(w.client, req).err)
+					assert.False(t, receipt.MaybeSent(), method)
+				}
+				tokenErr = nil
+				assert.Equal(t, result{status: 200, body: "Bearer token"}, fetch(w.client, w.request(t.Context(), "POST")))
+				assert.EqualValues(t, 1, w.calls.Load())
+			})
+		})
+	}
+}
+
+func TestInvalidRedirectInsideTheBaseIsNoProof(t *testing.T) {
+	overWires(t, []string{http1}, transport.Host{}, func(_ *wire, _ int, rw http.ResponseWriter, req *http.Request) {
+		http.Redirect(rw, req, "htp://127.0.0.1/receipt", http.StatusSeeOther)
+	}, func(t *testing.T, w *wire) {
+		untraced := reply(func(req *http.Request) (*http.Response, error) {
+			return (&http.Client{Transport: w.base}).Do(req.WithContext(t.Context()))
+		})
+		w.client.Transport = mustNew(t, transport.Config{Base: untraced})
+		res, maybeSent := w.track("POST")
+		assert.ErrorContains(t, res.err, "unsupported protocol scheme")
+		assert.True(t, maybeSent)
 	})
 }
 

@@ -45,8 +45,13 @@ type attempt struct {
 
 // send makes one attempt.
 func (c *call) send(ctx context.Context, req *http.Request, r *result) {
+	base, req, err := authorize(c.sender.base, req)
+	if err != nil {
+		r.err, c.body = err, nil
+		return
+	}
 	capped := c.Capped()
-	a := attempt{base: c.sender.base, timeout: c.host.AttemptTimeout}
+	a := attempt{base: base, timeout: c.host.AttemptTimeout}
 	// A cap must count each arrival, so under one even a safe call is repeated only through the queue.
 	a.once = capped || !c.safe()
 	_, a.direct = a.base.(*http.Transport)
@@ -178,7 +183,7 @@ func (a *attempt) judgeFailure(req *http.Request, seen progress, r *result) miss
 		// net/http dials again for such a request only if the last connection took none of it.
 		redialled := a.once && a.direct && isDialError(r.err)
 		r.acted = !redialled
-	case seen.sought, isRefusal(r.err) && !followsWork(r.err):
+	case seen.sought, isInvalid(r.err), isRefusal(r.err) && !followsWork(r.err):
 		r.acted = false
 	case isDialError(r.err):
 		// With no trace to go by, a dial may have been for a replay that followed a delivery.

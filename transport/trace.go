@@ -28,7 +28,8 @@ type tracedRequest struct {
 
 	hooks      httptrace.ClientTrace
 	stop       context.CancelCauseFunc
-	direct     bool // the base is net/http's Transport, with nothing in between
+	halt       chan struct{} // the copy's Request.Cancel, for a base that detaches the context; may be nil
+	direct     bool          // the base is net/http's Transport, with nothing in between
 	bodiless   bool
 	rewindable bool // Sluice can get the body again
 
@@ -89,11 +90,25 @@ func newTracedRequest(ctx context.Context, stop context.CancelCauseFunc, req *ht
 		t.rewindable = req.GetBody != nil
 	}
 	//nolint:staticcheck // Request.Cancel is deprecated, but Client.Timeout sets it
-	if stop != nil && t.bodiless && req.Cancel != nil {
-		t.req.Cancel = nil
-		go t.forward(req.Cancel)
+	if stop != nil && t.bodiless {
+		if !direct {
+			t.halt = make(chan struct{})
+		}
+		t.req.Cancel = t.halt
+		if req.Cancel != nil {
+			go t.forward(req.Cancel)
+		}
 	}
 	return t
+}
+
+// cancelLocked ends the request by each means that it has. why may be nil.
+func (t *tracedRequest) cancelLocked(why error) {
+	t.stop(why)
+	if t.halt != nil {
+		close(t.halt)
+		t.halt = nil
+	}
 }
 
 // forward turns a Request.Cancel into the end of the context, so that every
@@ -101,7 +116,9 @@ func newTracedRequest(ctx context.Context, stop context.CancelCauseFunc, req *ht
 func (t *tracedRequest) forward(cancel <-chan struct{}) {
 	select {
 	case <-cancel:
-		t.stop(nil)
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.cancelLocked(nil)
 	case <-t.Done():
 	}
 }
@@ -170,7 +187,7 @@ func (t *tracedRequest) gotConn(info httptrace.GotConnInfo) {
 		// HTTP/2 has closed the body, unread, and for want of GetBody would now send it.
 		if t.stop != nil && t.rewindable && isHTTP2(info.Conn, true) {
 			t.stopped = errBodyClosed
-			t.stop(t.stopped)
+			t.cancelLocked(t.stopped)
 		}
 	case t.stop == nil:
 		t.replayed = true
@@ -180,7 +197,7 @@ func (t *tracedRequest) gotConn(info httptrace.GotConnInfo) {
 		t.replayed = t.replayed || !t.direct
 	default:
 		t.replayed, t.stopped = true, errNoReplay
-		t.stop(t.stopped)
+		t.cancelLocked(t.stopped)
 		// HTTP/2 looks at the context before it writes, and shares its connection. HTTP/1 does neither.
 		if info.Conn != nil && !isHTTP2(info.Conn, t.http2) {
 			_ = info.Conn.Close()
@@ -216,6 +233,11 @@ func (t *tracedRequest) wroteHeaderField(name string, _ []string) {
 	t.stage, t.http2 = written, strings.HasPrefix(name, ":")
 	if t.http2 {
 		t.setDecoyLocked(true)
+	}
+	if t.stopped != nil && t.conn != nil {
+		// The base has hidden the cancellation from net/http. To close the connection
+		// fails its other streams too, but nothing else can stop the replay now.
+		_ = t.conn.Close()
 	}
 }
 

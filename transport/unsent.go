@@ -4,7 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/url"
 	"reflect"
+	"slices"
 	"strings"
 	"time"
 
@@ -82,6 +84,27 @@ func (m miss) resendAfter(n int) (time.Duration, bool) {
 	default:
 		return 0, false
 	}
+}
+
+// invalidRequests begin the errors with which net/http's Transport turns down a request
+// before it looks for a connection.
+var invalidRequests = []string{
+	"net/http: invalid header field ", "net/http: invalid trailer field ", "net/http: invalid method ",
+	"unsupported protocol scheme ", "http: no Host in request URL", "http: nil Request.Header",
+}
+
+// isInvalid reports whether net/http turned the request down unsent.
+func isInvalid(err error) bool {
+	if _, ok := errors.AsType[*url.Error](err); ok {
+		return false // a client in the base may have followed a redirect, and this is about a later hop
+	}
+	for ; err != nil; err = errors.Unwrap(err) {
+		text := err.Error()
+		if slices.ContainsFunc(invalidRequests, func(start string) bool { return strings.HasPrefix(text, start) }) {
+			return true
+		}
+	}
+	return false
 }
 
 func isDialError(err error) bool {
