@@ -3,12 +3,12 @@ package transport
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"reflect"
-	"sync"
-	"sync/atomic"
+	"strings"
 	"time"
 )
 
@@ -18,6 +18,8 @@ const (
 	maxBodyCopies = 64 << 20 // for all of a Transport's calls
 	// A body that gives nothing for this long may be waiting for the response.
 	bodyStall = time.Second
+	// A body that takes longer than this is copied as it is sent, so that the server can refuse it early.
+	bodyGrace = 10 * time.Millisecond
 )
 
 func hasBody(req *http.Request) bool { return req.Body != nil && req.Body != http.NoBody }
@@ -52,21 +54,25 @@ func (c *call) keepBody(ctx context.Context) error {
 		return nil
 	}
 	c.copied = size
-	body := startCopy(req.Body, size)
-	c.body = nil
-	err := body.await(ctx, req.Cancel) //nolint:staticcheck // it is all that some callers set
-	if err != nil {
-		_ = body.Close()
+	kept := newBodyCopy(ctx, req, int(size))
+	c.replaceBody(kept.open(), kept.openWhole)
+	c.copy = kept
+	if strings.EqualFold(headerValue(req, "Expect"), "100-continue") {
+		return nil // the caller wants the server's word before the body is read
+	}
+	data, err := kept.await(bodyGrace, false)
+	switch {
+	case errors.Is(err, errBodyStalled):
+		return nil
+	case err != nil:
 		return err
 	}
-	if body.stalled() {
-		c.replaceBody(body, nil) // it is sent once, as it comes
-		return nil
-	}
-	_ = body.Close()
-	data := body.last.data
+	// net/http sends a body that it knows to be in memory in fewer writes.
+	_ = c.body.Close()
 	get := func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(data)), nil }
 	c.replaceBody(io.NopCloser(bytes.NewReader(data)), get)
+	c.copy = nil
+	kept.release()
 	return nil
 }
 
@@ -88,117 +94,4 @@ func (t *Transport) reserveCopy(size int64) bool {
 			return true
 		}
 	}
-}
-
-// A copiedBody is a request body that a goroutine copies into memory, since a Read
-// cannot be interrupted. It can be read while the copy is still being made.
-type copiedBody struct {
-	source  io.ReadCloser
-	updates chan copyState
-	closed  chan struct{}
-	closing sync.Once
-	ended   atomic.Bool // the goroutine has made its last Read
-
-	last copyState // the latest update that the reader has taken
-	read int       // how much of last.data has been read
-}
-
-// A copyState is all that has been copied so far, and the error that ended the copy.
-type copyState struct {
-	data []byte
-	err  error // io.EOF if the body was whole
-}
-
-func startCopy(source io.ReadCloser, size int64) *copiedBody {
-	b := &copiedBody{source: source, updates: make(chan copyState), closed: make(chan struct{})}
-	go b.fill(int(size))
-	return b
-}
-
-func (b *copiedBody) fill(size int) {
-	buf := make([]byte, size+1) // the extra byte shows a body that is too long
-	for filled := 0; ; {
-		n, err := b.source.Read(buf[filled:])
-		filled += n
-		ended := err == io.EOF //nolint:errorlint // an EOF inside a wrapper is a failure
-		switch {
-		case filled > size:
-			err = fmt.Errorf("sluice: the request body is longer than its ContentLength of %d", size)
-		case ended && filled < size:
-			err = fmt.Errorf("sluice: the request body has %d bytes, but its ContentLength is %d", filled, size)
-		case err != nil && !ended:
-			err = fmt.Errorf("sluice: reading the request body: %w", err)
-		}
-		b.ended.Store(err != nil)
-		select {
-		case b.updates <- copyState{buf[:min(filled, size)], err}:
-		case <-b.closed:
-			return
-		}
-		if err != nil {
-			return
-		}
-	}
-}
-
-// await returns nil once the body is whole or has stalled.
-func (b *copiedBody) await(ctx context.Context, cancel <-chan struct{}) error {
-	patience := bodyStall
-	if deadline, ok := ctx.Deadline(); ok {
-		patience = min(patience, time.Until(deadline)/4) // most of the time is for the call itself
-	}
-	stalled := time.NewTimer(patience)
-	defer stalled.Stop()
-	for b.last.err == nil {
-		select {
-		case update := <-b.updates:
-			if len(update.data) > len(b.last.data) {
-				stalled.Reset(patience)
-			}
-			b.last = update
-		case <-stalled.C:
-			return nil
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-cancel:
-			return context.Canceled
-		}
-	}
-	if b.last.err == io.EOF { //nolint:errorlint // an EOF inside a wrapper is a failure
-		return nil
-	}
-	return b.last.err
-}
-
-// stalled reports, after await, whether the copy is still under way.
-func (b *copiedBody) stalled() bool { return b.last.err == nil }
-
-func (b *copiedBody) Read(p []byte) (int, error) {
-	for b.read == len(b.last.data) && b.last.err == nil {
-		select {
-		case b.last = <-b.updates:
-		case <-b.closed:
-			return 0, http.ErrBodyReadAfterClose
-		}
-	}
-	n := copy(p, b.last.data[b.read:])
-	b.read += n
-	if b.read < len(b.last.data) {
-		return n, nil
-	}
-	return n, b.last.err
-}
-
-// Close does not wait for a Read that is under way. Some bodies, such as those that a
-// server gives its handlers, cannot be closed until that returns.
-func (b *copiedBody) Close() (err error) {
-	b.closing.Do(func() {
-		close(b.closed)
-		if b.ended.Load() {
-			err = b.source.Close()
-		} else {
-			go b.source.Close()
-		}
-	})
-	return err
 }

@@ -96,9 +96,19 @@ func TestBadBodyIsNeverSent(t *testing.T) {
 	}
 }
 
+// bytesOf is an Estimate that reads the body. One that cannot be read has no units.
+func bytesOf(req *http.Request) map[string]int {
+	body, err := req.GetBody()
+	if err != nil {
+		return nil
+	}
+	n, _ := io.Copy(io.Discard, body)
+	return map[string]int{"bytes": int(n)}
+}
+
 func TestReadingABodyHeedsTheContext(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		r := newRig(t, transport.Config{})
+		r := hostRig(t, transport.Host{Estimate: bytesOf})
 		silent, _ := io.Pipe()
 		res := r.send(upload(cancelledAfter(t, 100*ms), silent, 5))
 		assert.ErrorIs(t, res.err, context.Canceled)
@@ -136,29 +146,93 @@ func TestRefusalDoesNotWaitForAStalledBody(t *testing.T) {
 		body := &lockedBody{Reader: pr, busy: make(chan struct{}, 1)}
 		res := r.send(upload(t.Context(), body, 5))
 		assert.ErrorIs(t, res.err, queue.ErrTooLate)
-		assert.Equal(t, time.Second, res.at)
+		assert.Equal(t, 10*ms, res.at)
 		time.Sleep(time.Minute)
 		assert.True(t, body.closed.Load())
 	})
 }
 
-func TestSlowBodyIsKeptUnlessItStalls(t *testing.T) {
-	for gap, attempts := range map[time.Duration]int{900 * ms: 2, 1100 * ms: 1} {
-		bubble(t, fmt.Sprint(gap), func(t *testing.T) {
+// trickle returns the body "01234", which gives a byte after each gap.
+func trickle(gap time.Duration) io.Reader {
+	pr, pw := io.Pipe()
+	go func() {
+		for i := range 5 {
+			fmt.Fprint(pw, i)
+			time.Sleep(gap)
+		}
+		_ = pw.Close()
+	}()
+	return pr
+}
+
+func TestSlowBodyIsCopiedAsItIsSent(t *testing.T) {
+	for _, header := range []http.Header{{}, headers("Expect", "100-continue")} {
+		bubble(t, fmt.Sprint(header), func(t *testing.T) {
 			r := newRig(t, transport.Config{}, retryAfter("1"), ok200)
-			pr, pw := io.Pipe()
-			go func() {
-				for i := range 5 {
-					fmt.Fprint(pw, i)
-					time.Sleep(gap)
-				}
-				_ = pw.Close()
-			}()
-			r.send(upload(t.Context(), pr, 5))
-			require.Len(t, r.attempts, attempts)
-			assert.Equal(t, "01234", r.attempts[attempts-1].body)
+			req := upload(t.Context(), trickle(2*sec), 5)
+			req.Header = header
+			assert.Equal(t, 200, r.send(req).status)
+			require.Len(t, r.attempts, 2)
+			assert.Equal(t, []string{"01234", "01234"}, []string{r.attempts[0].body, r.attempts[1].body})
 		})
 	}
+}
+
+func TestEstimateWaitsForASlowBodyUnlessItStalls(t *testing.T) {
+	for gap, want := range map[time.Duration]map[string]int{900 * ms: {"bytes": 5}, 1100 * ms: nil} {
+		bubble(t, fmt.Sprint(gap), func(t *testing.T) {
+			r := hostRig(t, transport.Host{Estimate: func(req *http.Request) map[string]int {
+				assert.Equal(t, want, bytesOf(req))
+				asked := time.Now()
+				assert.Equal(t, want, bytesOf(req))
+				assert.Zero(t, time.Since(asked), "it waits only once")
+				return nil
+			}})
+			assert.Equal(t, 200, r.send(upload(t.Context(), trickle(gap), 5)).status)
+			assert.Equal(t, "01234", r.attempts[0].body)
+		})
+	}
+}
+
+// An unwantedBody fails the test if it is read.
+type unwantedBody struct {
+	t      *testing.T
+	closed atomic.Bool
+}
+
+func (b *unwantedBody) Read([]byte) (int, error) {
+	b.t.Error("the body was read")
+	return 0, io.EOF
+}
+
+func (b *unwantedBody) Close() error {
+	b.closed.Store(true)
+	return nil
+}
+
+func TestServerCanRefuseABodyBeforeItIsRead(t *testing.T) {
+	overWires(t, allProtocols, transport.Host{}, func(_ *wire, _ int, rw http.ResponseWriter, _ *http.Request) {
+		rw.WriteHeader(http.StatusUnauthorized)
+	}, func(t *testing.T, w *wire) {
+		w.base.ExpectContinueTimeout = time.Minute
+		req, body := w.request(t.Context(), "POST", "Expect", "100-continue"), &unwantedBody{t: t}
+		req.Body, req.GetBody, req.ContentLength = body, nil, 900_000
+		assert.Equal(t, 401, fetch(w.client, req).status)
+		assert.Eventually(t, body.closed.Load, time.Minute, ms)
+	})
+}
+
+func TestEarlyRefusalDoesNotWaitForASlowBody(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		tr := mustNew(t, transport.Config{Base: reply(func(req *http.Request) (*http.Response, error) {
+			_ = req.Body.Close()
+			return status(401)(req)
+		})})
+		start := time.Now()
+		assert.Equal(t, 401, collect(tr.RoundTrip(upload(t.Context(), trickle(200*ms), 5))).status)
+		assert.Equal(t, 10*ms, time.Since(start))
+		time.Sleep(time.Minute)
+	})
 }
 
 func TestKeptBodiesShare64MiBAndGiveItBack(t *testing.T) {

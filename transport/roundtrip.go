@@ -22,6 +22,7 @@ type call struct {
 	original *http.Request // the caller's
 	req      *http.Request // original, or a copy whose body Sluice keeps
 	copied   int64         // the bytes that the call has reserved for that body
+	copy     *bodyCopy     // of that body, unless it was whole before the call queued
 	body     io.ReadCloser // a request body that the base has yet to take
 
 	host  *Host // the settings for the attempt in hand
@@ -160,6 +161,9 @@ func (c *call) cleanUp() {
 	}
 	if c.body != nil {
 		_ = c.body.Close()
+	}
+	if c.copy != nil {
+		c.copy.release()
 	}
 }
 

@@ -10,11 +10,19 @@ import (
 
 // nextRequest returns the request for the attempt that has just been admitted.
 func (c *call) nextRequest() (*http.Request, error) {
+	req := c.req
+	if c.copy != nil {
+		if err := c.copy.failure(); err != nil {
+			return nil, err
+		}
+		req = req.WithContext(req.Context())
+		req.GetBody = c.copy.openStream
+	}
 	if c.Attempts() == 1 {
-		return c.req, nil
+		return req, nil
 	}
 	// The base may still be reading the last attempt's request.
-	req := c.req.Clone(c.req.Context())
+	req = req.Clone(req.Context())
 	if hasBody(req) {
 		body, err := newBody(req)
 		if err != nil {
