@@ -31,6 +31,7 @@ type Engine struct {
 	shared   group    // of all queues, while there is a total
 	slots    lazySlots
 	seq      atomic.Int64 // numbers the waiters
+	caps     capWatch
 
 	closed  atomic.Bool
 	busy    atomic.Int64 // waiters, and round trips to the store
@@ -51,8 +52,13 @@ type EngineConfig struct {
 	// counts as. Destinations with one name share their queues.
 	Resolve func(Destination) (name string, policy *Policy)
 	// CapNames, if set, returns the name under which a Store counts a capped host, and
-	// the other names under which it may once have.
-	CapNames func(name string) (stored string, former []string)
+	// the other names under which it may once have. If name is a part of a host, such as
+	// one port, whole is the name of that host.
+	CapNames func(name string) (stored string, former []string, whole string)
+	// PartName, if set, returns the name of the part of its host that a request goes to, or ""
+	// if it counts under that name already. It is called under a queue's lock. With CapNames,
+	// it lets a cap keep its count when it moves between a host and a part.
+	PartName func(request any) string
 	// Total, if set, bounds all queues together by its Limit, Capacity and MaxInFlight.
 	Total     *Policy
 	MaxQueues int
@@ -139,6 +145,7 @@ func (e *Engine) nextNews() (Event, bool) {
 // Shutdown is as for [Queue.Shutdown].
 func (e *Engine) Shutdown(ctx context.Context) error {
 	e.closed.Store(true)
+	e.endCapWatch()
 	// A call that has not seen closed holds its queue's lock until it counts as busy.
 	e.eachQueue(func(*hostQueue, *group, meter.Time) {})
 	for e.busy.Load() > 0 && ctx.Err() == nil {

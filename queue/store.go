@@ -33,6 +33,8 @@ type storeSide struct {
 	// These need no lock.
 	asleep atomic.Int64              // callers that grants have released, and that have yet to run
 	unsent atomic.Pointer[roundTrip] // trip, while it waits for them
+
+	checkAt atomic.Int64 // from when the engine's capWatch checks this queue; 0 if it has no count to lose
 }
 
 func newStoreSide(q *hostQueue) *storeSide {
@@ -46,8 +48,9 @@ func (s *storeSide) setKey() {
 	q := s.queue
 	name, key := q.name, q.key
 	var former []string
+	var whole string
 	if capNames := q.engine.settings.Load().CapNames; capNames != nil && (q.policy.hasCap || q.gate.meter.Limit().HasCap()) {
-		name, former = capNames(name)
+		name, former, whole = capNames(name)
 	}
 	if q.policy.ignoresKey {
 		key = ""
@@ -55,6 +58,10 @@ func (s *storeSide) setKey() {
 	for i := range former {
 		former[i] = storeclient.Key(former[i], key)
 	}
+	if whole != "" {
+		whole = storeclient.Key(whole, key)
+	}
+	s.client.SetWiderKey(whole)
 	s.client.SetKey(storeclient.Key(name, key), former)
 }
 

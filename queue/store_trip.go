@@ -93,6 +93,7 @@ func (s *storeSide) compose(now meter.Time, trip *roundTrip) {
 		if s.queue.policy.ignoresKey && w.opts.key != "" {
 			calls[i].FormerKey = storeclient.Key(s.queue.name, w.opts.key) // where a cap that keys did split was counted
 		}
+		calls[i].NarrowerKey = s.partKey(w, calls[i])
 	}
 	trip.request = s.client.NewRequest(now, calls)
 }
@@ -175,6 +176,7 @@ func (s *storeSide) finish(trip *roundTrip, reply throttle.Reply, err error) {
 	s.announceIf(result.Recovered, EventStoreUp, nil)
 	if err == nil {
 		s.announceIf(reply.Restored, EventCapRestored, nil)
+		s.watchCaps(now, reply)
 		s.apply(now, trip, reply, result)
 	} else {
 		s.delivered.end()

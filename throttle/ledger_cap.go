@@ -2,10 +2,15 @@ package throttle
 
 import (
 	"maps"
+	"strings"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
 )
+
+// restoreHold is how long a scope is paused once its cap is found to have been lost. The
+// process that saw the highest count may be idle, and checks the store more often than this.
+const restoreHold = 3 * time.Second
 
 // A capRecord is what a cap has counted in one period. It is a stored format.
 type capRecord struct {
@@ -17,8 +22,6 @@ type capRecord struct {
 	Record    string           `json:"record,omitempty"`
 	Charged   int64            `json:"charged,omitempty"`
 	Inherited map[string]int64 `json:"inherited,omitempty"`
-	// Restored is the part of Used that comes from lost records.
-	Restored int64 `json:"restored,omitempty"`
 	// RestoredAt is when lost data was last restored.
 	RestoredAt meter.Time `json:"restoredAt,omitempty"`
 }
@@ -39,31 +42,62 @@ func (c *capRecord) refunds(at meter.Time) bool {
 // merge adds what a process has seen and the record lacks, and reports whether the
 // store had lost any of that. Merging a tally again changes nothing.
 func (c *capRecord) merge(now meter.Time, seen Tally) (restored bool) {
-	var missing int64
+	parts := maps.Clone(seen.Inherited)
 	direct := seen.Used - sum(seen.Inherited)
-	switch {
-	case seen.Record == c.Record && seen.Charged > c.Charged:
-		// The store has gone back to an older copy of this record.
-		missing = max(0, direct-(c.Used-sum(c.Inherited)))
-		c.Used += missing
-		c.Charged = seen.Charged
-	case seen.Record != c.Record && c.Record != "":
+	if direct > 0 && seen.Record != c.Record {
 		// This record replaces a lost one. Each process last saw the lost record at a
-		// different count, so the highest count is the one to restore.
-		missing = max(0, direct-c.Restored)
-		c.Restored += missing
-		c.add(missing)
+		// different count, so the highest count is the one to restore. The parts of
+		// different lost records add up.
+		put(&parts, meter.LostRecord+seen.Record, direct)
 	}
-	if missing > 0 {
-		c.RestoredAt = now
+	if seen.Record == c.Record && seen.Charged > c.Charged {
+		restored = c.catchUp(direct)
+		c.Charged = seen.Charged
 	}
-	for key, n := range seen.Inherited {
-		if n > c.Inherited[key] {
-			c.add(n - c.Inherited[key])
+	for key, n := range parts {
+		counted, known := c.Inherited[key]
+		record, lost := strings.CutPrefix(key, meter.LostRecord)
+		switch {
+		case lost && record == c.Record:
+			restored = c.catchUp(n) || restored
+		case lost && c.Record == "": // an earlier release has rewritten the record, and may have kept the count
+		case n > counted || !known && n == 0:
+			c.add(n - counted)
 			put(&c.Inherited, key, n)
+			restored = restored || lost && n > counted
 		}
 	}
+	if restored {
+		c.RestoredAt = now
+	}
+	return restored
+}
+
+// catchUp raises the part of the count that was not inherited to direct, and reports
+// whether it was lower. It is if the store has gone back to an older copy of the record.
+func (c *capRecord) catchUp(direct int64) bool {
+	missing := max(0, direct-(c.Used-sum(c.Inherited)))
+	c.Used += missing
 	return missing > 0
+}
+
+// levelTwins gives the highest of their records to caps that count the same unit over the
+// same period. A cap is stored by its position among its like, so one that has been added
+// or moved would otherwise start afresh.
+func levelTwins(caps []openCap) {
+	for i, first := range caps {
+		for _, second := range caps[i+1:] {
+			if first.Unit != second.Unit || first.Start != second.Start || first.End != second.End {
+				continue
+			}
+			from, to := first.capRecord, second.capRecord
+			if to.Used > from.Used {
+				from, to = to, from
+			}
+			*to = *from
+			to.Inherited = maps.Clone(from.Inherited)
+		}
+	}
 }
 
 func (c *capRecord) tally(rule string) Tally {

@@ -154,6 +154,10 @@ func (o *openScope) merge(seen []Tally) (restored bool) {
 			}
 		}
 	}
+	levelTwins(o.caps)
+	if restored {
+		o.Paused = max(o.Paused, o.Clock+restoreHold)
+	}
 	return restored
 }
 

@@ -72,7 +72,8 @@ type Tally struct {
 	Record  string
 	Charged int64
 	// Inherited holds the parts of Used that were counted under other values of
-	// Request.Key, such as a host's name with its default port.
+	// Request.Key, such as a host's name with its default port, or in records that the
+	// store has lost.
 	Inherited map[string]int64
 }
 

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"net"
+	"net/http"
 	"net/netip"
 	"net/url"
 	"slices"
@@ -185,12 +186,13 @@ func (d *directory) resolve(to queue.Destination) (string, *queue.Policy) {
 
 // capNames returns the name under which a store counts the caps of the queues called
 // name, and the other spellings under which it may once have. A default port is left
-// out, unless the Config tells the host's ports apart.
-func (d *directory) capNames(name string) (stored string, former []string) {
+// out, unless the Config tells the host's ports apart. For any other port it returns the
+// whole host, whose cap may have covered that port.
+func (d *directory) capNames(name string) (stored string, former []string, whole string) {
 	bare := name
 	if host, port, err := net.SplitHostPort(name); err == nil {
 		if port != "443" && port != "80" {
-			return name, nil
+			return name, nil, host
 		}
 		bare = host
 	}
@@ -208,7 +210,22 @@ func (d *directory) capNames(name string) (stored string, former []string) {
 		}
 		former = append(former, spelling)
 	}
-	return stored, slices.DeleteFunc(former, func(spelling string) bool { return spelling == stored })
+	return stored, slices.DeleteFunc(former, func(spelling string) bool { return spelling == stored }), ""
+}
+
+// partName returns the address of a request to a port that shares its host's queues,
+// unless that is a default port.
+func (d *directory) partName(request any) string {
+	u := request.(*http.Request).URL
+	to := queue.Destination{Scheme: u.Scheme, Host: u.Host}
+	_, port, addr := canonical(to)
+	if port == "443" || port == "80" {
+		return ""
+	}
+	if name, _ := d.resolve(to); name == addr {
+		return ""
+	}
+	return addr
 }
 
 func mayHaveCap(p *queue.Policy) bool {

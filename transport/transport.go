@@ -23,8 +23,8 @@ import (
 )
 
 // A Transport paces and retries requests. It is safe for concurrent use, and has
-// no goroutine or timer while nobody waits. Share one among all the clients that
-// spend the same allowances.
+// no goroutine or timer while nobody waits, but for one timer that guards caps against
+// a store that loses data. Share one among all the clients that spend the same allowances.
 type Transport struct {
 	own      sender
 	engine   *queue.Engine
@@ -65,7 +65,7 @@ func (t *Transport) engineConfig(cfg Config) (queue.EngineConfig, error) {
 		return queue.EngineConfig{}, err
 	}
 	return queue.EngineConfig{
-		Resolve: hosts.resolve, CapNames: hosts.capNames, Total: total, MaxQueues: cfg.MaxQueues,
+		Resolve: hosts.resolve, CapNames: hosts.capNames, PartName: hosts.partName, Total: total, MaxQueues: cfg.MaxQueues,
 		Identify: identify, Store: cfg.Store, OnEvent: cfg.OnEvent,
 	}, nil
 }

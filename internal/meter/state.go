@@ -44,6 +44,10 @@ func (l Limit) IDs() []string {
 
 var kindIDs = [...]string{Leaky: "leaky", Token: "token", Window: "window", Daily: "daily", Monthly: "monthly"}
 
+// LostRecord begins the name under which a cap's record holds the count of a record
+// that the store has lost. It is part of a stored format.
+const LostRecord = "lost record "
+
 // A State is what one rule has spent. Its JSON is part of a stored format.
 type State struct {
 	Rest  Time  `json:"rest"` // when everything spent has been regained

@@ -77,6 +77,8 @@ type Call struct {
 	// These matter only in a request.
 	Within    time.Duration // the longest that it can wait
 	FormerKey string        // another key under which its caps may have been counted
+	// NarrowerKey is the key that would count the call if its part of the allowance had a cap of its own.
+	NarrowerKey string
 }
 
 // A Stamp is the store's time of a grant, in Unix nanoseconds. Zero means that the
@@ -96,6 +98,7 @@ type Client struct {
 	link       *Link
 	key        string
 	formerKeys []string
+	widerKey   string
 	grants     []grant
 	turns      map[*Scope]turn
 	outbox     outbox

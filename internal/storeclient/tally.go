@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -21,17 +22,32 @@ const (
 
 // tallies is what a process knows of one scope's caps.
 type tallies struct {
-	key  string                // the allowance that they are of
-	seen []throttle.Tally      // as the last reply had them
-	due  map[string]meter.Time // when to read each former key again
+	key     string                // the allowance that they are of
+	seen    []throttle.Tally      // as the last reply had them
+	replies int                   // how often seen has been set
+	due     map[string]meter.Time // when to read each former key again
 }
 
 // A formerRead asks what a scope's caps counted under a key that is no longer used.
 type formerRead struct {
 	key   string
 	scope int
+	kind  formerKind
 	found []throttle.Tally
 }
+
+// A formerKind says how a former key's calls relate to those of the present key.
+type formerKind uint8
+
+const (
+	sameCalls formerKind = iota
+	// narrower is a key for some of the calls, such as one port's. The tally lists it even
+	// if it counted nothing, to show that the present key has counted such calls.
+	narrower
+	// wider is a key that may have counted these calls among others, or only others. Its
+	// tally is inherited only if that lists the present key.
+	wider
+)
 
 // HasTallies reports whether s knows what its caps have spent, which a store may lose.
 func (s *Scope) HasTallies() bool { return s.caps != nil }
@@ -46,24 +62,32 @@ func (c *Client) addTallies(now meter.Time, req *Request) {
 			s.caps = &tallies{key: c.key, due: map[string]meter.Time{}}
 		}
 		req.body.Scopes[i].Seen = slices.Clip(s.caps.seen)
-		for _, key := range c.formerKeysOf(req.calls) {
+		for key, kind := range c.formerKeysOf(s, req.calls) {
 			if now >= s.caps.due[key] {
-				req.reads = append(req.reads, formerRead{key: key, scope: i})
+				req.reads = append(req.reads, formerRead{key: key, scope: i, kind: kind})
 			}
 		}
 	}
 }
 
-func (c *Client) formerKeysOf(calls []Call) []string {
-	keys := slices.Clone(c.formerKeys)
+// formerKeysOf returns the keys under which the caps of s may have counted such calls.
+func (c *Client) formerKeysOf(s *Scope, calls []Call) map[string]formerKind {
+	keys := map[string]formerKind{c.widerKey: wider}
+	for _, key := range c.formerKeys {
+		keys[key] = sameCalls
+	}
 	for _, call := range calls {
-		if call.FormerKey != "" {
-			keys = append(keys, call.FormerKey)
+		keys[call.FormerKey] = sameCalls
+		if s == &c.Queue || s == call.Route {
+			keys[call.NarrowerKey] = narrower
 		}
 	}
-	slices.Sort(keys)
-	return slices.Compact(keys)
+	delete(keys, "")
+	return keys
 }
+
+// SetWiderKey names a key that may have counted this allowance's calls among others. It may be empty.
+func (c *Client) SetWiderKey(key string) { c.widerKey = key }
 
 // readFormerKeys adds to the request what its former keys have counted.
 func (r *Request) readFormerKeys(ctx context.Context) error {
@@ -91,7 +115,8 @@ func (r *Request) readFormerKey(ctx context.Context, read *formerRead) error {
 	}
 	reply, err := spend(ctx, r.store, throttle.Request{Key: read.key, Scopes: scopes})
 	for _, t := range reply.Tallies[len(scopes)-1] {
-		if t.Used > 0 {
+		_, listed := t.Inherited[r.body.Key]
+		if read.kind == narrower || t.Used > 0 && (read.kind == sameCalls || listed) {
 			read.found = append(read.found, inherit(t, read.key, r.body.Key))
 		}
 	}
@@ -103,6 +128,9 @@ func (r *Request) readFormerKey(ctx context.Context, read *formerRead) error {
 func inherit(t throttle.Tally, from, to string) throttle.Tally {
 	heir := throttle.Tally{Rule: t.Rule, Start: t.Start, Used: t.Used, Inherited: map[string]int64{from: t.Used}}
 	for key, n := range t.Inherited {
+		if strings.HasPrefix(key, meter.LostRecord) {
+			continue // from counted it, and the heir may have inherited it before the loss
+		}
 		heir.Inherited[from] -= n
 		if key == to {
 			heir.Used -= n
@@ -118,6 +146,7 @@ func (c *Client) keepTallies(now meter.Time, req *Request, reply throttle.Reply)
 	for i, s := range req.scopes {
 		if s.caps != nil && s.caps.key == req.body.Key {
 			s.caps.seen = reply.Tallies[i]
+			s.caps.replies++
 		}
 	}
 	for _, read := range req.reads {
@@ -125,9 +154,23 @@ func (c *Client) keepTallies(now meter.Time, req *Request, reply throttle.Reply)
 		if len(due) >= maxFormerKeys {
 			clear(due)
 		}
-		due[read.key] = meter.Never
-		if len(read.found) > 0 {
+		due[read.key] = now + untilNextPeriod(req.body.Scopes[read.scope].Limit, reply.Now)
+		if slices.ContainsFunc(read.found, hasCount) {
 			due[read.key] = now + rereadAfter
 		}
 	}
+}
+
+func hasCount(t throttle.Tally) bool { return t.Used > 0 }
+
+// untilNextPeriod returns how long it is until one of a limit's caps starts afresh.
+func untilNextPeriod(l throttle.Limit, now time.Time) time.Duration {
+	wait := meter.Far
+	for _, rule := range meter.Unbox(l).Rules() {
+		if rule.IsCap() {
+			_, end := rule.Period(now)
+			wait = min(wait, end.Sub(now))
+		}
+	}
+	return wait
 }

@@ -6,7 +6,9 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -194,7 +196,7 @@ func TestRefusedRedirectSaysWhetherTheCallMayHaveBeenActedOn(t *testing.T) {
 			p := r.open(redirecting(status, map[string]string{"a.test/": "b.test/"}), hosts{"b.test": {Limit: monthly(1)}})
 			require.Equal(t, 1, p.post(t.Context(), 1, "https://b.test/"))
 			_, err := (&http.Client{Transport: p}).Post("https://a.test/", "", nil) //nolint:bodyclose,noctx // it is refused
-			refusal(t, err, queue.ErrTooLate)
+			assert.Equal(t, "b.test", refusal(t, err, queue.ErrTooLate).Host)
 			assert.Equal(t, acted, strings.Contains(err.Error(), "may have been acted on"), err)
 		})
 	}
@@ -301,12 +303,13 @@ func TestCapFollowsWhatItCoversHoweverThatIsSpelt(t *testing.T) {
 	onHost := func(host string) hosts { return hosts{host: {Limit: monthly(10)}} }
 	besidePlain := hosts{"api.test:443": {Limit: monthly(10)}, "api.test": {}}
 	for name, spellings := range map[string][2]hosts{
-		"a wildcard's name":     {onRoute("api.test", "/x/{id}"), onRoute("api.test", "/x/{item}")},
-		"the rest of a path":    {onRoute("api.test", "POST /x/"), onRoute("api.test", "POST  /x/{rest...}")},
-		"a default port":        {onHost("api.test:443"), onHost("api.test")},
-		"a wildcard host":       {onHost("api.test:443"), onHost("*.test")},
-		"port and route":        {onRoute("api.test:443", "/x/{id}"), onRoute("api.test", "/x/{item}")},
-		"other ports set apart": {onHost("api.test:443"), besidePlain},
+		"a wildcard's name":      {onRoute("api.test", "/x/{id}"), onRoute("api.test", "/x/{item}")},
+		"the rest of a path":     {onRoute("api.test", "POST /x/"), onRoute("api.test", "POST  /x/{rest...}")},
+		"a default port":         {onHost("api.test:443"), onHost("api.test")},
+		"a wildcard host":        {onHost("api.test:443"), onHost("*.test")},
+		"port and route":         {onRoute("api.test:443", "/x/{id}"), onRoute("api.test", "/x/{item}")},
+		"a second cap before it": {onHost("api.test"), {"api.test": {Limit: throttle.All(monthly(1000), monthly(10))}}},
+		"other ports set apart":  {onHost("api.test:443"), besidePlain},
 	} {
 		for _, by := range []string{"Update", "restart"} {
 			t.Run(name+", by "+by, func(t *testing.T) {
@@ -326,6 +329,47 @@ func TestCapFollowsWhatItCoversHoweverThatIsSpelt(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestCapFollowsTrafficOnAnotherPort(t *testing.T) {
+	keys := []string{"api.test", "api.test:8443", "*.test", "*"}
+	for name, h := range map[string]transport.Host{
+		"host": {Limit: monthly(10)}, "route": {Routes: routes{"/": {Limit: monthly(10)}}},
+		"key": {Limit: monthly(10), Key: func(*http.Request) string { return "account" }},
+	} {
+		for _, from := range keys {
+			for _, to := range keys {
+				for _, by := range []string{"Update", "restart"} {
+					inBubble(t, func(t *testing.T, r *rig) {
+						s, spellings := new(shop), [2]hosts{{from: h}, {to: h}}
+						time.Sleep(31*24*time.Hour - 30*sec)
+						p := r.open(s, spellings[0])
+						p.post(t.Context(), 1, "https://api.test:8443/")
+						time.Sleep(time.Minute) // each period has to note the port afresh
+						for turn := 1; turn <= 5; turn++ {
+							p.post(t.Context(), 3, "https://api.test:8443/")
+							require.EqualValues(t, 1+min(3*turn, 10), s.billed.Load(), "%s, %s to %s by %s", name, from, to, by)
+							if by == "Update" {
+								require.NoError(t, p.Update(transport.Config{Hosts: spellings[turn%2]}))
+							} else {
+								p = r.open(s, spellings[turn%2])
+							}
+						}
+						require.NoError(t, p.Shutdown(t.Context()))
+					})
+				}
+			}
+		}
+	}
+}
+
+func TestPortsUnderAWildcardCountApart(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		p := r.open(new(shop), hosts{"*.test": {Limit: monthly(5)}})
+		for _, url := range []string{"https://api.test", "https://api.test:8443", "https://api.test:9443"} {
+			assert.Equal(t, 5, p.post(t.Context(), 9, url), url)
+		}
+	})
 }
 
 func TestPortsWithCapsOfTheirOwnCountApart(t *testing.T) {
@@ -369,6 +413,73 @@ func TestRunningProcessesRestoreACapThatTheStoreHasLost(t *testing.T) {
 		time.Sleep(31 * 24 * time.Hour)
 		spend(fleet[0], 200)
 		assert.Len(t, r.departures(), 200, "the last period's tally does not count in this one")
+	})
+}
+
+func TestCapIsExactWhoeverIsFirstAfterALoss(t *testing.T) {
+	// A step is a process's letter and how many calls it tries, "lose", "wait" or "stop-b".
+	for name, steps := range map[string]string{
+		"a quiet process":                      "a1 b45 lose a45 b3",
+		"long after the busy one's last call":  "a1 b30 wait lose a45",
+		"after the busy one has shut down":     "a1 b30 lose stop-b a45",
+		"after the busy one had shut down":     "a1 b30 stop-b wait lose a45",
+		"a new process, after an idle one":     "b30 lose wait c45",
+		"after two losses":                     "a1 b10 lose a10 lose b5 a5 b45 a45",
+		"after two losses, and a new process":  "a1 b10 lose c10 lose b2 c2 a2 b45 c45",
+		"after losses that only new ones meet": "a10 lose b10 lose c10 lose a1 b1 c45",
+	} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, r *rig) {
+				fleet := r.fleet(3, queue.Config{Limit: monthly(40)})
+				for step := range strings.FieldsSeq(steps) {
+					switch step {
+					case "lose":
+						r.Wipe()
+					case "wait":
+						time.Sleep(50 * time.Minute)
+					case "stop-b":
+						require.NoError(t, fleet[1].Shutdown(t.Context()))
+					default:
+						n, err := strconv.Atoi(step[1:])
+						require.NoError(t, err)
+						for range n {
+							_ = fleet[step[0]-'a'].call(t.Context())
+						}
+					}
+				}
+				assert.Len(t, r.departures(), 40)
+				runtime.KeepAlive(fleet)
+			})
+		})
+	}
+}
+
+func TestIdleProcessRestoresEveryKeyYetReadsFewWhileNoneIsLost(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		const keys = 100
+		h := hosts{"api.test": {Routes: routes{"/": {Limit: monthly(2)}}, Key: transport.KeyByHeader("Account")}}
+		spend := func(p pod) (passed int) {
+			for key := range keys {
+				passed += p.post(transport.WithKey(t.Context(), fmt.Sprint(key)), 2, "https://api.test/")
+			}
+			return passed
+		}
+		idle := r.open(new(shop), h)
+		require.Equal(t, 2*keys, spend(idle))
+		before := r.requests.Load()
+		time.Sleep(21 * sec)
+		assert.EqualValues(t, 80, r.requests.Load()-before, "8 reads every 2 s")
+		r.Wipe()
+		time.Sleep(2 * sec)
+		fresh := r.open(new(shop), h)
+		assert.Zero(t, spend(fresh))
+
+		require.NoError(t, fresh.Shutdown(t.Context()))
+		time.Sleep(33 * 24 * time.Hour)
+		before = r.requests.Load()
+		time.Sleep(24 * time.Hour)
+		assert.Equal(t, before, r.requests.Load(), "the period is over, so there is nothing to guard")
+		runtime.KeepAlive(idle)
 	})
 }
 

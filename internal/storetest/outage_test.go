@@ -154,7 +154,8 @@ func TestDebtOutlivesALongOutageWhichCostsFewRequests(t *testing.T) {
 		fail(errRefused, fleet[0])
 		receipt.Settle("tokens", 70)
 		time.Sleep(time.Hour)
-		assert.Less(t, r.requests.Load(), int64(40))
+		assert.Less(t, r.requests.Load()-r.reads.Load(), int64(40))
+		assert.InDelta(t, 1800, r.reads.Load(), 1, "the store may come back empty at any moment, so the cap is checked every 2 s")
 		fail(nil, fleet[0])
 
 		assert.ErrorIs(t, fleet[0].call(tokens(t.Context(), 31)), queue.ErrTooLate)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/throttle"
 )
 
@@ -152,11 +153,11 @@ func (tr *traffic) seen(scope int) []throttle.Tally {
 		t, more := &tallies[i], tr.Int64N(4)
 		switch tr.IntN(20) {
 		case 0:
-			t.Record, t.Used = "lost", more
+			t.Record, t.Used = pick(tr.Rand, "lost", "lost too"), more
 		case 1:
 			t.Used, t.Charged = t.Used+more, t.Charged+more
 		case 2:
-			t.Record, t.Used, t.Inherited = "", more, map[string]int64{pick(tr.Rand, "a:443", "a#0"): more}
+			t.Record, t.Used, t.Inherited = "", more, map[string]int64{pick(tr.Rand, "a:443", "a#0", meter.LostRecord+"lost", meter.LostRecord+t.Record): more}
 		}
 	}
 	return tallies

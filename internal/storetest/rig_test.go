@@ -26,6 +26,7 @@ type rig struct {
 	t        *testing.T
 	start    time.Time
 	requests atomic.Int64
+	reads    atomic.Int64 // the requests that only read tallies
 	workers  sync.WaitGroup
 
 	mu     sync.Mutex
@@ -84,6 +85,9 @@ func fail(fault error, fleet ...*process) {
 
 func (p *process) Spend(ctx context.Context, req throttle.Request) (throttle.Reply, error) {
 	p.requests.Add(1)
+	if req.Member == "" {
+		p.reads.Add(1)
+	}
 	var fault error
 	if f := p.fault.Load(); f != nil {
 		fault = *f

@@ -57,7 +57,7 @@ func Open(path string) (*Store, error) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), s.Policy().Timeout)
 	defer cancel()
-	if err := s.update(ctx, func(ledgers) {}); err != nil {
+	if err := s.update(ctx, true, func(ledgers) {}); err != nil {
 		return nil, err
 	}
 	return s, nil
@@ -88,7 +88,8 @@ func (s *Store) Spend(ctx context.Context, req throttle.Request) (throttle.Reply
 
 func (s *Store) spend(ctx context.Context, req throttle.Request, clock func() time.Time) (throttle.Reply, error) {
 	var reply throttle.Reply
-	err := s.update(ctx, func(all ledgers) {
+	onlyReads := req.Member == "" && len(req.Calls) == 0
+	err := s.update(ctx, !onlyReads, func(all ledgers) {
 		now := clock()
 		key := strings.ToValidUTF8(req.Key, "\uFFFD") // as JSON would have it
 		ledger := all[key]
@@ -102,8 +103,8 @@ func (s *Store) spend(ctx context.Context, req throttle.Request, clock func() ti
 	return reply, nil
 }
 
-// update changes the file under its lock.
-func (s *Store) update(ctx context.Context, change func(ledgers)) (err error) {
+// update changes the file under its lock. Without save, the change is dropped.
+func (s *Store) update(ctx context.Context, save bool, change func(ledgers)) (err error) {
 	defer func() {
 		if err != nil {
 			err = fmt.Errorf("filestore: %s: %w", s.path, err)
@@ -128,5 +129,8 @@ func (s *Store) update(ctx context.Context, change func(ledgers)) (err error) {
 		return err
 	}
 	change(f.ledgers)
+	if !save {
+		return nil
+	}
 	return f.write(s.path)
 }

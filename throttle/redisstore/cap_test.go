@@ -75,8 +75,8 @@ func TestFirstReleasesTallyIsCountedOnceAndRestored(t *testing.T) {
 	client := connect(t, testserver.StartRedis(t).Addr)
 	spend := load(t, client, "v1.golden")
 	req := request(throttle.Daily(5, time.UTC), 1)
-	for _, want := range []string{"3 false", "4 false", "5 true"} {
-		if want == "5 true" {
+	for _, want := range []string{"3 false", "4 false", "4 true"} { // a loss holds the last call
+		if want == "4 true" {
 			spend = clocked(t, client)
 		}
 		reply, err := spend(storetest.Sample, req)

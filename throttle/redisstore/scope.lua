@@ -97,6 +97,11 @@ local function mergeSeen(s)
       if r.id == seen.rule and r.tally.start == seen.start then restored = merge(now, r.tally, seen) or restored end
     end
   end
+  levelTwins(s)
+  if restored then
+    s.pause = max(s.pause, RESTORE_HOLD)
+    s.paused = s.clock + s.pause
+  end
   return restored
 end
 

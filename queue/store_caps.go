@@ -1,0 +1,216 @@
+package queue
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"sync"
+	"time"
+	"weak"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/storeclient"
+	"github.com/sluice/sluice/throttle"
+)
+
+const (
+	// checkEvery is shorter than the pause with which a store meets the news of a loss.
+	checkEvery = 2 * time.Second
+	// A process that has spent under no cap for this many intervals checks ever less often.
+	checksAtFullRate = 1800
+	// checkBatch is how many queues are checked at once.
+	checkBatch = 8
+)
+
+// A capWatch has an idle process restore the caps that its store has lost. That process
+// may be the only one that saw the highest count, and the others would spend it again.
+//
+// Each check reads a batch of queues, in rotation. A store mostly loses all its data at
+// once, so any sign of a loss has every queue read.
+type capWatch struct {
+	mu            sync.Mutex  // taken after any group's
+	timer         *time.Timer // nil while there is no count to lose
+	usedAt, dueAt meter.Time  // the latest reply with a tally, and the next check
+	next          int         // where the next batch starts
+	sawLoss       bool        // since the last check
+}
+
+// watchCaps is told of each reply from the store.
+func (s *storeSide) watchCaps(now meter.Time, reply throttle.Reply) {
+	if len(reply.Tallies) == 0 {
+		return
+	}
+	s.checkAt.Store(int64(now + checkEvery)) // each request is a check too
+	e := s.queue.engine
+	e.caps.mu.Lock()
+	defer e.caps.mu.Unlock()
+	e.caps.usedAt, e.caps.sawLoss = now, e.caps.sawLoss || reply.Restored
+	if e.caps.timer == nil || e.caps.dueAt > now+checkEvery {
+		e.scheduleCheck(now, checkEvery)
+	}
+}
+
+// scheduleCheck needs e.caps.mu.
+func (e *Engine) scheduleCheck(now meter.Time, wait time.Duration) {
+	w := &e.caps
+	wait = max(wait, (now-w.usedAt)/checksAtFullRate)
+	w.dueAt = now + wait
+	switch {
+	case e.closed.Load():
+	case w.timer != nil:
+		w.timer.Reset(wait)
+	default:
+		engine := weak.Make(e) // the timer must not keep alive an Engine that was dropped with no Shutdown
+		w.timer = time.AfterFunc(wait, func() {
+			if e := engine.Value(); e != nil {
+				e.checkCaps()
+			}
+		})
+	}
+}
+
+// endCapWatch makes a last check, for which Shutdown waits.
+func (e *Engine) endCapWatch() {
+	e.caps.mu.Lock()
+	defer e.caps.mu.Unlock()
+	if e.caps.timer == nil {
+		return
+	}
+	e.caps.timer.Stop()
+	e.caps.timer = nil
+	e.busy.Add(1)
+	go func() {
+		defer e.done()
+		e.checkCaps()
+	}()
+}
+
+// checkCaps makes one check, and schedules the next if there is still a count to lose.
+func (e *Engine) checkCaps() {
+	began := e.now()
+	due, busy, busyUntil := e.watchedQueues(began)
+	w := &e.caps
+	w.mu.Lock()
+	first, readAll, timer := w.next%max(1, len(due)), w.sawLoss, w.timer
+	w.next, w.sawLoss = first+checkBatch, false
+	w.mu.Unlock()
+
+	all := slices.Concat(due[first:], due[:first], busy)
+	sample := min(len(due), checkBatch)
+	if e.closed.Load() {
+		sample = min(len(all), checkBatch)
+	}
+	lost, err := e.checkBatch(all[:sample])
+	for batch := range slices.Chunk(all[sample:], checkBatch) {
+		if err != nil || !readAll && !lost {
+			break
+		}
+		_, err = e.checkBatch(batch)
+	}
+
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	switch now := e.now(); {
+	case len(due) == 0 && len(busy) > 0:
+		e.scheduleCheck(now, max(busyUntil-now, checkEvery/8))
+	case len(due) > 0 || w.usedAt >= began:
+		e.scheduleCheck(now, checkEvery)
+	case w.timer == timer:
+		w.timer = nil
+	}
+}
+
+// watchedQueues returns the queues that may have a count to lose: those that are due a
+// check, and those that have just heard from the store. The first of these is due at busyUntil.
+func (e *Engine) watchedQueues(now meter.Time) (due, busy []*storeSide, busyUntil meter.Time) {
+	busyUntil = meter.Never
+	for _, q := range e.queues.Range {
+		s := q.(*hostQueue).store
+		switch at := meter.Time(s.checkAt.Load()); {
+		case at > now:
+			busy, busyUntil = append(busy, s), min(busyUntil, at)
+		case at != 0:
+			due = append(due, s)
+		}
+	}
+	return due, busy, busyUntil
+}
+
+// checkBatch checks some queues at once, and reports whether the store had lost any of their caps.
+func (e *Engine) checkBatch(batch []*storeSide) (lost bool, err error) {
+	type result struct {
+		lost bool
+		err  error
+	}
+	// There is time to read and then to restore. A store may ignore its context, so the timeout does not wait for it.
+	ctx, cancel := context.WithTimeout(context.Background(), 2*e.link.Timeout())
+	defer cancel()
+	results := make(chan result, len(batch))
+	for _, s := range batch {
+		go func() {
+			lost, err := s.checkCaps(ctx)
+			results <- result{lost, err}
+		}()
+	}
+	for range batch {
+		select {
+		case r := <-results:
+			lost, err = lost || r.lost, cmp.Or(err, r.err)
+		case <-ctx.Done():
+			return lost, ctx.Err()
+		}
+	}
+	return lost, err
+}
+
+// checkCaps reads the queue's tallies, and restores any that the store has lost. It takes the lock.
+func (s *storeSide) checkCaps(ctx context.Context) (lost bool, err error) {
+	q := s.queue
+	gr, now := q.lock()
+	var routes []*storeclient.Scope
+	for _, g := range q.routes {
+		routes = append(routes, g.scope)
+	}
+	check := s.client.NewCheck(routes)
+	if check == nil {
+		s.checkAt.Store(0)
+	}
+	gr.unlock(now)
+	if check == nil {
+		return false, nil
+	}
+
+	readCtx, cancel := context.WithTimeout(ctx, q.engine.link.Timeout())
+	defer cancel()
+	reply, err := check.Send(readCtx)
+	if err != nil {
+		return false, err
+	}
+
+	gr, now = q.lock()
+	var delivered delivery
+	lost = s.client.ReceiveCheck(check, reply)
+	if lost {
+		delivered = q.flush(now)
+	}
+	gr.unlock(now)
+	delivered.wait(ctx)
+	return lost, nil
+}
+
+// partKey returns the key that would count w's caps if its part of the host had its own, or "".
+func (s *storeSide) partKey(w *waiter, call storeclient.Call) string {
+	q := s.queue
+	partName := q.engine.settings.Load().PartName
+	if partName == nil || !s.client.Capped(call) {
+		return ""
+	}
+	switch name := partName(w.request); {
+	case name == "":
+		return ""
+	case q.policy.ignoresKey:
+		return name
+	default:
+		return storeclient.Key(name, q.key)
+	}
+}
