@@ -47,6 +47,9 @@ type paidHost struct {
 	// A cap is exact after a loss once each process has been to the store. Until then,
 	// open is locked, and callers make other calls.
 	open sync.RWMutex
+
+	exactArrivals, exactSpent atomic.Int64
+	outages                   atomic.Int64 // of the store, each of which may waste a grant or delay a refund
 }
 
 func newPaidHost() *paidHost {
@@ -68,7 +71,50 @@ func (p *paidHost) settings(h transport.Host) transport.Host {
 		}
 		h.Routes[b.path] = transport.Route{Limit: limit}
 	}
+	h.Routes[exactPath] = transport.Route{Limit: throttle.Daily(exactCap, p.zone)}
 	return h
+}
+
+// Calls that are cut short, and losses of the store, may leave some of a budget unused.
+// So one more cap is spent with neither, and has to be used in full.
+const exactPath, exactCap = "/exact", 20
+
+// serveExact redirects two calls in three, and throttles a few. More would teach a slow pace.
+func (p *paidHost) serveExact(w http.ResponseWriter, r *http.Request) {
+	switch n := p.exactArrivals.Add(1); {
+	case n%3 == 0:
+		p.exactSpent.Add(1)
+	case n == 1 || n == 10:
+		fail(http.StatusTooManyRequests, 10, "Retry-After", "0.01")(w, r)
+	default:
+		redirect(http.StatusTemporaryRedirect, "")(w, r)
+	}
+}
+
+// spendExactly has the processes take turns at the exact cap, while the other traffic goes on.
+func (p *paidHost) spendExactly(t *testing.T) {
+	t.Helper()
+	ctx := queue.WithPriority(queue.WithMaxWait(t.Context(), patience), queue.High)
+	outagesBefore := p.outages.Load()
+	var doubtful int64 // on a loaded machine an attempt or a store's reply can time out, and may count
+	for n, start := 0, time.Now(); p.exactSpent.Load() <= exactCap; n++ {
+		require.Less(t, time.Since(start), 2*patience, "the cap on %s was not reached", exactPath)
+		resp, err := p.clients[n%len(p.clients)].Do(kind{method: http.MethodPost, path: exactPath}.request(ctx, p.url, "exact"))
+		if isSpentCap(err) {
+			break
+		}
+		if err == nil {
+			_ = resp.Body.Close()
+			continue
+		}
+		if errors.Is(err, queue.ErrStore) || !errors.As(err, new(*queue.Error)) {
+			doubtful++
+		}
+		time.Sleep(100 * ms)
+	}
+	t.Logf("%s: %d spent of %d, and %d in doubt", exactPath, p.exactSpent.Load(), exactCap, doubtful)
+	assert.LessOrEqual(t, p.exactSpent.Load(), int64(exactCap), "the cap on %s was overspent", exactPath)
+	assert.GreaterOrEqual(t, p.exactSpent.Load()+doubtful+p.outages.Load()-outagesBefore, int64(exactCap), "the cap on %s counted calls that were not acted on", exactPath)
 }
 
 // reopen has each process make a call under each cap, which restores its tally, and

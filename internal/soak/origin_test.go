@@ -112,6 +112,10 @@ func succeed(w http.ResponseWriter, r *http.Request) {
 
 // ServeHTTP answers a call, whose query is its number. So is its body, if it has one.
 func (o *origin) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if r.URL.Path == exactPath {
+		o.paid.serveExact(w, r)
+		return
+	}
 	b := behaviour{true, succeed}
 	n := o.arrivals.Add(1)
 	switch rest, moved := strings.CutPrefix(r.URL.Path, movedPath); {

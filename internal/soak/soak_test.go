@@ -25,6 +25,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/sluice/sluice/internal/testserver"
+	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/throttle"
 	"github.com/sluice/sluice/throttle/redisstore"
 	"github.com/sluice/sluice/transport"
@@ -58,6 +59,7 @@ func TestSoak(t *testing.T) {
 	w.origin.paid.awaitRefusals(t)
 	w.emptyStore()
 	w.origin.paid.awaitRefusals(t)
+	w.origin.paid.spendExactly(t)
 	w.shutDown(&wg)
 
 	checkCallers(t, all, w.targets)
@@ -111,6 +113,11 @@ func (w *world) connect() {
 		cfg := w.settings(i, 0)
 		if stored(i) {
 			cfg.Store = redisstore.New(w.redisClient, redisstore.Options{Timeout: 100 * ms, Processes: 2})
+			cfg.OnEvent = func(_ context.Context, e queue.Event) {
+				if e.Kind == queue.EventStoreDown && strings.HasSuffix(w.origin.paid.url, e.Host) {
+					w.origin.paid.outages.Add(1)
+				}
+			}
 		}
 		sluice, err := transport.New(cfg)
 		require.NoError(w.t, err)
