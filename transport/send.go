@@ -10,11 +10,19 @@ import (
 
 // nextRequest returns the request for the attempt that has just been admitted.
 func (c *call) nextRequest() (*http.Request, error) {
+	req := c.req
+	if c.copy != nil {
+		if err := c.copy.failure(); err != nil {
+			return nil, err
+		}
+		req = req.WithContext(req.Context())
+		req.GetBody = c.copy.openStream
+	}
 	if c.Attempts() == 1 {
-		return c.req, nil
+		return req, nil
 	}
 	// The base may still be reading the last attempt's request.
-	req := c.req.Clone(c.req.Context())
+	req = req.Clone(req.Context())
 	if hasBody(req) {
 		body, err := newBody(req)
 		if err != nil {
@@ -45,8 +53,13 @@ type attempt struct {
 
 // send makes one attempt.
 func (c *call) send(ctx context.Context, req *http.Request, r *result) {
+	base, req, err := authorize(c.sender.base, req)
+	if err != nil {
+		r.err, c.body = err, nil
+		return
+	}
 	capped := c.Capped()
-	a := attempt{base: c.sender.base, timeout: c.host.AttemptTimeout}
+	a := attempt{base: base, timeout: c.host.AttemptTimeout}
 	// A cap must count each arrival, so under one even a safe call is repeated only through the queue.
 	a.once = capped || !c.safe()
 	_, a.direct = a.base.(*http.Transport)
@@ -178,7 +191,7 @@ func (a *attempt) judgeFailure(req *http.Request, seen progress, r *result) miss
 		// net/http dials again for such a request only if the last connection took none of it.
 		redialled := a.once && a.direct && isDialError(r.err)
 		r.acted = !redialled
-	case seen.sought, isRefusal(r.err):
+	case seen.sought, isInvalid(r.err), isRefusal(r.err) && !followsWork(r.err):
 		r.acted = false
 	case isDialError(r.err):
 		// With no trace to go by, a dial may have been for a replay that followed a delivery.

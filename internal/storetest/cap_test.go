@@ -6,7 +6,9 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -121,6 +123,112 @@ func TestUnitsAreChargedOnceToTheHopThatDoesTheWork(t *testing.T) {
 	}
 }
 
+func TestHopThatMovesTheWorkLeavesACapOnCalls(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		p := r.open(redirecting(308, map[string]string{"a.test/": "a.test/v2"}), hosts{"a.test": {Limit: monthly(100)}})
+		assert.Equal(t, 100, p.post(t.Context(), 200, "https://a.test/"))
+	})
+}
+
+func TestRedirectToAHopWithNoCapLeavesTheCapOn(t *testing.T) {
+	for unit, limit := range map[string]throttle.Limit{"cents": monthly(1000).Of("cents"), "calls": monthly(10)} {
+		capped, route := transport.Host{Limit: limit}, routes{"POST /charges": {Limit: limit}}
+		rate := transport.Host{Limit: throttle.Token(1e6, sec, 1e6).Of("cents")}
+		for name, tc := range map[string]struct {
+			to    string
+			hosts hosts
+		}{
+			"another host":                {"b.test/", hosts{"a.test": capped}},
+			"a host with only a rate":     {"b.test/", hosts{"a.test": capped, "b.test": rate}},
+			"a path outside the route":    {"a.test/charges/", hosts{"a.test": {Routes: route}}},
+			"a path under the host's cap": {"a.test/charges/", hosts{"a.test": {Routes: route, Limit: monthly(1e6).Of("cents")}}},
+			"a host that moves it again":  {"b.test/on", hosts{"a.test": capped}},
+		} {
+			for _, status := range []int{307, 308} {
+				inBubble(t, func(t *testing.T, r *rig) {
+					p := r.open(redirecting(status, map[string]string{"a.test/charges": tc.to, "b.test/on": "c.test/"}), tc.hosts)
+					assert.Equal(t, 10, p.post(cents(t.Context(), 100), 100, "https://a.test/charges"), "%s, %s", unit, name)
+				})
+			}
+		}
+	}
+}
+
+func TestChargeMovesPastAHopWithNoLimit(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		first := transport.Host{Limit: monthly(100).Of("cents"), Estimate: func(*http.Request) map[string]int { return map[string]int{"cents": 100} }}
+		p := r.open(redirecting(307, map[string]string{"a.test/": "b.test/", "b.test/": "c.test/"}),
+			hosts{"a.test": first, "c.test": {Limit: monthly(1000).Of("cents")}})
+		assert.Equal(t, 10, p.post(t.Context(), 100, "https://a.test/"))
+	})
+}
+
+func TestMovedCallThatNoHopActsOnCostsNothing(t *testing.T) {
+	for status, left := range map[int]int{-1: 10, 429: 10, 502: 6} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			s := &shop{divert: func(req *http.Request) (int, string) {
+				if req.URL.Host == "a.test" {
+					return 307, "https://b.test/"
+				}
+				return status, ""
+			}}
+			p := r.open(s, hosts{"a.test": {Limit: throttle.All(monthly(10), monthly(1000).Of("cents"))}, "b.test": {NoLearning: true}})
+			require.Zero(t, p.post(cents(t.Context(), 100), 4, "https://a.test/"))
+			s.divert = nil
+			assert.Equal(t, left, p.post(cents(t.Context(), 100), 20, "https://a.test/"), "after %d", status)
+		})
+	}
+}
+
+func TestSettleReachesTheHopThatKeptAMovedCharge(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		p := r.open(redirecting(307, map[string]string{"a.test/": "b.test/"}), hosts{"a.test": {Limit: monthly(10).Of("cents")}})
+		ctx, receipt := queue.Track(cents(t.Context(), 9))
+		require.Equal(t, 1, p.post(ctx, 1, "https://a.test/"))
+		receipt.Settle("cents", 4)
+		assert.Equal(t, 6, p.post(cents(t.Context(), 1), 11, "https://a.test/"))
+	})
+}
+
+func TestRefusedRedirectSaysWhetherTheCallMayHaveBeenActedOn(t *testing.T) {
+	for status, acted := range map[int]bool{302: true, 303: true, 307: false} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			p := r.open(redirecting(status, map[string]string{"a.test/": "b.test/"}), hosts{"b.test": {Limit: monthly(1)}})
+			require.Equal(t, 1, p.post(t.Context(), 1, "https://b.test/"))
+			_, err := (&http.Client{Transport: p}).Post("https://a.test/", "", nil) //nolint:bodyclose,noctx // it is refused
+			assert.Equal(t, "b.test", refusal(t, err, queue.ErrTooLate).Host)
+			assert.Equal(t, acted, strings.Contains(err.Error(), "may have been acted on"), err)
+		})
+	}
+}
+
+func TestRejectedRedirectIsRefundedOnce(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		classify := func(a *transport.Answer, _ transport.Verdict) transport.Verdict {
+			return transport.Verdict{Rejected: a.Response.StatusCode == http.StatusTemporaryRedirect}
+		}
+		p := r.open(redirecting(307, map[string]string{"a.test/busy": "b.test/"}),
+			hosts{"a.test": {Limit: monthly(1000).Of("cents"), Classify: classify}})
+		ctx, billed := cents(t.Context(), 100), 0
+		for range 50 {
+			billed += p.post(ctx, 1, "https://a.test/")
+			p.post(ctx, 1, "https://a.test/busy")
+		}
+		assert.Equal(t, 10, billed)
+	})
+}
+
+func TestTotalLimitDoesNotKeepUnitsFromTheNextHopsCap(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		cfg := transport.Config{
+			Base:  redirecting(302, map[string]string{"a.test/": "b.test/"}),
+			Hosts: hosts{"b.test": {Limit: monthly(1000).Of("cents")}},
+		}
+		cfg.Total.Limit = throttle.Token(1e6, time.Second, 1e6).Of("cents")
+		assert.Equal(t, 10, r.pods(1, cfg)[0].post(cents(t.Context(), 100), 100, "https://a.test/"))
+	})
+}
+
 func TestSettleGoesWhereEachUnitWent(t *testing.T) {
 	for status, centsAt := range map[int]string{303: "a.test", 307: "b.test"} {
 		inBubble(t, func(t *testing.T, r *rig) {
@@ -195,12 +303,13 @@ func TestCapFollowsWhatItCoversHoweverThatIsSpelt(t *testing.T) {
 	onHost := func(host string) hosts { return hosts{host: {Limit: monthly(10)}} }
 	besidePlain := hosts{"api.test:443": {Limit: monthly(10)}, "api.test": {}}
 	for name, spellings := range map[string][2]hosts{
-		"a wildcard's name":     {onRoute("api.test", "/x/{id}"), onRoute("api.test", "/x/{item}")},
-		"the rest of a path":    {onRoute("api.test", "POST /x/"), onRoute("api.test", "POST  /x/{rest...}")},
-		"a default port":        {onHost("api.test:443"), onHost("api.test")},
-		"a wildcard host":       {onHost("api.test:443"), onHost("*.test")},
-		"port and route":        {onRoute("api.test:443", "/x/{id}"), onRoute("api.test", "/x/{item}")},
-		"other ports set apart": {onHost("api.test:443"), besidePlain},
+		"a wildcard's name":      {onRoute("api.test", "/x/{id}"), onRoute("api.test", "/x/{item}")},
+		"the rest of a path":     {onRoute("api.test", "POST /x/"), onRoute("api.test", "POST  /x/{rest...}")},
+		"a default port":         {onHost("api.test:443"), onHost("api.test")},
+		"a wildcard host":        {onHost("api.test:443"), onHost("*.test")},
+		"port and route":         {onRoute("api.test:443", "/x/{id}"), onRoute("api.test", "/x/{item}")},
+		"a second cap before it": {onHost("api.test"), {"api.test": {Limit: throttle.All(monthly(1000), monthly(10))}}},
+		"other ports set apart":  {onHost("api.test:443"), besidePlain},
 	} {
 		for _, by := range []string{"Update", "restart"} {
 			t.Run(name+", by "+by, func(t *testing.T) {
@@ -220,6 +329,47 @@ func TestCapFollowsWhatItCoversHoweverThatIsSpelt(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestCapFollowsTrafficOnAnotherPort(t *testing.T) {
+	keys := []string{"api.test", "api.test:8443", "*.test", "*"}
+	for name, h := range map[string]transport.Host{
+		"host": {Limit: monthly(10)}, "route": {Routes: routes{"/": {Limit: monthly(10)}}},
+		"key": {Limit: monthly(10), Key: func(*http.Request) string { return "account" }},
+	} {
+		for _, from := range keys {
+			for _, to := range keys {
+				for _, by := range []string{"Update", "restart"} {
+					inBubble(t, func(t *testing.T, r *rig) {
+						s, spellings := new(shop), [2]hosts{{from: h}, {to: h}}
+						time.Sleep(31*24*time.Hour - 30*sec)
+						p := r.open(s, spellings[0])
+						p.post(t.Context(), 1, "https://api.test:8443/")
+						time.Sleep(time.Minute) // each period has to note the port afresh
+						for turn := 1; turn <= 5; turn++ {
+							p.post(t.Context(), 3, "https://api.test:8443/")
+							require.EqualValues(t, 1+min(3*turn, 10), s.billed.Load(), "%s, %s to %s by %s", name, from, to, by)
+							if by == "Update" {
+								require.NoError(t, p.Update(transport.Config{Hosts: spellings[turn%2]}))
+							} else {
+								p = r.open(s, spellings[turn%2])
+							}
+						}
+						require.NoError(t, p.Shutdown(t.Context()))
+					})
+				}
+			}
+		}
+	}
+}
+
+func TestPortsUnderAWildcardCountApart(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		p := r.open(new(shop), hosts{"*.test": {Limit: monthly(5)}})
+		for _, url := range []string{"https://api.test", "https://api.test:8443", "https://api.test:9443"} {
+			assert.Equal(t, 5, p.post(t.Context(), 9, url), url)
+		}
+	})
 }
 
 func TestPortsWithCapsOfTheirOwnCountApart(t *testing.T) {
@@ -263,6 +413,73 @@ func TestRunningProcessesRestoreACapThatTheStoreHasLost(t *testing.T) {
 		time.Sleep(31 * 24 * time.Hour)
 		spend(fleet[0], 200)
 		assert.Len(t, r.departures(), 200, "the last period's tally does not count in this one")
+	})
+}
+
+func TestCapIsExactWhoeverIsFirstAfterALoss(t *testing.T) {
+	// A step is a process's letter and how many calls it tries, "lose", "wait" or "stop-b".
+	for name, steps := range map[string]string{
+		"a quiet process":                      "a1 b45 lose a45 b3",
+		"long after the busy one's last call":  "a1 b30 wait lose a45",
+		"after the busy one has shut down":     "a1 b30 lose stop-b a45",
+		"after the busy one had shut down":     "a1 b30 stop-b wait lose a45",
+		"a new process, after an idle one":     "b30 lose wait c45",
+		"after two losses":                     "a1 b10 lose a10 lose b5 a5 b45 a45",
+		"after two losses, and a new process":  "a1 b10 lose c10 lose b2 c2 a2 b45 c45",
+		"after losses that only new ones meet": "a10 lose b10 lose c10 lose a1 b1 c45",
+	} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, r *rig) {
+				fleet := r.fleet(3, queue.Config{Limit: monthly(40)})
+				for step := range strings.FieldsSeq(steps) {
+					switch step {
+					case "lose":
+						r.Wipe()
+					case "wait":
+						time.Sleep(50 * time.Minute)
+					case "stop-b":
+						require.NoError(t, fleet[1].Shutdown(t.Context()))
+					default:
+						n, err := strconv.Atoi(step[1:])
+						require.NoError(t, err)
+						for range n {
+							_ = fleet[step[0]-'a'].call(t.Context())
+						}
+					}
+				}
+				assert.Len(t, r.departures(), 40)
+				runtime.KeepAlive(fleet)
+			})
+		})
+	}
+}
+
+func TestIdleProcessRestoresEveryKeyYetReadsFewWhileNoneIsLost(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		const keys = 100
+		h := hosts{"api.test": {Routes: routes{"/": {Limit: monthly(2)}}, Key: transport.KeyByHeader("Account")}}
+		spend := func(p pod) (passed int) {
+			for key := range keys {
+				passed += p.post(transport.WithKey(t.Context(), fmt.Sprint(key)), 2, "https://api.test/")
+			}
+			return passed
+		}
+		idle := r.open(new(shop), h)
+		require.Equal(t, 2*keys, spend(idle))
+		before := r.requests.Load()
+		time.Sleep(21 * sec)
+		assert.EqualValues(t, 80, r.requests.Load()-before, "8 reads every 2 s")
+		r.Wipe()
+		time.Sleep(2 * sec)
+		fresh := r.open(new(shop), h)
+		assert.Zero(t, spend(fresh))
+
+		require.NoError(t, fresh.Shutdown(t.Context()))
+		time.Sleep(33 * 24 * time.Hour)
+		before = r.requests.Load()
+		time.Sleep(24 * time.Hour)
+		assert.Equal(t, before, r.requests.Load(), "the period is over, so there is nothing to guard")
+		runtime.KeepAlive(idle)
 	})
 }
 

@@ -176,6 +176,6 @@ for _, s in ipairs(scopes) do
   for _, r in ipairs(s.capRules) do table.insert(tallies, describe(s, r)) end
   close(s)
 end
-if limited then reply[2] = join(membersKey, reply[3]) end
+if limited and member ~= '' then reply[2] = join(membersKey, reply[3]) end
 if saveNotes then saveNotes() end
 return {reply, tallies, notes}
