@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/outage"
 	"github.com/sluice/sluice/internal/pace"
 	"github.com/sluice/sluice/internal/quota"
 	"github.com/sluice/sluice/internal/storeclient"
@@ -21,6 +22,9 @@ type attempt struct {
 	paceStamp pace.Stamp
 	tracker   *quota.Tracker // the one that was told of the attempt, if any
 	mark      quota.Mark
+
+	history     outage.History // of its call, as it left
+	testsOutage bool           // and so it does not count against MaxAttempts
 
 	heldBy     cause
 	heldWidth  width
@@ -71,6 +75,7 @@ func (q *hostQueue) release(now, due meter.Time, w *waiter, p *path, stamp store
 	e.policy = q.policy
 	a := &e.attempt
 	a.charge, a.heldBy, a.heldWidth, a.stamp = w.Charge(), w.heldBy, w.heldWidth, stamp
+	a.history = w.history
 	a.capped = stamp != 0 && q.store.client.Capped(storeCall(w, p))
 	if q.hasGuesses() {
 		a.id = q.identify(w.request, p.route())

@@ -3,13 +3,12 @@ package queue
 import (
 	"cmp"
 	"context"
-	"errors"
-	"net"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
 
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/outage"
 	"github.com/sluice/sluice/internal/retry"
 )
 
@@ -39,6 +38,7 @@ type Call struct {
 	backoff   retry.State
 	notBefore meter.Time // for the next attempt
 	spreadTo  meter.Time // the same, for as long as no other call passes
+	failures  failures
 
 	attempt    attempt // the latest
 	outcome    Outcome // its outcome, once that is reported
@@ -91,7 +91,7 @@ func (e *Engine) Run(ctx context.Context, c *Call, send func() error, keep func(
 			return nil
 		}
 		c.Finish()
-		c.emitRetry(ctx, &c.outcome, wait)
+		c.emit(ctx, Event{Kind: EventRetry, Wait: wait, Status: c.outcome.Status, Err: c.outcome.plainErr()})
 		c.outcome = Outcome{}
 	}
 }
@@ -109,7 +109,12 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 	if c.policy.NoLearning {
 		hint = cmp.Or(hint, o.quotaWait) // with learning, the quota itself holds the retry
 	}
-	wait, ok := c.backoff.Next(rules, c.attempts, hint)
+	waits := &c.backoff
+	if c.attempt.testsOutage && c.failures.inOutage && rules.Backoff == nil {
+		// The breaker spaces the tests, so the call's own backoff does not grow.
+		waits, rules.Backoff = new(retry.State), func() backoff.BackOff { return backoff.NewConstantBackOff(outage.MinInterval) }
+	}
+	wait, ok := waits.Next(rules, c.AttemptsUsed(), hint)
 	if !ok {
 		return 0, false
 	}
@@ -128,10 +133,11 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 	}
 	c.spreadTo = 0
 	if t := q.throttles; t != nil && o.isBareThrottle() && rules.Backoff == nil && patience != Interactive && t.passedAt <= c.attempt.sentAt {
-		c.spreadTo = c.firstSent + rules.SpreadAge(c.attempts, min(waitEnds, q.engine.deadline(ctx))-c.firstSent)
+		c.spreadTo = c.firstSent + rules.SpreadAge(c.AttemptsUsed(), min(waitEnds, q.engine.deadline(ctx))-c.firstSent)
 	}
 	// A throttled call draws on no budget, since the pause or the pace already limits those.
-	return wait, o.Result == ResultThrottled || o.Slow || q.budget.Take(now, q.gate.sent-q.counts.Retries)
+	// Nor does one that failed in an outage, since the breaker does.
+	return wait, o.Result == ResultThrottled || o.Slow || c.failures.inOutage || q.budget.Take(now, q.gate.sent-q.counts.Retries)
 }
 
 // waitEnds returns when the call's MaxWait runs out, as far as is known between two attempts.
@@ -193,14 +199,6 @@ func (c *Call) Tracked() bool { return c.opts.receipt != nil }
 // Capped reports whether the attempt counts against a cap. It must then reach the
 // downstream once at most.
 func (c *Call) Capped() bool { return c.attempt.capped }
-
-func (c *Call) emitRetry(ctx context.Context, o *Outcome, wait time.Duration) {
-	event := Event{Kind: EventRetry, Wait: wait, Status: o.Status}
-	if op, ok := errors.AsType[*net.OpError](o.Err); ok {
-		event.Err = op // any other error may quote the URL
-	}
-	c.emit(ctx, event)
-}
 
 // emit completes an event and gives it to the user's hook. No lock may be held.
 func (c *Call) emit(ctx context.Context, event Event) {

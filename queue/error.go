@@ -26,6 +26,11 @@ var (
 	ErrStore = errors.New("store unavailable")
 )
 
+// ErrDown matches a refusal whose call waited in vain for an outage to end, if no attempt
+// of it can have been acted on. It is then safe to try another provider. The refusal's
+// Reason is [ErrTooLate], which it matches too.
+var ErrDown = errors.New("downstream is down")
+
 // An Error is a refusal: Sluice did not send this attempt. To learn whether an
 // earlier attempt or redirect hop was sent, use [Track]. An Error holds no
 // URL, header value or key.
@@ -47,6 +52,8 @@ type Error struct {
 	RetryAfter time.Duration
 	// Cause is the store's error, or that of an earlier attempt that never left.
 	Cause error
+
+	down bool // it matches ErrDown
 }
 
 func (e *Error) Error() string {
@@ -70,9 +77,10 @@ func (e *Error) Error() string {
 	return b.String()
 }
 
-// Is matches the Reason and, if [Error.Timeout] is true, [context.DeadlineExceeded].
+// Is matches the Reason, [ErrDown] where that applies and, if [Error.Timeout] is true,
+// [context.DeadlineExceeded].
 func (e *Error) Is(target error) bool {
-	return errors.Is(e.Reason, target) || target == context.DeadlineExceeded && e.Timeout()
+	return errors.Is(e.Reason, target) || target == ErrDown && e.down || target == context.DeadlineExceeded && e.Timeout()
 }
 
 // Unwrap returns the Cause.

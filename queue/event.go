@@ -16,6 +16,13 @@ const (
 	// EventThrottled means that an answer with Status said to slow down. Wait is the pause
 	// that it asked for, if any. LearnedRate is the calls a second allowed from now on.
 	EventThrottled = "throttled"
+	// EventFailed means that an attempt failed with Status, or got no answer. Err is as for EventRetry.
+	EventFailed = "failed"
+	// EventDown means that nearly every call of Scope fails, so that the rest now wait.
+	// Status and Err are those of the last failure.
+	EventDown = "down"
+	// EventUp means that a call of Scope has passed, after an outage that lasted Wait.
+	EventUp = "up"
 	// EventStoreDown means that the Store has failed with Err.
 	EventStoreDown = "store_down"
 	// EventStoreUp means that the Store answers again.
@@ -40,9 +47,9 @@ type Event struct {
 	Wait    time.Duration
 	// HeldBy says what a call waited for: one of the settings "Limit",
 	// "Route.Limit", "Total.Limit", "MaxInFlight", "Total.MaxInFlight" and "Store",
-	// or "pause", "backoff", "learned rate", "learned quota" or "spent cap".
+	// or "pause", "outage", "ramp", "backoff", "learned rate", "learned quota" or "spent cap".
 	HeldBy string
-	// Scope says how wide a learned pause, rate or quota is: it holds the calls that have
+	// Scope says how wide an outage or a learned pause, rate or quota is: it holds the calls that have
 	// this one's "resource", "endpoint", "credential", "credential and resource",
 	// "credential and endpoint" or "host". It is empty for any other hold.
 	Scope string

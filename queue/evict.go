@@ -93,6 +93,9 @@ func (q *hostQueue) evictableAt(now meter.Time, queues, most int) meter.Time {
 	if t := q.throttles; t != nil {
 		at, learned = max(at, t.holds.HoldsTo()), max(learned, t.expires())
 	}
+	if q.health != nil {
+		learned = max(learned, q.health.Expires())
+	}
 	if queues < keptSpentQueues {
 		at = max(at, min(q.quotaSpentUntil, now+whileLearned))
 	}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/sluice/sluice/internal/hold"
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/outage"
 	"github.com/sluice/sluice/internal/pace"
 	"github.com/sluice/sluice/internal/quota"
 	"github.com/sluice/sluice/internal/scope"
@@ -23,6 +24,8 @@ const longestUntested = 90 * time.Second
 type guessKey struct {
 	// door is set while a breaker holds the call. The rest is then zero.
 	door *hold.Door
+	// outage is set while a circuit breaker holds the call. The rest is then zero.
+	outage outage.Door
 	// ramp is set if the ramp holds the call, and nothing else does.
 	ramp bool
 
@@ -46,10 +49,18 @@ func (id Identity) call() scope.Call {
 }
 
 // hasGuesses reports whether q has learned anything that could hold a call.
-func (q *hostQueue) hasGuesses() bool { return q.quotas != nil || q.throttles != nil }
+func (q *hostQueue) hasGuesses() bool {
+	return q.quotas != nil || q.throttles != nil || q.health != nil
+}
 
 // guessesOn returns the guesses that hold a call that has to leave by the given time.
-func (q *hostQueue) guessesOn(now, leaveBy meter.Time, id Identity, route *gate) (key guessKey) {
+func (q *hostQueue) guessesOn(now, leaveBy meter.Time, id Identity, h outage.History, route *gate) (key guessKey) {
+	if q.health != nil {
+		key.outage = q.health.Find(now, outage.Call{Call: id.call(), Safe: id.Safe, History: h, TimeLeft: leaveBy - now})
+		if key.outage.IsSet() {
+			return key
+		}
+	}
 	if t := q.throttles; t != nil {
 		key.door = t.holds.Find(now, hold.Call{Call: id.call(), Safe: id.Safe, TimeLeft: leaveBy - now})
 		if key.door != nil {
@@ -70,6 +81,9 @@ func (q *hostQueue) guessesOn(now, leaveBy meter.Time, id Identity, route *gate)
 func (q *hostQueue) guessReadyAt(now meter.Time, k *guessKey, ask *query) (meter.Time, cause) {
 	if k.ramp {
 		return q.rampReadyAt(now, ask)
+	}
+	if k.outage.IsSet() {
+		return outageReadyAt(now, k.outage, ask)
 	}
 	if k.door != nil {
 		return k.door.ReadyAt(now, ask.forecast), byPause
@@ -108,6 +122,8 @@ func (w width) String() string {
 func (g *gate) widthOf(by cause) width {
 	switch {
 	case g == nil || g.guesses == nil:
+	case g.guesses.outage.IsSet():
+		return width(g.guesses.outage.Width() + 1)
 	case g.guesses.door != nil:
 		return width(g.guesses.door.Width() + 1)
 	case by == byPace && g.guesses.pace != nil:
@@ -124,7 +140,7 @@ func (q *hostQueue) addGuessGate(now meter.Time, w *waiter, p *path) {
 	p[guessLevel] = nil
 	var key guessKey
 	if q.hasGuesses() {
-		key = q.guessesOn(now, w.leaveBy(p), q.identify(w.request, p.route()), p[routeLevel])
+		key = q.guessesOn(now, w.leaveBy(p), q.identify(w.request, p.route()), w.history, p[routeLevel])
 	}
 	key.ramp = key == guessKey{} && q.takesRamp(now, w, p)
 	if key == (guessKey{}) {
@@ -164,6 +180,9 @@ func (q *hostQueue) currentPath(now meter.Time, w *waiter) path {
 	if g := p[guessLevel]; g != nil {
 		g.join(q.group.Load(), w, true)
 	}
+	if p[guessLevel].downSince() != meter.Never {
+		q.group.Load().setExpiry(now, w, &p) // an outage can shorten a wait
+	}
 	return p
 }
 
@@ -174,7 +193,7 @@ func (q *hostQueue) markDoor(d *hold.Door) { q.guessGates[guessKey{door: d}].mar
 func (q *hostQueue) markGuessGates(now meter.Time, a *attempt) {
 	const few = 16
 	if len(q.guessGates) > few {
-		q.guessGates[q.guessesOn(now, meter.Never, a.id, a.route)].mark()
+		q.guessGates[q.guessesOn(now, meter.Never, a.id, a.history, a.route)].mark()
 		return
 	}
 	for _, g := range q.guessGates {
@@ -187,6 +206,9 @@ func (q *hostQueue) tellGuesses(now, since meter.Time, a *attempt) {
 	a.watched, a.identified = true, true
 	if q.quotas != nil {
 		q.tellQuotas(now, a)
+	}
+	if q.health != nil {
+		q.tellHealth(now, a)
 	}
 	if t := q.throttles; t != nil {
 		a.isTest = t.holds.Sent(now, a.id.call()) || a.isTest

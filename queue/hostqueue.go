@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/outage"
 	"github.com/sluice/sluice/internal/pace"
 	"github.com/sluice/sluice/internal/quota"
 	"github.com/sluice/sluice/internal/ramp"
@@ -44,6 +45,10 @@ type hostQueue struct {
 	tracked         int64          // calls in flight that quotas knows of
 	quotaSpentUntil meter.Time     // when the last quota that was seen spent reopens
 	guessGates      map[guessKey]*gate
+
+	health      *outage.Set // nil while no failure is remembered
+	hasAnswered bool        // the downstream has answered a call, if only with an error
+	usual       latency     // of the calls that pass; a timeout must not make the next one look usual
 
 	upkeep     alarm
 	reviewDue  bool

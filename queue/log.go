@@ -23,10 +23,10 @@ const (
 // Log returns an OnEvent hook that writes to logger, or to [slog.Default] if
 // that is nil. Queues and transports may share one.
 //
-//	Error  the Store fails
+//	Error  the downstream is down, or the Store fails
 //	Warn   a call is refused, an answer says to slow down, or a lost cap is restored
-//	Info   a call left or hung up after a second or more, a call will be retried, or the Store is back
-//	Debug  a call left or hung up after a shorter wait
+//	Info   a call left or hung up after a second or more, a call will be retried, or the downstream or Store is back
+//	Debug  an attempt failed, or a call left or hung up after a shorter wait
 //
 // A call that leaves at once costs no line, lock or allocation.
 //
@@ -88,6 +88,9 @@ func topicOf(e *Event, level slog.Level) topic {
 		// its present state.
 		return topic{kind: EventStoreDown}
 	}
+	if e.Kind == EventDown || e.Kind == EventUp { // likewise
+		return topic{level: slog.LevelError, kind: EventDown, pattern: e.Pattern}
+	}
 	t := topic{level: level, kind: e.Kind, pattern: e.Pattern, route: e.Route, cause: e.HeldBy, status: e.Status}
 	if refusal, ok := errors.AsType[*Error](e.Err); ok {
 		t.cause = refusal.Setting
@@ -111,7 +114,7 @@ func (l *eventLog) record(t topic, e *Event) bool {
 		return true
 	}
 	d.count++
-	if e.Wait >= d.event.Wait {
+	if e.Wait >= d.event.Wait || t.kind == EventDown {
 		d.event, d.at = *e, now
 	}
 	return false
@@ -149,8 +152,11 @@ func (l *eventLog) write(ctx context.Context, e *Event, more ...slog.Attr) {
 		}
 	}
 	wait := "wait"
-	if e.Kind == EventThrottled {
+	switch e.Kind {
+	case EventThrottled:
 		wait = "pause"
+	case EventUp:
+		wait = "outage"
 	}
 	add(true, slog.String("host", e.Host))
 	add(e.Pattern != e.Host, slog.String("pattern", e.Pattern))
@@ -175,6 +181,12 @@ func describe(e *Event) (slog.Level, string) {
 		return slog.LevelError, "sluice: store is down"
 	case EventStoreUp:
 		return slog.LevelInfo, "sluice: store is back"
+	case EventDown:
+		return slog.LevelError, "sluice: downstream is down, so calls wait"
+	case EventUp:
+		return slog.LevelInfo, "sluice: downstream is back"
+	case EventFailed:
+		return slog.LevelDebug, "sluice: attempt failed"
 	case EventCapRestored:
 		return slog.LevelWarn, "sluice: the store had lost a cap's tally, which is now restored"
 	case EventRefused:

@@ -3,6 +3,7 @@ package queue
 import (
 	"context"
 	"errors"
+	"net"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
@@ -52,6 +53,14 @@ var errNoAnswer = errors.New("no answer")
 
 func (o *Outcome) acted() bool { return o.Result == ResultDone || o.Result == ResultFailed }
 
+// plainErr returns the part of Err that an Event may hold. Any error but a net.OpError may quote the URL.
+func (o *Outcome) plainErr() error {
+	if op, ok := errors.AsType[*net.OpError](o.Err); ok {
+		return op
+	}
+	return nil
+}
+
 // isBareThrottle reports whether the downstream said to slow down, and gave no word of when to come back.
 func (o *Outcome) isBareThrottle() bool {
 	return o.Slow && o.After == 0 && o.quotaWait == 0
@@ -68,7 +77,8 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 	}
 	a, q := &c.attempt, c.queue
 	c.unreported = false
-	if o.acted() && !o.Slow && len(quotas) == 0 && !c.Watched() {
+	c.failures.acted = c.failures.acted || o.acted()
+	if o.Result == ResultDone && !o.Slow && len(quotas) == 0 && !c.Watched() {
 		return // there is nothing to learn, so the lock is spared
 	}
 	var refund meter.Charge
@@ -76,7 +86,7 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 		c.opts.receipt.cleared(true)
 		refund.Units = c.takeUnits()
 	}
-	if !a.identified && (o.Slow || len(quotas) > 0 || q.learning.Load()) {
+	if !a.identified && (o.Slow || o.Result != ResultDone || len(quotas) > 0 || q.learning.Load()) {
 		a.id, a.identified = q.identify(c.Request, c.route), true
 	}
 
@@ -98,6 +108,7 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 	} else {
 		q.passed(now, a, o)
 	}
+	failed, changed := c.learnHealth(ctx, now, o)
 	q.learning.Store(q.hasGuesses())
 	if slower && q.gate.waiting() > 0 {
 		q.review(now)
@@ -108,6 +119,12 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 
 	if o.Slow {
 		c.emit(ctx, throttled)
+	}
+	if failed.Kind != "" {
+		c.emit(ctx, failed)
+	}
+	if changed.Kind != "" {
+		c.emit(ctx, changed)
 	}
 	delivered.wait(ctx)
 }

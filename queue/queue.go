@@ -18,6 +18,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"net"
 	"time"
 
 	"github.com/sluice/sluice/throttle"
@@ -33,7 +34,7 @@ const (
 )
 
 // Config describes a [Queue]. The zero Config limits nothing until a call
-// returns [Throttled].
+// returns [Throttled] or [Failed].
 type Config struct {
 	// Limit is the allowance. Zero means none.
 	Limit throttle.Limit
@@ -46,10 +47,14 @@ type Config struct {
 	// Zero means 90 s. See also [NoWait] and [Forever].
 	MaxWait time.Duration
 	// MaxPause bounds how long the downstream can pause the queue. After that, one call
-	// goes as a probe.
+	// goes as a probe. It also bounds how long an outage makes calls wait.
 	// Zero means ten minutes.
 	MaxPause time.Duration
-	// NoLearning keeps [Throttled] from lowering the pace. Pauses still apply.
+	// MaxAttempts bounds how often a call that returns [Failed] or [Throttled] is run.
+	// Zero means 1, so that no call is repeated.
+	MaxAttempts int
+	// NoLearning keeps [Throttled] from lowering the pace, and failures from holding
+	// calls. Pauses still apply.
 	NoLearning bool
 
 	// Name stands for the downstream in errors and events, and names its
@@ -88,7 +93,7 @@ func New(cfg Config) (*Queue, error) {
 func (q *Queue) engineConfig(cfg Config, hasStore bool) (EngineConfig, error) {
 	p := &Policy{
 		Pattern: q.name, Limit: cfg.Limit, Capacity: cfg.Capacity, MaxInFlight: cfg.MaxInFlight,
-		MaxWait: cfg.MaxWait, MaxPause: cfg.MaxPause, NoLearning: cfg.NoLearning,
+		MaxWait: cfg.MaxWait, MaxPause: cfg.MaxPause, NoLearning: cfg.NoLearning, MaxAttempts: cmp.Or(cfg.MaxAttempts, 1),
 		Key: func(any) string { return "" }, // one allowance, whatever the context's key
 	}
 	if err := p.Prepare(hasStore); err != nil {
@@ -98,9 +103,10 @@ func (q *Queue) engineConfig(cfg Config, hasStore bool) (EngineConfig, error) {
 	return EngineConfig{Resolve: resolve, Store: cfg.Store, OnEvent: cfg.OnEvent}, nil
 }
 
-// Do waits until the allowance lets call go, runs it once on this goroutine, and
-// returns its error. If call does not run, Do returns an [*Error], or the
-// context's error if the caller hung up.
+// Do waits until the allowance lets call go, runs it on this goroutine, and returns its
+// error. If that is from [Failed] or [Throttled], Do runs it again as far as MaxAttempts
+// allows, and returns the last error. If call does not run at all, Do returns an [*Error].
+// If the caller hangs up during a wait, Do returns the context's error.
 func (q *Queue) Do(ctx context.Context, call func(context.Context) error) error {
 	c := Call{queue: q.only}
 	defer c.Finish()
@@ -114,7 +120,7 @@ func (q *Queue) Do(ctx context.Context, call func(context.Context) error) error 
 		}
 		return nil
 	}, nil)
-	if err != nil {
+	if err != nil && (c.attempts == 0 || errors.Is(err, context.Canceled)) {
 		return err
 	}
 	return callErr
@@ -122,16 +128,21 @@ func (q *Queue) Do(ctx context.Context, call func(context.Context) error) error 
 
 // judge sets the outcome of a call that returned err, and returns the error for its caller.
 func judge(ctx context.Context, err error, o *Outcome) error {
-	t, ok := errors.AsType[*throttled](err)
-	if !ok {
-		if ctx.Err() != nil {
-			o.Result, o.Err = ResultFailed, err
-		}
-		return err
+	m, isMarked := errors.AsType[*marked](err)
+	if isMarked {
+		o.Result, o.Retry = m.result, true
+	} else if ctx.Err() != nil {
+		o.Result = ResultFailed
 	}
-	o.Result, o.Slow, o.OnQueue, o.After = ResultThrottled, true, true, max(t.after, 0)
-	if err == error(t) { //nolint:errorlint // one that is wrapped is returned as it is
-		return t.err
+	_, isNetwork := errors.AsType[*net.OpError](err)
+	switch {
+	case o.Result == ResultThrottled:
+		o.Slow, o.OnQueue, o.After = true, true, max(m.after, 0)
+	case o.Result == ResultFailed && (isNetwork || ctx.Err() != nil):
+		o.Err = err // no answer came
+	}
+	if isMarked && err == error(m) { //nolint:errorlint // one that is wrapped is returned as it is
+		return m.err
 	}
 	return err
 }
@@ -139,21 +150,34 @@ func judge(ctx context.Context, err error, o *Outcome) error {
 // Throttled is for a call to return when its downstream has turned it away for
 // going too fast. The queue pauses for the given time or, if that is zero, slows
 // down. The call's units are refunded, and it counts against no cap. [Queue.Do] returns
-// err, and does not retry.
-func Throttled(err error, after time.Duration) error { return &throttled{err, after} }
+// err, unless MaxAttempts allows another attempt.
+func Throttled(err error, after time.Duration) error { return &marked{err, ResultThrottled, after} }
 
-type throttled struct {
-	err   error
-	after time.Duration
+// Failed is for a call to return when its downstream has failed, and the call is safe to
+// repeat. When nearly every call fails, the rest wait while one at a time tests the
+// downstream. [Queue.Do] returns err, unless MaxAttempts allows another attempt.
+// Failed(nil) is nil.
+func Failed(err error) error {
+	if err == nil {
+		return nil
+	}
+	return &marked{err: err, result: ResultFailed}
 }
 
-func (t *throttled) Unwrap() error { return t.err }
+// A marked error tells Do what became of the attempt.
+type marked struct {
+	err    error
+	result Result
+	after  time.Duration
+}
 
-func (t *throttled) Error() string {
-	if t.err == nil {
+func (m *marked) Unwrap() error { return m.err }
+
+func (m *marked) Error() string {
+	if m.err == nil {
 		return "throttled"
 	}
-	return t.err.Error()
+	return m.err.Error()
 }
 
 // Update changes the settings. They also apply to calls that are already waiting, and

@@ -29,6 +29,7 @@ const (
 	byStore
 	byCap
 	byRamp
+	byOutage
 )
 
 // String returns the cause as Event.HeldBy has it.
@@ -37,7 +38,7 @@ func (c cause) String() string {
 		notHeld: "", byLimit: "Limit", byRouteLimit: "Route.Limit", byTotalLimit: "Total.Limit",
 		bySlots: "MaxInFlight", byTotalSlots: "Total.MaxInFlight", byPause: "pause",
 		byPace: "learned rate", byQuota: "learned quota", byBackoff: "backoff", byStore: "Store", byCap: "spent cap",
-		byRamp: "ramp",
+		byRamp: "ramp", byOutage: "outage",
 	}[c]
 }
 
@@ -160,7 +161,7 @@ func (w *waiter) wait(now meter.Time, p *path) wait {
 	}
 	w.setHolder(cmp.Or(longest.gate, p.root()).level)
 	// The last few moments of a long wait do not explain it.
-	if w.heldBy == notHeld || longest.until-now > now-w.Arrival {
+	if w.heldBy == notHeld || longestBy == byOutage || longest.until-now > now-w.Arrival {
 		w.heldBy, w.heldWidth = longestBy, longest.gate.widthOf(longestBy)
 	}
 	return longest
@@ -195,7 +196,8 @@ func (gr *group) forecast(now meter.Time, w *waiter, p *path, top level) forecas
 	}
 	w.holder = holder.level
 	f.late = f.at >= w.leaveBy(p)
-	if f.late && f.at < w.lastChance(p) && !w.noWait && p.queue().policy.boundsStall(w.opts, w.patience) {
+	outageEnds, _ := w.outageWaitEnds(p)
+	if f.late && f.at < min(w.lastChance(p), outageEnds) && !w.noWait && p.queue().policy.boundsStall(w.opts, w.patience) {
 		f.late = w.willStall(now, f.at, p, holder, gr.ahead(w, holder))
 	}
 	return f

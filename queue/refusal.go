@@ -69,6 +69,7 @@ func (w *waiter) tooLate(now meter.Time, p *path, at meter.Time) *Error {
 		}
 	}
 	why.HeldBy, why.Scope, why.RetryAfter = w.heldBy.String(), w.heldWidth.String(), p.retryAfter(now, at)
+	w.blameOutage(p, why)
 	return why
 }
 

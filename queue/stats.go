@@ -24,6 +24,9 @@ type Stats struct {
 	Paused, ExpectedWait, Latency time.Duration
 	// PausedScope says how wide that pause is, if it was learned. See [Event].Scope.
 	PausedScope string
+	// Down is the age of an outage that holds calls, or zero. DownScope says how wide it is.
+	Down      time.Duration
+	DownScope string
 	// StoreDown reports whether the last round trip to the Store failed.
 	StoreDown bool
 
@@ -31,6 +34,8 @@ type Stats struct {
 	// Throttled counts the answers that said to slow down, and Abandoned the
 	// callers who hung up while they waited.
 	Sent, Retries, Throttled, Abandoned int64
+	// Failed counts the attempts that got a server's error, lost their connection or timed out.
+	Failed int64
 	// These count refusals by their Reason.
 	RefusedClosed, RefusedCost, RefusedFull, RefusedTooLate, RefusedStore int64
 }
@@ -83,6 +88,10 @@ func (q *hostQueue) stats(now meter.Time) Stats {
 			s.add(Stats{Paused: left, PausedScope: width.String()})
 		}
 	}
+	if q.health != nil {
+		age, width := q.health.Down(now)
+		s.add(Stats{Down: age, DownScope: width.String()})
+	}
 	for _, g := range q.guessGates {
 		s.ExpectedWait = max(s.ExpectedWait, g.expectedWait(now))
 	}
@@ -113,11 +122,15 @@ func (s *Stats) add(t Stats) {
 	if t.Paused > s.Paused {
 		s.Paused, s.PausedScope = t.Paused, t.PausedScope
 	}
+	if t.Down > s.Down {
+		s.Down, s.DownScope = t.Down, t.DownScope
+	}
 	s.ExpectedWait = max(s.ExpectedWait, t.ExpectedWait)
 	s.Latency, s.StoreDown = max(s.Latency, t.Latency), s.StoreDown || t.StoreDown
 	s.Sent += t.Sent
 	s.Retries += t.Retries
 	s.Throttled += t.Throttled
+	s.Failed += t.Failed
 	s.Abandoned += t.Abandoned
 	s.RefusedClosed += t.RefusedClosed
 	s.RefusedCost += t.RefusedCost

@@ -33,7 +33,7 @@ func (c *Call) tryAdmit(ctx context.Context, slotsWatched bool) error {
 	c.host = q.name
 	c.setPolicy(q.policy)
 	if isRetry {
-		c.attempt = attempt{}
+		c.attempt = attempt{history: c.failures.history}
 	} else {
 		// If it is retried, it is older than any waiter that came at this instant.
 		c.arrival, c.seq = now, math.MinInt64+q.gate.sent
@@ -111,7 +111,7 @@ func (c *Call) mayLeaveAtOnce(now meter.Time, p *path) bool {
 	var key guessKey
 	if q.hasGuesses() {
 		a.id = q.identify(c.Request, c.route)
-		key = q.guessesOn(now, meter.Never, a.id, p[routeLevel])
+		key = q.guessesOn(now, meter.Never, a.id, a.history, p[routeLevel])
 	}
 	if key == (guessKey{}) {
 		return !q.mayRamp(now, p)
@@ -133,7 +133,7 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 	w := &waiter{
 		opts: c.opts, request: c.Request, cost: c.attempt.charge.Cost, deadline: e.deadline(ctx),
 		backingOff: c.notBefore > now, alarmAt: c.notBefore,
-		movedAt: max(c.firstSent, c.movedAt), patience: c.patience(ctx),
+		movedAt: max(c.firstSent, c.movedAt), patience: c.patience(ctx), history: c.failures.history,
 	}
 	w.Call, w.Arrival, w.Seq, w.Retry = w, c.arrival, c.seq, c.attempts > 0
 
@@ -161,7 +161,10 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 	if err != nil {
 		return c.stayed(ctx, err, e.now()-now, w.heldBy)
 	}
-	c.attempt, c.movedAt = w.ending.attempt, w.movedAt
+	c.attempt = w.ending.attempt
+	if !c.attempt.testsOutage { // on its way out a test sees wider gates move, which is no help to it
+		c.movedAt = w.movedAt
+	}
 	c.setPolicy(w.ending.policy)
 	*w.ending = ending{}
 	endings.Put(w.ending)
@@ -214,6 +217,9 @@ func (c *Call) left(ctx context.Context, waited time.Duration) {
 		c.firstSent = c.attempt.sentAt
 	}
 	c.attempts++
+	if c.attempt.testsOutage {
+		c.failures.tests++
+	}
 	c.unreported, c.inFlight = true, true
 	if c.opts.receipt != nil {
 		c.bill = c.opts.receipt.left(c, waited)
@@ -232,7 +238,7 @@ func (c *Call) stayed(ctx context.Context, err error, waited time.Duration, by c
 	c.opts.receipt.waited(waited)
 	event := Event{Kind: EventRefused, Wait: waited, HeldBy: by.String(), Err: err}
 	if refusal, refused := errors.AsType[*Error](err); refused {
-		event.Scope = refusal.Scope
+		event.Scope, refusal.down = refusal.Scope, refusal.down && !c.mayHaveActed()
 	} else {
 		event.Kind, event.Err = EventAbandoned, nil
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/sluice/sluice/internal/fair"
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/outage"
 )
 
 // A waiter is a call that could not leave at once. There may be a hundred thousand, so
@@ -24,6 +25,7 @@ type waiter struct {
 	alarmIndex int32
 	holder     level // of the gate that holds it
 	patience   Patience
+	history    outage.History
 	heldBy     cause
 	heldWidth  width
 	backingOff bool // it is a retry that stands in no line yet
@@ -67,7 +69,8 @@ func (w *waiter) leaveBy(p *path) meter.Time {
 		// One round trip may be under way already, and its own comes next.
 		return min(w.Arrival+2*q.engine.link.Timeout()+storeLead, w.deadline)
 	}
-	return min(w.waitEnds(p), w.lastChance(p))
+	outageEnds, _ := w.outageWaitEnds(p)
+	return min(w.waitEnds(p), w.lastChance(p), outageEnds)
 }
 
 // waitEnds returns when w's MaxWait runs out.

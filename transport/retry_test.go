@@ -298,11 +298,12 @@ func TestEveryAttemptPaysAndGoesAheadOfNewerCalls(t *testing.T) {
 	})
 }
 
+// With learning, the circuit breaker would hold these calls before they had spent the budget.
 func TestRetryBudget(t *testing.T) {
 	const calls = 500
 	for name, failure := range map[string]reply{"500": status(500), "lost": lost, "unsent": undialled} {
 		bubble(t, "a tenth of calls and a floor/"+name, func(t *testing.T) {
-			r := newRig(t, transport.Config{}, failure)
+			r := hostRig(t, transport.Host{NoLearning: true}, failure)
 			for range calls {
 				r.do(t.Context(), "PUT /")
 			}
@@ -310,7 +311,7 @@ func TestRetryBudget(t *testing.T) {
 		})
 	}
 	bubble(t, "one host's outage leaves another's alone, and a quiet spell restores it", func(t *testing.T) {
-		r := newRig(t, transport.Config{}, status(500))
+		r := hostRig(t, transport.Host{NoLearning: true}, status(500))
 		attempts := func(line string) int {
 			ctx, receipt := queue.Track(t.Context())
 			r.do(ctx, line)

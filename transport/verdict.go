@@ -79,7 +79,7 @@ func (c *call) judge(ctx context.Context, r *result) {
 	}
 	o.Retry = v.Retry && c.mayRepeat(r)
 	if o.Retry && c.hook != nil {
-		plan := c.hook(ctx, c.host, c.Attempts(), r.resp, r.err)
+		plan := c.hook(ctx, c.host, c.AttemptsUsed(), r.resp, r.err)
 		o.Retry, o.MaxAttempts, o.Backoff, c.prepareRetry = plan.retry, plan.maxAttempts, plan.backoff, plan.prepare
 	}
 	c.Report(ctx, o, quotas)

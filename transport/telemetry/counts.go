@@ -41,6 +41,8 @@ func (t *Telemetry) count(ctx context.Context, h *host, s *series, e *queue.Even
 		}
 	case queue.EventThrottled:
 		s.throttles.Add(1)
+	case queue.EventFailed:
+		s.failures.Add(1)
 	case queue.EventAbandoned:
 		s.hangups.Add(1)
 	case queue.EventRefused:
@@ -60,12 +62,14 @@ func (t *Telemetry) registerCounts(meter metric.Meter) error {
 	attempts := counter("sluice.attempts", "{attempt}", "Attempts that left a queue.")
 	retries := counter("sluice.retries", "{attempt}", "Attempts that were not a call's first.")
 	throttles := counter("sluice.throttles", "{answer}", "Answers that said to slow down.")
+	failures := counter("sluice.failures", "{attempt}", "Attempts that got a server's error, lost their connection or timed out.")
 	hangups := counter("sluice.hangups", "{call}", "Callers who hung up while they waited.")
 	refusals := counter("sluice.refusals", "{refusal}", "Attempts that were refused locally, and not sent.")
 	observe := func(o metric.Observer, s *series) {
 		o.ObserveInt64(attempts, s.attempts.Load(), s.observe)
 		o.ObserveInt64(retries, s.retries.Load(), s.observe)
 		o.ObserveInt64(throttles, s.throttles.Load(), s.observe)
+		o.ObserveInt64(failures, s.failures.Load(), s.observe)
 		o.ObserveInt64(hangups, s.hangups.Load(), s.observe)
 	}
 	_, err := meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
@@ -79,7 +83,7 @@ func (t *Telemetry) registerCounts(meter metric.Meter) error {
 			}
 		}
 		return nil
-	}, attempts, retries, throttles, hangups, refusals)
+	}, attempts, retries, throttles, failures, hangups, refusals)
 	errs = append(errs, err)
 
 	t.waits, err = meter.Float64Histogram("sluice.wait.duration", metric.WithUnit("s"),

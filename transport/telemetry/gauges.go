@@ -44,6 +44,8 @@ var gauges = [...]gauge{
 		longest, func(s *queue.Stats) float64 { return s.ExpectedWait.Seconds() }},
 	{"sluice.answer.latency", "s", "The recent mean time from leaving to an answer.",
 		longest, func(s *queue.Stats) float64 { return s.Latency.Seconds() }},
+	{"sluice.outage.age", "s", "How long an outage that holds calls has lasted, or 0.",
+		longest, func(s *queue.Stats) float64 { return s.Down.Seconds() }},
 	{"sluice.store.down", "", "1 if the last round trip to the store failed, else 0.",
 		longest, func(s *queue.Stats) float64 { return map[bool]float64{true: 1}[s.StoreDown] }},
 }

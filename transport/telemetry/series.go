@@ -34,7 +34,7 @@ type series struct {
 	observe  metric.ObserveOption
 	byHolder sync.Map // from Event.HeldBy to []metric.RecordOption
 
-	attempts, retries, throttles, hangups atomic.Int64
+	attempts, retries, throttles, failures, hangups atomic.Int64
 }
 
 // A host holds the counts of one pattern.

@@ -28,6 +28,8 @@ func annotate(ctx context.Context, e *queue.Event) {
 		name = "sluice.waited"
 	case queue.EventThrottled:
 		wait = "sluice.pause.duration"
+	case queue.EventUp:
+		wait = "sluice.outage.age"
 	}
 	if refusal, ok := errors.AsType[*queue.Error](e.Err); ok && reasonOf(refusal) >= 0 {
 		attrs = append(attrs, errorKey.String(reasons[reasonOf(refusal)].name), attribute.String("sluice.setting", refusal.Setting))
@@ -37,6 +39,7 @@ func annotate(ctx context.Context, e *queue.Event) {
 	add(e.Status != 0, attribute.Int("http.response.status_code", e.Status))
 	add(e.Wait > 0, attribute.Float64(wait, e.Wait.Seconds()))
 	add(e.HeldBy != "", heldByKey.String(e.HeldBy))
+	add(e.Scope != "", attribute.String("sluice.scope", e.Scope))
 	add(e.LearnedRate > 0, attribute.Float64("sluice.rate.learned", e.LearnedRate))
 	span.AddEvent(name, trace.WithAttributes(attrs...))
 }

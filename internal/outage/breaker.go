@@ -1,0 +1,203 @@
+package outage
+
+import (
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/ramp"
+	"github.com/sluice/sluice/internal/scope"
+)
+
+const (
+	// runLength is how many failures in a row open a breaker. If a fifth of calls fail at
+	// random, that happens once in 300 million calls.
+	runLength = 12
+
+	// MinInterval and maxInterval bound the time between tests.
+	MinInterval = 100 * time.Millisecond
+	maxInterval = 4 * time.Second
+	// testsPerAge is how many tests would fit in the outage's age, within those bounds.
+	testsPerAge = 5
+
+	// afterOutage is how many calls leave at once when a breaker closes.
+	afterOutage = 2
+	// memory is how long a breaker is kept after its last failure or test.
+	memory = time.Minute
+)
+
+// A breaker is the evidence about one scope.
+type breaker struct {
+	width   scope.Width
+	expires meter.Time
+
+	passedAt   meter.Time // when the latest call to pass left
+	lastPassed bool       // no call that left after that one has failed
+	noisy      bool       // it has opened when there was no outage
+	announced  bool       // a Change has said that it is open, and none that it is closed
+
+	ramp     ramp.Ramp // after the last outage
+	released int64     // the calls that have left since the ramp began, less those that have passed
+
+	run
+}
+
+// A run is the failures since a call last passed.
+type run struct {
+	failures int
+	spread   scope.Spread
+	since    meter.Time    // when the earliest of them left
+	latency  time.Duration // of the slowest of them
+	noticed  meter.Time    // when the first of them came back
+	pending  int           // the calls that have left since then, and have not failed
+
+	open       bool
+	openedAt   meter.Time
+	checked    bool // isFalseAlarm has been asked
+	failedTest bool
+	tests      int
+	nextTest   meter.Time
+	turn       History // the group of failed calls that the next test should come from
+}
+
+// Expires is for scope.Table.
+func (b *breaker) Expires() meter.Time { return b.expires }
+
+// fail counts a failure. One that a narrower breaker explains does not lengthen the run.
+func (b *breaker) fail(now meter.Time, f Failure, explained bool) {
+	b.lastPassed = b.lastPassed && f.SentAt < b.passedAt
+	if b.failures > 0 && f.SentAt >= b.noticed {
+		b.pending--
+	}
+	if b.open && b.tests > 0 && f.SentAt > b.openedAt {
+		b.failedTest = true
+	}
+	if explained && !b.open || f.Since < b.passedAt {
+		return
+	}
+	if b.failures == 0 {
+		b.run = run{since: f.SentAt, noticed: now}
+	}
+	b.failures++
+	b.spread.Add(f.Call, b.width)
+	b.since, b.latency = min(b.since, f.SentAt), max(b.latency, now-f.SentAt)
+	if !b.open && !f.Silent && b.hasRun(runLength) {
+		b.open, b.openedAt, b.nextTest = true, now, now+MinInterval
+	}
+}
+
+// hasRun reports whether so many calls have failed in a row, in more than one part of the scope.
+func (b *breaker) hasRun(length int) bool {
+	const twoParts = 2
+	return b.failures >= length && b.spread.Spans(b.width, twoParts)
+}
+
+// test records that a call leaves while the breaker is open.
+func (b *breaker) test(now meter.Time, h History) {
+	const outlasted = 3 // times as long as the failures took
+	if !b.checked && now >= b.openedAt+outlasted*b.latency {
+		b.checked = true
+		if b.isFalseAlarm() {
+			b.noisy, b.run = true, run{since: b.since}
+			return
+		}
+	}
+	b.tests++
+	b.nextTest = now + min(max((now-b.since)/testsPerAge, MinInterval), maxInterval)
+	if h != 0 {
+		b.turn = h
+	}
+}
+
+// isFalseAlarm reports whether most of the calls that left during the run have not failed.
+func (b *breaker) isFalseAlarm() bool { return b.pending > b.failures }
+
+// pass counts a call that did not fail.
+func (b *breaker) pass(now, sentAt meter.Time) {
+	if b.ramp.IsOn(now) && sentAt >= b.ramp.Began() {
+		b.released--
+	}
+	// A call that left before the run says nothing against it, and to wait for the last of
+	// those would send many more into an outage. Where failures are scattered, though,
+	// such calls are the only answer to them that comes in time.
+	if b.failures > 0 && sentAt < b.since && (b.open || !b.noisy) {
+		return
+	}
+	if b.open && b.failedTest {
+		b.ramp, b.released = ramp.Begin(now, afterOutage), 0
+	}
+	b.noisy = b.noisy || b.open && sentAt <= b.openedAt && !b.failedTest
+	b.passedAt, b.lastPassed = max(b.passedAt, sentAt), true
+	b.run = run{since: b.since}
+}
+
+// mayHold reports whether the breaker may hold a call that can wait so long.
+func (b *breaker) mayHold(now meter.Time, timeLeft time.Duration) bool {
+	if !b.open {
+		return b.ramp.IsOn(now) && timeLeft >= ramp.LeastTime
+	}
+	return b.failedTest || timeLeft > 2*MinInterval
+}
+
+func (b *breaker) wakeAll(wake func(Door)) {
+	for h := range histories {
+		wake(Door{breaker: b, history: h, safe: true})
+		wake(Door{breaker: b, history: h})
+	}
+}
+
+// A Door is the way through a breaker for one sort of call. Calls that wait at the same
+// Door may go at the same time. The zero Door stands for none.
+type Door struct {
+	breaker *breaker
+	history History
+	safe    bool
+}
+
+// IsSet reports whether d is not the zero Door.
+func (d Door) IsSet() bool { return d.breaker != nil }
+
+// Width returns how wide the breaker's scope is.
+func (d Door) Width() scope.Width { return d.breaker.width }
+
+// DownSince returns when the outage began, or meter.Never if it is over or d is not set.
+func (d Door) DownSince() meter.Time {
+	if !d.IsSet() || !d.breaker.open {
+		return meter.Never
+	}
+	return d.breaker.since
+}
+
+// ReadyAt returns when a call may pass the door, unless another call does first.
+func (d Door) ReadyAt(now meter.Time) meter.Time {
+	b := d.breaker
+	if !b.open {
+		return b.ramp.ReadyAt(now, b.released)
+	}
+	const headStart = 3 * time.Millisecond // so that the best test that waits gets there first
+	return b.nextTest + time.Duration(d.rank())*headStart
+}
+
+// rank orders the doors by how good a test their calls make, the best first. A safe call
+// costs nothing if it fails, and one unlike those that have failed is the likeliest to pass.
+func (d Door) rank() int {
+	const (
+		groups = int(histories)
+		// Safe calls that can never pass must not keep all other calls out.
+		unsafeEvery = 8
+	)
+	var rank int
+	switch d.history {
+	case 0:
+		if d.breaker.tests%unsafeEvery == unsafeEvery-1 {
+			return 0
+		}
+	case d.breaker.turn:
+		rank = 1
+	default:
+		rank = 2
+	}
+	if !d.safe {
+		rank += groups
+	}
+	return rank
+}

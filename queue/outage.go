@@ -1,0 +1,159 @@
+package queue
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/outage"
+)
+
+// This file acts on failures. It joins the circuit breakers of package outage to the queue.
+
+// interactiveOutageWait is the longest that an Interactive call with no MaxWait waits for an outage to end.
+const interactiveOutageWait = 2 * time.Second
+
+// failures is what one call has met, over all its attempts.
+type failures struct {
+	history  outage.History
+	since    meter.Time // see outage.Failure
+	tests    int        // the attempts that tested an outage, which MaxAttempts does not count
+	inOutage bool       // the latest failure was part of one
+	acted    bool       // an attempt may have been acted on
+}
+
+// learnHealth acts on an outcome, and returns the events for it. Their Kind is empty if
+// there is nothing to tell.
+func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome) (failed, changed Event) {
+	q, a := c.queue, &c.attempt
+	c.failures.inOutage = false
+	q.hasAnswered = q.hasAnswered || o.Err == nil
+	if q.health != nil && now >= q.health.Expires() && q.gate.waits == nil {
+		q.health = nil
+	}
+	switch {
+	case o.Result == ResultDone || o.Result == ResultThrottled:
+		return failed, q.passedHealth(now, a, o)
+	case o.Slow || errors.Is(o.Err, errNoAnswer) || q.wasCutShort(ctx, now, a, o):
+		return failed, changed // it is a throttle, or the caller's own doing
+	}
+	q.counts.Failed++
+	failed = Event{Kind: EventFailed, Status: o.Status, Err: o.plainErr()}
+	if q.policy.NoLearning {
+		return failed, changed
+	}
+
+	if q.health == nil {
+		q.health = new(outage.Set)
+	}
+	f := &c.failures
+	if f.history == 0 || a.heldBy == byOutage || a.heldBy == byRamp || a.testsOutage {
+		f.since = a.sentAt
+	}
+	var opened outage.Change
+	opened, f.inOutage = q.health.Failed(now, outage.Failure{
+		Call: a.id.call(), SentAt: a.sentAt, Since: f.since, Silent: !q.hasAnswered,
+	})
+	f.history = f.history.Failed(a.testsOutage)
+	if opened.Happened {
+		changed = Event{Kind: EventDown, Scope: opened.Scope.String(), Status: o.Status, Err: failed.Err}
+	}
+	return failed, changed
+}
+
+// passedHealth records that the downstream dealt with an attempt, if only to throttle it.
+func (q *hostQueue) passedHealth(now meter.Time, a *attempt, o *Outcome) Event {
+	if o.Result == ResultDone {
+		q.usual.add(now - a.sentAt)
+	}
+	if q.health == nil || !a.identified {
+		return Event{}
+	}
+	closed := q.health.Passed(now, a.sentAt, a.id.call(), func(d outage.Door) { q.guessGates[guessKey{outage: d}].move(now) })
+	if !closed.Happened {
+		return Event{}
+	}
+	return Event{Kind: EventUp, Scope: closed.Scope.String(), Wait: closed.Age}
+}
+
+// wasCutShort reports whether the caller gave up on an attempt too soon for that to say
+// anything about the downstream.
+func (q *hostQueue) wasCutShort(ctx context.Context, now meter.Time, a *attempt, o *Outcome) bool {
+	if o.Err == nil || ctx.Err() == nil && now < q.engine.deadline(ctx) && !errors.Is(o.Err, context.Canceled) {
+		return false
+	}
+	const least = 100 * time.Millisecond // below which a delay may well be this process's own
+	return now-a.sentAt < max(2*q.usual.room(), least)
+}
+
+// tellHealth records a departure with the breakers.
+func (q *hostQueue) tellHealth(now meter.Time, a *attempt) {
+	age, isTest := q.health.Sent(now, a.id.call(), a.history, func(d outage.Door) { q.guessGates[guessKey{outage: d}].mark() })
+	a.isTest = a.isTest || isTest
+	// The tests of an old outage use attempts like any others, or one could be repeated for ever.
+	a.testsOutage = isTest && age < q.policy.maxPause()
+}
+
+// outageReadyAt is gate.readyAt for a breaker's gate. A forecast leaves the breaker out:
+// the next test may pass, and to refuse at once would let a pool fail its whole job in a second.
+func outageReadyAt(now meter.Time, d outage.Door, ask *query) (meter.Time, cause) {
+	by := byOutage
+	if d.DownSince() == meter.Never {
+		by = byRamp
+	}
+	if ask.forecast {
+		return now, by
+	}
+	return d.ReadyAt(now), by
+}
+
+// downSince returns when the outage began that holds calls at g, which may be nil. It
+// returns meter.Never if there is none.
+func (g *gate) downSince() meter.Time {
+	if g == nil || g.guesses == nil {
+		return meter.Never
+	}
+	return g.guesses.outage.DownSince()
+}
+
+// outageWaitEnds returns when w stops waiting for the outage that holds it, whatever
+// else it has time for, and the setting that says so.
+func (w *waiter) outageWaitEnds(p *path) (meter.Time, string) {
+	since, policy := p[guessLevel].downSince(), p.queue().policy
+	if since == meter.Never {
+		return meter.Never, ""
+	}
+	tooOld, impatient := meter.Add(since, policy.maxPause()), w.Arrival+interactiveOutageWait
+	if w.patience == Interactive && policy.boundsStall(w.opts, Patient) && impatient < tooOld {
+		return impatient, "MaxWait"
+	}
+	return tooOld, "MaxPause"
+}
+
+// blameOutage corrects the refusal of a waiter that an outage holds.
+func (w *waiter) blameOutage(p *path, why *Error) {
+	g := p[guessLevel]
+	if g.downSince() == meter.Never {
+		return
+	}
+	w.heldBy, w.heldWidth = byOutage, g.widthOf(byOutage)
+	why.HeldBy, why.Scope, why.down = w.heldBy.String(), w.heldWidth.String(), true
+	ends, setting := w.outageWaitEnds(p)
+	if ends >= min(w.waitEnds(p), w.lastChance(p)) {
+		return
+	}
+	why.Setting, why.Value = setting, interactiveOutageWait.String()+" in a server's handler"
+	if setting == "MaxPause" {
+		why.Value = p.queue().policy.maxPause().String()
+	}
+}
+
+// mayHaveActed reports whether anything that the caller has asked for may have been acted on.
+func (c *Call) mayHaveActed() bool {
+	return c.failures.acted || c.Follows != nil || c.opts.receipt != nil && c.opts.receipt.MaybeSent()
+}
+
+// AttemptsUsed returns how many of the call's attempts count against MaxAttempts. The
+// tests of an outage do not, but it is at least 1, so that a MaxAttempts of 1 allows no repeat.
+func (c *Call) AttemptsUsed() int { return max(1, c.attempts-c.failures.tests) }
