@@ -87,6 +87,9 @@ func (w *waiter) check(now meter.Time, f *forecast, p *path, top level, isNew bo
 	if at > now && (late || w.noWait) || late && (w.Retry || !isNew) {
 		return w.tooLate(now, p, at)
 	}
+	if isNew && !w.backingOff && w.willYield(now, at, p) {
+		return w.outOfRoom(now, p, at)
+	}
 	w.noWait = w.noWait || late
 	return nil
 }

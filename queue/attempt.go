@@ -3,6 +3,7 @@ package queue
 import (
 	"time"
 
+	"github.com/sluice/sluice/internal/concurrency"
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/internal/outage"
 	"github.com/sluice/sluice/internal/pace"
@@ -22,6 +23,8 @@ type attempt struct {
 	paceStamp pace.Stamp
 	tracker   *quota.Tracker // the one that was told of the attempt, if any
 	mark      quota.Mark
+	slot      *concurrency.Limit // the learned limit that counts it, if any
+	endpoint  uint32             // as in waiter
 
 	history     outage.History // of its call, as it left
 	testsOutage bool           // and so it does not count against MaxAttempts
@@ -33,6 +36,7 @@ type attempt struct {
 	watched    bool // its answer is to be timed and searched for quotas
 	capped     bool // it counts against a cap
 	hasSlot    bool // it counts against a MaxInFlight
+	mayHangUp  bool // as in waiter
 }
 
 // Until an answer has something to teach, only one in each watchEvery is watched, after
@@ -62,7 +66,7 @@ func (q *hostQueue) charge(now, since meter.Time, p *path, isRetry bool, a *atte
 	if q.watchedTo < now+watchBurst {
 		q.watchedTo, a.watched = max(q.watchedTo, now)+watchEvery, true
 	}
-	a.watched = a.watched || a.isTest
+	a.watched = a.watched || a.isTest || a.mayHangUp && q.gate.waiting() > 1
 	q.lastSent = now
 	if isRetry {
 		q.counts.Retries++
@@ -76,6 +80,7 @@ func (q *hostQueue) release(now, due meter.Time, w *waiter, p *path, stamp store
 	a := &e.attempt
 	a.charge, a.heldBy, a.heldWidth, a.stamp = w.Charge(), w.heldBy, w.heldWidth, stamp
 	a.history = w.history
+	a.endpoint, a.mayHangUp = w.endpoint, w.mayHangUp
 	a.capped = stamp != 0 && q.store.client.Capped(storeCall(w, p))
 	if q.hasGuesses() {
 		a.id = q.identify(w.request, p.route())
@@ -118,6 +123,7 @@ func (a *attempt) undo(now meter.Time, isRetry bool) {
 	unsent := Outcome{Result: ResultNotSent, Err: errNoAnswer}
 	q.learnQuotas(now, a, &unsent, nil)
 	q.passed(now, a, &unsent)
+	q.learnConcurrency(now, a, concurrency.Ignored)
 	q.gate.done.Add(1)
 	if a.total != nil {
 		a.total.done.Add(1)

@@ -136,8 +136,9 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 		c.spreadTo = c.firstSent + rules.SpreadAge(c.AttemptsUsed(), min(waitEnds, q.engine.deadline(ctx))-c.firstSent)
 	}
 	// A throttled call draws on no budget, since the pause or the pace already limits those.
-	// Nor does one that failed in an outage, since the breaker does.
-	return wait, o.Result == ResultThrottled || o.Slow || c.failures.inOutage || q.budget.Take(now, q.gate.sent-q.counts.Retries)
+	// Nor does one that failed in an outage or an overload, since the breaker or the concurrency limit does.
+	isLimited := o.Result == ResultThrottled || o.Slow || c.failures.inOutage || q.overload != nil && q.overload.Bounds(now, c.attempt.id.call())
+	return wait, isLimited || q.budget.Take(now, q.gate.sent-q.counts.Retries)
 }
 
 // waitEnds returns when the call's MaxWait runs out, as far as is known between two attempts.

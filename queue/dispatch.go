@@ -95,6 +95,7 @@ func (gr *group) dispatch(now meter.Time) {
 			return
 		case held.gate != nil:
 			gr.park(now, w, held.gate)
+		case q.preferNewest(w, &p):
 		case q.store != nil:
 			q.store.dispatch(now, due, w, &p)
 		default:
@@ -130,15 +131,21 @@ func (gr *group) ringAlarms(now meter.Time) {
 }
 
 func (gr *group) setExpiry(now meter.Time, w *waiter, p *path) {
-	w.alarmAt = max(w.leaveBy(p), now+1)
+	w.alarmAt = w.aimsFor(now, p)
+	if w.alarmAt <= now {
+		w.alarmAt = max(w.leaveBy(p), now+1)
+	}
 	gr.waiters.Put(w)
 }
 
 // expire refuses w if it is too late to leave now. A call that has only just come has
 // not waited, and so is not late.
 func (gr *group) expire(now meter.Time, w *waiter, p *path) bool {
-	if now < w.leaveBy(p) || now == w.Arrival {
+	if now == w.Arrival {
 		return false
+	}
+	if now < w.leaveBy(p) {
+		return gr.yield(now, w, p)
 	}
 	why := w.overdue(now) // which finds out what holds it now
 	if now < w.leaveBy(p) {
@@ -166,6 +173,7 @@ func (gr *group) refresh(now meter.Time) {
 		} else if w := waits.Front(); w != nil && g != gr.root && waits.candidate == nil {
 			opens, _ = g.readyFor(now, w)
 			if opens <= now {
+				w = g.bestTest(w)
 				gr.root.waits.Enqueue(&w.Entry)
 				waits.candidate, opens = w, meter.Never
 			}
@@ -184,7 +192,7 @@ func (gr *group) park(now meter.Time, w *waiter, g *gate) {
 
 	// The call still counts at a wider gate if that, and not g, will hold it longest.
 	wait := g.expectedWait(now)
-	if _, by := g.readyAt(now, &query{own: w.Charge()}); by == bySlots || by == byPause {
+	if _, by := g.readyAt(now, &query{own: w.Charge()}); by == bySlots || by == byConcurrency || by == byPause {
 		wait = meter.Never
 	}
 	p := w.path()

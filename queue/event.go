@@ -23,6 +23,9 @@ const (
 	EventDown = "down"
 	// EventUp means that a call of Scope has passed, after an outage that lasted Wait.
 	EventUp = "up"
+	// EventConcurrency means that losses have set or lowered the LearnedConcurrency. If that
+	// is zero, the limit has been lifted.
+	EventConcurrency = "concurrency"
 	// EventStoreDown means that the Store has failed with Err.
 	EventStoreDown = "store_down"
 	// EventStoreUp means that the Store answers again.
@@ -47,7 +50,8 @@ type Event struct {
 	Wait    time.Duration
 	// HeldBy says what a call waited for: one of the settings "Limit",
 	// "Route.Limit", "Total.Limit", "MaxInFlight", "Total.MaxInFlight" and "Store",
-	// or "pause", "outage", "ramp", "backoff", "learned rate", "learned quota" or "spent cap".
+	// or "pause", "outage", "ramp", "backoff", "learned rate", "learned quota", "learned concurrency"
+	// or "spent cap". It is "room for the answer" if the call gave way to one with more time left.
 	HeldBy string
 	// Scope says how wide an outage or a learned pause, rate or quota is: it holds the calls that have
 	// this one's "resource", "endpoint", "credential", "credential and resource",
@@ -56,5 +60,7 @@ type Event struct {
 	// Status is an HTTP status, or 0 if there was none.
 	Status      int
 	LearnedRate float64
-	Err         error
+	// LearnedConcurrency is how many calls may be in flight from now on.
+	LearnedConcurrency int
+	Err                error
 }

@@ -96,6 +96,9 @@ func (q *hostQueue) evictableAt(now meter.Time, queues, most int) meter.Time {
 	if q.health != nil {
 		learned = max(learned, q.health.Expires())
 	}
+	if q.learnedConcurrency(now) > 0 {
+		learned = max(learned, q.overload.Expires())
+	}
 	if queues < keptSpentQueues {
 		at = max(at, min(q.quotaSpentUntil, now+whileLearned))
 	}

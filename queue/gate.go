@@ -80,6 +80,10 @@ type waitSet struct {
 	marked    bool    // the gate is in group.marked
 	// movedAt is when a waiter of each priority last left. Tests do not count.
 	movedAt [fair.Priorities]meter.Time
+
+	latest         [fair.Priorities]*waiter    // the last of each priority to join, while it waits
+	contestedUntil [fair.Priorities]meter.Time // see contestedFor
+	hangUps        hangUps                     // at queueLevel
 }
 
 const (
@@ -160,6 +164,7 @@ func (g *gate) join(gr *group, w *waiter, counts bool) {
 	}
 	g.waits.Join(&w.Entry, w.opts.class())
 	g.waits.Count(&w.Entry, counts)
+	g.waits.latest[w.opts.class().Priority] = w
 	if g.isRamp() {
 		g.queue.countRamped(1)
 	}
@@ -169,6 +174,9 @@ func (g *gate) join(gr *group, w *waiter, counts bool) {
 func (g *gate) leave(w *waiter) {
 	w.movedAt = w.lastMove()
 	g.waits.Leave(&w.Entry)
+	if latest := &g.waits.latest[w.opts.class().Priority]; *latest == w {
+		*latest = nil
+	}
 	if g.isRamp() {
 		g.queue.countRamped(-1)
 	}

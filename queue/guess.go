@@ -1,9 +1,9 @@
 package queue
 
 import (
-	"cmp"
 	"time"
 
+	"github.com/sluice/sluice/internal/concurrency"
 	"github.com/sluice/sluice/internal/hold"
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/internal/outage"
@@ -29,9 +29,10 @@ type guessKey struct {
 	// ramp is set if the ramp holds the call, and nothing else does.
 	ramp bool
 
-	pace  *pace.Pace
-	quota *quota.Binding
-	route *gate // so that a call that waits for a slow route does not hold up the rest
+	pace        *pace.Pace
+	quota       *quota.Binding
+	concurrency *concurrency.Limit
+	route       *gate // so that a call that waits for a slow route does not hold up the rest
 }
 
 // identify returns a call's identity. On a host with keys, the key is the credential.
@@ -50,7 +51,7 @@ func (id Identity) call() scope.Call {
 
 // hasGuesses reports whether q has learned anything that could hold a call.
 func (q *hostQueue) hasGuesses() bool {
-	return q.quotas != nil || q.throttles != nil || q.health != nil
+	return q.quotas != nil || q.throttles != nil || q.health != nil || q.overload != nil
 }
 
 // guessesOn returns the guesses that hold a call that has to leave by the given time.
@@ -71,6 +72,7 @@ func (q *hostQueue) guessesOn(now, leaveBy meter.Time, id Identity, h outage.His
 	if q.quotas != nil {
 		key.quota = q.quotas.Find(sourceOf(id))
 	}
+	key.concurrency = q.concurrencyLimit(now, leaveBy, id)
 	if key != (guessKey{}) {
 		key.route = route
 	}
@@ -95,6 +97,11 @@ func (q *hostQueue) guessReadyAt(now meter.Time, k *guessKey, ask *query) (meter
 	if k.quota != nil {
 		if fits := quotaReadyAt(now, k.quota, ask); fits >= at {
 			at, by = fits, byQuota
+		}
+	}
+	if k.concurrency != nil && !ask.forecast {
+		if free := k.concurrency.ReadyAt(now, int(ask.callsAhead)); free > at {
+			at, by = free, byConcurrency
 		}
 	}
 	return at, by
@@ -128,6 +135,8 @@ func (g *gate) widthOf(by cause) width {
 		return width(g.guesses.door.Width() + 1)
 	case by == byPace && g.guesses.pace != nil:
 		return width(g.guesses.pace.Width() + 1)
+	case by == byConcurrency && g.queue.overload != nil:
+		return width(g.queue.overload.Width() + 1)
 	case by == byQuota:
 		return width(quotaWidth(g.guesses.quota) + 1)
 	}
@@ -140,7 +149,7 @@ func (q *hostQueue) addGuessGate(now meter.Time, w *waiter, p *path) {
 	p[guessLevel] = nil
 	var key guessKey
 	if q.hasGuesses() {
-		key = q.guessesOn(now, w.leaveBy(p), q.identify(w.request, p.route()), w.history, p[routeLevel])
+		key = q.guessesOn(now, w.aimsFor(now, p), q.identify(w.request, p.route()), w.history, p[routeLevel])
 	}
 	key.ramp = key == guessKey{} && q.takesRamp(now, w, p)
 	if key == (guessKey{}) {
@@ -210,17 +219,11 @@ func (q *hostQueue) tellGuesses(now, since meter.Time, a *attempt) {
 	if q.health != nil {
 		q.tellHealth(now, a)
 	}
+	if q.overload != nil {
+		a.slot = q.overload.Sent(now, a.id.call())
+	}
 	if t := q.throttles; t != nil {
 		a.isTest = t.holds.Sent(now, a.id.call()) || a.isTest
 		a.paceStamp = t.paces.Sent(now, since, a.id.call(), a.charge.Cost)
-	}
-}
-
-// timeAnswer updates the latency of a's route or queue.
-func (a *attempt) timeAnswer(now meter.Time, o *Outcome) {
-	// A call that was cut short shows only that an answer takes at least so long.
-	timed := &cmp.Or(a.route, &a.queue.gate).latency
-	if o.acted() && (o.Err == nil || now-a.sentAt > timed.mean) {
-		timed.add(now - a.sentAt)
 	}
 }

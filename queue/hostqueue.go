@@ -4,12 +4,14 @@ import (
 	"iter"
 	"sync/atomic"
 
+	"github.com/sluice/sluice/internal/concurrency"
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/internal/outage"
 	"github.com/sluice/sluice/internal/pace"
 	"github.com/sluice/sluice/internal/quota"
 	"github.com/sluice/sluice/internal/ramp"
 	"github.com/sluice/sluice/internal/retry"
+	"github.com/sluice/sluice/internal/scope"
 	"github.com/sluice/sluice/internal/storeclient"
 )
 
@@ -49,6 +51,9 @@ type hostQueue struct {
 	health      *outage.Set // nil while no failure is remembered
 	hasAnswered bool        // the downstream has answered a call, if only with an error
 	usual       latency     // of the calls that pass; a timeout must not make the next one look usual
+	baseline    concurrency.Baseline
+	overload    *concurrency.Controller // nil while no loss is remembered
+	latencies   scope.Table[*latency]   // of the endpoints whose calls have waited with a deadline
 
 	upkeep     alarm
 	reviewDue  bool

@@ -24,8 +24,9 @@ const (
 // that is nil. Queues and transports may share one.
 //
 //	Error  the downstream is down, or the Store fails
-//	Warn   a call is refused, an answer says to slow down, or a lost cap is restored
-//	Info   a call left or hung up after a second or more, a call will be retried, or the downstream or Store is back
+//	Warn   a call is refused, an answer says to slow down, concurrency is cut, or a lost cap is restored
+//	Info   a call left or hung up after a second or more, a call will be retried, the downstream or
+//	       Store is back, or a concurrency limit is lifted
 //	Debug  an attempt failed, or a call left or hung up after a shorter wait
 //
 // A call that leaves at once costs no line, lock or allocation.
@@ -167,6 +168,7 @@ func (l *eventLog) write(ctx context.Context, e *Event, more ...slog.Attr) {
 	add(e.HeldBy != "", slog.String("held_by", e.HeldBy))
 	add(e.Scope != "", slog.String("scope", e.Scope))
 	add(e.LearnedRate > 0, slog.Float64("learned_rate", e.LearnedRate))
+	add(e.LearnedConcurrency > 0, slog.Int("learned_concurrency", e.LearnedConcurrency))
 	if refusal, ok := errors.AsType[*Error](e.Err); ok {
 		add(refusal.Setting != "", slog.String("setting", refusal.Setting))
 	}
@@ -193,6 +195,11 @@ func describe(e *Event) (slog.Level, string) {
 		return slog.LevelWarn, "sluice: call refused"
 	case EventThrottled:
 		return slog.LevelWarn, "sluice: told to slow down"
+	case EventConcurrency:
+		if e.LearnedConcurrency == 0 {
+			return slog.LevelInfo, "sluice: concurrency limit lifted"
+		}
+		return slog.LevelWarn, "sluice: downstream is overloaded"
 	case EventRetry:
 		return slog.LevelInfo, "sluice: retrying"
 	}

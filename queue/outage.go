@@ -65,7 +65,7 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome) (fai
 // passedHealth records that the downstream dealt with an attempt, if only to throttle it.
 func (q *hostQueue) passedHealth(now meter.Time, a *attempt, o *Outcome) Event {
 	if o.Result == ResultDone {
-		q.usual.add(now - a.sentAt)
+		q.usual.add(now, now-a.sentAt, o)
 	}
 	if q.health == nil || !a.identified {
 		return Event{}
@@ -84,7 +84,7 @@ func (q *hostQueue) wasCutShort(ctx context.Context, now meter.Time, a *attempt,
 		return false
 	}
 	const least = 100 * time.Millisecond // below which a delay may well be this process's own
-	return now-a.sentAt < max(2*q.usual.room(), least)
+	return now-a.sentAt < max(2*q.usual.bound(), least)
 }
 
 // tellHealth records a departure with the breakers.

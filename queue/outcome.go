@@ -90,6 +90,8 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 		a.id, a.identified = q.identify(c.Request, c.route), true
 	}
 
+	ended := ctx.Err()
+
 	gr, now := q.lock()
 	a.timeAnswer(now, o)
 	slower := q.learnQuotas(now, a, o, quotas)
@@ -109,6 +111,13 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 		q.passed(now, a, o)
 	}
 	failed, changed := c.learnHealth(ctx, now, o)
+	if a.mayHangUp {
+		q.noteEnding(o.Err != nil && ended != nil)
+	}
+	var limited Event
+	if q.learnConcurrency(now, a, a.loadResult(now, o, ended)) {
+		limited = q.concurrencyEvent(now)
+	}
 	q.learning.Store(q.hasGuesses())
 	if slower && q.gate.waiting() > 0 {
 		q.review(now)
@@ -125,6 +134,9 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 	}
 	if changed.Kind != "" {
 		c.emit(ctx, changed)
+	}
+	if limited.Kind != "" {
+		c.emit(ctx, limited)
 	}
 	delivered.wait(ctx)
 }

@@ -32,7 +32,7 @@ func (q *hostQueue) mayRamp(now meter.Time, p *path) bool {
 
 // takesRamp reports whether w goes by the ramp, and begins that if w is the first.
 func (q *hostQueue) takesRamp(now meter.Time, w *waiter, p *path) bool {
-	if !q.mayRamp(now, p) || w.leaveBy(p)-w.Arrival < ramp.LeastTime {
+	if !q.mayRamp(now, p) || w.aimsFor(now, p)-w.Arrival < ramp.LeastTime {
 		return false
 	}
 	if !q.ramp.HasBegun() {

@@ -30,6 +30,8 @@ const (
 	byCap
 	byRamp
 	byOutage
+	byConcurrency
+	byRoom
 )
 
 // String returns the cause as Event.HeldBy has it.
@@ -38,7 +40,7 @@ func (c cause) String() string {
 		notHeld: "", byLimit: "Limit", byRouteLimit: "Route.Limit", byTotalLimit: "Total.Limit",
 		bySlots: "MaxInFlight", byTotalSlots: "Total.MaxInFlight", byPause: "pause",
 		byPace: "learned rate", byQuota: "learned quota", byBackoff: "backoff", byStore: "Store", byCap: "spent cap",
-		byRamp: "ramp", byOutage: "outage",
+		byRamp: "ramp", byOutage: "outage", byConcurrency: "learned concurrency", byRoom: "room for the answer",
 	}[c]
 }
 
@@ -121,7 +123,7 @@ func (p *path) isOpen(now meter.Time, c meter.Charge) bool {
 func (g *gate) readyFor(now meter.Time, w *waiter) (meter.Time, cause) {
 	ask := query{own: w.Charge()}
 	if g.guesses != nil {
-		ask.testBy = w.testBy(new(w.path()))
+		ask.testBy = w.testBy(now, new(w.path()))
 	}
 	at, by := g.readyAt(now, &ask)
 	if store := w.queue().store; store != nil {
@@ -214,7 +216,7 @@ func (gr *group) ahead(w *waiter, g *gate) meter.Charge {
 
 // forecastAt returns the earliest that w can pass g behind a backlog, and what holds it until then.
 func (w *waiter) forecastAt(now meter.Time, p *path, g *gate, ahead meter.Charge) (meter.Time, cause) {
-	ready, by := g.readyAt(now, &query{own: w.Charge(), ahead: ahead, forecast: true, testBy: w.testBy(p)})
+	ready, by := g.readyAt(now, &query{own: w.Charge(), ahead: ahead, forecast: true, testBy: w.testBy(now, p)})
 	if g.scope != nil {
 		if shared := g.queue.store.client.Forecast(now, g.scope, ahead, w.Charge()); shared > ready {
 			return shared, byStore

@@ -61,12 +61,11 @@ func (w *waiter) tooLate(now meter.Time, p *path, at meter.Time) *Error {
 	if w.opts.maxWait != 0 {
 		why.Setting = "WithMaxWait"
 	}
-	room := p.own().latency.room()
 	if last := w.lastChance(p); last < w.waitEnds(p) || at >= last && last != meter.Never && p.queue().policy.boundsStall(w.opts, w.patience) {
 		why.Setting, why.Value = settingDeadline, ""
-		if room >= time.Millisecond {
-			why.Value = "less " + room.Round(time.Millisecond).String() + " for the answer"
-		}
+	}
+	if w.heldBy == byConcurrency {
+		at = meter.Never // an answer will free a slot long before the limit lapses
 	}
 	why.HeldBy, why.Scope, why.RetryAfter = w.heldBy.String(), w.heldWidth.String(), p.retryAfter(now, at)
 	w.blameOutage(p, why)

@@ -94,20 +94,6 @@ func TestHangUpAtTheInstantOfAGrantCostsNothing(t *testing.T) {
 	}
 }
 
-func TestWaitingCallLeavesTimeForItsAnswer(t *testing.T) {
-	play(t, tenASecond, func(t *testing.T, l *timeline) {
-		l.latency = 200 * ms
-		l.many(l.ctx, "warm", 50)
-		l.at(time.Minute)
-		l.many(within(l.ctx, t, sec), "a", 10)
-		assert.Equal(t, 2, len(l.at(time.Minute))-1, "those that would leave at 0.8 s and 0.9 s are refused at once")
-		assert.Len(t, l.at(2*time.Minute), 7)
-
-		l.call(within(l.ctx, t, 50*ms), "hurried") // it need not wait, so it is its caller's affair
-		assert.Equal(t, []string{"hurried 2m0s"}, l.at(3*time.Minute))
-	})
-}
-
 func TestOneStalledCallDoesNotSpoilDeadlines(t *testing.T) {
 	play(t, tenASecond, func(t *testing.T, l *timeline) {
 		l.latency = 50 * ms

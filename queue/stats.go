@@ -19,6 +19,8 @@ type Stats struct {
 	// Rate is the configured calls a second, and LearnedRate what quota headers
 	// or 429s have shown. Zero means none.
 	Rate, LearnedRate float64
+	// LearnedConcurrency is how many calls an overloaded downstream is sent at once. Zero means no bound.
+	LearnedConcurrency int
 	// Paused is what is left of a pause. ExpectedWait is how long a call would
 	// wait behind all that wait now. Latency is the recent mean time to an answer.
 	Paused, ExpectedWait, Latency time.Duration
@@ -78,6 +80,7 @@ func (q *hostQueue) stats(now meter.Time) Stats {
 	if q.quotas != nil {
 		s.LearnedRate = q.quotas.Rate(now)
 	}
+	s.LearnedConcurrency = q.learnedConcurrency(now)
 	s.ExpectedWait = q.group.Load().root.expectedWait(now)
 	for g := range q.gates() {
 		s.add(Stats{Paused: g.pausedUntil - now, ExpectedWait: g.expectedWait(now), Latency: g.latency.mean})
@@ -119,6 +122,7 @@ func (s *Stats) add(t Stats) {
 	s.Waiting += t.Waiting
 	s.InFlight += t.InFlight
 	s.Rate, s.LearnedRate = slower(s.Rate, t.Rate), slower(s.LearnedRate, t.LearnedRate)
+	s.LearnedConcurrency = slower(s.LearnedConcurrency, t.LearnedConcurrency)
 	if t.Paused > s.Paused {
 		s.Paused, s.PausedScope = t.Paused, t.PausedScope
 	}
@@ -139,8 +143,8 @@ func (s *Stats) add(t Stats) {
 	s.RefusedStore += t.RefusedStore
 }
 
-// slower returns the lower of two rates, where 0 means none.
-func slower(a, b float64) float64 {
+// slower returns the lower of two rates or limits, where 0 means none.
+func slower[N int | float64](a, b N) N {
 	if a == 0 || b == 0 {
 		return a + b
 	}

@@ -87,7 +87,7 @@ func (s *storeSide) patience(w *waiter, p *path) meter.Time {
 	case s.client.Limited(call):
 		return meter.Never
 	}
-	halfway := w.Arrival + (w.leaveBy(p)-w.Arrival)/2
+	halfway := w.Arrival + (w.aimsFor(w.Arrival, p)-w.Arrival)/2
 	if w.Arrival < s.giveUpAt {
 		return min(halfway, s.giveUpAt)
 	}

@@ -122,7 +122,7 @@ func (q *hostQueue) setPolicy(now meter.Time, p *Policy, limit meter.Limit) {
 	}
 	if p.NoLearning {
 		q.quotas, q.tracked, q.throttles = nil, 0, nil
-		q.health = nil
+		q.health, q.overload = nil, nil
 	} else if q.quotas != nil {
 		q.quotas.SetMaxPause(p.maxPause())
 	}

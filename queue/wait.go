@@ -136,6 +136,8 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 		movedAt: max(c.firstSent, c.movedAt), patience: c.patience(ctx), history: c.failures.history,
 	}
 	w.Call, w.Arrival, w.Seq, w.Retry = w, c.arrival, c.seq, c.attempts > 0
+	w.mayHangUp = w.deadline == meter.Never && (ctx.Done() != nil || c.Cancel != nil)
+	q.findEndpoint(now, w, p)
 
 	why := p.misfit(w.Charge())
 	if e.closed.Load() {
@@ -197,6 +199,9 @@ func (c *Call) await(ctx context.Context, w *waiter) error {
 		gr.refuse(w, w.overdue(now))
 		return w.ending.err
 	case w.ending == nil:
+		if w.mayHangUp {
+			q.noteEnding(true)
+		}
 		gr.remove(w)
 		q.forgetSpread(w)
 		w.ending = &ending{err: err}

@@ -2,6 +2,7 @@ package queue
 
 import (
 	"sync"
+	"time"
 
 	"github.com/sluice/sluice/internal/fair"
 	"github.com/sluice/sluice/internal/meter"
@@ -20,15 +21,17 @@ type waiter struct {
 	cost    int64
 
 	deadline   meter.Time // the context's
-	alarmAt    meter.Time // when its backoff ends, or else when its time is up
+	alarmAt    meter.Time // when its backoff ends, or else when its room or its time is up
 	movedAt    meter.Time // see lastMove
 	alarmIndex int32
-	holder     level // of the gate that holds it
+	endpoint   uint32 // a hash, if its room is kept apart from that of its route or queue
+	holder     level  // of the gate that holds it
 	patience   Patience
 	history    outage.History
 	heldBy     cause
 	heldWidth  width
 	backingOff bool // it is a retry that stands in no line yet
+	mayHangUp  bool // its caller can cancel, and has set no deadline
 	noWait     bool // it has time for nothing but a round trip to the store
 }
 
@@ -80,17 +83,24 @@ func (w *waiter) waitEnds(p *path) meter.Time {
 	return meter.Add(from, max(policy.maxWait(w.opts), 0))
 }
 
-// lastChance returns when w's deadline leaves too little room for the answer.
+// lastChance returns when w's deadline has all but come. A refusal has to come a little before
+// that, or http.Client would replace it with an error of its own.
 func (w *waiter) lastChance(p *path) meter.Time {
 	if w.deadline == meter.Never {
 		return meter.Never
 	}
-	return w.deadline - p.own().latency.room()
+	const notice = 10 * time.Millisecond
+	return w.deadline - min(notice, p.own().latency.mean, (w.deadline-w.Arrival)/almostAtOnce)
+}
+
+// aimsFor returns the time by which w should leave, to have room for its answer too.
+func (w *waiter) aimsFor(now meter.Time, p *path) meter.Time {
+	return min(w.leaveBy(p), w.roomEnds(now, p))
 }
 
 // testBy returns the time past which a guess has to be tested before it holds w.
-func (w *waiter) testBy(p *path) meter.Time {
-	return max(1, min(w.leaveBy(p), w.Arrival+longestUntested))
+func (w *waiter) testBy(now meter.Time, p *path) meter.Time {
+	return max(1, min(w.aimsFor(now, p), w.Arrival+longestUntested))
 }
 
 type byAlarm struct{}

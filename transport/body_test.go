@@ -251,7 +251,7 @@ func TestClientTimeout(t *testing.T) {
 		r.client.Timeout = 10 * sec
 		res := r.do(t.Context(), "POST /")
 		assert.ErrorIs(t, res.err, queue.ErrTooLate)
-		assert.Less(t, res.at, 11*sec, "there must be time for the answer")
+		assert.Less(t, res.at, 11*sec, "at the deadline itself, http.Client would replace the error")
 	})
 	bubble(t, "a retry that would outlast it is not waited for", func(t *testing.T) {
 		timed(t, transport.Host{Backoff: every(4 * sec)}, status(503)).get().answered(t, 503, 8*sec)

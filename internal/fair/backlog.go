@@ -33,6 +33,9 @@ func (s *Set[C, R]) Count(e *Entry[C, R], counts bool) {
 	}
 }
 
+// Counts reports whether a member counts towards the backlog.
+func (s *Set[C, R]) Counts(e *Entry[C, R]) bool { return e.counted&(1<<s.layer) != 0 }
+
 // updateUnserved keeps b.unserved right after f has changed.
 func (b *band[C, R]) updateUnserved(f *flow[C, R]) {
 	unserved := f.isNew && f.backlog.Cost > 0

@@ -46,6 +46,7 @@ type Entry[C Call, R Resource] struct {
 	// first attempt, so it may be older than calls that joined before it.
 	Arrival meter.Time
 	Seq     int64
+	shift   meter.Time // from its Arrival to its place in a line, after a Swap
 
 	first link[C, R]              // in layer 0
 	more  *[Layers - 1]link[C, R] // in the other layers
@@ -81,8 +82,10 @@ func (e *Entry[C, R]) Resource(layer uint8) (r R) {
 	return r
 }
 
+func (e *Entry[C, R]) place() meter.Time { return e.Arrival + e.shift }
+
 func (e *Entry[C, R]) before(f *Entry[C, R]) bool {
-	return e.Arrival < f.Arrival || e.Arrival == f.Arrival && e.Seq < f.Seq
+	return e.place() < f.place() || e.place() == f.place() && e.Seq < f.Seq
 }
 
 // A Set is the calls that wait for one resource.

@@ -131,6 +131,17 @@ func (s *Set) Find(now meter.Time, c Call) (longest Door) {
 	return longest
 }
 
+// IsTest reports whether an open breaker lets a call go only as a test.
+func (s *Set) IsTest(now meter.Time, c Call) bool {
+	p := s.pathOf(now, c.Call)
+	for w := range scope.Widths {
+		if p[w] != nil && p[w].open && p[w].mayHold(now, c.TimeLeft) && !p.exempts(w) {
+			return true
+		}
+	}
+	return false
+}
+
 // Sent records that a call leaves. If it tests a breaker, Sent returns true and the
 // outage's age. It calls wake for each door that may now open sooner.
 func (s *Set) Sent(now meter.Time, c scope.Call, h History, wake func(Door)) (age time.Duration, isTest bool) {

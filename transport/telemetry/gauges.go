@@ -38,6 +38,8 @@ var gauges = [...]gauge{
 		slowest, func(s *queue.Stats) float64 { return s.Rate }},
 	{"sluice.rate.learned", "{call}/s", "The rate that quota headers or 429s have shown.",
 		slowest, func(s *queue.Stats) float64 { return s.LearnedRate }},
+	{"sluice.concurrency.learned", "{call}", "How many calls an overloaded downstream is sent at once.",
+		slowest, func(s *queue.Stats) float64 { return float64(s.LearnedConcurrency) }},
 	{"sluice.pause.remaining", "s", "What is left of a pause.",
 		longest, func(s *queue.Stats) float64 { return s.Paused.Seconds() }},
 	{"sluice.wait.expected", "s", "How long a new call would wait.",

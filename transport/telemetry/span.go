@@ -41,5 +41,6 @@ func annotate(ctx context.Context, e *queue.Event) {
 	add(e.HeldBy != "", heldByKey.String(e.HeldBy))
 	add(e.Scope != "", attribute.String("sluice.scope", e.Scope))
 	add(e.LearnedRate > 0, attribute.Float64("sluice.rate.learned", e.LearnedRate))
+	add(e.Kind == queue.EventConcurrency, attribute.Int("sluice.concurrency.learned", e.LearnedConcurrency))
 	span.AddEvent(name, trace.WithAttributes(attrs...))
 }

@@ -1,0 +1,51 @@
+package concurrency
+
+import (
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+// A Baseline is what a downstream does when it is well. It is all that is kept for one
+// that has had no losses. The zero Baseline has seen no success.
+type Baseline struct {
+	mean, base time.Duration // the recent mean latency, and the least that it has been
+	peak       float64       // successes a second
+	since      meter.Time    // when the present count began
+	count      int32
+	samples    int32
+}
+
+const (
+	baselineMemory = 8   // successes over which the mean is taken, and the fewest in a count
+	baselineDrift  = 256 // counts over which the base and the peak are forgotten
+)
+
+// Add records a success that took so long.
+func (b *Baseline) Add(now meter.Time, latency time.Duration) {
+	if b.samples < baselineMemory {
+		b.samples++
+		b.mean += (latency - b.mean) / time.Duration(b.samples)
+		b.base = b.mean
+		if b.samples == 1 {
+			b.since = now
+		}
+	} else {
+		b.mean += (latency - b.mean) / baselineMemory
+		b.base = min(b.base, b.mean)
+	}
+	// Answers come in bunches, so a count spans several latencies.
+	if span := now - b.since; b.count >= baselineMemory && span > 2*b.base {
+		b.peak = max(float64(b.count)/span.Seconds(), b.peak-b.peak/baselineDrift)
+		b.base += (b.mean - b.base) / baselineDrift
+		b.since, b.count = now, 0
+	}
+	b.count++
+}
+
+// concurrency returns how many calls the downstream has been seen to serve at once
+// without slowing down.
+func (b *Baseline) concurrency(now meter.Time) float64 {
+	unfinished := float64(b.count) / max(now-b.since, b.base, 1).Seconds()
+	return max(b.peak, unfinished) * b.base.Seconds()
+}

@@ -1,0 +1,286 @@
+// Package concurrency learns how many calls a downstream can serve at once, so that the
+// rest wait in the client and not at the downstream. It has no lock, timer or clock.
+//
+// Only losses start a limit, since a slow downstream is often a healthy one. Outcomes are
+// judged in rounds, for each endpoint and for the host. A lossy round that is also slow
+// shows a backlog: calls then go one by one until that has drained, and after it at the
+// concurrency that the [Baseline] shows. A lossy round at the usual speed shows a downstream
+// that rejects what it has no room for, and the limit is a little under what succeeded.
+// If the next round is about as lossy, the cut is undone and that share counts as usual.
+//
+// A limit grows while calls fill it and latency stays at its base. Latency lowers it only
+// through a probe, which is a round at a lower limit that measures the base afresh. The
+// limit lapses when no call has filled it for a while.
+//
+// A host has one limit, because endpoints that lose calls together mostly share their
+// workers. It covers the endpoints that have been losing calls, and no others.
+package concurrency
+
+import (
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/scope"
+)
+
+// A Result is what an attempt says about the downstream's load.
+type Result uint8
+
+// The results. Failed and TimedOut are losses.
+const (
+	Succeeded Result = iota
+	Failed
+	TimedOut  // The caller hung up well past the usual latency.
+	Abandoned // The caller hung up sooner than that.
+	Ignored   // The attempt was throttled, or was not sent after all.
+)
+
+// HungUp returns the result of an attempt whose caller hung up after so long. hadDeadline
+// says that a deadline ended it.
+func (b *Baseline) HungUp(took time.Duration, hadDeadline bool) Result {
+	if took > b.base*3/2 && (b.samples > 0 || hadDeadline) {
+		return TimedOut
+	}
+	return Abandoned
+}
+
+// IsLoss reports whether r may be a sign of overload.
+func (r Result) IsLoss() bool { return r == Failed || r == TimedOut }
+
+// An Outcome is how one attempt ended.
+type Outcome struct {
+	Call   scope.Call
+	SentAt meter.Time
+	Result Result
+	Slot   *Limit // what Controller.Sent returned
+}
+
+const (
+	forgetAfter = time.Minute      // with no loss
+	keptFor     = 10 * time.Minute // an endpoint with no calls
+	usualMemory = 16               // rounds
+	shareMemory = 8                // outcomes over which an endpoint's share of losses is taken
+	joinShare   = 0.5              // the share at which an endpoint comes under a limit that is in force
+	blindSize   = 4                // the first limit for a downstream that has never answered
+)
+
+// A Controller learns the limit for one host. The zero Controller has seen no loss.
+type Controller struct {
+	limit *Limit // nil while there is none
+	// isWide means that the losses came from many endpoints, so the limit also covers those
+	// of which nothing is known.
+	isWide bool
+
+	endpoints scope.Table[*endpoint]
+	round     round        // of the whole host, while there is no limit
+	spread    scope.Spread // of that round's losses
+
+	usual   float64 // the share of losses that no cut has helped with
+	expires meter.Time
+}
+
+// An endpoint is what is known of the calls to one.
+type endpoint struct {
+	round    round // while there is no limit
+	share    float64
+	outcomes int
+	seenAt   meter.Time
+	// The endpoint is known to be under one limit, or free of it. It is neither for any other.
+	under, freeOf *Limit
+}
+
+func (e *endpoint) Expires() meter.Time { return e.seenAt + keptFor }
+
+// Expires returns the time from which c says nothing, and may be forgotten.
+func (c *Controller) Expires() meter.Time {
+	if c.limit != nil {
+		return max(c.expires, c.limit.lapsesAt())
+	}
+	return c.expires
+}
+
+// Limit returns the limit that is in force, or nil.
+func (c *Controller) Limit(now meter.Time) *Limit {
+	if c.limit == nil || now >= c.limit.lapsesAt() {
+		return nil
+	}
+	return c.limit
+}
+
+// Width returns how wide the limit is.
+func (c *Controller) Width() scope.Width {
+	if c.isWide {
+		return scope.AnyEverything
+	}
+	return scope.AnyEndpoint
+}
+
+// Find returns the limit that covers a call, or nil.
+func (c *Controller) Find(now meter.Time, call scope.Call) *Limit {
+	l := c.Limit(now)
+	if l == nil || !c.covers(c.endpoints.Get(now, call.Key(scope.AnyEndpoint))) {
+		return nil
+	}
+	return l
+}
+
+func (c *Controller) covers(e *endpoint) bool {
+	if e == nil {
+		return c.isWide
+	}
+	return e.under == c.limit || c.isWide && e.freeOf != c.limit
+}
+
+// Bounds reports whether c keeps retries of a call from adding to an overload: a limit covers
+// the call, or the losses are so many that one is about to be tried.
+func (c *Controller) Bounds(now meter.Time, call scope.Call) bool {
+	if c.Limit(now) != nil {
+		return c.Find(now, call) != nil
+	}
+	const several = 6
+	e := c.endpoints.Get(now, call.Key(scope.AnyEndpoint))
+	isLossy := func(r *round) bool { return r.size()-r.successes.n >= several && r.share() > lossyShare }
+	return c.usual == 0 && (isLossy(&c.round) || e != nil && isLossy(&e.round))
+}
+
+// Sent records that a call leaves, and returns the limit in which it takes a slot, or nil.
+func (c *Controller) Sent(now meter.Time, call scope.Call) *Limit {
+	l := c.Find(now, call)
+	if l != nil {
+		l.take(now)
+	}
+	return l
+}
+
+// Answered takes an attempt's outcome. It reports whether losses have set or lowered the
+// limit, or the limit has been lifted.
+func (c *Controller) Answered(now meter.Time, o Outcome, b *Baseline) (changed bool) {
+	if o.Slot != nil {
+		o.Slot.free(now, &o)
+	}
+	if c.limit != nil && (c.Limit(now) == nil || c.limit.size == 0) {
+		c.lift(now)
+		changed = true
+	}
+	if o.Result != Succeeded && !o.Result.IsLoss() {
+		return changed
+	}
+	if o.Result.IsLoss() {
+		c.expires = max(c.expires, now+max(forgetAfter, 4*(now-o.SentAt)))
+	}
+	e := c.record(now, &o)
+	if c.limit == nil {
+		return c.watch(now, &o, e, b) || changed
+	}
+	if e.share > max(joinShare, c.usual) {
+		e.under = c.limit
+	}
+	if !c.covers(e) {
+		return false
+	}
+	found := c.limit.answered(now, &o, c.usual)
+	if found == useless {
+		c.usual = max(c.usual, c.limit.shareBefore)
+	}
+	if c.limit.size == 0 {
+		c.lift(now)
+		return true
+	}
+	return found != nothing
+}
+
+// record adds an outcome to its endpoint's share of losses.
+func (c *Controller) record(now meter.Time, o *Outcome) *endpoint {
+	key := o.Call.Key(scope.AnyEndpoint)
+	e := c.endpoints.Get(now, key)
+	if e == nil {
+		e = &endpoint{seenAt: now}
+		c.endpoints.Put(now, key, e)
+	}
+	lost := 0.0
+	if o.Result.IsLoss() {
+		lost = 1
+	}
+	e.seenAt, e.outcomes = now, min(e.outcomes+1, shareMemory)
+	e.share += (lost - e.share) / float64(e.outcomes)
+	return e
+}
+
+func (c *Controller) lift(now meter.Time) {
+	c.limit.size = 0 // for the calls that wait for it
+	c.limit, c.round, c.spread = nil, round{}, scope.Spread{}
+	for e := range c.endpoints.All(now) {
+		e.round = round{}
+	}
+}
+
+// watch takes an outcome while there is no limit, and reports whether it has set one.
+func (c *Controller) watch(now meter.Time, o *Outcome, e *endpoint, b *Baseline) bool {
+	if b.samples == 0 && o.Result == Failed {
+		return false // A host that has never answered is more likely dead than busy.
+	}
+	if o.Result.IsLoss() {
+		c.spread.Add(o.Call, scope.OwnEverything)
+	}
+	r, v := c.advance(now, &c.round, o, b)
+	spread := c.spread
+	if c.round.size() == 0 {
+		c.spread = scope.Spread{}
+	}
+	own, ownVerdict := c.advance(now, &e.round, o, b)
+	if v <= clean || !spread.Spans(scope.OwnEverything, 2) {
+		r, v, spread = own, ownVerdict, scope.Spread{}
+	}
+
+	if v == clean && c.usual > 0 {
+		c.usual += (r.share() - c.usual) / usualMemory
+	}
+	if v <= clean {
+		return false
+	}
+	if v == rejecting && r.concurrency(now) < leastRejected {
+		c.usual = r.share()
+		return false
+	}
+	l := &Limit{base: b.base, untilProbe: 2}
+	switch {
+	case v == rejecting:
+		l.base = r.latency()
+		l.trim(now, r)
+	case b.samples == 0:
+		l.drain(now, r, blindSize)
+	default:
+		l.drain(now, r, ceil(headroom*b.concurrency(now)))
+	}
+	c.limit, c.isWide, e.under = l, spread.Spans(scope.OwnEverything, scope.MaxSpread), l
+	if o.Result == Succeeded && spread != (scope.Spread{}) {
+		e.under = nil // Its own share decides, like any other's.
+	}
+	for other := range c.endpoints.All(now) {
+		switch {
+		case other.seenAt < r.began:
+		case other.share > r.share()/2:
+			other.under = l
+		default:
+			other.freeOf = l
+		}
+	}
+	return true
+}
+
+// advance adds an outcome to a round, which begins with a loss. Once there is a verdict it
+// returns the round, and starts another.
+func (c *Controller) advance(now meter.Time, r *round, o *Outcome, b *Baseline) (round, verdict) {
+	if r.size() == 0 {
+		if o.Result == Succeeded {
+			return round{}, undecided
+		}
+		r.began = now
+	}
+	r.add(now, o)
+	judged, v := *r, r.judge(now, b.base, c.usual)
+	if v != undecided {
+		*r = round{}
+	}
+	return judged, v
+}

@@ -1,0 +1,279 @@
+package concurrency
+
+import (
+	"math"
+	"slices"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+const (
+	// headroom is the limit over the concurrency that the downstream serves at its base
+	// latency. It keeps the downstream busy, and shows when that can take more.
+	headroom = 1.25
+	// tolerance is the ratio within which two latencies count as the same.
+	tolerance = 1.1
+	// probeFactor takes a limit with its headroom to just under the downstream's capacity.
+	probeFactor = 0.7
+	// rejectedFactor is the part of the successful concurrency that a rejecting downstream is sent.
+	rejectedFactor = 0.9
+	// helpful is the part of the losses that may remain after a cut that has helped.
+	helpful = 1.0 / 3
+	// leastRejected is the concurrency under which rejections are a matter of rate, and left to the pace.
+	leastRejected = 4
+
+	slowestGrowth, fastestGrowth = 0.02, 1.0 // of the limit, in a round
+	firstProbe, rarestProbe      = 8, 64     // rounds between probes
+	longestRound                 = 24        // latencies, once a round has enough outcomes
+	longestDrain                 = 40        // calls sent with no success
+	// lapseAfter is how long a limit lasts after the last call that filled it.
+	lapseAfter = time.Minute
+)
+
+// A state is what a Limit is finding out.
+type state uint8
+
+const (
+	// draining sends a call now and then, until a success shows that the downstream has worked off its backlog.
+	draining state = iota
+	// testing finds out whether a cut has ended the losses.
+	testing
+	// steady grows the limit while latency stays at its base.
+	steady
+	// probing finds out whether a lower limit lowers the latency.
+	probing
+)
+
+// A Limit bounds the calls in flight.
+type Limit struct {
+	state    state
+	size     int
+	inFlight int
+	// kept holds, in order, when the slots of lost calls come free. The downstream may still
+	// be working on a call that timed out, and a quick failure must not speed up the rest.
+	kept     []meter.Time
+	filledAt meter.Time // when a call last took the last slot
+
+	base, latency time.Duration // the downstream's when it is not busy, and the last round's
+	round         round
+	changedAt     meter.Time
+	drainedAt     meter.Time // calls that left before then met the backlog
+
+	// These describe the round before a cut or a probe. A size of zero means no limit.
+	sizeBefore  int
+	shareBefore float64
+
+	growth                 float64
+	untilProbe, probeEvery int // rounds
+
+	nextAt   meter.Time // while draining, when the next call may go
+	interval time.Duration
+	sent     int
+}
+
+// Size returns how many calls may be in flight.
+func (l *Limit) Size() int { return l.size }
+
+func (l *Limit) lapsesAt() meter.Time { return l.filledAt + max(lapseAfter, 4*l.latency) }
+
+// ReadyAt returns when a call may go behind so many others, if no answer comes first.
+func (l *Limit) ReadyAt(now meter.Time, ahead int) meter.Time {
+	switch over := l.inFlight + len(l.kept) + ahead - l.size; {
+	case l.size == 0:
+		return now
+	case l.state == draining:
+		return max(now, min(l.nextAt+time.Duration(ahead)*l.interval, l.lapsesAt()))
+	case over < 0:
+		return now
+	case over < len(l.kept):
+		return max(now, l.kept[over])
+	}
+	return max(now, l.lapsesAt())
+}
+
+// take gives a slot to a call that leaves now.
+func (l *Limit) take(now meter.Time) {
+	free, _ := slices.BinarySearch(l.kept, now+1)
+	l.kept = l.kept[free:]
+	l.inFlight++
+	if l.state == draining {
+		l.nextAt, l.filledAt = now+l.interval, now
+		l.sent++
+	}
+	if l.inFlight+len(l.kept) >= l.size {
+		l.filledAt = now
+	}
+}
+
+// free ends a call that took a slot.
+func (l *Limit) free(now meter.Time, o *Outcome) {
+	l.inFlight--
+	until := o.SentAt + l.latency
+	if o.Result != Succeeded && o.Result != Ignored && until > now {
+		i, _ := slices.BinarySearch(l.kept, until)
+		l.kept = slices.Insert(l.kept, i, until)
+	}
+}
+
+// resize sets the limit, and begins a round once the calls that are in flight have had time to end.
+func (l *Limit) resize(now meter.Time, s state, size int) {
+	began := now
+	if size != l.size || s == testing {
+		began += l.latency
+	}
+	l.state, l.size, l.changedAt, l.round = s, max(size, 1), now, round{began: began}
+}
+
+// drain cuts the limit after a round that found the downstream swamped.
+func (l *Limit) drain(now meter.Time, r round, size int) {
+	l.sizeBefore, l.shareBefore, l.growth = l.size, r.share(), fastestGrowth
+	l.interval = r.slowest() * 3 / 4
+	l.nextAt, l.filledAt, l.drainedAt, l.sent = now, now, now, 0
+	l.resize(now, draining, size)
+}
+
+// trim cuts the limit after a round that found the downstream rejecting.
+func (l *Limit) trim(now meter.Time, r round) {
+	l.sizeBefore, l.shareBefore, l.growth = l.size, r.share(), slowestGrowth
+	l.latency, l.filledAt = r.latency(), now
+	l.resize(now, testing, int(math.Round(rejectedFactor*r.concurrency(now))))
+}
+
+// A finding is what an outcome has shown about a Limit.
+type finding uint8
+
+const (
+	nothing finding = iota
+	cut             // Losses have lowered it.
+	useless         // The last cut did not help, and has been undone.
+)
+
+// answered takes the outcome of a call that the limit covers. A size of zero afterwards
+// means that there is to be no limit.
+func (l *Limit) answered(now meter.Time, o *Outcome, usual float64) finding {
+	if o.SentAt < l.drainedAt {
+		return nothing
+	}
+	if l.state == draining {
+		l.drainAnswered(now, o)
+		return nothing
+	}
+	if now < l.round.began {
+		return nothing
+	}
+	l.round.add(now, o)
+	r := l.round
+	v := r.judge(now, l.base, usual)
+	switch {
+	case l.state == testing && l.isStillRejecting(now):
+		return l.undo(now)
+	case v == undecided, v == clean && !l.hasMeasured(now):
+		return nothing
+	case l.state == testing && !l.hasHelped(v):
+		return l.undo(now)
+	case v == swamped && l.state == testing:
+		l.drain(now, r, l.size/4)
+	case v == swamped:
+		l.drain(now, r, l.size/2)
+	case v == rejecting:
+		l.trim(now, r)
+	default:
+		l.adjust(now, r.latency())
+		return nothing
+	}
+	return cut
+}
+
+func (l *Limit) undo(now meter.Time) finding {
+	l.resize(now, steady, l.sizeBefore)
+	l.size, l.growth = l.sizeBefore, headroom-1
+	return useless
+}
+
+// isStillRejecting reports whether the round after a cut has had too many quick failures
+// for the cut to prove helpful. To wait for the round's end would cost a healthy downstream calls.
+func (l *Limit) isStillRejecting(now meter.Time) bool {
+	r := &l.round
+	isQuick := max(r.latency(), r.failures.mean()) <= slowFactor*l.base
+	return isQuick && r.successes.n > 0 && now-r.began >= l.latency && r.failures.n >= max(r.size(), 2*roundSize)*l.shareBefore*helpful
+}
+
+func (l *Limit) drainAnswered(now meter.Time, o *Outcome) {
+	switch {
+	case o.Result == Succeeded:
+		l.latency = max(l.base, time.Microsecond)
+		l.drainedAt = now
+		l.resize(now, testing, l.size)
+	case l.sent >= longestDrain:
+		l.size = 0 // This is an outage, and no backlog.
+	}
+}
+
+// hasMeasured reports whether a clean round has lasted long enough to show the latency.
+func (l *Limit) hasMeasured(now meter.Time) bool {
+	r := &l.round
+	latencies := (now - r.began) / r.latency()
+	isLongEnough := latencies >= longestRound || latencies >= 1 && r.successes.isPrecise()
+	return isLongEnough && (l.state != testing || r.size() >= 2*roundSize || r.share() == 0)
+}
+
+// hasHelped reports whether the round after a cut, with the given verdict, speaks for keeping a limit.
+func (l *Limit) hasHelped(v verdict) bool {
+	if v == swamped && l.round.share() >= collapsedShare {
+		return l.size > 1 // The cut may not have gone deep enough.
+	}
+	return l.round.share() < l.shareBefore*helpful
+}
+
+// adjust moves the limit after a clean round with the given latency.
+func (l *Limit) adjust(now meter.Time, latency time.Duration) {
+	before := l.latency
+	l.latency = latency
+	if l.state == probing {
+		l.endProbe(now, before)
+		return
+	}
+	if l.base == 0 || ratio(l.base, latency) > tolerance {
+		l.base = latency
+	}
+	// By Little's law, this is the rate of successes times the base latency, with headroom.
+	wanted := ceil(headroom * float64(l.size) * ratio(l.base, latency))
+	l.untilProbe--
+	switch {
+	case l.filledAt < l.changedAt:
+		l.resize(now, steady, l.size) // The limit held no call, so the round says nothing of it.
+	case l.size > 1 && (float64(wanted)*tolerance < float64(l.size) || l.untilProbe < 0 && wanted <= l.size+l.size/10):
+		l.probe(now)
+	case ratio(latency, l.base) <= tolerance:
+		l.resize(now, steady, ceil(float64(l.size)*(1+l.growth)))
+		l.growth = min(l.growth*3/2, fastestGrowth)
+	default:
+		l.resize(now, steady, max(l.size, min(wanted, ceil(float64(l.size)*(1+l.growth)))))
+	}
+}
+
+func (l *Limit) probe(now meter.Time) {
+	l.sizeBefore = l.size
+	l.resize(now, probing, int(probeFactor*float64(l.size)))
+}
+
+// endProbe takes the latency under a lower limit for the base. If the latency fell with the
+// limit, and not to the base that was known, then calls still queue and the probe goes on.
+func (l *Limit) endProbe(now meter.Time, before time.Duration) {
+	hasFallen := ratio(l.latency, before) < math.Sqrt(float64(l.size)/float64(l.sizeBefore))
+	isKnown := max(ratio(l.latency, l.base), ratio(l.base, l.latency)) <= tolerance
+	l.base = min(l.latency, before)
+	if hasFallen && !isKnown && l.size > 1 {
+		l.probe(now)
+		return
+	}
+	l.probeEvery = min(max(2*l.probeEvery, firstProbe), rarestProbe)
+	l.untilProbe, l.growth = l.probeEvery, min(l.growth, headroom-1)
+	served := max(float64(l.size)*ratio(l.base, l.latency), float64(l.sizeBefore)*ratio(l.base, before))
+	l.resize(now, steady, ceil(headroom*served))
+}
+
+func ratio(a, b time.Duration) float64 { return float64(a) / float64(max(b, 1)) }
+
+func ceil(x float64) int { return int(math.Ceil(min(x, math.MaxInt32))) }

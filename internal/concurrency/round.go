@@ -1,0 +1,125 @@
+package concurrency
+
+import (
+	"math"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+const (
+	roundSize = 32 // the fewest outcomes that are judged together
+	// lossyShare is the share of losses above which a round is lossy, until a usual share is known.
+	lossyShare = 0.15
+	// collapsedShare is the share of timeouts that a healthy downstream with a long tail does not reach.
+	collapsedShare = 0.8
+	slowFactor     = 2 // times the base latency
+	// leastTurns tells losses that are mixed with successes from the two edges of an outage.
+	leastTurns = 4
+)
+
+// A round is the outcomes that are judged together.
+type round struct {
+	began                         meter.Time
+	successes, failures, timeouts durations
+
+	// A turn is a loss of a call that left after a success had come back, or the reverse.
+	turns    int
+	turnedAt meter.Time
+}
+
+// durations sums how long some calls took, in seconds.
+type durations struct{ n, sum, squares float64 }
+
+func (d *durations) add(took time.Duration) {
+	s := took.Seconds()
+	d.n, d.sum, d.squares = d.n+1, d.sum+s, d.squares+s*s
+}
+
+func (d *durations) mean() time.Duration {
+	return time.Duration(d.sum / max(d.n, 1) * float64(time.Second))
+}
+
+// isPrecise reports whether the standard error of the mean is within a twenty-fifth of it.
+func (d *durations) isPrecise() bool { return d.squares/(d.sum*d.sum)-1/d.n <= 0.04*0.04 }
+
+func (r *round) add(now meter.Time, o *Outcome) {
+	took := now - o.SentAt
+	switch o.Result {
+	case Succeeded:
+		r.successes.add(took)
+	case Failed:
+		r.failures.add(took)
+	default:
+		r.timeouts.add(took)
+	}
+	wantsLoss := r.turns%2 == 0
+	if wantsLoss == (o.Result != Succeeded) && o.SentAt >= r.turnedAt {
+		r.turns, r.turnedAt = r.turns+1, now
+	}
+}
+
+func (r *round) size() float64 { return r.successes.n + r.failures.n + r.timeouts.n }
+
+func (r *round) share() float64 { return 1 - r.successes.n/r.size() }
+
+// latency returns the mean time to a success, which is never zero.
+func (r *round) latency() time.Duration { return max(r.successes.mean(), time.Microsecond) }
+
+// slowest returns the mean time taken by the kind of outcome that took longest.
+func (r *round) slowest() time.Duration {
+	return max(r.latency(), r.failures.mean(), r.timeouts.mean())
+}
+
+// concurrency returns how many successful calls were in flight, on average.
+func (r *round) concurrency(now meter.Time) float64 {
+	return r.successes.sum / max(now-r.began, 1).Seconds()
+}
+
+// A verdict is what a round shows.
+type verdict uint8
+
+const (
+	undecided verdict = iota
+	clean             // No more calls were lost than is usual.
+	rejecting         // The downstream turns away some calls, and serves the rest at its usual speed.
+	swamped           // Calls are lost because they pile up at the downstream.
+)
+
+// judge returns the round's verdict, given the downstream's base latency and usual share of losses.
+func (r *round) judge(now meter.Time, base time.Duration, usual float64) verdict {
+	n, age := r.size(), now-r.began
+	// The timeouts of a burst all come at one instant, so a round has to last a while.
+	if n < roundSize || age < r.slowest()/16 {
+		return undecided
+	}
+	const deviations = 3.5
+	if r.share() <= max(lossyShare, usual+deviations*math.Sqrt(usual*(1-usual)/n)) {
+		return clean
+	}
+
+	// A failure that took long is a timeout too, such as a gateway's.
+	late := r.timeouts
+	if r.failures.mean() > slowFactor*base && r.failures.mean() > r.latency()*5/4 {
+		late.n, late.sum = late.n+r.failures.n, late.sum+r.failures.sum
+	}
+	isSlow := r.successes.n >= leastTurns && r.latency() > slowFactor*base
+	switch {
+	case late.n >= collapsedShare*n:
+		return swamped
+	case late.n > n-r.successes.n-late.n:
+		// In a long tail, most successes are far quicker than the timeouts. In a queue they only just make it.
+		if isSlow && r.latency() > late.mean()*7/10 {
+			return swamped
+		}
+		if age < r.slowest() {
+			return undecided
+		}
+		return clean
+	case isSlow:
+		return swamped
+	case r.turns >= leastTurns && n >= 2*roundSize && age >= 2*r.latency():
+		return rejecting
+	}
+	return undecided
+}

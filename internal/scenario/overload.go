@@ -1,0 +1,245 @@
+package scenario
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"net/http"
+	"slices"
+	"time"
+)
+
+// The providers in this file never say 429. They have so many workers, each of which takes
+// Conditions.Latency over a call, and their allowance is what those can serve.
+
+// overloadSpan is the length of an overload, in latencies.
+const overloadSpan = 600
+
+// A server is a provider's workers.
+type server struct {
+	workers int
+	// scatter returns a factor for one call's work, whose mean is 1. Nil leaves it as it is.
+	scatter func(*rand.Rand) float64
+	shares  bool    // It works on all calls at once, each more slowly, and not in order.
+	skips   bool    // It does no work for a caller who has gone by the time that a worker is free.
+	backlog int     // It answers 503 once so many wait. Zero means never, and -1 that none may wait.
+	drag    float64 // Each waiting call slows the work by this share.
+}
+
+func exponential(rng *rand.Rand) float64 { return rng.ExpFloat64() }
+
+func lognormal(sigma float64) func(*rand.Rand) float64 {
+	return func(rng *rand.Rand) float64 { return math.Exp(sigma*rng.NormFloat64() - sigma*sigma/2) }
+}
+
+// serve returns the rule of a new server, whose callers wait for so long.
+func (r *run) serve(s server, timeout time.Duration) rule {
+	free := make([]time.Duration, s.workers) // when each worker is, in order
+	var ends []time.Duration                 // of the calls that it has taken, in order
+	return func(c *call, a *answer) {
+		now := r.now()
+		done, _ := slices.BinarySearch(ends, now+1)
+		ends = ends[done:]
+		waiting := len(ends) + 1 - s.workers
+		if s.backlog != 0 && waiting > max(s.backlog, 0) {
+			a.status, a.latency = http.StatusServiceUnavailable, r.Latency/20
+			return
+		}
+		work := float64(a.latency) * (1 + s.drag*float64(max(waiting, 0)))
+		if s.scatter != nil {
+			work *= s.scatter(r.latencies)
+		}
+		start := max(now, free[0])
+		switch {
+		case s.shares:
+			a.latency = time.Duration(work * max(1, float64(len(ends)+1)/float64(s.workers)))
+		case s.skips && start >= c.start+timeout:
+			a.latency = start - now + r.Latency
+			return
+		default:
+			a.latency = start + time.Duration(work) - now
+			free = insert(free[1:], now+a.latency)
+		}
+		ends = insert(ends, now+a.latency)
+	}
+}
+
+func insert(sorted []time.Duration, t time.Duration) []time.Duration {
+	i, _ := slices.BinarySearch(sorted, t)
+	return slices.Insert(sorted, i, t)
+}
+
+// A bounded client gives each call a context that ends.
+type bounded struct {
+	client http.RoundTripper
+	bound  func(context.Context, *call) (context.Context, context.CancelFunc)
+}
+
+func (b bounded) RoundTrip(req *http.Request) (*http.Response, error) {
+	ctx, cancel := b.bound(req.Context(), callOf(req))
+	defer cancel()
+	return b.client.RoundTrip(req.WithContext(ctx))
+}
+
+// timeOut gives a deadline to the calls that match.
+func (r *run) timeOut(match func(*call) bool, timeout time.Duration) {
+	r.client = bounded{r.client, func(ctx context.Context, c *call) (context.Context, context.CancelFunc) {
+		if !match(c) {
+			return ctx, func() {}
+		}
+		return context.WithTimeout(ctx, timeout)
+	}}
+}
+
+func anyCall(*call) bool { return true }
+
+// poisson starts calls at random moments in the background, at a mean rate for span.
+func (r *run) poisson(perSecond float64, span time.Duration, next func(i int) request) {
+	r.streams++
+	gaps, end := rand.New(rand.NewPCG(r.Seed, r.streams)), r.now()+span
+	r.wg.Go(func() {
+		for i := 0; ; i++ {
+			time.Sleep(time.Duration(gaps.ExpFloat64() / perSecond * float64(time.Second)))
+			if r.now() >= end {
+				return
+			}
+			r.start(next(i))
+		}
+	})
+}
+
+// measureCapacity has the run measure its share of what so many workers can serve, and returns that in calls a second.
+func (r *run) measureCapacity(workers int) float64 {
+	r.span, r.allowance = overloadSpan*r.Latency, float64(overloadSpan*workers)
+	return float64(workers) / r.Latency.Seconds()
+}
+
+// Calls arrive at a multiple of a provider's capacity. Their deadlines are given in latencies.
+var (
+	Overloaded = Kind{"1.5 to 4 times the capacity arrives, with deadlines", []Scenario{
+		overloaded("in order", server{workers: 20}, 2, 10, 1),
+		overloaded("in order", server{workers: 20}, 1.5, 10, 1),
+		overloaded("in order", server{workers: 20}, 4, 10, 1),
+		overloaded("in order", server{workers: 4}, 3, 10, 1),
+		overloaded("in order", server{workers: 100}, 2, 5, 1),
+		overloaded("in order", server{workers: 10}, 1.5, 30, 1),
+		overloaded("in order, 12 endpoints", server{workers: 20}, 3, 10, 12),
+		overloaded("in order, 2 endpoints", server{workers: 20}, 2, 10, 2),
+	}}
+	OverloadedAnyhow = Kind{"up to ten times the capacity arrives, at servers of any shape", []Scenario{
+		overloaded("in order", server{workers: 20}, 10, 10, 1),
+		overloaded("in order", server{workers: 5}, 10, 5, 1),
+		overloaded("one worker", server{workers: 1}, 3, 10, 1),
+		overloaded("exponential work", server{workers: 20, scatter: exponential}, 3, 10, 1),
+		overloaded("lognormal work", server{workers: 20, scatter: lognormal(0.8)}, 2, 10, 1),
+		overloaded("shared processors", server{workers: 20, shares: true}, 4, 10, 1),
+		overloaded("skips callers who have gone", server{workers: 20, skips: true}, 2, 10, 1),
+		overloaded("skips callers who have gone, exponential work", server{workers: 20, skips: true, scatter: exponential}, 1.5, 10, 1),
+		overloaded("503 past 100 waiting, and slower", server{workers: 20, backlog: 100, drag: 1.0 / 64}, 5, 10, 1),
+		overloaded("503 when all are busy", server{workers: 20, backlog: -1}, 3, 10, 1),
+	}}
+)
+
+func overloaded(shape string, s server, load float64, deadline time.Duration, endpoints int) Scenario {
+	name := fmt.Sprintf("%s, %d workers, load %v, deadline of %d latencies", shape, s.workers, load, int(deadline))
+	return Scenario{name, func(r *run) {
+		r.provide(r.serve(s, deadline*r.Latency))
+		r.timeOut(anyCall, deadline*r.Latency)
+		capacity := r.measureCapacity(s.workers)
+		r.poisson(load*capacity, r.span, mixed(limited, 1, endpoints))
+	}}
+}
+
+// OverloadedByAPool has a pool with no deadlines press on a provider until that answers 503.
+var OverloadedByAPool = Kind{"a pool of hundreds overloads the provider until it answers 503", []Scenario{
+	pooled(500, server{workers: 20, backlog: 100, drag: 1.0 / 64}, 1),
+	pooled(200, server{workers: 20, backlog: 100, drag: 1.0 / 64}, 1),
+	pooled(300, server{workers: 8, backlog: 30, drag: 1.0 / 20}, 1),
+	pooled(900, server{workers: 50, backlog: 200, drag: 1.0 / 128}, 1),
+	pooled(500, server{workers: 20, backlog: 100, drag: 1.0 / 64}, 12),
+	pooled(200, server{workers: 10, backlog: 10}, 1),
+	pooled(200, server{workers: 40, backlog: -1}, 1),
+}}
+
+func pooled(callers int, s server, endpoints int) Scenario {
+	name := fmt.Sprintf("pool of %d, %d endpoints, %d workers, 503 past %d waiting", callers, endpoints, s.workers, max(s.backlog, 0))
+	return Scenario{name, func(r *run) {
+		r.provide(r.serve(s, 0))
+		r.measureCapacity(s.workers)
+		r.pool(callers, r.span, mixed(limited, 1, endpoints))
+	}}
+}
+
+// OverloadedNeighbour has healthy calls go to one endpoint while another is overloaded.
+var OverloadedNeighbour = Kind{"another endpoint is overloaded", []Scenario{
+	overloadedNeighbour("quick and busy", 0.1, 2),
+	overloadedNeighbour("as slow, and quiet", 1, 0.1),
+	overloadedNeighbour("slower, with many calls in flight", 5, 1),
+}}
+
+// overloadedNeighbour gives the healthy endpoint's latency and rate as multiples of the other's latency and capacity.
+func overloadedNeighbour(name string, latency, rate float64) Scenario {
+	return Scenario{"the healthy one is " + name, func(r *run) {
+		const workers, busy, well = 10, "GET /v1/search", "GET /v1/orders"
+		r.provide(
+			only(under(busy), r.serve(server{workers: workers}, 0)),
+			only(under(well), func(_ *call, a *answer) { a.latency = time.Duration(latency * float64(a.latency)) }),
+		)
+		r.timeOut(under(busy), 10*r.Latency)
+		capacity := r.measureCapacity(workers)
+		r.allowance += rate * capacity * r.span.Seconds()
+		r.poisson(2*capacity, r.span, same(request{role: limited, target: busy}))
+		r.poisson(rate*capacity, r.span, same(request{role: healthy, target: well}))
+	}}
+}
+
+// Lossy are providers that lose some calls whatever their load. Compare the calls served with a plain client's.
+var Lossy = []Kind{
+	{"the provider is slow but healthy", []Scenario{
+		longTail(1, 4, 0), longTail(1, 2, 0), longTail(0.5, 1.5, 0), longTail(1, 4, 100), longTail(1, 2, 200), longTail(0.5, 1.5, 40),
+	}},
+	{"a fifth or so of calls get 503 at random", []Scenario{
+		flaky("GET", 0.2, 0), flaky("GET", 0.1, 0), flaky("GET", 0.2, 200), flaky("GET", 0.3, 50),
+		flaky("POST", 0.2, 0), flaky("POST", 0.3, 0), flaky("POST", 0.15, 10), flaky("POST", 0.2, 100),
+	}},
+}
+
+// offer has a pool of so many callers make calls for the run's span. With none, calls arrive on their own.
+func (r *run) offer(method string, callers int, perLatency float64) {
+	r.span = overloadSpan * r.Latency
+	r.allowance = overloadSpan * cmp.Or(float64(callers), perLatency)
+	next := func(i int) request { return request{role: limited, target: withID(method+" /v1/orders", i)} }
+	if callers > 0 {
+		r.pool(callers, r.span, next)
+	} else {
+		r.poisson(perLatency/r.Latency.Seconds(), r.span, next)
+	}
+}
+
+func describeCallers(callers int) string {
+	if callers == 0 {
+		return "steady arrivals"
+	}
+	return fmt.Sprintf("pool of %d", callers)
+}
+
+// longTail has latencies whose median is Conditions.Latency, and a deadline of so many medians.
+func longTail(sigma, deadline float64, callers int) Scenario {
+	return Scenario{fmt.Sprintf("sigma %v, deadline of %v medians, %s", sigma, deadline, describeCallers(callers)), func(r *run) {
+		r.provide(func(c *call, a *answer) {
+			luck := rand.New(rand.NewPCG(r.Seed, uint64(c.id))) // the same for every client
+			a.latency = time.Duration(float64(r.Latency) * math.Exp(sigma*luck.NormFloat64()))
+		})
+		r.timeOut(anyCall, time.Duration(deadline*float64(r.Latency)))
+		r.offer("GET", callers, 30)
+	}}
+}
+
+func flaky(method string, share float64, callers int) Scenario {
+	return Scenario{fmt.Sprintf("%s, %.0f%%, %s", method, 100*share, describeCallers(callers)), func(r *run) {
+		r.provide(only(func(c *call) bool { return r.unlucky(c, len(c.attempts), share) }, refuse(http.StatusServiceUnavailable, 0)))
+		r.offer(method, callers, 20)
+	}}
+}

@@ -1,0 +1,83 @@
+package queue
+
+import (
+	"context"
+	"errors"
+
+	"github.com/sluice/sluice/internal/concurrency"
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/outage"
+)
+
+// This file joins the learned concurrency limit to a queue. A queue has a controller from
+// its first loss until that has been forgotten. Otherwise it keeps only a baseline.
+
+// concurrencyLimit returns the limit that covers a call, or nil. An open breaker takes over from
+// the limit, so that its tests can go and its refusals say that the downstream is down.
+func (q *hostQueue) concurrencyLimit(now, leaveBy meter.Time, id Identity) *concurrency.Limit {
+	if q.overload == nil {
+		return nil
+	}
+	l := q.overload.Find(now, id.call())
+	if l != nil && q.health != nil && q.health.IsTest(now, outage.Call{Call: id.call(), TimeLeft: leaveBy - now}) {
+		return nil
+	}
+	return l
+}
+
+// learnedConcurrency returns the size of the limit that is in force, or zero.
+func (q *hostQueue) learnedConcurrency(now meter.Time) int {
+	if q.overload == nil || q.overload.Limit(now) == nil {
+		return 0
+	}
+	return q.overload.Limit(now).Size()
+}
+
+// loadResult says what an outcome shows of the downstream's load. ended is the context's error.
+func (a *attempt) loadResult(now meter.Time, o *Outcome, ended error) concurrency.Result {
+	switch {
+	case o.Result == ResultDone:
+		return concurrency.Succeeded
+	case o.Result != ResultFailed || o.Slow && !o.isBareThrottle() || errors.Is(o.Err, errNoAnswer):
+		return concurrency.Ignored
+	case o.Err != nil && ended != nil:
+		return a.queue.baseline.HungUp(now-a.sentAt, errors.Is(ended, context.DeadlineExceeded))
+	}
+	return concurrency.Failed
+}
+
+// learnConcurrency takes an attempt's result. It reports whether that has cut or lifted the limit.
+func (q *hostQueue) learnConcurrency(now meter.Time, a *attempt, result concurrency.Result) (changed bool) {
+	if result == concurrency.Succeeded {
+		q.baseline.Add(now, now-a.sentAt)
+	}
+	if q.overload == nil && result.IsLoss() && !q.policy.NoLearning {
+		q.overload = new(concurrency.Controller)
+	}
+	if q.overload == nil || !a.identified {
+		return false
+	}
+	l := q.overload.Limit(now)
+	wasFull := l != nil && l.ReadyAt(now, 0) > now
+	changed = q.overload.Answered(now, concurrency.Outcome{Call: a.id.call(), SentAt: a.sentAt, Result: result, Slot: a.slot}, &q.baseline)
+	if wasFull {
+		for key, g := range q.guessGates {
+			if key.concurrency == l {
+				g.mark()
+			}
+		}
+	}
+	if now >= q.overload.Expires() {
+		q.overload = nil
+	}
+	return changed
+}
+
+// concurrencyEvent reports the limit as it is now.
+func (q *hostQueue) concurrencyEvent(now meter.Time) Event {
+	event := Event{Kind: EventConcurrency, LearnedConcurrency: q.learnedConcurrency(now)}
+	if event.LearnedConcurrency > 0 {
+		event.Scope = q.overload.Width().String()
+	}
+	return event
+}
