@@ -11,6 +11,7 @@ require (
 	github.com/go-redis/redis_rate/v10 v10.0.1
 	github.com/hashicorp/go-retryablehttp v0.7.8
 	github.com/labstack/echo/v5 v5.4.7
+	github.com/platinummonkey/go-concurrency-limits v1.0.2
 	github.com/redis/go-redis/v9 v9.24.0
 	github.com/sluice/sluice v0.0.0
 	github.com/stretchr/testify v1.12.1

@@ -18,7 +18,7 @@ func init() {
 
 func hangUps(t *testing.T, tab *table) {
 	used := tab.row("Allowance used", percent, atLeast(0.99))
-	useful := tab.row("Allowance answered before the caller hung up", percent, higherIsBetter)
+	useful := tab.row("Allowance answered before the caller hung up", percent, atLeast(0.9))
 	excess := tab.row("Calls over the limit", count, atMost(0))
 	var seed uint64
 	for _, rate := range []int{5, 20, 100} {
