@@ -3,6 +3,7 @@ package queue
 import (
 	"context"
 	"errors"
+	"net"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
@@ -55,6 +56,14 @@ var errNoAnswer = errors.New("no answer")
 
 func (o *Outcome) acted() bool { return o.Result == ResultDone || o.Result == ResultFailed }
 
+// plainErr returns the part of Err that an Event may hold. Any error but a net.OpError may quote the URL.
+func (o *Outcome) plainErr() error {
+	if op, ok := errors.AsType[*net.OpError](o.Err); ok {
+		return op
+	}
+	return nil
+}
+
 // isBareThrottle reports whether the downstream said to slow down, and gave no word of when to come back.
 func (o *Outcome) isBareThrottle() bool {
 	return o.Slow && o.After == 0 && o.quotaWait == 0
@@ -71,7 +80,8 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 	}
 	a, q := &c.attempt, c.queue
 	c.unreported = false
-	if o.acted() && !o.Slow && !o.Busy && len(quotas) == 0 && !c.Watched() {
+	c.failures.acted = c.failures.acted || o.acted()
+	if o.Result == ResultDone && !o.Slow && len(quotas) == 0 && !c.Watched() {
 		return // there is nothing to learn, so the lock is spared
 	}
 	var refund meter.Charge
@@ -79,9 +89,11 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 		c.opts.receipt.cleared(true)
 		refund.Units = c.takeUnits()
 	}
-	if !a.identified && (o.Slow || o.Busy || len(quotas) > 0 || q.learning.Load()) {
+	if !a.identified && (o.Slow || o.Result != ResultDone || len(quotas) > 0 || q.learning.Load()) {
 		a.id, a.identified = q.identify(c.Request, c.route), true
 	}
+
+	ended := ctx.Err()
 
 	gr, now := q.lock()
 	a.timeAnswer(now, o)
@@ -104,6 +116,14 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 	default:
 		q.passed(now, a, o)
 	}
+	failed, changed := c.learnHealth(ctx, now, o)
+	if a.mayHangUp {
+		q.noteEnding(o.Err != nil && ended != nil)
+	}
+	var limited Event
+	if q.learnConcurrency(now, a, a.loadResult(now, o, ended)) {
+		limited = q.concurrencyEvent(now)
+	}
 	q.learning.Store(q.hasGuesses())
 	if slower && q.gate.waiting() > 0 {
 		q.review(now)
@@ -114,6 +134,15 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 
 	if o.Slow {
 		c.emit(ctx, throttled)
+	}
+	if failed.Kind != "" {
+		c.emit(ctx, failed)
+	}
+	if changed.Kind != "" {
+		c.emit(ctx, changed)
+	}
+	if limited.Kind != "" {
+		c.emit(ctx, limited)
 	}
 	delivered.wait(ctx)
 }

@@ -29,6 +29,9 @@ const (
 	byStore
 	byCap
 	byRamp
+	byOutage
+	byConcurrency
+	byRoom
 )
 
 // String returns the cause as Event.HeldBy has it.
@@ -37,7 +40,7 @@ func (c cause) String() string {
 		notHeld: "", byLimit: "Limit", byRouteLimit: "Route.Limit", byTotalLimit: "Total.Limit",
 		bySlots: "MaxInFlight", byTotalSlots: "Total.MaxInFlight", byPause: "pause",
 		byPace: "learned rate", byQuota: "learned quota", byBackoff: "backoff", byStore: "Store", byCap: "spent cap",
-		byRamp: "ramp",
+		byRamp: "ramp", byOutage: "outage", byConcurrency: "learned concurrency", byRoom: "room for the answer",
 	}[c]
 }
 
@@ -120,7 +123,7 @@ func (p *path) isOpen(now meter.Time, c meter.Charge) bool {
 func (g *gate) readyFor(now meter.Time, w *waiter) (meter.Time, cause) {
 	ask := query{own: w.Charge()}
 	if g.guesses != nil {
-		ask.testBy = w.testBy(new(w.path()))
+		ask.testBy = w.testBy(now, new(w.path()))
 	}
 	at, by := g.readyAt(now, &ask)
 	if store := w.queue().store; store != nil {
@@ -160,7 +163,7 @@ func (w *waiter) wait(now meter.Time, p *path) wait {
 	}
 	w.setHolder(cmp.Or(longest.gate, p.root()).level)
 	// The last few moments of a long wait do not explain it.
-	if w.heldBy == notHeld || longest.until-now > now-w.Arrival {
+	if w.heldBy == notHeld || longestBy == byOutage || longest.until-now > now-w.Arrival {
 		w.heldBy, w.heldWidth = longestBy, longest.gate.widthOf(longestBy)
 	}
 	return longest
@@ -195,7 +198,8 @@ func (gr *group) forecast(now meter.Time, w *waiter, p *path, top level) forecas
 	}
 	w.holder = holder.level
 	f.late = f.at >= w.leaveBy(p)
-	if f.late && f.at < w.lastChance(p) && !w.noWait && p.queue().policy.boundsStall(w.opts, w.patience) {
+	outageEnds, _ := w.outageWaitEnds(p)
+	if f.late && f.at < min(w.lastChance(p), outageEnds) && !w.noWait && p.queue().policy.boundsStall(w.opts, w.patience) {
 		f.late = w.willStall(now, f.at, p, holder, gr.ahead(w, holder))
 	}
 	return f
@@ -212,7 +216,7 @@ func (gr *group) ahead(w *waiter, g *gate) meter.Charge {
 
 // forecastAt returns the earliest that w can pass g behind a backlog, and what holds it until then.
 func (w *waiter) forecastAt(now meter.Time, p *path, g *gate, ahead meter.Charge) (meter.Time, cause) {
-	ready, by := g.readyAt(now, &query{own: w.Charge(), ahead: ahead, forecast: true, testBy: w.testBy(p)})
+	ready, by := g.readyAt(now, &query{own: w.Charge(), ahead: ahead, forecast: true, testBy: w.testBy(now, p)})
 	if g.scope != nil {
 		if shared := g.queue.store.client.Forecast(now, g.scope, ahead, w.Charge()); shared > ready {
 			return shared, byStore

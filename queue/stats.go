@@ -19,11 +19,16 @@ type Stats struct {
 	// Rate is the configured calls a second, and LearnedRate what quota headers
 	// or 429s have shown. Zero means none.
 	Rate, LearnedRate float64
+	// LearnedConcurrency is how many calls an overloaded downstream is sent at once. Zero means no bound.
+	LearnedConcurrency int
 	// Paused is what is left of a pause. ExpectedWait is how long a call would
 	// wait behind all that wait now. Latency is the recent mean time to an answer.
 	Paused, ExpectedWait, Latency time.Duration
 	// PausedScope says how wide that pause is, if it was learned. See [Event].Scope.
 	PausedScope string
+	// Down is the age of an outage that holds calls, or zero. DownScope says how wide it is.
+	Down      time.Duration
+	DownScope string
 	// StoreDown reports whether the last round trip to the Store failed.
 	StoreDown bool
 
@@ -31,6 +36,8 @@ type Stats struct {
 	// Throttled counts the answers that said to slow down, and Abandoned the
 	// callers who hung up while they waited.
 	Sent, Retries, Throttled, Abandoned int64
+	// Failed counts the attempts that got a server's error, lost their connection or timed out.
+	Failed int64
 	// These count refusals by their Reason.
 	RefusedClosed, RefusedCost, RefusedFull, RefusedTooLate, RefusedStore int64
 }
@@ -73,6 +80,7 @@ func (q *hostQueue) stats(now meter.Time) Stats {
 	if q.quotas != nil {
 		s.LearnedRate = q.quotas.Rate(now)
 	}
+	s.LearnedConcurrency = q.learnedConcurrency(now)
 	s.ExpectedWait = q.group.Load().root.expectedWait(now)
 	for g := range q.gates() {
 		s.add(Stats{Paused: g.pausedUntil - now, ExpectedWait: g.expectedWait(now), Latency: g.latency.mean})
@@ -82,6 +90,10 @@ func (q *hostQueue) stats(now meter.Time) Stats {
 		if left, width := t.holds.Paused(now); left > 0 {
 			s.add(Stats{Paused: left, PausedScope: width.String()})
 		}
+	}
+	if q.health != nil {
+		age, width := q.health.Down(now)
+		s.add(Stats{Down: age, DownScope: width.String()})
 	}
 	for _, g := range q.guessGates {
 		s.ExpectedWait = max(s.ExpectedWait, g.expectedWait(now))
@@ -110,14 +122,19 @@ func (s *Stats) add(t Stats) {
 	s.Waiting += t.Waiting
 	s.InFlight += t.InFlight
 	s.Rate, s.LearnedRate = slower(s.Rate, t.Rate), slower(s.LearnedRate, t.LearnedRate)
+	s.LearnedConcurrency = slower(s.LearnedConcurrency, t.LearnedConcurrency)
 	if t.Paused > s.Paused {
 		s.Paused, s.PausedScope = t.Paused, t.PausedScope
+	}
+	if t.Down > s.Down {
+		s.Down, s.DownScope = t.Down, t.DownScope
 	}
 	s.ExpectedWait = max(s.ExpectedWait, t.ExpectedWait)
 	s.Latency, s.StoreDown = max(s.Latency, t.Latency), s.StoreDown || t.StoreDown
 	s.Sent += t.Sent
 	s.Retries += t.Retries
 	s.Throttled += t.Throttled
+	s.Failed += t.Failed
 	s.Abandoned += t.Abandoned
 	s.RefusedClosed += t.RefusedClosed
 	s.RefusedCost += t.RefusedCost
@@ -126,8 +143,8 @@ func (s *Stats) add(t Stats) {
 	s.RefusedStore += t.RefusedStore
 }
 
-// slower returns the lower of two rates, where 0 means none.
-func slower(a, b float64) float64 {
+// slower returns the lower of two rates or limits, where 0 means none.
+func slower[N int | float64](a, b N) N {
 	if a == 0 || b == 0 {
 		return a + b
 	}

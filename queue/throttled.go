@@ -154,7 +154,7 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 			q.endSpreads(now, a)
 		}
 		if o.Err == nil && a.isTest {
-			q.guessGates[q.guessesOn(now, meter.Never, a.id, a.route)].move(now)
+			q.guessGates[q.guessesOn(now, meter.Never, a.id, a.history, a.route)].move(now)
 		}
 	}
 }
