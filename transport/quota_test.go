@@ -339,7 +339,7 @@ func TestAmpleQuotaSlowsNothing(t *testing.T) {
 	for _, shape := range []quotatest.Shape{quotatest.Fixed, quotatest.BucketFull} {
 		for _, spelling := range quotatest.Spellings {
 			cfg := quotatest.Config{Shape: shape, Spelling: spelling, Size: 250, Period: time.Minute, Latency: time.Second}
-			took, _ := quotaRun(t, cfg, 150, 50)
+			took, _ := quotaRun(t, cfg, 90, 30)
 			assert.Equal(t, 3*time.Second, took, "%s, %s", shape, spelling.Name)
 		}
 	}

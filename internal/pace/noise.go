@@ -1,6 +1,7 @@
 package pace
 
 import (
+	"math"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -8,83 +9,90 @@ import (
 
 // noise tells throttles that come whatever the rate from those of a limit.
 //
-// Under a limit, each episode cuts the rate to about the same value. Under noise each
-// cuts it lower than the last, and that is a slide. After a slide of scattered throttles,
-// those are taken for noise while they are no more than one answer in seven. A Pace
-// that rests on no word of the provider's also watches for a much deeper slide, after
-// which it takes all refusals for noise, however many.
+// Under a limit, about the same rate is accepted from one episode to the next. Under noise
+// each cut lowers it again. So the cuts are undone after a short slide of scattered
+// throttles, or after a collapse in which throttles have stayed common. For a minute,
+// throttles are then ignored while their share of the answers does not grow.
 type noise struct {
-	scattered, deep slide
+	slide
+	peak float64 // the highest rate that has been accepted
+	seen float64 // the share of recent answers that were throttles
 
-	until  meter.Time // throttles are taken for noise until then
-	total  bool       // all of them are
-	excess float64    // of throttles, over one in seven
-	low    float64    // where the slide ended
+	until  meter.Time
+	share  float64 // of the answers, that noise may explain
+	excess float64 // of throttles, over that share
+	low    float64 // going faster has to gain more than this rate
 }
 
 // A slide follows the rates to which episodes have cut.
 type slide struct {
-	from, low float64
-	lows      int // how many episodes have set a new low
-	level     int // how many in a row have not
+	from, to float64
+	lows     int // how many episodes have set a new low
+	level    int // how many in a row have not
 }
 
-// add takes the rate of one more episode, and reports whether the slide has gone so deep.
-func (s *slide) add(rate, depth float64) bool {
-	const (
-		lows  = 4 // make a slide
-		level = 4 // episodes with no new low end one
-	)
+// add takes the rate of one more episode, and reports whether the slide is now a clear one.
+func (s *slide) add(rate float64) bool {
+	const episodes, depth = 4, 0.85
 	switch {
-	case rate >= s.from || s.level >= level:
-		*s = slide{from: rate, low: rate}
-	case rate < s.low*(1-trim/2):
-		s.low, s.lows, s.level = rate, s.lows+1, 0
+	case rate >= s.from || s.level >= episodes:
+		*s = slide{from: rate, to: rate}
+	case rate < s.to*(1-trim/2):
+		s.to, s.lows, s.level = rate, s.lows+1, 0
 	default:
 		s.level++
 	}
-	return s.lows >= lows && s.low <= depth*s.from
+	return s.lows >= episodes && s.to <= depth*s.from
 }
+
+const (
+	recentAnswers = 12
+	noiseLasts    = time.Minute
+)
 
 func (n *noise) isOn(now meter.Time) bool { return now < n.until }
 
-func (n *noise) throttle() { n.excess = min(n.excess+1, 2*highPressure) }
-func (n *noise) pass()     { n.excess = max(n.excess-1.0/6, 0) }
+func (n *noise) throttle() {
+	n.seen += (1 - n.seen) / recentAnswers
+	n.excess += 1 - n.share
+}
+
+func (n *noise) pass() {
+	n.seen -= n.seen / recentAnswers
+	n.excess = max(n.excess-n.share, 0)
+}
 
 // explains reports whether the latest throttle is to be ignored.
-func (n *noise) explains(now meter.Time) bool {
-	return n.isOn(now) && (n.total || n.excess < highPressure)
-}
+func (n *noise) explains(now meter.Time) bool { return n.isOn(now) && n.excess < highPressure }
 
-// cut takes the rate to which the last episode has cut. If the cuts have proved useless,
-// it returns the rate from before them, and otherwise 0. pressed means that throttles are
-// too many to be scattered.
-func (n *noise) cut(now meter.Time, rate float64, pressed bool) (uncut float64) {
-	if pressed {
-		n.scattered = slide{}
+// uncut is told that an episode is about to begin. If p's cuts have proved useless, it
+// returns the rate from before them, and otherwise 0.
+func (n *noise) uncut(now meter.Time, p *Pace) (rate float64) {
+	const common = 0.25
+	collapse, margin := 1.0/50, 0.25
+	if p.isBusy { // the provider has not spoken of a limit, so less will do
+		collapse, margin = 0.5, 0.6
 	}
-	if n.isOn(now) || !n.scattered.add(rate, 0.85) {
-		return 0
+	if p.pressure >= surge {
+		n.slide = slide{}
 	}
-	uncut = n.scattered.from
-	*n = noise{until: now + time.Minute, low: rate, deep: n.deep}
-	return uncut
-}
-
-// isFutile takes the rate that was accepted up to the last episode, and reports whether
-// that keeps falling with the rate that is sent. Then all refusals are noise for a while.
-func (n *noise) isFutile(now meter.Time, accepted float64) bool {
-	if !n.deep.add(accepted, 0.25) {
-		return false
+	n.peak = max(n.peak, min(p.mean, p.start))
+	switch {
+	case n.seen > common && p.start < collapse*n.peak:
+		rate = n.peak
+		*n = noise{seen: n.seen, until: now + noiseLasts, share: n.seen + margin*(1-n.seen), low: math.Inf(1)}
+	case !n.isOn(now) && n.add(p.start):
+		rate = n.from
+		*n = noise{seen: n.seen, peak: n.peak, until: now + noiseLasts, share: 1.0 / 7, low: 1.1 * p.start}
 	}
-	*n = noise{until: now + 5*time.Minute, total: true}
-	return true
+	return rate
 }
 
 // check takes the rate that an episode has measured, which noise did not explain. If
-// going faster has gained nothing, the slide had a real cause.
+// going faster has gained nothing, the cuts had a real cause.
 func (n *noise) check(rate float64) {
-	if rate < 1.1*n.low {
+	n.excess = min(n.excess, highPressure)
+	if rate < n.low {
 		n.until = 0
 	}
 }

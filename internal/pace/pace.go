@@ -117,6 +117,9 @@ func start(now meter.Time, w scope.Width, e *evidence, o Outcome) *Pace {
 	p.episode = episode{began: o.SentAt, trip: min(now-o.SentAt, 5*time.Second)}
 	p.span.begin(o.SentAt)
 	p.pressure = max(0, e.pressure-1)
+	if o.Busy {
+		p.pressure, p.noise.seen = highPressure, 0.5
+	}
 	sent, seconds := e.before.recent(now)
 	p.guess = guess{sent - float64(e.refused-o.Cost), seconds}
 	switch {
@@ -265,7 +268,7 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 // isNoise reports whether a throttle says nothing of the rate. isNew says whether it
 // would begin an episode.
 func (p *Pace) isNoise(now meter.Time, o Outcome, isNew bool) bool {
-	if !o.concerns(p.width) || o.Busy && !p.isBusy || p.noise.total && o.Busy && p.noise.isOn(now) {
+	if !o.concerns(p.width) || o.Busy && !p.isBusy {
 		return true
 	}
 	p.pressure.throttle()
@@ -276,19 +279,21 @@ func (p *Pace) isNoise(now meter.Time, o Outcome, isNew bool) bool {
 		return true
 	}
 	p.noise.throttle()
-	if !isNew || p.noise.explains(now) {
-		return isNew
+	if isNew && !p.noise.explains(now) && p.rate > 0 && p.basis != guessed {
+		if rate := p.noise.uncut(now, p); rate > 0 {
+			p.restart(rate, 0.5)
+			p.at, p.next, p.window = now, min(p.next, now), 0
+			p.period, p.fastest = 0, tripsToClimb*p.episode.trip
+		}
 	}
-	if p.rate == 0 || p.basis == guessed {
+	if !p.noise.explains(now) {
 		return false
 	}
-	if p.isBusy && p.noise.isFutile(now, p.mean) {
-		p.rate, p.expires = 0, p.noise.until
-	} else if uncut := p.noise.cut(now, p.start, p.pressure >= surge); uncut > 0 {
-		p.restart(uncut, 0.5) // to win back what noise has cut
-		p.at, p.fastest, p.expires = now, tripsToClimb*p.episode.trip, max(p.expires, p.noise.until)
+	if p.isBusy {
+		p.noise.until = now + noiseLasts // for as long as the failures go on
 	}
-	return p.noise.explains(now)
+	p.expires = max(p.expires, p.noise.until)
+	return isNew
 }
 
 // giveBack undoes the last cut, since its call has trouble of its own.

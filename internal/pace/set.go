@@ -161,7 +161,7 @@ func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
 // TakesBusy reports whether a Pace spaces a call on account of Busy outcomes.
 func (s *Set) TakesBusy(now meter.Time, c scope.Call) bool {
 	p := s.Find(now, c)
-	return p != nil && p.isBusy && p.rate > 0
+	return p != nil && p.isBusy && p.rate > 0 && !p.noise.isOn(now)
 }
 
 // Rate returns the lowest learned rate in calls a second, or 0 if there is none.

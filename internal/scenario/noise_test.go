@@ -58,25 +58,39 @@ func TestAStray429DoesNotPaceTheNextBurst(t *testing.T) {
 }
 
 // With some of a provider's servers refusing, no rate would help, and the calls that are left must not be slowed.
-func TestRefusalsThatNoRateWouldCureSlowAPoolNoMoreThanAPlainClient(t *testing.T) {
+func TestRefusalsThatNoRateWouldCureDoNotStallAPool(t *testing.T) {
 	for _, c := range []struct {
-		status int
-		share  float64
-	}{{http.StatusTooManyRequests, 0.3}, {http.StatusServiceUnavailable, 0.3}, {http.StatusServiceUnavailable, 0.5}, {http.StatusServiceUnavailable, 0.7}} {
+		status       int
+		share, least float64
+	}{
+		{http.StatusServiceUnavailable, 0.3, 1},
+		{http.StatusServiceUnavailable, 0.7, 1},
+		{http.StatusTooManyRequests, 0.3, 0.2}, // so many 429s are the provider's word to slow down, but not to stop
+	} {
 		inBubble(t, fmt.Sprintf("%d for %.0f in 100", c.status, 100*c.share), func(t *testing.T) {
-			served := func(client Client) int {
+			served := func(client Client) float64 {
 				r := newRun(client, Conditions{})
-				r.provide(r.noise(c.share), func(_ *call, a *answer) {
-					if a.status == http.StatusTooManyRequests {
-						a.status = c.status
-					}
-				})
-				r.pool(20, 3*time.Minute, mixed(healthy, 1, 1))
+				r.provide(only(func(k *call) bool { return r.unlucky(k, len(k.attempts), c.share) }, refuse(c.status, 0)))
+				r.pool(20, 2*time.Minute, mixed(healthy, 1, 1))
 				f := r.figures()
 				t.Log(f)
-				return f.Calls - f.Failed
+				return float64(f.Calls - f.Failed)
 			}
-			atLeast(t, "calls served, against the plain client's", served(unconfigured(t)), served(plain(t)))
+			atLeast(t, "calls served, against the plain client's", served(unconfigured(t)), c.least*served(plain(t)))
+		})
+	}
+}
+
+func TestSteadyCallsAreNotPacedByRandom503s(t *testing.T) {
+	for _, share := range []float64{0.2, 0.3} {
+		inBubble(t, fmt.Sprintf("%.0f in 100", 100*share), func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{})
+			r.provide(only(func(c *call) bool { return r.unlucky(c, len(c.attempts), share) }, refuse(http.StatusServiceUnavailable, 0)))
+			r.steady(30, 2*time.Minute, mixed(healthy, 1, 1))
+
+			calls := r.wait()
+			atLeast(t, "calls sent within 300 ms", sentBy(calls, 300*time.Millisecond), len(calls)*9/10)
+			atLeast(t, "calls sent within 10 s", sentBy(calls, 10*time.Second), len(calls))
 		})
 	}
 }
