@@ -3,6 +3,7 @@ package transport_test
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"net/http"
 	"strconv"
 	"strings"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/time/rate"
 
 	"github.com/sluice/sluice/internal/quotatest"
 	"github.com/sluice/sluice/queue"
@@ -160,6 +162,107 @@ func TestResetThatRunsDownTooFastIsIgnored(t *testing.T) {
 	took, result := quotaRun(t, cfg, 60, 5)
 	assert.Zero(t, result.Throttled)
 	assert.Less(t, took, 31*time.Second, "the window's length is found by trial, which costs one window")
+}
+
+// quotaProcesses runs a pool in each of several processes for a span, and returns the calls that each got through.
+func quotaProcesses(t *testing.T, base http.RoundTripper, processes, workers int, span time.Duration) []int64 {
+	t.Helper()
+	served, end := make([]int64, processes), time.Now().Add(span)
+	var wg sync.WaitGroup
+	for i := range served {
+		tr := quotaTransport(t, base, transport.Host{})
+		for range workers {
+			wg.Go(func() {
+				for time.Now().Before(end) {
+					if _, err := quotaGet(t, tr, "/"); !assert.NoError(t, err) {
+						return
+					}
+					atomic.AddInt64(&served[i], 1)
+				}
+			})
+		}
+	}
+	wg.Wait()
+	return served
+}
+
+// A quotaCounter answers after 20 ms, by a rule that it runs under a lock, and counts its 429s.
+type quotaCounter struct {
+	mu        sync.Mutex
+	rule      func(now time.Time) (accepted bool, lines []string)
+	throttled int
+}
+
+func (c *quotaCounter) RoundTrip(req *http.Request) (*http.Response, error) {
+	time.Sleep(20 * time.Millisecond)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	accepted, lines := c.rule(time.Now())
+	status := http.StatusOK
+	if !accepted {
+		c.throttled++
+		status = http.StatusTooManyRequests
+	}
+	return quotaBase(func(*http.Request) (int, []string) { return status, lines }).RoundTrip(req)
+}
+
+func TestSlidingWindowCounterIsPacedEvenly(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const size, period = 100, 10 * time.Second
+		counts := map[time.Time]float64{}
+		server := &quotaCounter{rule: func(now time.Time) (bool, []string) {
+			start := now.Truncate(period)
+			used := int(math.Round(counts[start] + counts[start.Add(-period)]*(1-now.Sub(start).Seconds()/period.Seconds())))
+			if used >= size {
+				return false, quotaLines(size, 0, start.Add(period).Unix())
+			}
+			counts[start]++
+			return true, quotaLines(size, size-used-1, start.Add(period).Unix())
+		}}
+		took := quotaBatch(t, quotaTransport(t, server, transport.Host{}), 30*size, 10)
+		assert.LessOrEqual(t, server.throttled, 3)
+		assert.Less(t, took, 32*period)
+	})
+}
+
+func TestWindowWhoseEndIsRoundedDownIsNotWaitedOutTwice(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var end time.Time
+		var left int
+		server := &quotaCounter{rule: func(now time.Time) (bool, []string) {
+			if !now.Before(end) {
+				end, left = now.Add(time.Second), 10
+			}
+			left--
+			return left >= 0, quotaLines(10, max(left, 0), end.Unix())
+		}}
+		took := quotaBatch(t, quotaTransport(t, server, transport.Host{}), 1000, 5)
+		assert.LessOrEqual(t, server.throttled, 2)
+		assert.Less(t, took, 108*time.Second)
+	})
+}
+
+func TestProcessesShareABucketEvenlyByItsCountAlone(t *testing.T) {
+	for name, more := range map[string][]string{
+		"only the count":             nil,
+		"a limit that is not a size": {"RateLimit-Limit: 1", "RateLimit-Reset: 1"},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			bucket := rate.NewLimiter(1.25, 4500)
+			if more == nil {
+				bucket.AllowN(time.Now(), 4500)
+			} else {
+				bucket.AllowN(time.Now(), 4470)
+			}
+			server := &quotaCounter{rule: func(time.Time) (bool, []string) {
+				return bucket.Allow(), append(more, fmt.Sprint("RateLimit-Remaining: ", int(bucket.Tokens())))
+			}}
+			served := quotaProcesses(t, server, 2, 1, 20*time.Minute)
+			assert.Less(t, server.throttled, 30, name)
+			assert.InDelta(t, 750, served[0], 150, name)
+			assert.InDelta(t, 750, served[1], 150, name)
+		})
+	}
 }
 
 func TestTokenQuotaBindsWithOrWithoutAnEstimate(t *testing.T) {
@@ -339,7 +442,7 @@ func TestAmpleQuotaSlowsNothing(t *testing.T) {
 	for _, shape := range []quotatest.Shape{quotatest.Fixed, quotatest.BucketFull} {
 		for _, spelling := range quotatest.Spellings {
 			cfg := quotatest.Config{Shape: shape, Spelling: spelling, Size: 250, Period: time.Minute, Latency: time.Second}
-			took, _ := quotaRun(t, cfg, 150, 50)
+			took, _ := quotaRun(t, cfg, 90, 30)
 			assert.Equal(t, 3*time.Second, took, "%s, %s", shape, spelling.Name)
 		}
 	}

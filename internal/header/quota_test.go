@@ -261,10 +261,10 @@ func TestQuotasAreToldApartByName(t *testing.T) {
 }
 
 func TestKongsWindowsEndByTheCalendar(t *testing.T) {
-	const lastHours = 10*time.Hour + 30*time.Minute + 20*sec
+	const today = 10*time.Hour + 30*time.Minute + 20*sec
 	for period, want := range map[string]time.Duration{
 		"Second": sec, "Minute": 20 * sec, "Hour": 30*time.Minute + 20*sec,
-		"Day": lastHours, "Month": 2*day + lastHours, "Year": 33*day + lastHours,
+		"Day": today, "Month": 2*day + today, "Year": 33*day + today,
 	} {
 		h := headers("Date: Fri, 28 Nov 2025 13:29:40 GMT", "X-RateLimit-Remaining-"+period+": 0")
 		assert.Equal(t, want, Quotas(h, ourNow, nil)[0].Reset, period)

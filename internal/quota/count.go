@@ -68,7 +68,8 @@ type price struct {
 func (p *price) note(fall, flying float64) {
 	p.fall += max(fall, 0)
 	p.mostInFlight = max(p.mostInFlight, flying)
-	if p.calls++; p.calls >= 4*p.mostInFlight+32 {
+	p.calls++
+	if p.calls >= 4*p.mostInFlight+32 {
 		*p = price{p.fall / p.calls, p.fall / 2, p.calls / 2, p.mostInFlight * 0.9}
 	}
 }

@@ -27,14 +27,14 @@ type history struct {
 	upsets  float64 // having been wrong, it must stay whole for this many more periods
 }
 
-// A entry is some calls that were counted by one time.
+// An entry is some calls that were counted by one time.
 type entry struct {
 	at    meter.Time
 	total float64 // of these calls and all before them
 }
 
 const (
-	// Calls within period/historyEntries of each other share a entry.
+	// Calls within period/historyEntries of each other share an entry.
 	historyEntries = 256
 	maxUpsets      = 32
 	// No window is shorter than a second. A reset that always is says when a
@@ -61,6 +61,9 @@ func (h *history) expired(t meter.Time) int {
 func (h *history) back(t meter.Time) float64 { return h.totalBefore(h.expired(t)) }
 func (h *history) out(t meter.Time) float64  { return h.total() - h.back(t) }
 
+// since returns how much was counted after t.
+func (h *history) since(t meter.Time) float64 { return h.out(t + h.period) }
+
 func (h *history) add(at meter.Time, amount float64) {
 	if n := len(h.entries); n > 0 && at-h.opened <= h.period/historyEntries {
 		h.entries[n-1] = entry{max(h.entries[n-1].at, at), h.total() + amount}
@@ -82,7 +85,7 @@ func (h *history) check(newest, lowest *reading, size, flying float64, stated bo
 	back := h.back(newest.sent)
 	out := h.total() - back
 	h.whole = (stated || h.period >= shortestWindow) && size-newest.left <= out+flying
-	// A crowd in flight could hide another client, so it earns no trust.
+	// Many calls in flight could hide another client, so they earn no trust.
 	plain := size-lowest.left <= out+min(flying, size/10)
 	if !h.whole {
 		h.distrust()

@@ -1,17 +1,10 @@
 package quota
 
 import (
-	"math"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/throttle"
-)
-
-// Doubt fades over so many calls or so much time, whichever is the longer.
-const (
-	doubtCalls = 1000
-	doubtTime  = time.Minute
 )
 
 // land notes an answer that has left the flight. It returns what the call took,
@@ -25,7 +18,7 @@ func (q *quota) land(now meter.Time, a *Answer, counted bool) (amount float64, p
 		q.stock -= amount
 		q.supply.spent += amount
 		q.history.add(max(now-q.tracker.timing.lead, a.SentAt), amount)
-		q.doubt *= 1 - min(1.0/doubtCalls, float64(now-q.heard)/float64(doubtTime))
+		q.fadeMargin(now)
 	}
 	return amount, probe
 }
@@ -51,19 +44,35 @@ func (q *quota) read(now meter.Time, a *Answer, r *throttle.Quota) reading {
 	corrected := q.resets.correct(r)
 	s := q.tracker.timing.place(a.SentAt, now, &corrected)
 	s.seq, s.spent = q.tracker.seq, a.spent()
+	if q.endsSooner(r.Clock, r.Reset) {
+		s.due = min(s.due, q.window.seenAt+q.resets.longest)
+	} else if q.resets.late > 0 && r.Clock != 0 && q.window.period > 0 && !s.spent {
+		// Others spent this window before we noticed it, so come earlier for the next.
+		s.due = min(s.due, max(s.due-time.Second, s.counted+q.resets.longest-time.Second/3))
+	}
 	return s
+}
+
+// endsSooner reports whether a reset, as written, is that of the current window and is rounded
+// down. The window then ends one period after it was first seen, if not before.
+func (q *quota) endsSooner(clock, reset time.Duration) bool {
+	return q.resets.late > 0 && clock != 0 && clock+reset == q.window.end && q.window.period > 0
 }
 
 // see notes an answer that reported the quota.
 func (q *quota) see(now meter.Time, a *Answer, r *throttle.Quota) {
-	if r.Reset == 0 && r.Grain == time.Second && r.Clock == 0 && float64(r.Remaining) < q.size {
-		q.resets.late = time.Second // rounded up, it would not be zero while some is used
+	if r.Reset <= 0 && r.Grain == time.Second && float64(r.Remaining) < q.size {
+		q.resets.late = time.Second // rounded up, it would not have come while some is used
 	}
+	q.resets.longest = max(q.resets.longest, (r.Reset + time.Second - 1).Truncate(time.Second))
 	s := q.read(now, a, r)
-	if q.resetMovedUp(a, &s) {
+	// A count above the limit means that the limit and the reset are of some other quota.
+	if q.resetMovedUp(a, &s) || q.limit != r.Limit && !q.resets.ignored {
+		q.limit = min(q.limit, r.Limit)
 		q.resets, q.history.period, q.slope, q.count.n = resets{ignored: true}, 0, slope{}, 0
 		s = q.read(now, a, r)
 	}
+	q.noteRivals(now, a, &s)
 	*r = q.resets.correct(r)
 	q.notePeriod(r, &s)
 	amount, probe := q.land(now, a, a.spent())
@@ -95,7 +104,7 @@ func (q *quota) see(now meter.Time, a *Answer, r *throttle.Quota) {
 	q.stock, q.stockAt = stock, now
 }
 
-// notePeriod takes the period as stated, as scouts have found it, or else as
+// notePeriod takes the period as stated, as a search has found it, or else as
 // the longest reset seen.
 func (q *quota) notePeriod(r *throttle.Quota, s *reading) {
 	t := &q.resets
@@ -135,12 +144,15 @@ func (q *quota) noteCount(a *Answer, s *reading) {
 }
 
 func (q *quota) noteRefill(now meter.Time, a *Answer, r *throttle.Quota, s *reading, amount float64) {
-	if held := q.slope.holds(); r.Grain > 0 && s.left < q.size {
-		if q.slope.note(r, q.size, amount, now-a.SentAt); held && !q.slope.holds() {
+	if r.Grain > 0 && s.left < q.size {
+		held := q.slope.holds()
+		q.slope.note(r, q.size, amount, now-a.SentAt)
+		if held && !q.slope.holds() {
 			q.supply.forget()
 		}
 	}
 	gained := q.supply.note(s, q.count.lowest(), q.declared(), q.size, q.tracker.timing.mean)
+	q.noteWindow(now, r, s, amount, gained)
 	q.history.check(s, q.count.lowest(), q.size, q.declared(), r.Period > 0)
 	if q.search.out && q.search.trial == 0 {
 		gained = gained && q.early(s)
@@ -150,9 +162,12 @@ func (q *quota) noteRefill(now meter.Time, a *Answer, r *throttle.Quota, s *read
 	if q.unit != Calls {
 		q.supply.forget() // it was measured in estimates
 	}
-	switch q.rate = 0; {
+	q.rate = 0
+	switch {
 	case q.slope.holds():
 		q.rate = max(q.slope.least, min(q.supply.rate, q.slope.most))
+	case q.window.rate(q.size) > 0:
+		q.rate = q.window.rate(q.size)
 	case q.supply.steady:
 		q.rate = q.supply.rate
 	}
@@ -171,16 +186,16 @@ func (q *quota) refused(now meter.Time, a *Answer, r *throttle.Quota, probe bool
 	case probe && r.Grain > 0 && r.Reset <= 0 && q.resets.late == 0:
 		q.resets.late = min(r.Grain, time.Second)
 		return
+	case probe && q.endsSooner(r.Clock, r.Reset-q.resets.late) && a.SentAt >= q.window.seenAt+q.resets.longest:
+		q.resets.longest += time.Second // the start of a window has never been seen
+		return
+	case q.window.state == slideAssumed && a.SentAt >= q.window.assumedAt:
+		q.window.state = slideDoubted // other clients may have taken what the reset brought back
+		return
 	case probe && (q.blind() || a.SentAt >= q.overdueAt()):
 		return // nothing had promised that it would fit
-	case a.SentAt >= q.doubtAt:
-		q.doubt, q.doubtAt = 1.5*q.doubt, now // what the last mistake taught was not enough
 	}
-	most := q.size / 5 // what a window leaves unspent is lost, but a bucket loses nothing
-	if q.rate > 0 || q.search.run > 0 {
-		most = q.size / 2
-	}
-	q.doubt = min(q.doubt+q.amount(a.Charge), max(q.doubt/1.5, math.Floor(most)))
+	q.lostRace(now, a)
 	q.supply.forget()
 	q.history.disbelieve()
 	q.slope.disbelieve()
@@ -194,6 +209,7 @@ type resets struct {
 	partial  bool          // the last brought back only part of the quota
 	grain    time.Duration // of the latest; zero if it had none
 	late     time.Duration // they are rounded down, and come up to this much later
+	longest  time.Duration // as written, in whole seconds
 	shortest time.Duration // the period is no shorter
 	ignored  bool          // they have proved not to mean what they seem to
 }
@@ -202,6 +218,9 @@ type resets struct {
 func (t *resets) correct(r *throttle.Quota) throttle.Quota {
 	corrected := *r
 	corrected.Reset += t.late
+	if t.late > 0 && r.Clock != 0 && r.Period == 0 {
+		corrected.Period = t.longest // a window's first call shows its whole length
+	}
 	if t.ignored {
 		corrected.Reset, corrected.Grain, corrected.Clock = 0, 0, 0
 	}

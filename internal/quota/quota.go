@@ -16,8 +16,9 @@ import (
 //   - the reset has come. That promises room for one call, the probe, whose
 //     answer tells how much more there is.
 //
-// None of these guesses at the provider's algorithm, so a window is never taken
-// for a bucket for want of evidence.
+// A bucket has to be proved (refill.go), so a window is never taken for one. A sliding-window
+// counter is paced like a bucket (window.go). Where the headers do not tell when quota returns,
+// reserved calls find out (search.go). Other clients make it leave room (rivals.go).
 type quota struct {
 	quotaID
 	tracker *Tracker
@@ -40,12 +41,11 @@ type quota struct {
 	stockAt meter.Time
 	rate    float64    // how fast it surely refills; zero unless it is a bucket
 	fullAt  meter.Time // when a call last found it full
-	doubt   float64    // 429s have taught us to leave this much unspent
-	doubtAt meter.Time
 
 	flight   flight
 	lastSent meter.Time
-	typical  float64 // what the last call to be answered declared
+	lastGap  time.Duration // between the last two departures
+	typical  float64       // what the last call to be answered declared
 	probedAt meter.Time
 	probing  bool // the probe has not been answered
 	probed   bool // there has been one
@@ -58,6 +58,8 @@ type quota struct {
 	resets  resets
 	price   price
 	slope   slope
+	window  window
+	rivals  rivals
 	supply  supply
 	history history
 	search  search
@@ -72,7 +74,11 @@ type quotaID struct {
 
 func idOf(r *throttle.Quota) quotaID { return quotaID{r.Name, r.Limit, unitNamed(r.Unit)} }
 
-func (id *quotaID) reportedBy(r *throttle.Quota) bool { return *id == idOf(r) }
+// reportedBy reports whether r is of the quota. A limit below the count is not read,
+// so one quota may come with and without it.
+func (id *quotaID) reportedBy(r *throttle.Quota) bool {
+	return id.name == r.Name && (id.limit == r.Limit || id.limit == 0 || r.Limit == 0) && id.unit == unitNamed(r.Unit)
+}
 
 // among returns the report of the quota, or nil.
 func (id *quotaID) among(reports []throttle.Quota) *throttle.Quota {
@@ -123,7 +129,7 @@ func (q *quota) needs(amount float64) float64 {
 	if q.undeclared() {
 		amount += max(q.price.each, q.size/50) // the price is only an average
 	}
-	return min(amount+math.Round(q.doubt), q.size)
+	return min(amount+math.Round(q.rivals.margin), q.size)
 }
 
 // undeclared reports whether the quota counts tokens, and calls do not say how many.
@@ -131,7 +137,32 @@ func (q *quota) undeclared() bool { return q.unit != Calls && q.typical == 0 }
 
 // readyAt returns when a call of that amount may go, if no answer comes first.
 func (q *quota) readyAt(now meter.Time, amount float64, testing bool) meter.Time {
-	need := q.needs(amount)
+	at := q.fitsAt(now, amount)
+	if testing {
+		at = min(at, q.testAt(now))
+	}
+	return max(at, now)
+}
+
+// fitsAt returns when there is reason to think that a call of that amount fits.
+func (q *quota) fitsAt(now meter.Time, amount float64) meter.Time {
+	if q.spacedByCount() {
+		return q.spacedAt(amount)
+	}
+	at := q.freeAt(now, q.needs(amount))
+	low := q.count.lowest()
+	switch {
+	case low.hinted && q.window.slides():
+		at = low.due
+	case q.rivals.signs >= enoughSigns && (q.window.slides() || low.left >= amount+q.declared()):
+		// The calls of others return too, and a client with a smaller margin would starve us.
+		at = min(at, q.lastSent+longestGap)
+	}
+	return max(at, q.spreadAt(now))
+}
+
+// freeAt returns when need is free, or is worth a probe.
+func (q *quota) freeAt(now meter.Time, need float64) meter.Time {
 	if q.free(now) >= need+maxReserved {
 		return now
 	}
@@ -139,10 +170,7 @@ func (q *quota) readyAt(now meter.Time, amount float64, testing bool) meter.Time
 	if p.reserved > 0 {
 		at = min(max(at, p.at), q.coveredAt(now, need+p.reserved))
 	}
-	if testing {
-		at = min(at, q.testAt(now))
-	}
-	return max(min(at, q.probeAt(need, p)), now)
+	return min(at, q.probeAt(need, p))
 }
 
 // coveredAt returns when need will surely be free.
@@ -164,7 +192,7 @@ func (q *quota) coveredAt(now meter.Time, need float64) meter.Time {
 // historyAt returns when need is free by the history, if that accounts for all
 // use. A bucket that gives its rate has no need of it.
 func (q *quota) historyAt(need float64) meter.Time {
-	if !q.history.whole || q.slope.holds() {
+	if !q.history.whole || q.slope.holds() || q.window.slides() {
 		return meter.Never
 	}
 	return q.history.fallsTo(q.size - need - q.declared())
@@ -175,6 +203,10 @@ func (q *quota) probeAt(need float64, p plan) meter.Time {
 	low, timing := q.count.lowest(), &q.tracker.timing
 	at := q.historyAt(need + p.reserved)
 	switch {
+	case low.due != meter.Never && q.window.slides() && !q.slope.holds():
+		// After the reset, this window's calls begin to return.
+		each := q.history.period.Seconds() / max(q.window.current, q.size/4)
+		at = meter.Add(low.due, meter.Seconds(max(need-low.left, 1)*each))
 	case low.due != meter.Never:
 		at = q.resetAt(need, at)
 	case q.rate > 0:
@@ -212,6 +244,10 @@ func (q *quota) overdueAt() meter.Time { return meter.Add(q.heard, q.tracker.max
 func (q *quota) resetAt(need float64, byHistory meter.Time) meter.Time {
 	low, period := q.count.lowest(), q.history.period
 	at := low.due
+	if low.spent && low.due <= low.counted {
+		// The reset was due, and has not come. Ask again when some could have returned after it.
+		at = meter.Add(low.counted, meter.Seconds(2*period.Seconds()/q.size))
+	}
 	if q.resets.partial && q.unit == Calls {
 		// It may bring back just one call, and more may be wanted.
 		each := period.Seconds() / q.size
@@ -221,8 +257,8 @@ func (q *quota) resetAt(need float64, byHistory meter.Time) meter.Time {
 		at = meter.Add(at, meter.Seconds(max(need-low.left-1, 0)*each))
 	}
 	switch {
-	case period <= shortPeriod && q.probed && q.search.period == 0:
-		return at // it may be the same here, and then the history means nothing
+	case period <= shortPeriod && (q.resets.blurred || period < 2*time.Second) && q.probed && q.search.period == 0:
+		return at // the reset may be a bucket's next call, and then the history means nothing
 	case byHistory == meter.Never && q.count.rolling && q.rate == 0 && low.due-low.counted >= period-2*time.Second:
 		// The reset is when all of it is back, but our oldest call returns sooner.
 		return min(at, q.history.next(low.counted))
@@ -249,5 +285,5 @@ func (q *quota) send(now meter.Time, amount float64, testing bool) {
 			q.search.out, q.search.sentAt, q.search.trial = true, now, p.trial
 		}
 	}
-	q.lastSent = now
+	q.lastSent, q.lastGap = now, now-q.lastSent
 }

@@ -58,7 +58,8 @@ func (s *slope) note(r *throttle.Quota, size, own float64, trip time.Duration) {
 	if math.IsInf(s.most, 1) {
 		return
 	}
-	if s.assumed = s.assumed || r.Refills && first; s.assumed && r.Unit == "" {
+	s.assumed = s.assumed || r.Refills && first
+	if s.assumed && r.Unit == "" {
 		s.least = max(s.least, min(own, used)/(max(r.Reset, 0)+r.Grain+late).Seconds())
 	}
 
@@ -122,7 +123,8 @@ func (s *supply) note(newest, lowest *reading, flying, size float64, trip time.D
 		s.steady = true
 	}
 
-	if gained = least > s.last.most; gained {
+	gained = least > s.last.most
+	if gained {
 		s.last = here
 	}
 	s.long.tighten(here)

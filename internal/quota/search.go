@@ -6,14 +6,12 @@ import (
 	"github.com/sluice/sluice/internal/meter"
 )
 
-// Where the headers leave it open when quota returns, only an answer can tell,
-// and with nothing left every question risks a 429. So the last calls of the
-// quota are held back to ask it. They are its scouts.
-//
-// A scout asks one of two things. Soon after the last call: is this a bucket?
-// A round number of seconds after the first: is this the period?
+// A search finds out when quota returns, where the headers leave that open. Only an answer
+// can tell, and with nothing left every question risks a 429. So the last calls of the quota
+// are reserved, and each asks one of two things. A look goes soon after the last call: is this
+// a bucket? A trial goes a round number of seconds after the first: is this the period?
 type search struct {
-	out    bool // one has not been answered
+	out    bool // a reserved call has not been answered
 	sentAt meter.Time
 	trial  time.Duration // the period that it tests; zero if it looks for a bucket
 
@@ -33,7 +31,7 @@ var roundPeriods = [...]time.Duration{
 
 const (
 	maxReserved = float64(len(roundPeriods) + 1)
-	sureRun     = 4 // looks that found a bucket, after which one scout is enough
+	sureRun     = 4 // looks that found a bucket, after which one reserved call is enough
 	firstLook   = 250 * time.Millisecond
 	// A reset in whole seconds says too little of a period this short to tell a
 	// bucket from a window.
@@ -50,7 +48,8 @@ func (s *search) note(sent meter.Time, gained bool) {
 	if !s.out || sent < s.sentAt {
 		return
 	}
-	switch s.out = false; {
+	s.out = false
+	switch {
 	case s.trial == 0 && gained:
 		s.run, s.lost = min(max(s.run, 0)+1, sureRun), false
 		s.since, s.missed = sent, 0
@@ -74,7 +73,7 @@ func (s *search) disbelieve() {
 	}
 }
 
-// A plan says how many of the last calls are scouts, and when the next should go.
+// A plan says how many of the last calls are reserved, and when the next should go.
 type plan struct {
 	reserved float64
 	at       meter.Time
@@ -83,7 +82,7 @@ type plan struct {
 
 func (q *quota) plan() plan {
 	switch {
-	case q.rate > 0:
+	case q.rate > 0 || q.window.slides():
 		return plan{}
 	case q.blind():
 		return q.planBlind()
@@ -149,7 +148,7 @@ func (q *quota) planBlind() plan {
 		p.reserved = min(p.reserved, 3)
 	}
 	if q.supply.rate > 0 {
-		p.at = q.lastSent + min(meter.Seconds(1/q.supply.rate), max(s.passed, time.Second))
+		p.at = q.lastSent + min(meter.Seconds(1/q.supply.rate), max(s.passed, 5*time.Second/4))
 	}
 	if s.lost && s.sentAt > s.since && q.count.n == 1 {
 		for _, p.trial = range roundPeriods {

@@ -127,9 +127,13 @@ func (t *Tracker) compareResources(now meter.Time, src *source, a *Answer, r *th
 	switch {
 	case a.Result == Throttled && q.isTest(a) && endpoint.apart > 0:
 		endpoint.apart = enough // the quota is about to refuse calls, so any doubt is enough
+	case a.Result == Throttled && src.binding == nil && s.left == 0:
+		endpoint.apart = max(endpoint.apart-2, -enough) // a resource that we have not called was spent
 	case last.Credential != a.Source.Credential || last.Endpoint != a.Source.Endpoint || last.Resource == a.Source.Resource:
 	case s.left < q.lastLeft && q.lastLeft == q.count.lowest().left && q.continuedBy(a, &s):
 		endpoint.apart = max(endpoint.apart-1, -enough)
+	case q.probed && s.left <= q.lastLeft+1, s.left != q.lastLeft && q.count.lowest().seq >= a.Mark.seq:
+		// One quota shows such counts too: as it returns, or when other clients race for it.
 	case q.excludes(a, &s):
 		endpoint.apart = min(endpoint.apart+2, 2*enough)
 	}
@@ -174,7 +178,7 @@ func (q *quota) excludes(a *Answer, s *reading) bool {
 		return false // all of q may have come back
 	}
 	most := low.left + s.slack + q.mayReturn(min(low.sent, s.sent), s.counted)
-	if q.rate > 0 || q.count.rolling {
+	if q.rate > 0 || q.count.rolling || q.window.slides() || !q.resets.timed {
 		most = math.Ceil(most) // the count hides a fraction that had come back already
 	}
 	// Calls that overlapped may be counted in either order, but never to the same figure.

@@ -8,7 +8,7 @@ import (
 	"github.com/sluice/sluice/throttle"
 )
 
-// A timing is what is known of the way to a server: how long the trip takes, and
+// timing is what is known of the way to a server: how long the trip takes, and
 // what its clock says.
 type timing struct {
 	mean    time.Duration

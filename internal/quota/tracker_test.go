@@ -19,8 +19,8 @@ const maxPause = 10 * time.Minute
 var oneCall = meter.Charge{Cost: 1}
 
 // exchange sends one call and answers it at once.
-func exchange(b *Tracker, now meter.Time, s Source, readings ...throttle.Quota) (review bool) {
-	return b.Answered(now, Answer{Source: s, Mark: b.Sent(now, s, oneCall), SentAt: now, Charge: oneCall}, readings)
+func exchange(b *Tracker, now meter.Time, s Source, readings ...throttle.Quota) {
+	b.Answered(now, Answer{Source: s, Mark: b.Sent(now, s, oneCall), SentAt: now, Charge: oneCall}, readings)
 }
 
 func windowReading(limit, remaining int64, reset time.Duration) throttle.Quota {
