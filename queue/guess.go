@@ -149,7 +149,7 @@ func (q *hostQueue) addGuessGate(now meter.Time, w *waiter, p *path) {
 	p[guessLevel] = nil
 	var key guessKey
 	if q.hasGuesses() {
-		key = q.guessesOn(now, w.aimsFor(now, p), q.identify(w.request, p.route()), w.history, p[routeLevel])
+		key = q.guessesOn(now, w.aimsFor(now, p), q.identify(w.request, p.route()), w.historyAt(now), p[routeLevel])
 	}
 	key.ramp = key == guessKey{} && q.takesRamp(now, w, p)
 	if key == (guessKey{}) {

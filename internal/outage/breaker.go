@@ -13,6 +13,9 @@ const (
 	// random, that happens once in 300 million calls.
 	runLength = 12
 
+	// outlasted is how many times as long as the failures a call must take to count as not failing.
+	outlasted = 3
+
 	// MinInterval and maxInterval bound the time between tests.
 	MinInterval = 100 * time.Millisecond
 	maxInterval = 4 * time.Second
@@ -30,9 +33,10 @@ type breaker struct {
 	width   scope.Width
 	expires meter.Time
 
+	sent       uint32     // counts the calls that have left, and may wrap
 	passedAt   meter.Time // when the latest call to pass left
 	lastPassed bool       // no call that left after that one has failed
-	noisy      bool       // it has opened when there was no outage
+	noisy      bool       // it has seen a run that was no outage
 	announced  bool       // a Change has said that it is open, and none that it is closed
 
 	ramp     ramp.Ramp // after the last outage
@@ -48,7 +52,8 @@ type run struct {
 	since    meter.Time    // when the earliest of them left
 	latency  time.Duration // of the slowest of them
 	noticed  meter.Time    // when the first of them came back
-	pending  int           // the calls that have left since then, and have not failed
+	first    uint32        // the earliest one's place among the calls that have left
+	ignored  int           // the failures meanwhile that did not count
 
 	open       bool
 	openedAt   meter.Time
@@ -65,24 +70,31 @@ func (b *breaker) Expires() meter.Time { return b.expires }
 // fail counts a failure. One that a narrower breaker explains does not lengthen the run.
 func (b *breaker) fail(now meter.Time, f Failure, explained bool) {
 	b.lastPassed = b.lastPassed && f.SentAt < b.passedAt
-	if b.failures > 0 && f.SentAt >= b.noticed {
-		b.pending--
-	}
 	if b.open && b.tests > 0 && f.SentAt > b.openedAt {
 		b.failedTest = true
 	}
 	if explained && !b.open || f.Since < b.passedAt {
+		b.ignored++
 		return
 	}
 	if b.failures == 0 {
-		b.run = run{since: f.SentAt, noticed: now}
+		b.run = run{since: f.SentAt, noticed: now, first: f.Stamp[b.width]}
+	}
+	if f.SentAt < b.since {
+		b.since, b.first = f.SentAt, f.Stamp[b.width]
 	}
 	b.failures++
 	b.spread.Add(f.Call, b.width)
-	b.since, b.latency = min(b.since, f.SentAt), max(b.latency, now-f.SentAt)
-	if !b.open && !f.Silent && b.hasRun(runLength) {
-		b.open, b.openedAt, b.nextTest = true, now, now+MinInterval
+	b.latency = max(b.latency, now-f.SentAt)
+	if b.open || f.Silent || !b.hasRun(runLength) {
+		return
 	}
+	// A run that comes all at once cannot be checked yet, and to wait would send more calls into an outage.
+	if (b.noisy || now >= b.noticed+outlasted*b.latency) && b.isFalseAlarm() {
+		b.noisy = true
+		return
+	}
+	b.open, b.openedAt, b.nextTest = true, now, now+MinInterval
 }
 
 // hasRun reports whether so many calls have failed in a row, in more than one part of the scope.
@@ -93,7 +105,6 @@ func (b *breaker) hasRun(length int) bool {
 
 // test records that a call leaves while the breaker is open.
 func (b *breaker) test(now meter.Time, h History) {
-	const outlasted = 3 // times as long as the failures took
 	if !b.checked && now >= b.openedAt+outlasted*b.latency {
 		b.checked = true
 		if b.isFalseAlarm() {
@@ -109,7 +120,10 @@ func (b *breaker) test(now meter.Time, h History) {
 }
 
 // isFalseAlarm reports whether most of the calls that left during the run have not failed.
-func (b *breaker) isFalseAlarm() bool { return b.pending > b.failures }
+func (b *breaker) isFalseAlarm() bool {
+	left := int(int32(b.sent - b.first)) //nolint:gosec // the difference is right though the count wraps
+	return left-b.failures-b.ignored > b.failures
+}
 
 // pass counts a call that did not fail.
 func (b *breaker) pass(now, sentAt meter.Time) {
@@ -135,13 +149,17 @@ func (b *breaker) mayHold(now meter.Time, timeLeft time.Duration) bool {
 	if !b.open {
 		return b.ramp.IsOn(now) && timeLeft >= ramp.LeastTime
 	}
-	return b.failedTest || timeLeft > 2*MinInterval
+	// A guess has to be tested before it costs a call. A test that hangs has not passed.
+	const testTime = 2 * MinInterval
+	return timeLeft > testTime || b.failedTest || b.tests > 0 && now >= b.openedAt+testTime
 }
 
 func (b *breaker) wakeAll(wake func(Door)) {
 	for h := range histories {
-		wake(Door{breaker: b, history: h, safe: true})
-		wake(Door{breaker: b, history: h})
+		for _, safe := range [...]bool{false, true} {
+			wake(Door{breaker: b, history: h, safe: safe})
+			wake(Door{breaker: b, history: h, safe: safe, hurried: true})
+		}
 	}
 }
 
@@ -151,6 +169,7 @@ type Door struct {
 	breaker *breaker
 	history History
 	safe    bool
+	hurried bool
 }
 
 // IsSet reports whether d is not the zero Door.
@@ -173,8 +192,12 @@ func (d Door) ReadyAt(now meter.Time) meter.Time {
 	if !b.open {
 		return b.ramp.ReadyAt(now, b.released)
 	}
-	const headStart = 3 * time.Millisecond // so that the best test that waits gets there first
-	return b.nextTest + time.Duration(d.rank())*headStart
+	const headStart = 2 * time.Millisecond // so that the best test that waits gets there first
+	places := 2 * d.rank()
+	if d.hurried {
+		places++
+	}
+	return b.nextTest + time.Duration(places)*headStart
 }
 
 // rank orders the doors by how good a test their calls make, the best first. A safe call

@@ -35,7 +35,7 @@ type Call struct {
 	scope.Call
 	Safe bool // it may be repeated, and so makes the better test
 	History
-	// TimeLeft is how long it can wait. If that is short, it is held only once a test has failed.
+	// TimeLeft is how long it can wait. If that is short, only a breaker that has been tested holds it.
 	TimeLeft time.Duration
 }
 
@@ -48,6 +48,10 @@ const (
 	failedEven History = iota + 1
 	failedOdd
 	histories
+
+	// Hurried is a flag for Find, on a call that has used up much of the time until its
+	// deadline. As a test it might time out, though the downstream is back.
+	Hurried History = 1 << 7
 )
 
 // Failed returns the call's History after a failure.
@@ -65,11 +69,15 @@ func (h History) Failed(wasTest bool) History {
 type Failure struct {
 	scope.Call
 	SentAt meter.Time
+	Stamp  Stamp
 	// Since is when the call's first failed attempt left, or its first since a breaker held it.
 	Since meter.Time
 	// Silent means that the host has never answered any call. No breaker opens then.
 	Silent bool
 }
+
+// A Stamp is an attempt's place among those that have passed each of its breakers.
+type Stamp [scope.Widths]uint32
 
 // A Change is the widest breaker that an outcome has opened or closed, if Happened is set.
 type Change struct {
@@ -120,9 +128,9 @@ func (s *Set) Find(now meter.Time, c Call) (longest Door) {
 		if b == nil || !b.mayHold(now, c.TimeLeft) || p.exempts(w) {
 			continue
 		}
-		door := Door{breaker: b, history: c.History, safe: c.Safe}
+		door := Door{breaker: b, history: c.History &^ Hurried, safe: c.Safe, hurried: c.History&Hurried != 0}
 		if !p.isUntried(w) {
-			door.history = c.Failed(false)
+			door.history = door.history.Failed(false)
 		}
 		if at := door.ReadyAt(now); at > now && at >= until {
 			longest, until = door, at
@@ -142,9 +150,9 @@ func (s *Set) IsTest(now meter.Time, c Call) bool {
 	return false
 }
 
-// Sent records that a call leaves. If it tests a breaker, Sent returns true and the
-// outage's age. It calls wake for each door that may now open sooner.
-func (s *Set) Sent(now meter.Time, c scope.Call, h History, wake func(Door)) (age time.Duration, isTest bool) {
+// Sent records that a call leaves, and sets its stamp. If it tests a breaker, Sent returns
+// true and the outage's age. It calls wake for each door that may now open sooner.
+func (s *Set) Sent(now meter.Time, c scope.Call, h History, stamp *Stamp, wake func(Door)) (age time.Duration, isTest bool) {
 	p := s.pathOf(now, c)
 	for w := range scope.Widths {
 		b := p[w]
@@ -152,7 +160,8 @@ func (s *Set) Sent(now meter.Time, c scope.Call, h History, wake func(Door)) (ag
 			continue
 		}
 		b.released++
-		b.pending++
+		stamp[w] = b.sent
+		b.sent++
 		if !b.open || p.exempts(w) {
 			continue
 		}
