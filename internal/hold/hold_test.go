@@ -1,0 +1,118 @@
+package hold
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/scope"
+)
+
+const latency = 10 * time.Millisecond
+
+// A timeline is a Set with a clock.
+type timeline struct {
+	Set
+	now meter.Time
+}
+
+func call(user, endpoint, id uint64) scope.Call {
+	return scope.Call{Credential: user, Endpoint: endpoint, Resource: 1000*endpoint + id}
+}
+
+// send makes a call, and moves the clock to its answer.
+func (l *timeline) send(c scope.Call, o Outcome) Finding {
+	l.now += time.Microsecond
+	o.Call, o.SentAt, o.Widest = c, l.now, scope.AnyEverything
+	l.Sent(l.now, c)
+	l.now += latency
+	return l.Answered(l.now, o, func(*Door) {})
+}
+
+func (l *timeline) pass(c scope.Call) { l.send(c, Outcome{}) }
+
+func (l *timeline) throttle(c scope.Call, hint time.Duration) Finding {
+	return l.send(c, Outcome{Throttled: true, Hint: hint})
+}
+
+// wait returns how long a safe call with time to spare is held.
+func (l *timeline) wait(c scope.Call) time.Duration {
+	door := l.Find(l.now, Call{Call: c, Safe: true, TimeLeft: time.Hour})
+	if door == nil {
+		return 0
+	}
+	return door.ReadyAt(l.now, false) - l.now
+}
+
+func TestAHintIsAFactOnlyForItsOwnCredentialAndResource(t *testing.T) {
+	var l timeline
+	assert.Equal(t, scope.OwnResource, l.throttle(call(1, 1, 1), time.Hour).Scope)
+	assert.Equal(t, time.Hour, l.wait(call(1, 1, 1)))
+	for _, other := range []scope.Call{call(2, 1, 1), call(1, 1, 2), call(1, 2, 1)} {
+		assert.Zero(t, l.wait(other))
+	}
+
+	l.pass(call(1, 1, 2))
+	assert.Greater(t, l.wait(call(1, 1, 1)), 59*time.Minute, "another call's success does not end it")
+}
+
+func TestCallsWaitOnlyAMomentForTheTestOfASuspectScope(t *testing.T) {
+	var l timeline
+	l.throttle(call(1, 1, 1), time.Hour)
+	l.Sent(l.now, call(1, 1, 2))
+	assert.Equal(t, ShortTest, l.wait(call(1, 1, 3)))
+	assert.Nil(t, l.Find(l.now, Call{Call: call(1, 1, 3), TimeLeft: ShortTest}), "a hurried call does not wait at all")
+}
+
+func TestAHoldWidensOnlyAsFarAsTheThrottlesSpan(t *testing.T) {
+	var l timeline
+	l.throttle(call(1, 1, 1), time.Minute)
+	assert.Equal(t, scope.OwnEndpoint, l.throttle(call(1, 1, 2), time.Minute).Scope)
+	assert.Positive(t, l.wait(call(1, 1, 3)))
+	assert.Zero(t, l.wait(call(1, 2, 1)))
+
+	assert.Equal(t, scope.OwnEverything, l.throttle(call(1, 2, 1), time.Minute).Scope)
+	assert.Positive(t, l.wait(call(1, 3, 1)))
+	assert.Zero(t, l.wait(call(2, 3, 1)))
+}
+
+func TestScatteredBareThrottlesHoldNobody(t *testing.T) {
+	var l timeline
+	for i := range uint64(100) {
+		assert.False(t, l.throttle(call(1, 1, 2*i), 0).Held)
+		l.pass(call(1, 1, 2*i+1))
+	}
+	assert.Zero(t, l.wait(call(1, 1, 999)))
+}
+
+func TestABareBanIsTestedLessAndLessOftenAndEndsInARamp(t *testing.T) {
+	var l timeline
+	sent := uint64(0)
+	for ; l.now < time.Minute; sent++ {
+		l.now += l.wait(call(1, 1, sent))
+		l.throttle(call(1, 1, sent), 0)
+	}
+	assert.InDelta(t, outnumber+7, sent, 2, "the throttles that confirm it, and then the tests")
+
+	l.now += l.wait(call(1, 1, sent))
+	l.pass(call(1, 1, sent))
+	for i := range uint64(afterBan) {
+		assert.Zero(t, l.wait(call(1, 1, 100+i)))
+		l.Sent(l.now, call(1, 1, 100+i))
+	}
+	assert.Equal(t, 100*time.Millisecond, l.wait(call(1, 1, 200)))
+}
+
+func TestAResourceThatNeverPassesWhileOthersDoIsNotHeld(t *testing.T) {
+	var l timeline
+	var found Finding
+	for i := range uint64(5) {
+		found = l.throttle(call(1, 1, 0), 0)
+		l.pass(call(1, 1, 1+i))
+	}
+	assert.True(t, found.Blocked)
+	assert.Equal(t, scope.OwnResource, found.Cause)
+	assert.Zero(t, l.wait(call(1, 1, 0)))
+}
