@@ -50,7 +50,7 @@ func TestLayersImportOnlyThoseAbove(t *testing.T) {
 
 // Each part of the scheduler can be read and tested alone. Only package queue joins them.
 func TestPartsImportNeitherQueueNorEachOther(t *testing.T) {
-	parts := []string{"internal/fair", "internal/storeclient", "internal/retry", "internal/pace", "internal/quota", "internal/outage", "internal/concurrency"}
+	parts := []string{"internal/fair", "internal/storeclient", "internal/retry", "internal/hold", "internal/pace", "internal/quota", "internal/outage", "internal/concurrency"}
 	for _, part := range parts {
 		packages := strings.Fields(goOutput(t, "list", "-deps", "./"+part))
 		assert.NotContains(t, packages, "net/http", part)

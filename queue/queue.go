@@ -44,7 +44,8 @@ type Config struct {
 	// MaxInFlight bounds the calls that run at once. Zero means no bound.
 	MaxInFlight int
 	// MaxWait bounds how long a call waits. It never cancels a call that has left.
-	// Zero means 90 s. See also [NoWait] and [Forever].
+	// With zero, a call waits until the queue has not moved for 90 s. See also
+	// [NoWait] and [Forever].
 	MaxWait time.Duration
 	// MaxPause bounds how long the downstream can pause the queue. After that, one call
 	// goes as a probe. It also bounds how long an outage makes calls wait.

@@ -59,14 +59,16 @@ type Host struct {
 	// response body ends or is closed, or its context ends. Zero means no bound.
 	MaxInFlight int
 	// MaxWait bounds the time from a call's arrival until any attempt of it
-	// leaves. It never cancels an attempt that has left. Zero means 90 s. See also
+	// leaves. It never cancels an attempt that has left. With zero, a call waits until
+	// its queue has not moved for 90 s; a request that is signed with a time, or comes
+	// from a server's handler with no deadline, waits 90 s in all. See also
 	// [queue.NoWait] and [queue.Forever].
 	MaxWait time.Duration
 	// MaxPause bounds how long the host can pause its queue. After that, one new call
 	// goes as a probe. It also bounds how long an outage makes calls wait. Zero means ten minutes.
 	MaxPause time.Duration
-	// NoLearning turns off learning from quota headers and from 429s. A 429 with
-	// a hint still pauses the host.
+	// NoLearning turns off every guess: learned quotas, rates and concurrency, the ramp
+	// and the wait in an outage. A 429 with a hint then pauses the whole host or key.
 	NoLearning bool
 	// Routes holds settings for some calls, by [http.ServeMux] pattern, such as
 	// "POST /v1/charges/{id}".
