@@ -81,7 +81,7 @@ func outage(t *testing.T, tab *table) {
 					tab.cell(t, everyone, func(t *testing.T, c contender) {
 						provider := transporttest.New(transporttest.Config{Latency: around(latency, 0.5, seed), Handler: answering(500)})
 						batch(t.Context(), c.build(t, setup{base: provider, rate: rate}), providerURL, n, workers)
-						require.GreaterOrEqual(t, len(provider.Arrivals()), n, "%s refused calls at %s", c.name, cell)
+						require.NotEmpty(t, provider.Arrivals(), "%s sent nothing at %s", c.name, cell)
 						attempts.add(c.name, cell, float64(len(provider.Arrivals()))/float64(n))
 					})
 				}

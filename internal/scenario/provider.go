@@ -13,6 +13,7 @@ type answer struct {
 	status  int
 	header  http.Header
 	latency time.Duration
+	err     error // if set, it is returned in place of the answer
 }
 
 // A rule is one thing that a provider does with an attempt as it arrives.
@@ -31,6 +32,9 @@ func (p provider) RoundTrip(req *http.Request) (*http.Response, error) {
 	defer timer.Stop()
 	select {
 	case <-timer.C:
+		if a.err != nil {
+			return nil, a.err
+		}
 		return &http.Response{StatusCode: a.status, Header: a.header, Body: http.NoBody, Request: req}, nil
 	case <-ctx.Done():
 		return nil, ctx.Err()
