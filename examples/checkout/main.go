@@ -1,7 +1,9 @@
 // Checkout lets customers' charges go ahead of a batch of refunds that spends the
-// same allowance. It needs no network and takes about four seconds. Stop it
-// sooner, with Ctrl-C or SIGTERM, to see it drain: no call is cut off, and each
-// refund is either made or known not to have been sent.
+// same allowance. Part way through, the provider goes down: refunds wait for it, and
+// charges fail over to a second provider, so long as that cannot charge anyone twice.
+// It needs no network and takes about seven seconds. Stop it sooner, with Ctrl-C or
+// SIGTERM, to see it drain: no call is cut off, and each refund is either made or
+// known not to have been sent.
 //
 //	go run ./examples/checkout
 package main
@@ -23,26 +25,23 @@ import (
 	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/throttle"
 	"github.com/sluice/sluice/transport"
-	"github.com/sluice/sluice/transport/transporttest"
 )
 
 const (
+	primary = "pay.example.com"
+	backup  = "backup.example.com"
+
 	refunds       = 150
 	checkoutEvery = 310 * time.Millisecond
 	grace         = 500 * time.Millisecond // for calls that still wait at a signal
 )
 
 func main() {
-	if _, err := untilSignal(os.Stdout, newProvider()); err != nil {
+	n := newNetwork()
+	n.fail(1500*time.Millisecond, 4*time.Second, refuseConnection)
+	if _, err := untilSignal(os.Stdout, n); err != nil {
 		log.Fatal(err)
 	}
-}
-
-func newProvider() *transporttest.Provider {
-	return transporttest.New(transporttest.Config{
-		Limit:   transporttest.Bucket(50, time.Second, 5),
-		Latency: func() time.Duration { return 80 * time.Millisecond },
-	})
 }
 
 func untilSignal(out io.Writer, base http.RoundTripper) (tally, error) {
@@ -54,7 +53,8 @@ func untilSignal(out io.Writer, base http.RoundTripper) (tally, error) {
 // run takes checkouts until the batch is done or stop ends, and then drains.
 func run(stop context.Context, out io.Writer, base http.RoundTripper) (tally, error) {
 	t, err := transport.New(transport.Config{Base: base, Hosts: map[string]transport.Host{
-		"pay.example.com": {Limit: throttle.Leaky(45, time.Second), Billed: true},
+		primary: {Limit: throttle.Leaky(45, time.Second), Billed: true},
+		backup:  {Billed: true},
 	}})
 	if err != nil {
 		return tally{}, err
@@ -64,15 +64,16 @@ func run(stop context.Context, out io.Writer, base http.RoundTripper) (tally, er
 
 	// Calls do not take their context from stop: that would cut them off in flight.
 	var batch, checkouts sync.WaitGroup
-	for range refunds {
-		batch.Go(s.refund)
+	for order := range refunds {
+		batch.Go(func() { s.refund(order) })
 	}
 	stop, finish := context.WithCancel(stop)
 	go func() { batch.Wait(); finish() }()
-	for tick := time.Tick(checkoutEvery); stop.Err() == nil; {
+	tick := time.Tick(checkoutEvery)
+	for order := refunds; stop.Err() == nil; order++ {
 		select {
 		case <-tick:
-			checkouts.Go(s.checkOut)
+			checkouts.Go(func() { s.checkOut(order) })
 		case <-stop.Done():
 		}
 	}
@@ -86,7 +87,8 @@ func run(stop context.Context, out io.Writer, base http.RoundTripper) (tally, er
 	if err != nil {
 		fmt.Fprintf(out, "The queue was not empty after %v, so the rest were refused.\n", grace)
 	}
-	fmt.Fprintf(out, "%d checkouts, %d refunds made, %d left for the next run, %d in doubt.\n", s.checkouts, s.refunded, s.left, s.inDoubt)
+	fmt.Fprintf(out, "%d checkouts (%d by the backup), %d refunds made, %d left for the next run, %d in doubt.\n",
+		s.checkouts, s.failedOver, s.refunded, s.left, s.inDoubt)
 	return s.tally, nil
 }
 
@@ -99,28 +101,43 @@ type shop struct {
 }
 
 type tally struct {
-	checkouts, refunded, left, inDoubt int
-	longestCheckoutWait                time.Duration
+	checkouts, failedOver, refunded, left, inDoubt int
+	longestCheckoutWait                            time.Duration
 }
 
-func (s *shop) checkOut() {
-	// A customer is waiting: go first, or hear at once that it will take too long.
+func (s *shop) checkOut(order int) {
+	// A customer is waiting: go first, and wait a second at most, even for an outage to end.
 	ctx := queue.WithMaxWait(queue.WithPriority(context.Background(), queue.High), time.Second)
-	receipt, err := s.post(ctx, "/v1/charges")
+	receipt, err := s.post(ctx, primary, "charges", order)
+	// ErrDown means that nothing can have been charged. After a 503 or a timeout the
+	// customer may have been, so that is no reason to fail over.
+	failOver := errors.Is(err, queue.ErrDown)
+	if failOver {
+		receipt, err = s.post(ctx, backup, "charges", order)
+	}
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if err != nil {
-		fmt.Fprintln(s.out, "checkout failed:", err)
-		return
+	switch {
+	case err != nil && receipt.MaybeSent():
+		s.inDoubt++
+		fmt.Fprintf(s.out, "order %d may have been charged, so look it up: %v\n", order, err)
+	case err != nil:
+		fmt.Fprintf(s.out, "order %d was not charged: %v\n", order, err)
+	case failOver:
+		s.checkouts++
+		s.failedOver++
+		fmt.Fprintf(s.out, "checkout went to %s, since %s is down\n", backup, primary)
+	default:
+		s.checkouts++
+		s.longestCheckoutWait = max(s.longestCheckoutWait, receipt.Wait())
+		fmt.Fprintf(s.out, "checkout waited %4v, with %3d refunds still to make\n", receipt.Wait().Round(time.Millisecond), refunds-s.refunded)
 	}
-	s.checkouts++
-	s.longestCheckoutWait = max(s.longestCheckoutWait, receipt.Wait())
-	fmt.Fprintf(s.out, "checkout waited %4v, with %3d refunds still to make\n", receipt.Wait().Round(time.Millisecond), refunds-s.refunded)
 }
 
-func (s *shop) refund() {
-	receipt, err := s.post(queue.WithPriority(context.Background(), queue.Low), "/v1/refunds")
+// refund has no second provider to turn to, and so waits out an outage.
+func (s *shop) refund(order int) {
+	receipt, err := s.post(queue.WithPriority(context.Background(), queue.Low), primary, "refunds", order)
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -134,9 +151,10 @@ func (s *shop) refund() {
 	}
 }
 
-func (s *shop) post(ctx context.Context, path string) (*queue.Receipt, error) {
+func (s *shop) post(ctx context.Context, host, action string, order int) (*queue.Receipt, error) {
 	ctx, receipt := queue.Track(ctx)
-	req, err := http.NewRequestWithContext(ctx, http.MethodPost, "https://pay.example.com"+path, strings.NewReader("amount=500"))
+	url := fmt.Sprintf("https://%s/v1/orders/%d/%s", host, order, action)
+	req, err := http.NewRequestWithContext(ctx, http.MethodPost, url, strings.NewReader("amount=500"))
 	if err != nil {
 		return receipt, err
 	}

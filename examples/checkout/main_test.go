@@ -3,7 +3,9 @@ package main
 import (
 	"context"
 	"io"
+	"net/http"
 	"os"
+	"path"
 	"strings"
 	"sync"
 	"syscall"
@@ -13,34 +15,80 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-
-	"github.com/sluice/sluice/transport/transporttest"
 )
 
-// assertSettled checks a tally against what the provider saw.
-func assertSettled(t *testing.T, got tally, p *transporttest.Provider) {
-	t.Helper()
-	accepted := map[string]int{}
-	for _, a := range p.Arrivals() {
-		if !a.Throttled {
-			accepted[a.Path]++
+// acted counts how often each path was acted on, at either provider.
+func (n *network) acted() map[string]int {
+	times := map[string]int{}
+	for _, p := range n.providers {
+		for _, a := range p.Arrivals() {
+			if !a.Throttled {
+				times[a.Path]++
+			}
 		}
 	}
-	assert.Equal(t, accepted["/v1/charges"], got.checkouts)
-	assert.Equal(t, accepted["/v1/refunds"], got.refunded)
+	return times
+}
+
+// assertSettled checks a tally against what the provider saw.
+func assertSettled(t *testing.T, got tally, p *network) {
+	t.Helper()
+	accepted := map[string]int{}
+	for call, times := range p.acted() {
+		assert.Equal(t, 1, times, call)
+		accepted[path.Base(call)]++
+	}
+	assert.Equal(t, accepted["charges"], got.checkouts)
+	assert.Equal(t, accepted["refunds"], got.refunded)
 	assert.Equal(t, refunds, got.refunded+got.left)
 }
 
 func TestCheckoutGoesAheadOfTheBatch(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		p := newProvider()
+		p := newNetwork()
 		got, err := run(t.Context(), io.Discard, p)
 		require.NoError(t, err)
 		assertSettled(t, got, p)
 		assert.Equal(t, refunds, got.refunded)
 		assert.Equal(t, 11, got.checkouts)
 		assert.Less(t, got.longestCheckoutWait, time.Second/45)
-		assert.Len(t, p.Arrivals(), refunds+11, "no 429s")
+		assert.Len(t, p.providers[primary].Arrivals(), refunds+11, "no 429s")
+	})
+}
+
+func TestChargesFailOverAndRefundsWait(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := newNetwork()
+		n.fail(time.Second, 20*time.Second, refuseConnection)
+		var out strings.Builder
+		got, err := run(t.Context(), &out, n)
+		require.NoError(t, err)
+		assertSettled(t, got, n)
+		assert.Equal(t, refunds, got.refunded)
+		assert.GreaterOrEqual(t, got.failedOver, 55, "those of 18 s")
+		assert.Len(t, n.providers[backup].Arrivals(), got.failedOver)
+		assert.NotContains(t, out.String(), "not charged")
+	})
+}
+
+func TestNobodyIsChargedTwiceByAProviderThatActsAndThenFails(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := newNetwork()
+		n.fail(time.Second, time.Minute, func(req *http.Request) (*http.Response, error) {
+			resp, err := n.providers[primary].RoundTrip(req)
+			if err == nil {
+				resp.StatusCode = http.StatusBadGateway
+			}
+			return resp, err
+		})
+		got, err := run(t.Context(), io.Discard, n)
+		require.NoError(t, err)
+		for call, times := range n.acted() {
+			assert.Equal(t, 1, times, call)
+		}
+		assert.Len(t, n.acted(), got.checkouts+got.refunded+got.inDoubt)
+		assert.GreaterOrEqual(t, got.failedOver, 150, "of about 190")
+		assert.LessOrEqual(t, got.inDoubt, 60)
 	})
 }
 
@@ -48,7 +96,7 @@ func TestDrainGoesOnForItsGrace(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		stop, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
-		p := newProvider()
+		p := newNetwork()
 		got, err := run(stop, io.Discard, p)
 		require.NoError(t, err)
 		assertSettled(t, got, p)
@@ -72,7 +120,7 @@ func (w *terminator) Write(p []byte) (n int, err error) {
 }
 
 func TestSIGTERMDrains(t *testing.T) {
-	p, out := newProvider(), new(terminator)
+	p, out := newNetwork(), new(terminator)
 	got, err := untilSignal(out, p)
 	require.NoError(t, err)
 	assertSettled(t, got, p)

@@ -1,7 +1,11 @@
 package main
 
 import (
+	"net"
+	"net/http"
 	"strings"
+	"sync/atomic"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -37,4 +41,40 @@ func TestCrawlIsWholeAndPolite(t *testing.T) {
 		}
 		assert.Contains(t, out.String(), "docs.example: 6 requests, 0 throttled\nstrict.example: 7 requests, 1 throttled\n")
 	})
+}
+
+// A dying web has one site that refuses connections once it has served so many pages.
+type dying struct {
+	web
+	site  string
+	pages atomic.Int64
+}
+
+func (d *dying) RoundTrip(req *http.Request) (*http.Response, error) {
+	if req.URL.Host == d.site && d.pages.Add(-1) < 0 {
+		return nil, &net.OpError{Op: "dial", Net: "tcp", Err: syscall.ECONNREFUSED}
+	}
+	return d.web.RoundTrip(req)
+}
+
+func TestCrawlEndsThoughASiteIsDead(t *testing.T) {
+	for name, c := range map[string]struct {
+		pages, skipped int
+		within         time.Duration
+	}{
+		"it never answers": {0, 1, 10 * time.Second},
+		"it dies half way": {2, pagesPerSite - 2, 10*time.Minute + 5*time.Second}, // MaxPause
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				var out strings.Builder
+				w, start := &dying{web: newWeb(), site: "docs.example"}, time.Now()
+				w.pages.Store(int64(c.pages))
+				require.NoError(t, run(&out, w))
+				assert.Less(t, time.Since(start), c.within)
+				assert.Equal(t, c.skipped, strings.Count(out.String(), "skipped https://docs.example"))
+				assert.Len(t, w.web["blog.example"].Arrivals(), pagesPerSite)
+			})
+		})
+	}
 }
