@@ -80,7 +80,7 @@ func (b *breaker) fail(now meter.Time, f Failure, explained bool) {
 	b.failures++
 	b.spread.Add(f.Call, b.width)
 	b.since, b.latency = min(b.since, f.SentAt), max(b.latency, now-f.SentAt)
-	if !b.open && !f.Silent && b.hasRun(runLength) {
+	if !b.open && !f.Silent && b.hasRun(runLength) && (!b.noisy || !b.isFalseAlarm()) {
 		b.open, b.openedAt, b.nextTest = true, now, now+MinInterval
 	}
 }
@@ -135,13 +135,17 @@ func (b *breaker) mayHold(now meter.Time, timeLeft time.Duration) bool {
 	if !b.open {
 		return b.ramp.IsOn(now) && timeLeft >= ramp.LeastTime
 	}
-	return b.failedTest || timeLeft > 2*MinInterval
+	// A guess has to be tested before it costs a call. A test that hangs has not passed.
+	const testTime = 2 * MinInterval
+	return timeLeft > testTime || b.failedTest || b.tests > 0 && now >= b.openedAt+testTime
 }
 
 func (b *breaker) wakeAll(wake func(Door)) {
 	for h := range histories {
-		wake(Door{breaker: b, history: h, safe: true})
-		wake(Door{breaker: b, history: h})
+		for _, safe := range [...]bool{false, true} {
+			wake(Door{breaker: b, history: h, safe: safe})
+			wake(Door{breaker: b, history: h, safe: safe, hurried: true})
+		}
 	}
 }
 
@@ -151,6 +155,7 @@ type Door struct {
 	breaker *breaker
 	history History
 	safe    bool
+	hurried bool
 }
 
 // IsSet reports whether d is not the zero Door.
@@ -173,8 +178,12 @@ func (d Door) ReadyAt(now meter.Time) meter.Time {
 	if !b.open {
 		return b.ramp.ReadyAt(now, b.released)
 	}
-	const headStart = 3 * time.Millisecond // so that the best test that waits gets there first
-	return b.nextTest + time.Duration(d.rank())*headStart
+	const headStart = 2 * time.Millisecond // so that the best test that waits gets there first
+	places := 2 * d.rank()
+	if d.hurried {
+		places++
+	}
+	return b.nextTest + time.Duration(places)*headStart
 }
 
 // rank orders the doors by how good a test their calls make, the best first. A safe call

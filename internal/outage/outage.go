@@ -35,7 +35,10 @@ type Call struct {
 	scope.Call
 	Safe bool // it may be repeated, and so makes the better test
 	History
-	// TimeLeft is how long it can wait. If that is short, it is held only once a test has failed.
+	// Hurried means that it has used up much of the time until its deadline. As a test it
+	// might time out, though the downstream is back.
+	Hurried bool
+	// TimeLeft is how long it can wait. If that is short, only a breaker that has been tested holds it.
 	TimeLeft time.Duration
 }
 
@@ -120,7 +123,7 @@ func (s *Set) Find(now meter.Time, c Call) (longest Door) {
 		if b == nil || !b.mayHold(now, c.TimeLeft) || p.exempts(w) {
 			continue
 		}
-		door := Door{breaker: b, history: c.History, safe: c.Safe}
+		door := Door{breaker: b, history: c.History, safe: c.Safe, hurried: c.Hurried}
 		if !p.isUntried(w) {
 			door.history = c.Failed(false)
 		}
