@@ -158,6 +158,42 @@ func TestScrapeAndSpanFollowABan(t *testing.T) {
 	})
 }
 
+func TestScrapeAndSpanFollowAnOutage(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r, spans := newRig(t, nil), tracetest.NewSpanRecorder()
+		ctx, span := trace.NewTracerProvider(trace.WithSpanProcessor(spans)).Tracer("").Start(t.Context(), "checkout")
+		ends := time.Now().Add(10 * time.Second)
+		provider := transporttest.New(transporttest.Config{Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			if time.Now().Before(ends) {
+				w.WriteHeader(http.StatusBadGateway)
+			}
+		})})
+		tr := r.transport(provider, map[string]transport.Host{"*": {MaxAttempts: 1}})
+		for i := range 12 {
+			get(ctx, tr, fmt.Sprint("https://a.example/SECRET/", i))
+		}
+		time.Sleep(10 * time.Second)
+		assert.Subset(t, r.scrape(), map[string]float64{
+			`sluice_failures_total{sluice_host_pattern="*"}`:     12,
+			`sluice_outage_age_seconds{sluice_host_pattern="*"}`: 10,
+		})
+		get(ctx, tr, "https://a.example/SECRET/0")
+		assert.Subset(t, r.scrape(), map[string]float64{`sluice_outage_age_seconds{sluice_host_pattern="*"}`: 0})
+		span.End()
+
+		var events []string
+		for _, e := range spans.Ended()[0].Events()[11:] {
+			attrs := attribute.NewSet(e.Attributes...)
+			events = append(events, e.Name+" "+attrs.Encoded(attribute.DefaultEncoder()))
+		}
+		assert.Equal(t, []string{
+			"sluice.failed http.response.status_code=502,sluice.attempt=1,sluice.host.name=a.example",
+			"sluice.down http.response.status_code=502,sluice.attempt=1,sluice.host.name=a.example,sluice.scope=credential and endpoint",
+			"sluice.up sluice.attempt=1,sluice.host.name=a.example,sluice.outage.age=10,sluice.scope=credential and endpoint",
+		}, events)
+	})
+}
+
 func TestTrafficAddsNoSeries(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t, nil)

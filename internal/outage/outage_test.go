@@ -1,0 +1,213 @@
+package outage
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sluice/sluice/internal/scope"
+)
+
+const ms = time.Millisecond
+
+// A timeline is a Set and a clock. Answers take 10 ms.
+type timeline struct {
+	Set
+	now time.Duration
+}
+
+// to returns a call by one credential to an id of an endpoint.
+func to(endpoint, id int) scope.Call {
+	return scope.Call{Credential: 1, Endpoint: uint64(endpoint), Resource: uint64(1000*endpoint + id)}
+}
+
+func ignore(Door) {}
+
+func (l *timeline) send(c scope.Call) (sentAt time.Duration) {
+	l.now += ms
+	l.Sent(l.now, c, 0, ignore)
+	return l.now
+}
+
+func (l *timeline) fail(c scope.Call) Change {
+	sentAt := l.send(c)
+	l.now += 10 * ms
+	opened, _ := l.Failed(l.now, Failure{Call: c, SentAt: sentAt, Since: sentAt})
+	return opened
+}
+
+func (l *timeline) failMany(endpoint, n int) (last Change) {
+	for id := range n {
+		last = l.fail(to(endpoint, id))
+	}
+	return last
+}
+
+func (l *timeline) pass(c scope.Call) Change {
+	sentAt := l.send(c)
+	l.now += 10 * ms
+	return l.Passed(l.now, sentAt, c, ignore)
+}
+
+func (l *timeline) door(c Call) Door {
+	c.TimeLeft = time.Minute
+	return l.Find(l.now, c)
+}
+
+func (l *timeline) holds(c scope.Call) bool { return l.door(Call{Call: c, Safe: true}).IsSet() }
+
+func TestTwelveFailuresInARowHoldOnlyWhatTheySpan(t *testing.T) {
+	var l timeline
+	l.failMany(1, 11)
+	l.pass(to(1, 99))
+	assert.False(t, l.failMany(1, 11).Happened)
+	assert.False(t, l.holds(to(1, 99)))
+
+	opened := l.fail(to(1, 11))
+	assert.True(t, opened.Happened)
+	assert.Equal(t, scope.OwnEndpoint, opened.Scope)
+	assert.True(t, l.holds(to(1, 99)))
+	assert.False(t, l.holds(to(2, 99)), "another endpoint")
+	assert.False(t, l.holds(scope.Call{Credential: 2, Endpoint: 1, Resource: 1099}), "another credential")
+}
+
+func TestOneBadResourceHoldsNoOther(t *testing.T) {
+	var l timeline
+	for range 30 {
+		l.fail(to(1, 7))
+	}
+	assert.True(t, l.holds(to(1, 7)))
+	assert.False(t, l.holds(to(1, 8)))
+}
+
+func TestFailuresAcrossEndpointsSpareThoseWhoseLastCallPassed(t *testing.T) {
+	var l timeline
+	l.pass(to(3, 0))
+	l.failMany(1, 6)
+	assert.Equal(t, scope.OwnEverything, l.failMany(2, 6).Scope)
+	assert.True(t, l.holds(to(4, 0)))
+	assert.False(t, l.holds(to(3, 1)))
+	l.fail(to(3, 1))
+	assert.True(t, l.holds(to(3, 2)))
+}
+
+func TestDeadEndpointsDoNotAddUpToADeadHost(t *testing.T) {
+	var l timeline
+	for endpoint := range 3 {
+		l.failMany(1+endpoint, 12)
+		l.pass(to(8, 0))
+	}
+	for endpoint := range 3 {
+		l.failMany(1+endpoint, 12)
+	}
+	assert.False(t, l.holds(to(9, 0)))
+}
+
+func TestRetriesThatFailWhileOthersPassOpenNothing(t *testing.T) {
+	var l timeline
+	l.failMany(1, 5)
+	l.pass(to(1, 99))
+	for i := range 20 {
+		sentAt := l.send(to(1, i%5))
+		l.Failed(l.now, Failure{Call: to(1, i%5), SentAt: sentAt, Since: 0})
+	}
+	assert.False(t, l.holds(to(1, 99)))
+}
+
+func TestTestsComeEveryFifthOfTheOutagesAge(t *testing.T) {
+	var l timeline
+	l.failMany(1, 12)
+	var gaps []time.Duration
+	for l.now < 2*time.Minute {
+		due := l.door(Call{Call: to(1, 99), Safe: true}).ReadyAt(l.now)
+		gaps = append(gaps, due-l.now)
+		l.now = due
+		_, isTest := l.Sent(l.now, to(1, 99), 0, ignore) // and it hangs
+		require.True(t, isTest)
+	}
+	assert.Equal(t, 100*ms, gaps[0])
+	assert.Equal(t, 4*time.Second, gaps[len(gaps)-1])
+	assert.IsNonDecreasing(t, gaps)
+	assert.InDelta(t, 50, len(gaps), 2)
+}
+
+func TestOnlyASuccessThatLeftInTheOutageEndsIt(t *testing.T) {
+	var l timeline
+	early := l.send(to(1, 98))
+	l.failMany(1, 12)
+	assert.False(t, l.Passed(l.now, early, to(1, 98), ignore).Happened)
+	assert.True(t, l.holds(to(1, 99)))
+
+	l.fail(to(1, 12))
+	assert.True(t, l.pass(to(1, 99)).Happened)
+	age, _ := l.Down(l.now)
+	assert.Zero(t, age)
+
+	var released int
+	for ; !l.holds(to(1, 99)); released++ {
+		l.Sent(l.now, to(1, 99), 0, ignore)
+	}
+	assert.Equal(t, 2, released, "by a ramp")
+}
+
+func TestQuickFailuresAmongSlowCallsAreAFalseAlarm(t *testing.T) {
+	var l timeline
+	mix := func() {
+		for id := range 12 {
+			for range 4 {
+				l.send(to(1, 99))
+			}
+			l.fail(to(1, id))
+		}
+	}
+	mix()
+	l.now += MinInterval
+	l.send(to(1, 99))
+	assert.False(t, l.holds(to(1, 99)))
+	mix()
+	assert.False(t, l.holds(to(1, 99)), "nor do they fool it twice")
+}
+
+func TestAnUntestedBreakerCostsNoCall(t *testing.T) {
+	var l timeline
+	l.failMany(1, 12)
+	impatient := Call{Call: to(1, 99)}
+	assert.False(t, l.Find(l.now, impatient).IsSet())
+	l.fail(to(1, 99))
+	assert.True(t, l.Find(l.now, impatient).IsSet())
+}
+
+func TestTheBestTestGoesFirst(t *testing.T) {
+	var l timeline
+	l.failMany(1, 12)
+	failed := History(0).Failed(false)
+	l.Sent(l.now, to(1, 0), failed, ignore)
+	var times []time.Duration
+	for _, c := range []Call{
+		{Safe: true}, {Safe: true, Hurried: true}, {Safe: true, History: failed}, {Safe: true, History: failed.Failed(true)}, {},
+	} {
+		c.Call = to(1, 99)
+		times = append(times, l.door(c).ReadyAt(l.now))
+	}
+	assert.IsIncreasing(t, times)
+}
+
+func TestAHostThatHasNeverAnsweredIsNotHeld(t *testing.T) {
+	var l timeline
+	for id := range 50 {
+		_, inOutage := l.Failed(l.now, Failure{Call: to(1, id), Silent: true})
+		assert.False(t, inOutage)
+	}
+	assert.False(t, l.holds(to(1, 99)))
+}
+
+func TestAnOutageIsForgottenOnceNobodyCalls(t *testing.T) {
+	var l timeline
+	l.failMany(1, 12)
+	l.now += memory
+	age, _ := l.Down(l.now)
+	assert.Zero(t, age)
+	assert.LessOrEqual(t, l.Expires(), l.now)
+}

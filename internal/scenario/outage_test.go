@@ -1,0 +1,142 @@
+package scenario
+
+import (
+	"fmt"
+	"net/http"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/transport"
+)
+
+func TestABatchRidesOutAnOutage(t *testing.T) {
+	for _, fault := range []Fault{Unavailable, FailsFast, Resets} {
+		for _, workers := range []int{4, 300} {
+			o, slow := Outage{fault, 30 * time.Second}, Conditions{Latency: 200 * time.Millisecond}
+			inBubble(t, fmt.Sprintf("%s, %d workers, safe calls", fault.Name, workers), func(t *testing.T) {
+				f := o.Batch(unconfigured(t), slow, http.MethodGet, workers, 3)
+				t.Log(f)
+				atMost(t, "calls that failed", f.Failed, 0)
+				atMost(t, "seconds to recover", f.Recovery.Seconds(), 5)
+			})
+			inBubble(t, fmt.Sprintf("%s, %d workers, unsafe calls", fault.Name, workers), func(t *testing.T) {
+				f := o.Batch(unconfigured(t), slow, http.MethodPost, workers, 3)
+				t.Log(f)
+				atMost(t, "calls that failed", f.Failed, workers+60)
+				atMost(t, "calls that were sent twice", f.Repeated, 0)
+			})
+		}
+	}
+}
+
+func TestChargesInAnOutageAreRefusedUnsent(t *testing.T) {
+	const perSecond, deadline = 15, 3 * time.Second
+	for _, c := range []struct {
+		Outage
+		inFlight int
+	}{
+		{Outage{Unavailable, time.Minute}, 0},
+		{Outage{FailsFast, 2 * time.Minute}, 0},
+		{Outage{Hangs, 2 * time.Minute}, 3 * perSecond},
+	} {
+		inBubble(t, c.Name, func(t *testing.T) {
+			f := c.Charges(unconfigured(t), Conditions{}, perSecond, deadline)
+			t.Log(f)
+			atMost(t, "charges with an unknown outcome", f.Failed-len(f.Unsent), 80+c.inFlight)
+			atMost(t, "seconds to recover", f.Recovery.Seconds(), 5)
+			require.NotEmpty(t, f.Unsent)
+			for _, err := range f.Unsent {
+				require.ErrorIs(t, err, queue.ErrDown)
+			}
+		})
+	}
+}
+
+func TestAnOutageEndsThoughTheHostComesBackSlow(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		o, r := Outage{Unavailable, 30 * time.Second}, newRun(unconfigured(t), Conditions{})
+		r.client = deadlines{r.client, 3 * time.Second}
+		r.provide(o.on(r), r.during(o.ends(), time.Hour, func(_ *call, a *answer) { a.latency = 2 * time.Second }))
+		r.steady(15, time.Minute, same(request{role: limited, target: "POST /v1/charges"}))
+		atMost(t, "seconds to recover", r.outageFigures(o.ends()).Recovery.Seconds(), 5)
+	})
+}
+
+func TestADeadEndpointLeavesAnotherAlone(t *testing.T) {
+	for name, host := range map[string]transport.Host{"no limit": {}, "one limit over both": {Limit: throttle.Leaky(250, time.Second)}} {
+		inBubble(t, name, func(t *testing.T) {
+			f := Unavailable.EndpointDown(sluice(t, host), Conditions{}, 150, 10)
+			t.Log(f)
+			atMost(t, "attempts that reached the dead one", f.Reached, 150*60/100)
+			atLeast(t, "share of the other's calls that succeeded", f.Succeeded, 1)
+			atLeast(t, "share of them that were prompt", f.Prompt, 1)
+		})
+	}
+}
+
+func TestAHundredCallsAtOnceRideOutABlip(t *testing.T) {
+	for _, latency := range []time.Duration{time.Millisecond, 50 * time.Millisecond, 300 * time.Millisecond} {
+		for name, next := range map[string]func(int) request{"one URL": same(request{target: "GET /v1/orders"}), "a mix": mixed(healthy, 20, 12)} {
+			inBubble(t, fmt.Sprintf("%s, latency %v", name, latency), func(t *testing.T) {
+				r := newRun(unconfigured(t), Conditions{Latency: latency})
+				r.provide(r.during(0, 200*time.Millisecond, Unavailable.rule))
+				for i := range 100 {
+					r.start(next(i))
+				}
+				atMost(t, "calls that failed", measured(t, r).Failed, 0)
+				atMost(t, "seconds taken", r.now().Seconds(), 3)
+			})
+		}
+	}
+}
+
+func TestAPoolThatOnlyFailsSendsAFewTests(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRun(unconfigured(t), Conditions{})
+		r.provide(Unavailable.rule)
+		r.pool(32, time.Minute, func(i int) request { return request{role: doomed, target: withID("PUT /v1/items", i)} })
+		atMost(t, "attempts in the 90 s that the calls wait", measured(t, r).Throttled, 32+60)
+	})
+}
+
+func TestScatteredFailuresHoldNobody(t *testing.T) {
+	noRetries := func(base http.RoundTripper) http.RoundTripper { return base }
+	for _, fault := range []Fault{Unavailable, FailsFast} {
+		for _, method := range []string{http.MethodGet, http.MethodPost} {
+			for _, latency := range []time.Duration{50 * time.Millisecond, 5 * time.Second} {
+				inBubble(t, fmt.Sprintf("%s, %s, latency %v", fault.Name, method, latency), func(t *testing.T) {
+					c := Conditions{Latency: latency}
+					theirs, ours := fault.Scattered(noRetries, c, 0.2, method, 30), fault.Scattered(unconfigured(t), c, 0.2, method, 30)
+					t.Log(ours)
+					atLeast(t, "share that succeeded", ours.Succeeded, theirs.Succeeded)
+					atLeast(t, "share that were prompt", ours.Prompt, 0.99)
+				})
+			}
+		}
+	}
+}
+
+func TestCallsThatCanNeverPassDoNotProlongAnOutage(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		o, r := Outage{Unavailable, 5 * time.Second}, newRun(unconfigured(t), Conditions{})
+		r.provide(only(isDoomed, refuse(http.StatusInternalServerError, 0)), o.on(r))
+		r.sleepUntil(outageBegins)
+		for i := range 10 { // The oldest two are the doomed ones.
+			req := request{role: limited, target: withID("GET /v1/items", i)}
+			if i < 2 {
+				req.role = doomed
+			}
+			r.start(req)
+			time.Sleep(time.Millisecond)
+		}
+		f := r.outageFigures(o.ends())
+		assert.Zero(t, f.Failed)
+		atMost(t, "seconds to recover", f.Recovery.Seconds(), 6)
+	})
+}
