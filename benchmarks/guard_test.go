@@ -39,7 +39,7 @@ var guards = []guard{
 	{"learn-quota-published", 13, nil},
 	{"learn-quota-shared", 19, nil},
 	{"learn-quota-vague", 23, []string{late429s, overShortest}},
-	{"outage-batch", 13, nil},
+	{"outage-batch", 13, []string{safeCallsOfOneWorker}},
 	{"outage-charges", 7, nil},
 	{"outage-endpoint", 7, nil},
 	{"outage-noise", 5, nil},

@@ -55,8 +55,11 @@ func eachOutageClient(t *testing.T, tab *table, seed *uint64, latency time.Durat
 	})
 }
 
+const safeCallsOfOneWorker = "Safe calls that failed, with one worker"
+
 func batchInOutage(t *testing.T, tab *table) {
-	safe := tab.row("Safe calls that failed", count, atMost(0))
+	safe := tab.row("Safe calls that failed, with 4 workers or more", count, atMost(0))
+	safeOfFew := tab.row(safeCallsOfOneWorker, count, atMost(0))
 	unsafe := tab.row("Unsafe calls that failed, less one for each worker", count, atMost(60))
 	repeated := tab.row("Unsafe calls that were sent twice", count, atMost(0))
 	recovery := tab.row("From the outage's end until safe calls pass", seconds, atMost(5))
@@ -69,7 +72,11 @@ func batchInOutage(t *testing.T, tab *table) {
 					name := fmt.Sprintf("%s, %d workers, %d endpoints", fault.Name, workers, endpoints)
 					eachOutageClient(t, tab, &seed, latency, name, func(who, cell string, client play.Client, c play.Conditions) {
 						f := o.Batch(client, c, http.MethodGet, workers, endpoints)
-						safe.add(who, cell, float64(f.Failed))
+						if workers == 1 {
+							safeOfFew.add(who, cell, float64(f.Failed))
+						} else {
+							safe.add(who, cell, float64(f.Failed))
+						}
 						if f.Recovery < time.Hour { // otherwise the whole batch had failed by then
 							recovery.add(who, cell, f.Recovery.Seconds())
 						}

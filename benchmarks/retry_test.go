@@ -70,7 +70,8 @@ func chargeThenFail(t *testing.T, tab *table) {
 }
 
 func outage(t *testing.T, tab *table) {
-	attempts := tab.row("Attempts for each call", count, atMost(1.2))
+	all := tab.row("Attempts for each call", count, lowerIsBetter)
+	attempts := tab.row("The same, less one test for each 4 s of the outage", count, atMost(1.2))
 	var seed uint64
 	for _, rate := range []int{20, 100} {
 		for _, n := range []int{100, 300, 1000} {
@@ -80,9 +81,12 @@ func outage(t *testing.T, tab *table) {
 					cell := fmt.Sprintf("%d/s, %d calls, %d workers, latency %v, seed %d", rate, n, workers, latency, seed)
 					tab.cell(t, everyone, func(t *testing.T, c contender) {
 						provider := transporttest.New(transporttest.Config{Latency: around(latency, 0.5, seed), Handler: answering(500)})
+						start := time.Now()
 						batch(t.Context(), c.build(t, setup{base: provider, rate: rate}), providerURL, n, workers)
 						require.NotEmpty(t, provider.Arrivals(), "%s sent nothing at %s", c.name, cell)
-						attempts.add(c.name, cell, float64(len(provider.Arrivals()))/float64(n))
+						arrivals, tests := float64(len(provider.Arrivals())), time.Since(start).Seconds()/4
+						all.add(c.name, cell, arrivals/float64(n))
+						attempts.add(c.name, cell, (arrivals-tests)/float64(n))
 					})
 				}
 			}

@@ -63,7 +63,7 @@ type Host struct {
 	// [queue.NoWait] and [queue.Forever].
 	MaxWait time.Duration
 	// MaxPause bounds how long the host can pause its queue. After that, one new call
-	// goes as a probe. Zero means ten minutes.
+	// goes as a probe. It also bounds how long an outage makes calls wait. Zero means ten minutes.
 	MaxPause time.Duration
 	// NoLearning turns off learning from quota headers and from 429s. A 429 with
 	// a hint still pauses the host.
@@ -91,7 +91,8 @@ type Host struct {
 	// Idempotent reports whether a request is safe to repeat although neither
 	// its method nor a header shows it, as when its key is in the body.
 	Idempotent func(*http.Request) bool
-	// MaxAttempts bounds a call's attempts, the first included. Zero means 5.
+	// MaxAttempts bounds a call's attempts, the first included. Zero means 5. Unless it
+	// is 1, attempts that test an outage do not count.
 	MaxAttempts int
 	// AttemptTimeout bounds each attempt until its response headers arrive. Zero
 	// means no bound.

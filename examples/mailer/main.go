@@ -35,7 +35,7 @@ func main() {
 }
 
 func run(out io.Writer, dial func() net.Conn) error {
-	q, err := queue.New(queue.Config{Name: "relay", Limit: throttle.Leaky(20, time.Second), MaxInFlight: 2})
+	q, err := queue.New(queue.Config{Name: "relay", Limit: throttle.Leaky(20, time.Second), MaxInFlight: 2, MaxAttempts: attempts})
 	if err != nil {
 		return err
 	}
@@ -69,22 +69,16 @@ type mailer struct {
 	dial  func() net.Conn
 }
 
-// send tries again only if the relay has said to try later. Do never retries by
-// itself, since only its caller knows what is safe to repeat.
-func (m *mailer) send(ctx context.Context, to, subject string) (err error) {
-	for range attempts {
-		err = m.queue.Do(ctx, func(context.Context) error {
-			err := m.deliver(to, subject)
-			if putOff(err) {
-				return queue.Throttled(err, rest) // which holds back every other mail too
-			}
-			return err
-		})
-		if !putOff(err) {
-			break
+// send tries again only if the relay has said to try later. Do repeats no other
+// error, since only its caller knows what is safe to repeat.
+func (m *mailer) send(ctx context.Context, to, subject string) error {
+	return m.queue.Do(ctx, func(context.Context) error {
+		err := m.deliver(to, subject)
+		if putOff(err) {
+			return queue.Throttled(err, rest) // which holds back every other mail too
 		}
-	}
-	return err
+		return err
+	})
 }
 
 // putOff reports whether err is a 4xx reply, which says that the mail was not
