@@ -131,7 +131,8 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 	waitEnds := c.waitEnds(patience)
 	inTime := c.notBefore < waitEnds || maxWait == NoWait && wait == 0
 	if !inTime || wait > max(longest, q.policy.maxPause()) || c.notBefore >= q.engine.deadline(ctx) {
-		return 0, false
+		// The queue will refuse the retry, and that tells the caller more than a failed dial does.
+		return wait, c.failures.inOutage && !c.failures.acted && wait <= longest
 	}
 	c.spreadTo = 0
 	if t := q.throttles; t != nil && o.isBareThrottle() && rules.Backoff == nil && patience != Interactive && !t.othersPass(now, &c.attempt) {

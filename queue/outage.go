@@ -14,6 +14,9 @@ import (
 // interactiveOutageWait is the longest that an Interactive call with no MaxWait waits for an outage to end.
 const interactiveOutageWait = 2 * time.Second
 
+// settingMaxPause is the Setting of a refusal that the age of an outage caused.
+const settingMaxPause = "MaxPause"
+
 // failures is what one call has met, over all its attempts.
 type failures struct {
 	history  outage.History
@@ -117,24 +120,36 @@ func (g *gate) downSince() meter.Time {
 	return g.guesses.outage.DownSince()
 }
 
+// past returns what the breakers need to know of how w has fared.
+func (w *waiter) past(now meter.Time) outage.Past {
+	const hurriedAfter = 4 // a quarter of its time
+	return outage.Past{History: w.history, Hurried: w.deadline != meter.Never && now-w.Arrival > (w.deadline-w.Arrival)/hurriedAfter}
+}
+
 // outageWaitEnds returns when w stops waiting for the outage that holds it, whatever
 // else it has time for, and the setting that says so.
-func (w *waiter) outageWaitEnds(p *path) (meter.Time, string) {
-	since, policy := p[guessLevel].downSince(), p.queue().policy
+func (w *waiter) outageWaitEnds(p *path) (ends meter.Time, setting string) {
+	since, q := p[guessLevel].downSince(), p.queue()
 	if since == meter.Never {
 		return meter.Never, ""
 	}
-	tooOld, impatient := meter.Add(since, policy.maxPause()), w.Arrival+interactiveOutageWait
-	if w.patience == Interactive && policy.boundsStall(w.opts, Patient) && impatient < tooOld {
-		return impatient, "MaxWait"
+	ends, setting = meter.Add(since, q.policy.maxPause()), settingMaxPause
+	if at := w.Arrival + interactiveOutageWait; at < ends && w.patience == Interactive && q.policy.boundsStall(w.opts, Patient) {
+		ends, setting = at, "MaxWait"
 	}
-	return tooOld, "MaxPause"
+	// A call that left with no time for its answer would have an unknown outcome, where ErrDown is a known one.
+	if at := w.deadline - min(q.usual.bound(), (w.deadline-w.Arrival)/2); at < ends && w.deadline != meter.Never {
+		ends, setting = at, settingDeadline
+	}
+	return ends, setting
 }
 
-// blameOutage corrects the refusal of a waiter that an outage holds.
-func (w *waiter) blameOutage(p *path, why *Error) {
-	g := p[guessLevel]
+// blameOutage completes the refusal of a waiter that has run out of time, if its downstream is down.
+func (w *waiter) blameOutage(now meter.Time, p *path, why *Error) {
+	q, g := p.queue(), p[guessLevel]
 	if g.downSince() == meter.Never {
+		// It may have been due to go as the next test.
+		why.down = q.health != nil && q.health.IsOpen(now, q.identify(w.request, p.route()).call())
 		return
 	}
 	w.heldBy, w.heldWidth = byOutage, g.widthOf(byOutage)
@@ -143,9 +158,11 @@ func (w *waiter) blameOutage(p *path, why *Error) {
 	if ends >= min(w.waitEnds(p), w.lastChance(p)) {
 		return
 	}
-	why.Setting, why.Value = setting, interactiveOutageWait.String()+" in a server's handler"
-	if setting == "MaxPause" {
-		why.Value = p.queue().policy.maxPause().String()
+	why.Setting, why.Value = setting, ""
+	if setting == settingMaxPause {
+		why.Value = q.policy.maxPause().String()
+	} else if setting != settingDeadline {
+		why.Value = interactiveOutageWait.String() + " in a server's handler"
 	}
 }
 

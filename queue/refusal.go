@@ -68,7 +68,7 @@ func (w *waiter) tooLate(now meter.Time, p *path, at meter.Time) *Error {
 		at = meter.Never // an answer will free a slot long before the limit lapses
 	}
 	why.HeldBy, why.Scope, why.RetryAfter = w.heldBy.String(), w.heldWidth.String(), p.retryAfter(now, at)
-	w.blameOutage(p, why)
+	w.blameOutage(now, p, why)
 	return why
 }
 

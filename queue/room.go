@@ -154,5 +154,6 @@ func (w *waiter) outOfRoom(now meter.Time, p *path, at meter.Time) *Error {
 	w.heldBy, w.heldWidth = byRoom, 0
 	why := p.refusal(ErrTooLate, settingDeadline, "less "+w.room(now, p).Round(time.Millisecond).String()+" for the answer")
 	why.HeldBy, why.RetryAfter = w.heldBy.String(), p.retryAfter(now, at)
+	w.blameOutage(now, p, why)
 	return why
 }

@@ -34,15 +34,20 @@ type Set struct {
 type Call struct {
 	scope.Call
 	Safe bool // it may be repeated, and so makes the better test
-	History
-	// Hurried means that it has used up much of the time until its deadline. As a test it
-	// might time out, though the downstream is back.
-	Hurried bool
+	Past
 	// TimeLeft is how long it can wait. If that is short, only a breaker that has been tested holds it.
 	TimeLeft time.Duration
 }
 
-// A History is what a call has been through. The zero History is that of a new call.
+// A Past is what a call has been through.
+type Past struct {
+	History
+	// Hurried means that it has used up much of the time until its deadline. As a test it
+	// might time out, though the downstream is back.
+	Hurried bool
+}
+
+// A History sums up a call's failures. The zero History is that of a new call.
 type History uint8
 
 const (
@@ -139,6 +144,17 @@ func (s *Set) IsTest(now meter.Time, c Call) bool {
 	p := s.pathOf(now, c.Call)
 	for w := range scope.Widths {
 		if p[w] != nil && p[w].open && p[w].mayHold(now, c.TimeLeft) && !p.exempts(w) {
+			return true
+		}
+	}
+	return false
+}
+
+// IsOpen reports whether a call would be the test of an open breaker.
+func (s *Set) IsOpen(now meter.Time, c scope.Call) bool {
+	p := s.pathOf(now, c)
+	for w := range scope.Widths {
+		if p[w] != nil && p[w].open && !p.exempts(w) {
 			return true
 		}
 	}
