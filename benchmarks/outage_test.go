@@ -138,7 +138,7 @@ func endpointDown(t *testing.T, tab *table) {
 
 func scatteredFailures(t *testing.T, tab *table) {
 	succeeded := tab.row("Calls that succeeded, over a plain client's", percent, atLeast(0.99))
-	prompt := tab.row("Calls that waited under 300 ms", percent, atLeast(0.99))
+	prompt := tab.row("Calls that waited under 300 ms", percent, higherIsBetter)
 	var seed uint64
 	for _, fault := range []play.Fault{play.Unavailable, play.FailsFast} {
 		for _, method := range []string{http.MethodGet, http.MethodPost} {

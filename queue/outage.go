@@ -1,12 +1,14 @@
 package queue
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/internal/outage"
+	"github.com/sluice/sluice/internal/scope"
 )
 
 // This file acts on failures. It joins the circuit breakers of package outage to the queue.
@@ -77,6 +79,8 @@ func (q *hostQueue) passedHealth(now meter.Time, a *attempt, o *Outcome) Event {
 	if !closed.Happened {
 		return Event{}
 	}
+	// The outage's timeouts would make the calls that it has held look too late for an answer.
+	cmp.Or(a.route, &q.gate).latency, q.latencies = q.usual, scope.Table[*latency]{}
 	return Event{Kind: EventUp, Scope: closed.Scope.String(), Wait: closed.Age}
 }
 
@@ -149,7 +153,7 @@ func (w *waiter) blameOutage(now meter.Time, p *path, why *Error) {
 	q, g := p.queue(), p[guessLevel]
 	if g.downSince() == meter.Never {
 		// It may have been due to go as the next test.
-		why.down = q.health != nil && q.health.IsOpen(now, q.identify(w.request, p.route()).call())
+		why.down = q.health != nil && q.health.IsTest(now, outage.Call{Call: q.identify(w.request, p.route()).call(), TimeLeft: meter.Never})
 		return
 	}
 	w.heldBy, w.heldWidth = byOutage, g.widthOf(byOutage)

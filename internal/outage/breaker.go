@@ -13,6 +13,9 @@ const (
 	// random, that happens once in 300 million calls.
 	runLength = 12
 
+	// outlasted is how many times as long as the failures a call must take to count as not failing.
+	outlasted = 3
+
 	// MinInterval and maxInterval bound the time between tests.
 	MinInterval = 100 * time.Millisecond
 	maxInterval = 4 * time.Second
@@ -80,7 +83,9 @@ func (b *breaker) fail(now meter.Time, f Failure, explained bool) {
 	b.failures++
 	b.spread.Add(f.Call, b.width)
 	b.since, b.latency = min(b.since, f.SentAt), max(b.latency, now-f.SentAt)
-	if !b.open && !f.Silent && b.hasRun(runLength) && (!b.noisy || !b.isFalseAlarm()) {
+	// A run that comes all at once cannot be checked yet, and to wait would send more calls into an outage.
+	isDoubted := (b.noisy || now >= b.noticed+outlasted*b.latency) && b.isFalseAlarm()
+	if !b.open && !f.Silent && b.hasRun(runLength) && !isDoubted {
 		b.open, b.openedAt, b.nextTest = true, now, now+MinInterval
 	}
 }
@@ -93,7 +98,6 @@ func (b *breaker) hasRun(length int) bool {
 
 // test records that a call leaves while the breaker is open.
 func (b *breaker) test(now meter.Time, h History) {
-	const outlasted = 3 // times as long as the failures took
 	if !b.checked && now >= b.openedAt+outlasted*b.latency {
 		b.checked = true
 		if b.isFalseAlarm() {

@@ -150,17 +150,6 @@ func (s *Set) IsTest(now meter.Time, c Call) bool {
 	return false
 }
 
-// IsOpen reports whether a call would be the test of an open breaker.
-func (s *Set) IsOpen(now meter.Time, c scope.Call) bool {
-	p := s.pathOf(now, c)
-	for w := range scope.Widths {
-		if p[w] != nil && p[w].open && !p.exempts(w) {
-			return true
-		}
-	}
-	return false
-}
-
 // Sent records that a call leaves. If it tests a breaker, Sent returns true and the
 // outage's age. It calls wake for each door that may now open sooner.
 func (s *Set) Sent(now meter.Time, c scope.Call, h History, wake func(Door)) (age time.Duration, isTest bool) {

@@ -152,22 +152,36 @@ func TestOnlyASuccessThatLeftInTheOutageEndsIt(t *testing.T) {
 	assert.Equal(t, 2, released, "by a ramp")
 }
 
-func TestQuickFailuresAmongSlowCallsAreAFalseAlarm(t *testing.T) {
+func TestQuickFailuresAmongSlowCallsOpenNothing(t *testing.T) {
 	var l timeline
-	mix := func() {
+	for id := range 30 {
+		for range 4 {
+			l.send(to(1, 99))
+		}
+		assert.False(t, l.fail(to(1, id)).Happened)
+	}
+}
+
+func TestABurstOfThemIsAFalseAlarmOnce(t *testing.T) {
+	var l timeline
+	burst := func() {
+		l.fail(to(1, 0))
+		sentAt := l.now
+		for id := range 60 {
+			l.Sent(sentAt, to(1, id), 0, ignore)
+		}
+		l.now += 10 * ms
 		for id := range 12 {
-			for range 4 {
-				l.send(to(1, 99))
-			}
-			l.fail(to(1, id))
+			l.Failed(l.now, Failure{Call: to(1, id), SentAt: sentAt, Since: sentAt})
 		}
 	}
-	mix()
+	burst()
+	assert.True(t, l.holds(to(1, 99)))
 	l.now += MinInterval
 	l.send(to(1, 99))
 	assert.False(t, l.holds(to(1, 99)))
-	mix()
-	assert.False(t, l.holds(to(1, 99)), "nor do they fool it twice")
+	burst()
+	assert.False(t, l.holds(to(1, 99)))
 }
 
 func TestAnUntestedBreakerCostsNoCall(t *testing.T) {

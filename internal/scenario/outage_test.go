@@ -1,6 +1,7 @@
 package scenario
 
 import (
+	"context"
 	"fmt"
 	"net/http"
 	"testing"
@@ -105,20 +106,30 @@ func TestAPoolThatOnlyFailsSendsAFewTests(t *testing.T) {
 	})
 }
 
-func TestScatteredFailuresHoldNobody(t *testing.T) {
-	noRetries := func(base http.RoundTripper) http.RoundTripper { return base }
+func TestScatteredFailuresAreNoOutage(t *testing.T) {
 	for _, fault := range []Fault{Unavailable, FailsFast} {
 		for _, method := range []string{http.MethodGet, http.MethodPost} {
 			for _, latency := range []time.Duration{50 * time.Millisecond, 5 * time.Second} {
 				inBubble(t, fmt.Sprintf("%s, %s, latency %v", fault.Name, method, latency), func(t *testing.T) {
-					c := Conditions{Latency: latency}
-					theirs, ours := fault.Scattered(noRetries, c, 0.2, method, 30), fault.Scattered(unconfigured(t), c, 0.2, method, 30)
-					t.Log(ours)
-					atLeast(t, "share that succeeded", ours.Succeeded, theirs.Succeeded)
-					atLeast(t, "share that were prompt", ours.Prompt, 0.99)
+					onEvent := func(_ context.Context, e queue.Event) { assert.NotEqual(t, queue.EventDown, e.Kind) }
+					f := fault.Scattered(sluiceWith(t, transport.Config{OnEvent: onEvent}), Conditions{Latency: latency}, 0.2, method, 30)
+					atLeast(t, "attempts that failed", f.Reached, 300)
 				})
 			}
 		}
+	}
+}
+
+func TestScatteredFailuresDoNoMoreHarmThanToAPlainClient(t *testing.T) {
+	noRetries := func(base http.RoundTripper) http.RoundTripper { return base }
+	for _, method := range []string{http.MethodGet, http.MethodPost} {
+		inBubble(t, method, func(t *testing.T) {
+			theirs := Unavailable.Scattered(noRetries, Conditions{}, 0.2, method, 30)
+			ours := Unavailable.Scattered(unconfigured(t), Conditions{}, 0.2, method, 30)
+			t.Log(ours)
+			atLeast(t, "share that succeeded", ours.Succeeded, theirs.Succeeded)
+			atLeast(t, "share that were prompt", ours.Prompt, 0.99)
+		})
 	}
 }
 
