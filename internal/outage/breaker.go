@@ -35,7 +35,7 @@ type breaker struct {
 
 	passedAt   meter.Time // when the latest call to pass left
 	lastPassed bool       // no call that left after that one has failed
-	noisy      bool       // it has opened when there was no outage
+	noisy      bool       // it has seen a run that was no outage
 	announced  bool       // a Change has said that it is open, and none that it is closed
 
 	ramp     ramp.Ramp // after the last outage
@@ -83,11 +83,15 @@ func (b *breaker) fail(now meter.Time, f Failure, explained bool) {
 	b.failures++
 	b.spread.Add(f.Call, b.width)
 	b.since, b.latency = min(b.since, f.SentAt), max(b.latency, now-f.SentAt)
-	// A run that comes all at once cannot be checked yet, and to wait would send more calls into an outage.
-	isDoubted := (b.noisy || now >= b.noticed+outlasted*b.latency) && b.isFalseAlarm()
-	if !b.open && !f.Silent && b.hasRun(runLength) && !isDoubted {
-		b.open, b.openedAt, b.nextTest = true, now, now+MinInterval
+	if b.open || f.Silent || !b.hasRun(runLength) {
+		return
 	}
+	// A run that comes all at once cannot be checked yet, and to wait would send more calls into an outage.
+	if (b.noisy || now >= b.noticed+outlasted*b.latency) && b.isFalseAlarm() {
+		b.noisy = true
+		return
+	}
+	b.open, b.openedAt, b.nextTest = true, now, now+MinInterval
 }
 
 // hasRun reports whether so many calls have failed in a row, in more than one part of the scope.
