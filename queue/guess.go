@@ -55,9 +55,9 @@ func (q *hostQueue) hasGuesses() bool {
 }
 
 // guessesOn returns the guesses that hold a call that has to leave by the given time.
-func (q *hostQueue) guessesOn(now, leaveBy meter.Time, id Identity, past outage.Past, route *gate) (key guessKey) {
+func (q *hostQueue) guessesOn(now, leaveBy meter.Time, id Identity, h outage.History, route *gate) (key guessKey) {
 	if q.health != nil {
-		key.outage = q.health.Find(now, outage.Call{Call: id.call(), Safe: id.Safe, Past: past, TimeLeft: leaveBy - now})
+		key.outage = q.health.Find(now, outage.Call{Call: id.call(), Safe: id.Safe, History: h, TimeLeft: leaveBy - now})
 		if key.outage.IsSet() {
 			return key
 		}
@@ -149,7 +149,7 @@ func (q *hostQueue) addGuessGate(now meter.Time, w *waiter, p *path) {
 	p[guessLevel] = nil
 	var key guessKey
 	if q.hasGuesses() {
-		key = q.guessesOn(now, w.aimsFor(now, p), q.identify(w.request, p.route()), w.past(now), p[routeLevel])
+		key = q.guessesOn(now, w.aimsFor(now, p), q.identify(w.request, p.route()), w.historyAt(now), p[routeLevel])
 	}
 	key.ramp = key == guessKey{} && q.takesRamp(now, w, p)
 	if key == (guessKey{}) {
@@ -202,7 +202,7 @@ func (q *hostQueue) markDoor(d *hold.Door) { q.guessGates[guessKey{door: d}].mar
 func (q *hostQueue) markGuessGates(now meter.Time, a *attempt) {
 	const few = 16
 	if len(q.guessGates) > few {
-		q.guessGates[q.guessesOn(now, meter.Never, a.id, outage.Past{History: a.history}, a.route)].mark()
+		q.guessGates[q.guessesOn(now, meter.Never, a.id, a.history, a.route)].mark()
 		return
 	}
 	for _, g := range q.guessGates {

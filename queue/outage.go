@@ -124,10 +124,12 @@ func (g *gate) downSince() meter.Time {
 	return g.guesses.outage.DownSince()
 }
 
-// past returns what the breakers need to know of how w has fared.
-func (w *waiter) past(now meter.Time) outage.Past {
-	const hurriedAfter = 4 // a quarter of its time
-	return outage.Past{History: w.history, Hurried: w.deadline != meter.Never && now-w.Arrival > (w.deadline-w.Arrival)/hurriedAfter}
+// historyAt returns what w has been through, its wait included.
+func (w *waiter) historyAt(now meter.Time) outage.History {
+	if w.deadline != meter.Never && now-w.Arrival > (w.deadline-w.Arrival)/4 {
+		return w.history | outage.Hurried
+	}
+	return w.history
 }
 
 // outageWaitEnds returns when w stops waiting for the outage that holds it, whatever

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
-	"github.com/sluice/sluice/internal/outage"
 )
 
 // This file is the caller's side of getting an attempt admitted.
@@ -112,7 +111,7 @@ func (c *Call) mayLeaveAtOnce(now meter.Time, p *path) bool {
 	var key guessKey
 	if q.hasGuesses() {
 		a.id = q.identify(c.Request, c.route)
-		key = q.guessesOn(now, meter.Never, a.id, outage.Past{History: a.history}, p[routeLevel])
+		key = q.guessesOn(now, meter.Never, a.id, a.history, p[routeLevel])
 	}
 	if key == (guessKey{}) {
 		return !q.mayRamp(now, p)

@@ -34,20 +34,12 @@ type Set struct {
 type Call struct {
 	scope.Call
 	Safe bool // it may be repeated, and so makes the better test
-	Past
+	History
 	// TimeLeft is how long it can wait. If that is short, only a breaker that has been tested holds it.
 	TimeLeft time.Duration
 }
 
-// A Past is what a call has been through.
-type Past struct {
-	History
-	// Hurried means that it has used up much of the time until its deadline. As a test it
-	// might time out, though the downstream is back.
-	Hurried bool
-}
-
-// A History sums up a call's failures. The zero History is that of a new call.
+// A History is what a call has been through. The zero History is that of a new call.
 type History uint8
 
 const (
@@ -56,6 +48,10 @@ const (
 	failedEven History = iota + 1
 	failedOdd
 	histories
+
+	// Hurried is a flag for Find, on a call that has used up much of the time until its
+	// deadline. As a test it might time out, though the downstream is back.
+	Hurried History = 1 << 7
 )
 
 // Failed returns the call's History after a failure.
@@ -128,9 +124,9 @@ func (s *Set) Find(now meter.Time, c Call) (longest Door) {
 		if b == nil || !b.mayHold(now, c.TimeLeft) || p.exempts(w) {
 			continue
 		}
-		door := Door{breaker: b, history: c.History, safe: c.Safe, hurried: c.Hurried}
+		door := Door{breaker: b, history: c.History &^ Hurried, safe: c.Safe, hurried: c.History&Hurried != 0}
 		if !p.isUntried(w) {
-			door.history = c.Failed(false)
+			door.history = door.history.Failed(false)
 		}
 		if at := door.ReadyAt(now); at > now && at >= until {
 			longest, until = door, at

@@ -200,8 +200,8 @@ func TestTheBestTestGoesFirst(t *testing.T) {
 	l.Sent(l.now, to(1, 0), failed, ignore)
 	var times []time.Duration
 	for _, c := range []Call{
-		{Safe: true}, {Safe: true, Past: Past{Hurried: true}},
-		{Safe: true, Past: Past{History: failed}}, {Safe: true, Past: Past{History: failed.Failed(true)}}, {},
+		{Safe: true}, {Safe: true, History: Hurried},
+		{Safe: true, History: failed}, {Safe: true, History: failed.Failed(true)}, {},
 	} {
 		c.Call = to(1, 99)
 		times = append(times, l.door(c).ReadyAt(l.now))
