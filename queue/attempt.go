@@ -26,6 +26,7 @@ type attempt struct {
 	slot      *concurrency.Limit // the learned limit that counts it, if any
 	endpoint  uint32             // as in waiter
 
+	outageStamp outage.Stamp
 	history     outage.History // of its call, as it left
 	testsOutage bool           // and so it does not count against MaxAttempts
 

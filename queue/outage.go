@@ -58,7 +58,7 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome) (fai
 	}
 	var opened outage.Change
 	opened, f.inOutage = q.health.Failed(now, outage.Failure{
-		Call: a.id.call(), SentAt: a.sentAt, Since: f.since, Silent: !q.hasAnswered,
+		Call: a.id.call(), SentAt: a.sentAt, Stamp: a.outageStamp, Since: f.since, Silent: !q.hasAnswered,
 	})
 	f.history = f.history.Failed(a.testsOutage)
 	if opened.Happened {
@@ -96,7 +96,8 @@ func (q *hostQueue) wasCutShort(ctx context.Context, now meter.Time, a *attempt,
 
 // tellHealth records a departure with the breakers.
 func (q *hostQueue) tellHealth(now meter.Time, a *attempt) {
-	age, isTest := q.health.Sent(now, a.id.call(), a.history, func(d outage.Door) { q.guessGates[guessKey{outage: d}].mark() })
+	mark := func(d outage.Door) { q.guessGates[guessKey{outage: d}].mark() }
+	age, isTest := q.health.Sent(now, a.id.call(), a.history, &a.outageStamp, mark)
 	a.isTest = a.isTest || isTest
 	// The tests of an old outage use attempts like any others, or one could be repeated for ever.
 	a.testsOutage = isTest && age < q.policy.maxPause()

@@ -33,6 +33,7 @@ type breaker struct {
 	width   scope.Width
 	expires meter.Time
 
+	sent       uint32     // counts the calls that have left, and may wrap
 	passedAt   meter.Time // when the latest call to pass left
 	lastPassed bool       // no call that left after that one has failed
 	noisy      bool       // it has seen a run that was no outage
@@ -51,7 +52,8 @@ type run struct {
 	since    meter.Time    // when the earliest of them left
 	latency  time.Duration // of the slowest of them
 	noticed  meter.Time    // when the first of them came back
-	pending  int           // the calls that have left since then, and have not failed
+	first    uint32        // the earliest one's place among the calls that have left
+	ignored  int           // the failures meanwhile that did not count
 
 	open       bool
 	openedAt   meter.Time
@@ -68,21 +70,22 @@ func (b *breaker) Expires() meter.Time { return b.expires }
 // fail counts a failure. One that a narrower breaker explains does not lengthen the run.
 func (b *breaker) fail(now meter.Time, f Failure, explained bool) {
 	b.lastPassed = b.lastPassed && f.SentAt < b.passedAt
-	if b.failures > 0 && f.SentAt >= b.noticed {
-		b.pending--
-	}
 	if b.open && b.tests > 0 && f.SentAt > b.openedAt {
 		b.failedTest = true
 	}
 	if explained && !b.open || f.Since < b.passedAt {
+		b.ignored++
 		return
 	}
 	if b.failures == 0 {
-		b.run = run{since: f.SentAt, noticed: now}
+		b.run = run{since: f.SentAt, noticed: now, first: f.Stamp[b.width]}
+	}
+	if f.SentAt < b.since {
+		b.since, b.first = f.SentAt, f.Stamp[b.width]
 	}
 	b.failures++
 	b.spread.Add(f.Call, b.width)
-	b.since, b.latency = min(b.since, f.SentAt), max(b.latency, now-f.SentAt)
+	b.latency = max(b.latency, now-f.SentAt)
 	if b.open || f.Silent || !b.hasRun(runLength) {
 		return
 	}
@@ -117,7 +120,10 @@ func (b *breaker) test(now meter.Time, h History) {
 }
 
 // isFalseAlarm reports whether most of the calls that left during the run have not failed.
-func (b *breaker) isFalseAlarm() bool { return b.pending > b.failures }
+func (b *breaker) isFalseAlarm() bool {
+	left := int(int32(b.sent - b.first)) //nolint:gosec // the difference is right though the count wraps
+	return left-b.failures-b.ignored > b.failures
+}
 
 // pass counts a call that did not fail.
 func (b *breaker) pass(now, sentAt meter.Time) {

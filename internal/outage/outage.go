@@ -69,11 +69,15 @@ func (h History) Failed(wasTest bool) History {
 type Failure struct {
 	scope.Call
 	SentAt meter.Time
+	Stamp  Stamp
 	// Since is when the call's first failed attempt left, or its first since a breaker held it.
 	Since meter.Time
 	// Silent means that the host has never answered any call. No breaker opens then.
 	Silent bool
 }
+
+// A Stamp is an attempt's place among those that have passed each of its breakers.
+type Stamp [scope.Widths]uint32
 
 // A Change is the widest breaker that an outcome has opened or closed, if Happened is set.
 type Change struct {
@@ -146,9 +150,9 @@ func (s *Set) IsTest(now meter.Time, c Call) bool {
 	return false
 }
 
-// Sent records that a call leaves. If it tests a breaker, Sent returns true and the
-// outage's age. It calls wake for each door that may now open sooner.
-func (s *Set) Sent(now meter.Time, c scope.Call, h History, wake func(Door)) (age time.Duration, isTest bool) {
+// Sent records that a call leaves, and sets its stamp. If it tests a breaker, Sent returns
+// true and the outage's age. It calls wake for each door that may now open sooner.
+func (s *Set) Sent(now meter.Time, c scope.Call, h History, stamp *Stamp, wake func(Door)) (age time.Duration, isTest bool) {
 	p := s.pathOf(now, c)
 	for w := range scope.Widths {
 		b := p[w]
@@ -156,7 +160,8 @@ func (s *Set) Sent(now meter.Time, c scope.Call, h History, wake func(Door)) (ag
 			continue
 		}
 		b.released++
-		b.pending++
+		stamp[w] = b.sent
+		b.sent++
 		if !b.open || p.exempts(w) {
 			continue
 		}

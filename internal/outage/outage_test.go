@@ -15,7 +15,8 @@ const ms = time.Millisecond
 // A timeline is a Set and a clock. Answers take 10 ms.
 type timeline struct {
 	Set
-	now time.Duration
+	now   time.Duration
+	stamp Stamp // of the latest call to leave
 }
 
 // to returns a call by one credential to an id of an endpoint.
@@ -27,14 +28,14 @@ func ignore(Door) {}
 
 func (l *timeline) send(c scope.Call) (sentAt time.Duration) {
 	l.now += ms
-	l.Sent(l.now, c, 0, ignore)
+	l.Sent(l.now, c, 0, &l.stamp, ignore)
 	return l.now
 }
 
 func (l *timeline) fail(c scope.Call) Change {
 	sentAt := l.send(c)
 	l.now += 10 * ms
-	opened, _ := l.Failed(l.now, Failure{Call: c, SentAt: sentAt, Since: sentAt})
+	opened, _ := l.Failed(l.now, Failure{Call: c, SentAt: sentAt, Stamp: l.stamp, Since: sentAt})
 	return opened
 }
 
@@ -124,7 +125,7 @@ func TestTestsComeEveryFifthOfTheOutagesAge(t *testing.T) {
 		due := l.door(Call{Call: to(1, 99), Safe: true}).ReadyAt(l.now)
 		gaps = append(gaps, due-l.now)
 		l.now = due
-		_, isTest := l.Sent(l.now, to(1, 99), 0, ignore) // and it hangs
+		_, isTest := l.Sent(l.now, to(1, 99), 0, &l.stamp, ignore) // and it hangs
 		require.True(t, isTest)
 	}
 	assert.Equal(t, 100*ms, gaps[0])
@@ -147,7 +148,7 @@ func TestOnlyASuccessThatLeftInTheOutageEndsIt(t *testing.T) {
 
 	var released int
 	for ; !l.holds(to(1, 99)); released++ {
-		l.Sent(l.now, to(1, 99), 0, ignore)
+		l.Sent(l.now, to(1, 99), 0, &l.stamp, ignore)
 	}
 	assert.Equal(t, 2, released, "by a ramp")
 }
@@ -165,16 +166,18 @@ func TestQuickFailuresAmongSlowCallsOpenNothing(t *testing.T) {
 func TestABurstOfThemIsAFalseAlarmOnce(t *testing.T) {
 	var l timeline
 	burst := func() {
-		l.fail(to(1, 0))
+		var stamps [60]Stamp
 		sentAt := l.now
-		for id := range 60 {
-			l.Sent(sentAt, to(1, id), 0, ignore)
+		for id := range stamps {
+			l.Sent(sentAt, to(1, id), 0, &stamps[id], ignore)
 		}
 		l.now += 10 * ms
 		for id := range 12 {
-			l.Failed(l.now, Failure{Call: to(1, id), SentAt: sentAt, Since: sentAt})
+			l.Failed(l.now, Failure{Call: to(1, id), SentAt: sentAt, Stamp: stamps[5*id], Since: sentAt})
 		}
 	}
+	l.fail(to(1, 0))
+	l.pass(to(1, 0))
 	burst()
 	assert.True(t, l.holds(to(1, 99)))
 	l.now += MinInterval
@@ -197,7 +200,7 @@ func TestTheBestTestGoesFirst(t *testing.T) {
 	var l timeline
 	l.failMany(1, 12)
 	failed := History(0).Failed(false)
-	l.Sent(l.now, to(1, 0), failed, ignore)
+	l.Sent(l.now, to(1, 0), failed, &l.stamp, ignore)
 	var times []time.Duration
 	for _, c := range []Call{
 		{Safe: true}, {Safe: true, History: Hurried},
