@@ -136,8 +136,10 @@ func endpointDown(t *testing.T, tab *table) {
 	}
 }
 
+const overPlainClient = "Calls that succeeded, over a plain client's"
+
 func scatteredFailures(t *testing.T, tab *table) {
-	succeeded := tab.row("Calls that succeeded, over a plain client's", percent, atLeast(0.99))
+	succeeded := tab.row(overPlainClient, percent, atLeast(0.99))
 	prompt := tab.row("Calls that waited under 300 ms", percent, higherIsBetter)
 	var seed uint64
 	for _, fault := range []play.Fault{play.Unavailable, play.FailsFast} {
