@@ -75,7 +75,7 @@ func (w *waiter) check(now meter.Time, f *forecast, p *path, top level, isNew bo
 		if g == nil || p.room(now, g, isNew && !w.Retry) > 0 {
 			continue
 		}
-		if isNew && g.victim(w) != nil {
+		if isNew && p.victim(g, w) != nil {
 			break
 		}
 		// A round trip to the store is not a wait, so it takes no room.
@@ -107,12 +107,19 @@ func (p *path) room(now meter.Time, g *gate, countRunning bool) int {
 	return room
 }
 
-// victim returns the waiter that a full gate would refuse in favour of w, or nil.
-func (g *gate) victim(w *waiter) *waiter {
-	if g.waits == nil {
-		return nil
+// victim returns the waiter that the gate full would refuse in favour of w, or nil. A call
+// that the ramp holds takes no room, so then one is sought at w's narrower gates.
+func (p *path) victim(full *gate, w *waiter) *waiter {
+	for _, g := range slices.Backward(p[:full.level+1]) {
+		if g == nil || g.waits == nil {
+			continue
+		}
+		victim := g.waits.Victim(&w.Entry, w.opts.class())
+		if victim == nil || !victim.Resource(guessLevel.layer()).isRamp() {
+			return victim
+		}
 	}
-	return g.waits.Victim(&w.Entry, w.opts.class())
+	return nil
 }
 
 // makeRoom refuses a waiter in favour of w, which is new and has overfilled a gate.
@@ -122,7 +129,7 @@ func (gr *group) makeRoom(now meter.Time, w *waiter, p *path) {
 			continue
 		}
 		// A noWait waiter takes no room, so to refuse one makes none.
-		for victim := g.victim(w); victim != nil; victim = g.victim(w) {
+		for victim := p.victim(g, w); victim != nil; victim = p.victim(g, w) {
 			theirs := victim.path()
 			gr.refuse(victim, theirs.noRoom(now, g))
 			if !victim.noWait || p.room(now, g, !w.Retry) >= 0 {

@@ -173,7 +173,7 @@ func (gr *group) refresh(now meter.Time) {
 		} else if w := waits.Front(); w != nil && g != gr.root && waits.candidate == nil {
 			opens, _ = g.readyFor(now, w)
 			if opens <= now {
-				w = g.bestTest(w)
+				w = g.bestTest(now, w)
 				gr.root.waits.Enqueue(&w.Entry)
 				waits.candidate, opens = w, meter.Never
 			}
@@ -205,6 +205,12 @@ func (gr *group) park(now meter.Time, w *waiter, g *gate) {
 			wider.waits.candidate = nil
 			wider.mark()
 		}
+	}
+
+	// The gate of a breaker or a ramp serves all routes, and must not wait for one of them.
+	if guess := p[guessLevel]; g.level == routeLevel && guess != nil && guess.guesses.route == nil && guess.waits.candidate == w {
+		guess.waits.candidate = nil
+		guess.mark()
 	}
 
 	// An earlier candidate comes back too. It may have a lower priority than w, and

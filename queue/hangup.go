@@ -44,7 +44,9 @@ func (q *hostQueue) preferNewest(w *waiter, p *path) bool {
 	const looks = 64 // bounds the time spent on calls of other kinds
 	seen := 0
 	for other := range narrowest.waits.NewerThan(&w.Entry) {
-		if other.mayHangUp && !other.backingOff && other.path() == *p {
+		// A retry comes back to its old place, which a swap may have given to w. To swap
+		// those two would change nothing, and dispatch would never end.
+		if other.mayHangUp && !other.backingOff && other.path() == *p && w.Before(&other.Entry) {
 			w.swapWith(other, p)
 			return true
 		}

@@ -32,7 +32,14 @@ func (q *hostQueue) mayRamp(now meter.Time, p *path) bool {
 
 // takesRamp reports whether w goes by the ramp, and begins that if w is the first.
 func (q *hostQueue) takesRamp(now meter.Time, w *waiter, p *path) bool {
-	if !q.mayRamp(now, p) || w.aimsFor(now, p)-w.Arrival < ramp.LeastTime {
+	if !q.mayRamp(now, p) {
+		return false
+	}
+	began := now
+	if q.ramp.HasBegun() {
+		began = q.ramp.Began()
+	}
+	if w.aimsFor(now, p)-max(w.Arrival, began) < ramp.LeastTime { // a retry may have used up its time before the ramp
 		return false
 	}
 	if !q.ramp.HasBegun() {

@@ -125,12 +125,16 @@ func (g *gate) isScarce(now meter.Time, w *waiter) bool {
 // bestTest returns the call to send in place of w, which is at the front of g's line. In an
 // outage calls wait until their time is up, so the first in line would be a test that is
 // cut short before any answer could come.
-func (g *gate) bestTest(w *waiter) *waiter {
+func (g *gate) bestTest(now meter.Time, w *waiter) *waiter {
 	if g.downSince() == meter.Never {
 		return w
 	}
 	for _, other := range g.newest(w) {
-		if other != nil && !other.backingOff && other.deadline > w.deadline {
+		if other == nil || !g.waits.InLine(&other.Entry) || other.deadline <= w.deadline {
+			continue
+		}
+		// With a store, g may be open for one call and not for another. Dispatch would send that one back for ever.
+		if at, _ := g.readyFor(now, other); at <= now {
 			w = other
 		}
 	}

@@ -84,7 +84,8 @@ func (e *Entry[C, R]) Resource(layer uint8) (r R) {
 
 func (e *Entry[C, R]) place() meter.Time { return e.Arrival + e.shift }
 
-func (e *Entry[C, R]) before(f *Entry[C, R]) bool {
+// Before reports whether e has an earlier place in a line than f.
+func (e *Entry[C, R]) Before(f *Entry[C, R]) bool {
 	return e.place() < f.place() || e.place() == f.place() && e.Seq < f.Seq
 }
 
@@ -167,7 +168,7 @@ func (s *Set[C, R]) Join(e *Entry[C, R], class Class) {
 
 // overtakenBy reports whether e goes near the front of f, which may be nil, and not to its back.
 func (f *flow[C, R]) overtakenBy(e *Entry[C, R]) bool {
-	return e.Retry && f != nil && f.size > 0 && e.before(f.newest)
+	return e.Retry && f != nil && f.size > 0 && e.Before(f.newest)
 }
 
 // Leave takes a member out of the Set, its backlog and its line.
@@ -217,6 +218,9 @@ func (s *Set[C, R]) Enqueue(e *Entry[C, R]) {
 	f.inLine.Put(e)
 	s.line.Put(f)
 }
+
+// InLine reports whether a member stands in the Set's line.
+func (s *Set[C, R]) InLine(e *Entry[C, R]) bool { return e.lineIndex != 0 && e.lineLayer == s.layer }
 
 func (e *Entry[C, R]) leaveLine() {
 	if e.lineIndex == 0 {
@@ -318,7 +322,7 @@ func (s *Set[C, R]) HasBelow(priority int) bool {
 type byArrival[C Call, R Resource] struct{}
 
 func (byArrival[C, R]) Index(e *Entry[C, R]) *int32 { return &e.lineIndex }
-func (byArrival[C, R]) Less(a, b *Entry[C, R]) bool { return a.before(b) }
+func (byArrival[C, R]) Less(a, b *Entry[C, R]) bool { return a.Before(b) }
 
 type bySize[C Call, R Resource] struct{}
 
@@ -337,5 +341,5 @@ func (byService[C, R]) Less(a, b *flow[C, R]) bool {
 	case a.inLine.Empty() || b.inLine.Empty():
 		return !b.inLine.Empty()
 	}
-	return a.inLine.First().before(b.inLine.First())
+	return a.inLine.First().Before(b.inLine.First())
 }

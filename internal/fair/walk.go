@@ -92,5 +92,5 @@ func (byCursor[C, R]) Less(a, b *cursor[C, R]) bool {
 	if a.priority != b.priority {
 		return a.priority > b.priority
 	}
-	return a.served < b.served || a.served == b.served && a.entry.before(b.entry)
+	return a.served < b.served || a.served == b.served && a.entry.Before(b.entry)
 }
