@@ -33,6 +33,7 @@ type attempt struct {
 	heldBy     cause
 	heldWidth  width
 	identified bool
+	isRetry    bool
 	isTest     bool // it tests a pause or a hold
 	watched    bool // its answer is to be timed and searched for quotas
 	capped     bool // it counts against a cap
@@ -51,6 +52,7 @@ const (
 // as for meter.Meter.Spend.
 func (q *hostQueue) charge(now, since meter.Time, p *path, isRetry bool, a *attempt) {
 	a.queue, a.route, a.total, a.sentAt = q, p[routeLevel], p[totalLevel], now
+	a.isRetry = isRetry
 	for l := routeLevel; l < levels; l++ {
 		g := p[l]
 		if g == nil {

@@ -219,7 +219,8 @@ func (gr *group) park(now meter.Time, w *waiter, g *gate) {
 // refuse ends w's wait with an error.
 func (gr *group) refuse(w *waiter, why *Error) {
 	q := w.queue()
-	gr.remove(w)
+	p := gr.remove(w)
+	p[guessLevel].blamePace()
 	q.turnDown(w, why)
 }
 

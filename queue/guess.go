@@ -46,7 +46,7 @@ func (q *hostQueue) identify(request any, route *Route) Identity {
 }
 
 func (id Identity) call() scope.Call {
-	return scope.Call{Credential: id.Credential, Endpoint: id.Endpoint, Resource: id.Resource}
+	return scope.Call{Credential: id.Credential, Endpoint: id.Endpoint, Resource: id.Resource, Family: id.Family}
 }
 
 // hasGuesses reports whether q has learned anything that could hold a call.

@@ -91,6 +91,13 @@ func (q *hostQueue) wasBusy(now meter.Time, a *attempt, o *Outcome) {
 	t.paces.Answered(now, outcome)
 }
 
+// blamePace tells the pace of g, which may be nil or have none, that a call there was refused.
+func (g *gate) blamePace() {
+	if g != nil && g.guesses.pace != nil {
+		g.guesses.pace.Refused()
+	}
+}
+
 // pacesBusy reports whether a's failure is being treated as a throttle.
 func (q *hostQueue) pacesBusy(now meter.Time, a *attempt, o *Outcome) bool {
 	return o.Busy && q.throttles != nil && q.throttles.paces.TakesBusy(now, a.id.call())
@@ -129,7 +136,7 @@ func (a *attempt) paceOutcome(o *Outcome, hint time.Duration, widest scope.Width
 	ceiling := limited.meter.Limit().Rate()
 	said := o.OnQueue || o.OnRoute && (limited.level == queueLevel || limited.meter.Limit().IsZero())
 	return pace.Outcome{
-		Call: a.id.call(), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, Throttled: true,
+		Call: a.id.call(), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, IsRetry: a.isRetry, Throttled: true,
 		Hint: hint, Ceiling: cmp.Or(ceiling, a.queue.gate.meter.Limit().Rate()), Recent: a.queue.traffic,
 		Stated: said || ceiling > 0 && a.heldBy == limited.limitCause(), Widest: widest,
 		Again: found.Again, Local: found.Local, Blocked: found.Blocked, Cause: found.Cause,
@@ -149,8 +156,9 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 		moveDoor := func(d *hold.Door) { q.guessGates[guessKey{door: d}].move(now) }
 		found := t.holds.Answered(now, hold.Outcome{Call: a.id.call(), SentAt: a.sentAt}, moveDoor)
 		q.shareHolds(found.Changes)
+		// A call that timed out was not throttled either.
+		t.paces.Answered(now, pace.Outcome{Call: a.id.call(), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, IsRetry: a.isRetry})
 		if o.Err == nil {
-			t.paces.Answered(now, pace.Outcome{Call: a.id.call(), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost})
 			q.endSpreads(now, a)
 		}
 		if o.Err == nil && a.isTest {

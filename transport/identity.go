@@ -31,8 +31,9 @@ func identify(request any, route string) queue.Identity {
 	}
 	if route != "" {
 		id.Endpoint = digest.Of(route)
+		id.Family = id.Endpoint
 	} else {
-		id.Endpoint = endpoint.Hash(method, path)
+		id.Endpoint, id.Family = endpoint.Hash(method, path), endpoint.Family(path)
 	}
 	return id
 }

@@ -22,7 +22,9 @@ func typicalRequest() *http.Request {
 
 // Stores keep these hashes, so the figures here must never change.
 func TestIdentityIsTheSameInEveryProcessAndRelease(t *testing.T) {
-	assert.Equal(t, queue.Identity{Credential: 0xc638ae79bfd167c, Endpoint: 0xed74b70a6f510710, Resource: 0x38ae2221c64ce1ea, Safe: true}, identify(typicalRequest(), ""))
+	id := identify(typicalRequest(), "")
+	id.Family = 0 // no store keeps it
+	assert.Equal(t, queue.Identity{Credential: 0xc638ae79bfd167c, Endpoint: 0xed74b70a6f510710, Resource: 0x38ae2221c64ce1ea, Safe: true}, id)
 	assert.Equal(t, uint64(0x9664365d2fc3305e), identify(typicalRequest(), "POST /v1/").Endpoint)
 }
 

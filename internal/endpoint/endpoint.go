@@ -32,6 +32,24 @@ func Hash(method, path string) uint64 {
 	return sum
 }
 
+// Family returns a hash that is the same for paths that differ only in names, such as
+// "/repos/alice/stats" and "/repos/bob/stats". It takes in their length, and their
+// segments up to the first that says what they are about.
+func Family(path string) uint64 {
+	path = strings.Trim(path, "/")
+	var sum uint64
+	for segment := range strings.SplitSeq(path, "/") {
+		if isID(segment) {
+			continue
+		}
+		sum = digest.Add(sum, segment)
+		if segment != "api" && !isVersion(segment) {
+			break
+		}
+	}
+	return sum + uint64(strings.Count(path, "/"))
+}
+
 // cutVerb splits off a custom method, as in Google's "/operations/123:cancel".
 func cutVerb(segment string) (name, verb string) {
 	i := strings.LastIndexByte(segment, ':')

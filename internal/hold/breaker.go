@@ -39,7 +39,7 @@ const (
 // that windows have. A hint says when to come back, so those tests only check its scope.
 var (
 	bareTests = []time.Duration{
-		ShortTest, time.Second, 2 * time.Second, 5 * time.Second, 10 * time.Second, 20 * time.Second, 30 * time.Second, time.Minute,
+		ShortTest, time.Second, 2 * time.Second, 5 * time.Second, 10 * time.Second, 20 * time.Second, 30 * time.Second, 45 * time.Second, time.Minute,
 		72 * time.Second, 85 * time.Second, // the last chances before the default wait runs out
 	}
 	hintedTests = []time.Duration{ShortTest, 2 * time.Second, 10 * time.Second}
@@ -54,6 +54,7 @@ type breaker struct {
 	hasServed   bool // a call of the scope has passed since the breaker was made
 	unproven    bool // it is in Set.unproven
 	falseAlarms int
+	members     scope.Members // those that have been throttled
 
 	ramp     ramp.Ramp // after it was last confirmed
 	released int64     // the calls that have left since the ramp began, less those that have passed
@@ -74,7 +75,7 @@ type run struct {
 	testing    bool // a test has left, at testAt, and has not been answered
 	failedTest bool
 	testAt     meter.Time
-	// nextTest is for calls that nothing narrower explains, and nextRetest for the rest.
+	// nextTest is for strangers, and nextRetest for the rest.
 	nextTest, nextRetest meter.Time
 }
 
@@ -89,8 +90,10 @@ func newBreaker(width scope.Width) *breaker {
 // Expires is for scope.Table.
 func (b *breaker) Expires() meter.Time { return b.expires }
 
-// throttle counts a throttle. One that is explained only puts off the next retest.
-func (b *breaker) throttle(now meter.Time, o Outcome, explained bool) {
+// throttle counts a throttle. One that is explained only puts off the next retest, and
+// only one of a stranger's puts off the next test.
+func (b *breaker) throttle(now meter.Time, o Outcome, explained, isStranger bool) {
+	b.members.Add(o.Call, b.width)
 	if b.testing && o.SentAt >= b.testAt {
 		b.testing, b.failedTest = false, true
 	}
@@ -105,7 +108,10 @@ func (b *breaker) throttle(now meter.Time, o Outcome, explained bool) {
 	if explained {
 		return
 	}
-	b.nextTest, b.expires = max(b.nextTest, b.testAfter(o.SentAt)), max(now, b.hintEnds)+memory
+	if isStranger {
+		b.nextTest = max(b.nextTest, b.testAfter(o.SentAt))
+	}
+	b.expires = max(now, b.hintEnds) + memory
 	b.lead++
 	b.spread.Add(o.Call, b.width)
 

@@ -15,9 +15,9 @@
 //
 // A confirmed breaker that closes lets its calls go by a ramp.
 //
-// A throttle that a confirmed breaker explains counts against no wider one. So a call
-// that nothing narrower explains is the best test of a wide breaker, and has a schedule
-// of its own that failures elsewhere do not delay.
+// A throttle that a confirmed breaker explains counts against no wider one. The best test
+// of a wide breaker is a stranger: a call unlike any that has been throttled. Strangers have
+// a schedule of their own, which the failures of others do not delay.
 package hold
 
 import (
@@ -98,6 +98,19 @@ func (p *path) explains(w scope.Width) bool {
 	return false
 }
 
+// isStranger reports whether a call is the best test of its scope of width w: nothing
+// narrower explains its trouble, and no call like it has been throttled.
+func (p *path) isStranger(c scope.Call, w scope.Width) bool {
+	own := p[scope.OwnResource]
+	switch {
+	case p.explains(w) || own != nil && own.lead > 0:
+		return false
+	case w == scope.OwnEndpoint:
+		return true
+	}
+	return p[w] == nil || !p[w].members.Has(c, w)
+}
+
 // Find returns the door that holds a call longest, or nil if the call may go.
 func (s *Set) Find(now meter.Time, c Call) *Door {
 	var longest *Door
@@ -106,7 +119,7 @@ func (s *Set) Find(now meter.Time, c Call) *Door {
 		if b == nil || !b.mayHold(now, c.TimeLeft) {
 			continue
 		}
-		door := b.door(p.explains(scope.Width(w)), c.Safe)
+		door := b.door(!p.isStranger(c.Call, scope.Width(w)), c.Safe)
 		if at := door.ReadyAt(now, false); at > until {
 			longest, until = door, at
 		}
@@ -176,8 +189,9 @@ func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (f
 	if b := p[scope.OwnResource]; b != nil && b.lead >= 1 {
 		found.Again = s.passedAt > b.until && o.SentAt > b.until+b.latency
 	}
-	var explained [scope.Widths]bool
+	var explained, isStranger [scope.Widths]bool
 	for w := range scope.Widths {
+		isStranger[w] = p.isStranger(o.Call, w)
 		explained[w] = p.explains(w) || !o.Widest.Covers(w)
 	}
 	for w := range scope.Widths {
@@ -188,7 +202,7 @@ func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (f
 		if b == nil {
 			b = s.add(now, o.Key(w))
 		}
-		b.throttle(now, o, explained[w])
+		b.throttle(now, o, explained[w], isStranger[w])
 		b.wakeAll(wake)
 		s.expires = max(s.expires, b.expires)
 		if b.state != confirmed {

@@ -13,13 +13,13 @@ import (
 type pressure float64
 
 const (
-	highPressure = 5
+	highPressure, maxPressure = 5, 10
 	// A Pace starts at startPressure, or once the pressure has reached surge startSurges
 	// times in short order. Noise of one in ten seldom does either in 10,000 calls.
 	startPressure, surge, startSurges = 7, 3.5, 3
 )
 
-func (p *pressure) throttle()    { *p = min(*p+1, 2*highPressure) }
+func (p *pressure) throttle()    { *p = min(*p+1, maxPressure) }
 func (p *pressure) pass()        { *p = max(*p-1.0/3, 0) }
 func (p *pressure) isHigh() bool { return *p >= highPressure }
 
@@ -28,12 +28,14 @@ type evidence struct {
 	expires  meter.Time
 	pressure pressure
 	spread   scope.Spread
+	members  scope.Members
 	refused  int64   // the cost of the throttles since the pressure was last zero
 	before   Traffic // as it was then
 
 	// Callers that all wait out a hint build up less pressure, but do so time after time.
 	surges    float64 // rises with each surge, and falls a little with each lesser rise
 	hasSurged bool    // since the pressure was last zero
+	calms     int     // how often it has fallen to zero
 
 	busy busy
 
@@ -61,10 +63,14 @@ type gap struct {
 func (e *evidence) Expires() meter.Time { return e.expires }
 
 func (e *evidence) pass(o Outcome) {
-	e.busy.pass(o.SentAt)
+	e.busy.pass(o)
 	wasPressed := e.pressure > 0
 	e.pressure.pass()
+	if e.isNoisy() {
+		e.pressure.pass()
+	}
 	if wasPressed && e.pressure == 0 {
+		e.calms++
 		if !e.hasSurged {
 			e.surges = max(0, e.surges-0.25)
 		}
@@ -77,6 +83,7 @@ func (e *evidence) pass(o Outcome) {
 }
 
 func (e *evidence) throttle(now meter.Time, o Outcome, w scope.Width) {
+	e.members.Add(o.Call, w)
 	if o.Busy {
 		e.refuse(now, o, w)
 		return
@@ -116,7 +123,9 @@ func (e *evidence) refuse(now meter.Time, o Outcome, w scope.Width) {
 			e.refused, e.before, e.spread = 0, o.Recent, scope.Spread{}
 		}
 	}
-	e.busy.lead = min(e.busy.lead+1, 2*busyLead)
+	if !o.IsRetry {
+		e.busy.lead = min(e.busy.lead+1, 2*busyLead)
+	}
 	e.busy.isMixed = e.busy.isMixed || e.busy.passedAt > 0 && o.SentAt >= e.busy.passedAt
 	e.refused, e.expires = e.refused+o.Cost, now+memory
 	e.spread.Add(o.Call, w)
@@ -124,7 +133,7 @@ func (e *evidence) refuse(now meter.Time, o Outcome, w scope.Width) {
 
 // busy is a run of Busy outcomes that have kept ahead of successes.
 type busy struct {
-	lead     int
+	lead     int        // among first attempts, since a broken resource fails all its retries
 	since    meter.Time // when the first came back
 	passedAt meter.Time // when the first call left that passed after that
 	// isMixed means that calls are refused after others have passed again, so that this
@@ -135,10 +144,12 @@ type busy struct {
 // busyLead is the lead that shows a limit. One failure in three gets there once in a thousand runs.
 const busyLead = 10
 
-func (b *busy) pass(sentAt meter.Time) {
-	b.lead = max(0, b.lead-1)
-	if b.passedAt == 0 && sentAt > b.since {
-		b.passedAt = sentAt
+func (b *busy) pass(o Outcome) {
+	if !o.IsRetry {
+		b.lead = max(0, b.lead-1)
+	}
+	if b.passedAt == 0 && o.SentAt > b.since {
+		b.passedAt = o.SentAt
 	}
 }
 
@@ -154,8 +165,15 @@ func (e *evidence) alike() []gap {
 	return e.gaps[:]
 }
 
+// isNoisy reports whether throttles have come and gone many times with no need of a Pace.
+// Noise would in the end look like a limit by chance, so from then on only a flood does.
+func (e *evidence) isNoisy() bool { return e.calms >= 10 }
+
 // isPressed reports whether throttles come too thickly to be noise.
 func (e *evidence) isPressed() bool {
+	if e.isNoisy() {
+		return e.pressure >= maxPressure
+	}
 	return e.pressure >= startPressure || e.hasSurged && e.surges >= startSurges
 }
 
@@ -168,7 +186,7 @@ func (e *evidence) showsLimit(w scope.Width, isBusy bool) bool {
 		return e.spread.Spans(w, scope.MaxSpread)
 	}
 	alike := e.alike()
-	return len(alike) > 1 && sum(alike).throttles >= regularThrottles && e.spread.Spans(w, min(len(alike), scope.MaxSpread))
+	return !e.isNoisy() && len(alike) > 1 && sum(alike).throttles >= regularThrottles && e.spread.Spans(w, min(len(alike), scope.MaxSpread))
 }
 
 // acceptedRate returns the successes a second over the gaps that are alike.

@@ -17,6 +17,9 @@ type noise struct {
 	slide
 	peak float64 // the highest rate that has been accepted
 	seen float64 // the share of recent answers that were throttles
+	// A Pace that has cost calls is doubted sooner, and against the rate that was accepted before it.
+	isCostly bool
+	unpaced  float64
 
 	until  meter.Time
 	share  float64 // of the answers, that noise may explain
@@ -73,17 +76,21 @@ func (n *noise) uncut(now meter.Time, p *Pace) (rate float64) {
 	if p.isBusy { // the provider has not spoken of a limit, so less will do
 		collapse, margin = 0.5, 0.6
 	}
-	if p.pressure >= surge {
+	if p.pressure.isHigh() {
 		n.slide = slide{}
 	}
 	n.peak = max(n.peak, min(p.mean, p.start))
+	best := max(n.peak, n.unpaced)
 	switch {
-	case n.seen > common && p.start < collapse*n.peak:
+	case n.isCostly && p.start < 0.75*best, n.seen > common && p.start < collapse*n.peak:
 		rate = n.peak
+		if n.isCostly {
+			rate = best
+		}
 		*n = noise{seen: n.seen, until: now + noiseLasts, share: n.seen + margin*(1-n.seen), low: math.Inf(1)}
 	case !n.isOn(now) && n.add(p.start):
 		rate = n.from
-		*n = noise{seen: n.seen, peak: n.peak, until: now + noiseLasts, share: 1.0 / 7, low: 1.1 * p.start}
+		*n = noise{seen: n.seen, peak: n.peak, unpaced: n.unpaced, until: now + noiseLasts, share: 1.0 / 7, low: 1.1 * p.start}
 	}
 	return rate
 }

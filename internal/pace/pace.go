@@ -53,11 +53,12 @@ const (
 // If lone throttles keep coming whatever the rate, or belong to a part of the scope, the
 // scope is noisy. Then only high pressure counts as an episode.
 type Pace struct {
-	width   scope.Width
-	members members
-	isBusy  bool // it was started by Busy outcomes, and so takes those too
-	ceiling float64
-	expires meter.Time
+	width    scope.Width
+	members  scope.Members // only their calls are paced, unless the scope was stated
+	isStated bool
+	isBusy   bool // it was started by Busy outcomes, and so takes those too
+	ceiling  float64
+	expires  meter.Time
 
 	climb
 	basis basis
@@ -112,8 +113,7 @@ type episode struct {
 // start returns a Pace that has yet to hear of the throttle o.
 func start(now meter.Time, w scope.Width, e *evidence, o Outcome) *Pace {
 	p := &Pace{width: w, isBusy: o.Busy, ceiling: o.Ceiling, unit: float64(max(o.Cost, 1)), leftAt: o.SentAt}
-	p.members.who, p.members.what = e.spread.Parts()
-	p.members.who, p.members.what = append([]uint64(nil), p.members.who...), append([]uint64(nil), p.members.what...)
+	p.members = e.members.Clone()
 	p.episode = episode{began: o.SentAt, trip: min(now-o.SentAt, 5*time.Second)}
 	p.span.begin(o.SentAt)
 	p.pressure = max(0, e.pressure-1)
@@ -334,6 +334,7 @@ func (p *Pace) cut(o Outcome, fresh, continues bool) {
 		// Some of what passed came out of a burst allowance, so the guess is below it.
 		p.mean = max(p.guess.accepted, 0) / (p.guess.seconds + (o.SentAt - p.episode.began + o.Hint).Seconds())
 		p.restart(max(p.capped(0.7*p.mean), leastGuess*p.unit), 1)
+		p.noise.unpaced = p.mean
 	case p.failed == 0: // the first episode has no span before it
 	case fresh && !continues && p.isJitter(o):
 		p.restart(p.failed*(1-trim/2), trim)

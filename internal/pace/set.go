@@ -7,7 +7,6 @@
 package pace
 
 import (
-	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -35,6 +34,7 @@ type Outcome struct {
 	SentAt    meter.Time
 	Cost      int64
 	Throttled bool
+	IsRetry   bool
 
 	// The rest matters only for a throttle. Busy marks one that may as well be a failure,
 	// such as a 503. Those start a pace only if they outnumber successes, and mix with them.
@@ -140,7 +140,7 @@ func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
 	for w := scope.Widths; w > 0; w-- {
 		key := o.Key(w - 1)
 		if p := s.paces.Get(now, key); p != nil && (p.covers(o.Call) || o.concerns(key.Width)) {
-			p.members.add(o.Call, key.Width)
+			p.members.Add(o.Call, key.Width)
 			return p
 		}
 		e := s.evidence.Get(now, key)
@@ -151,7 +151,7 @@ func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
 		}
 		o.Stated = stated
 		p := start(now, key.Width, e, o)
-		p.members.everyone = stated
+		p.isStated = stated
 		s.paces.Put(now, key, p)
 		return p
 	}
@@ -177,34 +177,8 @@ func (s *Set) Rate(now meter.Time) (lowest float64) {
 // Expires returns the time from which the Set knows nothing.
 func (s *Set) Expires() meter.Time { return s.expires }
 
-// members is the parts of a wide scope that have been throttled. Only their calls are
-// paced, until they are so many that the limit must be everyone's.
-type members struct {
-	who, what []uint64
-	everyone  bool
-}
+// covers reports whether p paces a call of its scope.
+func (p *Pace) covers(c scope.Call) bool { return p.isStated || p.members.Has(c, p.width) }
 
-const maxMembers = 32
-
-func (m *members) add(c scope.Call, w scope.Width) {
-	who, what := c.Parts(w)
-	m.who, m.what = addPart(m.who, who), addPart(m.what, what)
-}
-
-func addPart(parts []uint64, part uint64) []uint64 {
-	if hasPart(parts, part) {
-		return parts
-	}
-	return append(parts, part)
-}
-
-func hasPart(parts []uint64, part uint64) bool {
-	return len(parts) >= maxMembers || slices.Contains(parts, part)
-}
-
-// covers reports whether p paces a call of its scope. An endpoint's resources are
-// countless, so they are not told apart.
-func (p *Pace) covers(c scope.Call) bool {
-	who, what := c.Parts(p.width)
-	return p.members.everyone || hasPart(p.members.who, who) && (p.width < scope.OwnEverything || hasPart(p.members.what, what))
-}
+// Refused records that p has cost a call.
+func (p *Pace) Refused() { p.noise.isCostly = true }

@@ -5,8 +5,9 @@
 // hashes, and no URL or secret is kept.
 package scope
 
-// A Call identifies a call, by hashes.
-type Call struct{ Credential, Endpoint, Resource uint64 }
+// A Call identifies a call, by hashes. Its Family is the same for endpoints that may be
+// one, as when their paths differ in what could be a name.
+type Call struct{ Credential, Endpoint, Resource, Family uint64 }
 
 // A Width is one of the six kinds of scope. A Width never covers a greater one.
 type Width uint8
@@ -94,6 +95,3 @@ func (s *Spread) Add(c Call, w Width) {
 func (s *Spread) Spans(w Width, n int) bool {
 	return s.who.n > 0 && (!w.Anyone() || int(s.who.n) >= n) && (w < OwnEndpoint || int(s.what.n) >= n)
 }
-
-// Parts returns those that have been counted.
-func (s *Spread) Parts() (who, what []uint64) { return s.who.seen[:s.who.n], s.what.seen[:s.what.n] }

@@ -1,0 +1,44 @@
+package scope
+
+import "slices"
+
+// Members is the credentials and the families of endpoints, within one scope, whose calls
+// have met some trouble. A guess about the scope has no evidence on the others. Once the
+// members are very many, the trouble must be everyone's. The zero Members has none.
+type Members struct{ who, what []uint64 }
+
+const maxMembers = 128
+
+func (c Call) memberParts(w Width) (who, what uint64) {
+	if w.Anyone() {
+		who = c.Credential
+	}
+	if w >= OwnEverything {
+		what = c.Family
+	}
+	return who, what
+}
+
+// Add makes a call a member of its scope of width w.
+func (m *Members) Add(c Call, w Width) {
+	who, what := c.memberParts(w)
+	if !hasPart(m.who, who) {
+		m.who = append(m.who, who)
+	}
+	if !hasPart(m.what, what) {
+		m.what = append(m.what, what)
+	}
+}
+
+// Has reports whether a call is a member of its scope of width w.
+func (m *Members) Has(c Call, w Width) bool {
+	who, what := c.memberParts(w)
+	return hasPart(m.who, who) && hasPart(m.what, what)
+}
+
+// Clone returns a copy that shares nothing with m.
+func (m *Members) Clone() Members { return Members{slices.Clone(m.who), slices.Clone(m.what)} }
+
+func hasPart(parts []uint64, part uint64) bool {
+	return len(parts) >= maxMembers || slices.Contains(parts, part)
+}
