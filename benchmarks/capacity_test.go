@@ -100,6 +100,7 @@ func overCapacity(t *testing.T, tab *table) {
 	}
 	measure(harm.Overloaded, 0.9)
 	measure(harm.OverloadedAnyhow, 0.8)
+	measure(harm.Changing, 0.9)
 	succeeded := tab.row("Healthy calls that succeeded, when "+harm.OverloadedNeighbour.Name, percent, atLeast(0.995))
 	playOverload(t, tab, harm.OverloadedNeighbour, func(who, cell string, f harm.Figures) { succeeded.add(who, cell, f.Succeeded) })
 }
@@ -115,14 +116,19 @@ func overloadedByAPool(t *testing.T, tab *table) {
 
 func lossyButHealthy(t *testing.T, tab *table) {
 	for _, kind := range harm.Lossy {
-		served := tab.row("Calls served over those of plain net/http, when "+kind.Name, percent, atLeast(0.99))
-		sweepKind(kind, []time.Duration{200 * ms, time.Second, 5 * time.Second}, func(name string, s harm.Scenario, conditions harm.Conditions) {
+		served := tab.row("Calls served over a plain client's, when "+kind.Name, percent, atLeast(0.99))
+		sweepKind(kind.Kind, []time.Duration{200 * ms, time.Second, 5 * time.Second}, func(name string, s harm.Scenario, conditions harm.Conditions) {
 			if tab.skipsNext() {
 				return
 			}
 			var plain harm.Figures
 			synctest.Test(t, func(*testing.T) {
-				plain = s.Run(func(base http.RoundTripper) http.RoundTripper { return base }, conditions)
+				plain = s.Run(func(base http.RoundTripper) http.RoundTripper {
+					if kind.Retried {
+						return retrying(base)
+					}
+					return base
+				}, conditions)
 			})
 			inVirtualTime(t, tab.contenders(limitingContenders), func(t *testing.T, c contender) {
 				served.add(c.name, name, s.Run(clientOf(t, c, 0), conditions).Used/plain.Used)

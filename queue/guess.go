@@ -67,7 +67,9 @@ func (q *hostQueue) guessesOn(now, leaveBy meter.Time, id Identity, h outage.His
 		if key.door != nil {
 			return key
 		}
-		key.pace = t.paces.Find(now, id.call())
+		if !q.setsPaceAside(now, id) {
+			key.pace = t.paces.Find(now, id.call())
+		}
 	}
 	if q.quotas != nil {
 		key.quota = q.quotas.Find(sourceOf(id))
@@ -224,6 +226,8 @@ func (q *hostQueue) tellGuesses(now, since meter.Time, a *attempt) {
 	}
 	if t := q.throttles; t != nil {
 		a.isTest = t.holds.Sent(now, a.id.call()) || a.isTest
-		a.paceStamp = t.paces.Sent(now, since, a.id.call(), a.charge.Cost)
+		if !q.setsPaceAside(now, a.id) {
+			a.paceStamp = t.paces.Sent(now, since, a.id.call(), a.charge.Cost)
+		}
 	}
 }

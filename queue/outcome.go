@@ -111,6 +111,8 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 		var held bool
 		throttled, held = q.slowDown(now, a, o)
 		slower = slower || held
+	case o.Busy && q.setsPaceAside(now, a.id):
+		q.passed(now, a, &Outcome{Result: ResultNotSent}) // it is the limit's to judge, and shows the pace nothing
 	case o.Busy && !q.policy.NoLearning:
 		q.wasBusy(now, a, o)
 	default:
@@ -123,6 +125,7 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 	var limited Event
 	if q.learnConcurrency(now, a, a.loadResult(now, o, ended)) {
 		limited = q.concurrencyEvent(now)
+		slower = true
 	}
 	q.learning.Store(q.hasGuesses())
 	if slower && q.gate.waiting() > 0 {

@@ -25,6 +25,14 @@ func (q *hostQueue) concurrencyLimit(now, leaveBy meter.Time, id Identity) *conc
 	return l
 }
 
+// concurrencyLimit returns the limit that holds calls at g, which may be nil, or nil if none does.
+func (g *gate) concurrencyLimit() *concurrency.Limit {
+	if g == nil || g.guesses == nil {
+		return nil
+	}
+	return g.guesses.concurrency
+}
+
 // learnedConcurrency returns the size of the limit that is in force, or zero.
 func (q *hostQueue) learnedConcurrency(now meter.Time) int {
 	if q.overload == nil || q.overload.Limit(now) == nil {
@@ -38,7 +46,7 @@ func (a *attempt) loadResult(now meter.Time, o *Outcome, ended error) concurrenc
 	switch {
 	case o.Result == ResultDone:
 		return concurrency.Succeeded
-	case o.Result != ResultFailed || o.Slow && !o.isBareThrottle() || errors.Is(o.Err, errNoAnswer):
+	case o.Result == ResultThrottled || o.Slow || errors.Is(o.Err, errNoAnswer):
 		return concurrency.Ignored
 	case o.Err != nil && ended != nil:
 		return a.queue.baseline.HungUp(now-a.sentAt, errors.Is(ended, context.DeadlineExceeded))
@@ -71,6 +79,13 @@ func (q *hostQueue) learnConcurrency(now meter.Time, a *attempt, result concurre
 		q.overload = nil
 	}
 	return changed
+}
+
+// setsPaceAside reports whether a call's pace was learned from 503s that a limit now explains.
+// A pace that began in an overload would keep the downstream idle long after it. The pace
+// applies again if the limit proves useless.
+func (q *hostQueue) setsPaceAside(now meter.Time, id Identity) bool {
+	return q.overload != nil && q.throttles != nil && q.overload.Explains(now, id.call()) && q.throttles.paces.TakesBusy(now, id.call())
 }
 
 // concurrencyEvent reports the limit as it is now.

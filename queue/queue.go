@@ -5,8 +5,8 @@
 // context, and both refuse with an [*Error].
 //
 // Allowance is spent when a call leaves, so a caller who hangs up costs nothing.
-// Calls leave by priority, then in fair shares among tenants, then first in, first out. A call
-// that cannot leave in time is refused as soon as that is known.
+// Calls leave by priority, then in fair shares among tenants, then first in, first out, unless
+// most callers hang up while they wait. A call that cannot leave in time is refused as soon as that is known.
 //
 // Both run on an [Engine]. Most programs can ignore that type and those that it names:
 // they are the way to add a protocol.

@@ -62,13 +62,14 @@ func (w *waiter) room(now meter.Time, p *path) time.Duration {
 	if w.endpoint != 0 {
 		l = p.queue().latencies.Get(now, endpointKey(w.endpoint))
 	}
-	if l == nil {
-		return 0
+	var room time.Duration
+	if l != nil {
+		room = l.room(now)
 	}
-	if g := p[guessLevel]; g != nil && g.guesses.concurrency != nil {
-		return 2 * l.room(now) // a limit that grows can double the latency at a stroke
+	if limit := p[guessLevel].concurrencyLimit(); limit != nil {
+		return 2 * max(room, limit.Latency()) // a limit that grows can double the latency at a stroke
 	}
-	return l.room(now)
+	return room
 }
 
 // roomEnds returns when w runs out of room.
@@ -110,7 +111,10 @@ func (g *gate) isScarce(now meter.Time, w *waiter) bool {
 	if most := g.maxInFlight.Load(); most > 0 && g.inFlight()+int64(g.waiting()) > most {
 		return true
 	}
-	if k := g.guesses; k != nil && (k.door != nil || k.concurrency != nil && k.concurrency.ReadyAt(now, g.waiting()-1) > now) {
+	if limit := g.concurrencyLimit(); limit != nil && limit.ReadyAt(now, g.waiting()-1) > now {
+		return !limit.IsDraining() // a drain ends for all at once, and picks its own tests
+	}
+	if g.guesses != nil && g.guesses.door != nil {
 		return true // a door lets calls through one test at a time, or by a ramp
 	}
 	others := g.waits.Backlog()
@@ -123,10 +127,11 @@ func (g *gate) isScarce(now meter.Time, w *waiter) bool {
 }
 
 // bestTest returns the call to send in place of w, which is at the front of g's line. In an
-// outage calls wait until their time is up, so the first in line would be a test that is
+// outage or a drain calls wait until their time is up, so the first in line would be a test that is
 // cut short before any answer could come.
 func (g *gate) bestTest(w *waiter) *waiter {
-	if g.downSince() == meter.Never {
+	limit := g.concurrencyLimit()
+	if g.downSince() == meter.Never && (limit == nil || !limit.IsDraining()) {
 		return w
 	}
 	for _, other := range g.newest(w) {

@@ -60,8 +60,9 @@ const (
 	keptFor     = 10 * time.Minute // an endpoint with no calls
 	usualMemory = 16               // rounds
 	shareMemory = 8                // outcomes over which an endpoint's share of losses is taken
-	joinShare   = 0.5              // the share at which an endpoint comes under a limit that is in force
-	blindSize   = 4                // the first limit for a downstream that has never answered
+	// mostShare is the share of losses from which an endpoint comes under a limit that is in force.
+	mostShare = 0.5
+	blindSize = 4 // the first limit for a downstream that has never answered
 )
 
 // A Controller learns the limit for one host. The zero Controller has seen no loss.
@@ -75,8 +76,9 @@ type Controller struct {
 	round     round        // of the whole host, while there is no limit
 	spread    scope.Spread // of that round's losses
 
-	usual   float64 // the share of losses that no cut has helped with
-	expires meter.Time
+	usual     float64 // the share of losses that no cut has helped with
+	scattered float64 // the share in the last lossy round that was not put down to load
+	expires   meter.Time
 }
 
 // An endpoint is what is known of the calls to one.
@@ -131,16 +133,24 @@ func (c *Controller) covers(e *endpoint) bool {
 	return e.under == c.limit || c.isWide && e.freeOf != c.limit
 }
 
-// Bounds reports whether c keeps retries of a call from adding to an overload: a limit covers
-// the call, or the losses are so many that one is about to be tried.
-func (c *Controller) Bounds(now meter.Time, call scope.Call) bool {
+// Explains reports whether a limit covers a call, and every cut so far has helped.
+func (c *Controller) Explains(now meter.Time, call scope.Call) bool {
+	return c.usual == 0 && c.Find(now, call) != nil
+}
+
+// AllowsRetry reports whether a retry of a call cannot add to an overload. That is so if a limit
+// covers the call or is about to be tried, or if many calls pass and load does not explain the rest.
+func (c *Controller) AllowsRetry(now meter.Time, call scope.Call) bool {
 	if c.Limit(now) != nil {
 		return c.Find(now, call) != nil
 	}
 	const several = 6
 	e := c.endpoints.Get(now, call.Key(scope.AnyEndpoint))
 	isLossy := func(r *round) bool { return r.size()-r.successes.n >= several && r.share() > lossyShare }
-	return c.usual == 0 && (isLossy(&c.round) || e != nil && isLossy(&e.round))
+	if c.scattered > 0 {
+		return c.scattered < collapsedShare
+	}
+	return isLossy(&c.round) || e != nil && isLossy(&e.round)
 }
 
 // Sent records that a call leaves, and returns the limit in which it takes a slot, or nil.
@@ -172,7 +182,7 @@ func (c *Controller) Answered(now meter.Time, o Outcome, b *Baseline) (changed b
 	if c.limit == nil {
 		return c.watch(now, &o, e, b) || changed
 	}
-	if e.share > max(joinShare, c.usual) {
+	if e.share > max(mostShare, c.usual) {
 		e.under = c.limit
 	}
 	if !c.covers(e) {
@@ -181,6 +191,7 @@ func (c *Controller) Answered(now meter.Time, o Outcome, b *Baseline) (changed b
 	found := c.limit.answered(now, &o, c.usual)
 	if found == useless {
 		c.usual = max(c.usual, c.limit.shareBefore)
+		c.scattered = c.limit.shareBefore
 	}
 	if c.limit.size == 0 {
 		c.lift(now)
@@ -238,8 +249,8 @@ func (c *Controller) watch(now meter.Time, o *Outcome, e *endpoint, b *Baseline)
 	if v <= clean {
 		return false
 	}
-	if v == rejecting && r.concurrency(now) < leastRejected {
-		c.usual = r.share()
+	if v == rejecting && r.concurrency() < leastRejected {
+		c.scattered = r.share()
 		return false
 	}
 	l := &Limit{base: b.base, untilProbe: 2}

@@ -18,13 +18,13 @@ const (
 	probeFactor = 0.7
 	// rejectedFactor is the part of the successful concurrency that a rejecting downstream is sent.
 	rejectedFactor = 0.9
-	// helpful is the part of the losses that may remain after a cut that has helped.
-	helpful = 1.0 / 3
 	// leastRejected is the concurrency under which rejections are a matter of rate, and left to the pace.
 	leastRejected = 4
 
 	slowestGrowth, fastestGrowth = 0.02, 1.0 // of the limit, in a round
 	firstProbe, rarestProbe      = 8, 64     // rounds between probes
+	rarestGrowth                 = 32        // rounds between tries at a limit that has brought failures
+	mostStepsBack                = 2         // after one such try, or scattered failures would wear the limit away
 	longestRound                 = 24        // latencies, once a round has enough outcomes
 	longestDrain                 = 40        // calls sent with no success
 	// lapseAfter is how long a limit lasts after the last call that filled it.
@@ -37,8 +37,8 @@ type state uint8
 const (
 	// draining sends a call now and then, until a success shows that the downstream has worked off its backlog.
 	draining state = iota
-	// testing finds out whether a cut has ended the losses.
-	testing
+	// checking finds out whether a cut has ended the losses.
+	checking
 	// steady grows the limit while latency stays at its base.
 	steady
 	// probing finds out whether a lower limit lowers the latency.
@@ -56,6 +56,7 @@ type Limit struct {
 	filledAt meter.Time // when a call last took the last slot
 
 	base, latency time.Duration // the downstream's when it is not busy, and the last round's
+	isBaseSure    bool          // a lower limit has failed to lower the latency below the base
 	round         round
 	changedAt     meter.Time
 	drainedAt     meter.Time // calls that left before then met the backlog
@@ -64,8 +65,15 @@ type Limit struct {
 	sizeBefore  int
 	shareBefore float64
 
+	// least is set if rejections began the limit. If they push it lower than that, or go on however
+	// it steps back, they come with the rate, and the limit gives way to the pace.
+	least int
+
 	growth                 float64
-	untilProbe, probeEvery int // rounds
+	untilGrowth, growEvery int  // rounds
+	stepsBack              int  // since growth was paused
+	wasFaultless           bool // the round before had no failure
+	untilProbe, probeEvery int  // rounds
 
 	nextAt   meter.Time // while draining, when the next call may go
 	interval time.Duration
@@ -74,6 +82,12 @@ type Limit struct {
 
 // Size returns how many calls may be in flight.
 func (l *Limit) Size() int { return l.size }
+
+// Latency returns how long calls take under the limit.
+func (l *Limit) Latency() time.Duration { return max(l.latency, l.base) }
+
+// IsDraining reports whether calls go one by one, to test whether a backlog has drained.
+func (l *Limit) IsDraining() bool { return l.state == draining }
 
 func (l *Limit) lapsesAt() meter.Time { return l.filledAt + max(lapseAfter, 4*l.latency) }
 
@@ -119,16 +133,19 @@ func (l *Limit) free(now meter.Time, o *Outcome) {
 // resize sets the limit, and begins a round once the calls that are in flight have had time to end.
 func (l *Limit) resize(now meter.Time, s state, size int) {
 	began := now
-	if size != l.size || s == testing {
+	if size != l.size || s == checking {
 		began += l.latency
 	}
 	l.state, l.size, l.changedAt, l.round = s, max(size, 1), now, round{began: began}
+	if size < l.least && s != probing {
+		l.size = 0
+	}
 }
 
 // drain cuts the limit after a round that found the downstream swamped.
 func (l *Limit) drain(now meter.Time, r round, size int) {
 	l.sizeBefore, l.shareBefore, l.growth = l.size, r.share(), fastestGrowth
-	l.interval = r.slowest() * 3 / 4
+	l.least, l.interval = 0, r.slowest()*3/4
 	l.nextAt, l.filledAt, l.drainedAt, l.sent = now, now, now, 0
 	l.resize(now, draining, size)
 }
@@ -136,8 +153,12 @@ func (l *Limit) drain(now meter.Time, r round, size int) {
 // trim cuts the limit after a round that found the downstream rejecting.
 func (l *Limit) trim(now meter.Time, r round) {
 	l.sizeBefore, l.shareBefore, l.growth = l.size, r.share(), slowestGrowth
+	if l.size == 0 {
+		l.least = max(leastRejected-1, int(r.concurrency()/2))
+		l.growth = headroom - 1 // A first estimate is low if a breaker or a pace held calls in its round.
+	}
 	l.latency, l.filledAt = r.latency(), now
-	l.resize(now, testing, int(math.Round(rejectedFactor*r.concurrency(now))))
+	l.resize(now, checking, int(math.Round(rejectedFactor*r.concurrency())))
 }
 
 // A finding is what an outcome has shown about a Limit.
@@ -162,20 +183,29 @@ func (l *Limit) answered(now meter.Time, o *Outcome, usual float64) finding {
 	if now < l.round.began {
 		return nothing
 	}
+	// The calls from before a cut may have spent an allowance, so its check begins once a call passes again.
+	isQuickFailure := o.Result == Failed && now-o.SentAt < l.latency
+	if l.state == checking && l.round.size() == 0 && (isQuickFailure || o.SentAt < l.changedAt) {
+		l.round.began = now
+		return nothing
+	}
 	l.round.add(now, o)
 	r := l.round
 	v := r.judge(now, l.base, usual)
 	switch {
-	case l.state == testing && l.isStillRejecting(now):
+	case l.state == checking && l.isStillRejecting(now):
 		return l.undo(now)
 	case v == undecided, v == clean && !l.hasMeasured(now):
 		return nothing
-	case l.state == testing && !l.hasHelped(v):
+	case l.state == checking && !l.hasHelped(v):
 		return l.undo(now)
-	case v == swamped && l.state == testing:
+	case v == swamped && l.state == checking:
 		l.drain(now, r, l.size/4)
 	case v == swamped:
 		l.drain(now, r, l.size/2)
+	case v == rejecting && l.hasOutgrown():
+		l.stepBack(now)
+		return nothing
 	case v == rejecting:
 		l.trim(now, r)
 	default:
@@ -188,6 +218,9 @@ func (l *Limit) answered(now meter.Time, o *Outcome, usual float64) finding {
 func (l *Limit) undo(now meter.Time) finding {
 	l.resize(now, steady, l.sizeBefore)
 	l.size, l.growth = l.sizeBefore, headroom-1
+	if l.least > 0 {
+		l.size = 0
+	}
 	return useless
 }
 
@@ -196,7 +229,7 @@ func (l *Limit) undo(now meter.Time) finding {
 func (l *Limit) isStillRejecting(now meter.Time) bool {
 	r := &l.round
 	isQuick := max(r.latency(), r.failures.mean()) <= slowFactor*l.base
-	return isQuick && r.successes.n > 0 && now-r.began >= l.latency && r.failures.n >= max(r.size(), 2*roundSize)*l.shareBefore*helpful
+	return isQuick && r.successes.n > 0 && now-r.began >= l.latency && r.failures.n >= max(r.size(), 2*roundSize)*l.helpedShare()
 }
 
 func (l *Limit) drainAnswered(now meter.Time, o *Outcome) {
@@ -204,7 +237,7 @@ func (l *Limit) drainAnswered(now meter.Time, o *Outcome) {
 	case o.Result == Succeeded:
 		l.latency = max(l.base, time.Microsecond)
 		l.drainedAt = now
-		l.resize(now, testing, l.size)
+		l.resize(now, checking, l.size)
 	case l.sent >= longestDrain:
 		l.size = 0 // This is an outage, and no backlog.
 	}
@@ -215,15 +248,19 @@ func (l *Limit) hasMeasured(now meter.Time) bool {
 	r := &l.round
 	latencies := (now - r.began) / r.latency()
 	isLongEnough := latencies >= longestRound || latencies >= 1 && r.successes.isPrecise()
-	return isLongEnough && (l.state != testing || r.size() >= 2*roundSize || r.share() == 0)
+	return isLongEnough && (l.state != checking || r.size() >= 2*roundSize || r.share() == 0)
 }
+
+// helpedShare returns the share of losses under which a cut has helped. It is a third of a low
+// share before the cut, which chance alone could halve, and half of a high one.
+func (l *Limit) helpedShare() float64 { return l.shareBefore * min(max(l.shareBefore, 1.0/3), 0.5) }
 
 // hasHelped reports whether the round after a cut, with the given verdict, speaks for keeping a limit.
 func (l *Limit) hasHelped(v verdict) bool {
 	if v == swamped && l.round.share() >= collapsedShare {
 		return l.size > 1 // The cut may not have gone deep enough.
 	}
-	return l.round.share() < l.shareBefore*helpful
+	return l.round.share() < l.helpedShare()
 }
 
 // adjust moves the limit after a clean round with the given latency.
@@ -234,6 +271,12 @@ func (l *Limit) adjust(now meter.Time, latency time.Duration) {
 		l.endProbe(now, before)
 		return
 	}
+	if l.hasOutgrown() {
+		l.stepBack(now)
+		return
+	}
+	l.wasFaultless, l.sizeBefore = l.round.failures.n == 0, l.size
+	l.untilGrowth--
 	if l.base == 0 || ratio(l.base, latency) > tolerance {
 		l.base = latency
 	}
@@ -243,8 +286,15 @@ func (l *Limit) adjust(now meter.Time, latency time.Duration) {
 	switch {
 	case l.filledAt < l.changedAt:
 		l.resize(now, steady, l.size) // The limit held no call, so the round says nothing of it.
-	case l.size > 1 && (float64(wanted)*tolerance < float64(l.size) || l.untilProbe < 0 && wanted <= l.size+l.size/10):
+	case l.size > 1 && (float64(wanted+1)*tolerance < float64(l.size) || l.untilProbe < 0 && wanted <= l.size+l.size/10):
 		l.probe(now)
+	case l.untilGrowth > 0 && l.round.failures.n > 0 && l.stepsBack < mostStepsBack:
+		l.stepsBack++ // Calls that a downstream had saved up room for made the size look better than it is.
+		l.resize(now, steady, l.size-ceil(float64(l.size)*l.round.share()))
+	case l.untilGrowth > 0 && l.round.failures.n > 0 && l.least > 0:
+		l.size = 0
+	case l.untilGrowth > 0:
+		l.resize(now, steady, l.size)
 	case ratio(latency, l.base) <= tolerance:
 		l.resize(now, steady, ceil(float64(l.size)*(1+l.growth)))
 		l.growth = min(l.growth*3/2, fastestGrowth)
@@ -253,25 +303,44 @@ func (l *Limit) adjust(now meter.Time, latency time.Duration) {
 	}
 }
 
+// hasOutgrown reports whether growth has brought failures where there were none.
+func (l *Limit) hasOutgrown() bool {
+	return l.state == steady && l.wasFaultless && l.size > l.sizeBefore && l.round.failures.n > 0
+}
+
+// stepBack takes back the part of the last growth that failed. A downstream that rejects calls
+// gives no warning in its latency, so each try at a higher limit costs some, and they get rarer.
+func (l *Limit) stepBack(now meter.Time) {
+	size := max(l.sizeBefore, min(l.size-1, int(float64(l.size)*(1-l.round.share()))))
+	l.pauseGrowth()
+	l.resize(now, steady, size)
+}
+
+func (l *Limit) pauseGrowth() {
+	l.growEvery = min(max(2*l.growEvery, firstProbe), rarestGrowth)
+	l.untilGrowth, l.growth, l.wasFaultless, l.stepsBack = l.growEvery, slowestGrowth, false, 0
+}
+
 func (l *Limit) probe(now meter.Time) {
 	l.sizeBefore = l.size
 	l.resize(now, probing, int(probeFactor*float64(l.size)))
 }
 
-// endProbe takes the latency under a lower limit for the base. If the latency fell with the
-// limit, and not to the base that was known, then calls still queue and the probe goes on.
+// endProbe takes the latency under a lower limit for the base. If the limit has cost next to no
+// successes, then calls may still queue at the downstream, and the probe goes on.
 func (l *Limit) endProbe(now meter.Time, before time.Duration) {
-	hasFallen := ratio(l.latency, before) < math.Sqrt(float64(l.size)/float64(l.sizeBefore))
-	isKnown := max(ratio(l.latency, l.base), ratio(l.base, l.latency)) <= tolerance
+	const nearlyAll = 0.93
+	isSame := func(a, b time.Duration) bool { return max(ratio(a, b), ratio(b, a)) <= tolerance }
+	l.isBaseSure = isSame(l.latency, before) || l.isBaseSure && isSame(l.latency, l.base)
 	l.base = min(l.latency, before)
-	if hasFallen && !isKnown && l.size > 1 {
+	served, servedBefore := float64(l.size)*ratio(l.base, l.latency), float64(l.sizeBefore)*ratio(l.base, before)
+	if served >= nearlyAll*servedBefore && !l.isBaseSure && l.size > 1 {
 		l.probe(now)
 		return
 	}
 	l.probeEvery = min(max(2*l.probeEvery, firstProbe), rarestProbe)
 	l.untilProbe, l.growth = l.probeEvery, min(l.growth, headroom-1)
-	served := max(float64(l.size)*ratio(l.base, l.latency), float64(l.sizeBefore)*ratio(l.base, before))
-	l.resize(now, steady, ceil(headroom*served))
+	l.resize(now, steady, ceil(headroom*max(served, servedBefore)))
 }
 
 func ratio(a, b time.Duration) float64 { return float64(a) / float64(max(b, 1)) }

@@ -1,6 +1,7 @@
 package concurrency
 
 import (
+	"cmp"
 	"math"
 	"time"
 
@@ -14,8 +15,6 @@ const (
 	// collapsedShare is the share of timeouts that a healthy downstream with a long tail does not reach.
 	collapsedShare = 0.8
 	slowFactor     = 2 // times the base latency
-	// leastTurns tells losses that are mixed with successes from the two edges of an outage.
-	leastTurns = 4
 )
 
 // A round is the outcomes that are judged together.
@@ -23,9 +22,12 @@ type round struct {
 	began                         meter.Time
 	successes, failures, timeouts durations
 
-	// A turn is a loss of a call that left after a success had come back, or the reverse.
-	turns    int
-	turnedAt meter.Time
+	busy     time.Duration // during which a call that succeeded was in flight
+	passedAt meter.Time    // when the last of those ended
+
+	firstLossAt  meter.Time // when the first loss came back
+	lastLossLeft meter.Time // when the latest call to be lost left
+	passLeft     meter.Time // when the first call left that passed after firstLossAt, or zero
 }
 
 // durations sums how long some calls took, in seconds.
@@ -48,16 +50,23 @@ func (r *round) add(now meter.Time, o *Outcome) {
 	switch o.Result {
 	case Succeeded:
 		r.successes.add(took)
+		r.busy, r.passedAt = r.busy+min(took, now-max(r.passedAt, r.began)), now
 	case Failed:
 		r.failures.add(took)
 	default:
 		r.timeouts.add(took)
 	}
-	wantsLoss := r.turns%2 == 0
-	if wantsLoss == (o.Result != Succeeded) && o.SentAt >= r.turnedAt {
-		r.turns, r.turnedAt = r.turns+1, now
+	switch {
+	case o.Result != Succeeded:
+		r.firstLossAt, r.lastLossLeft = cmp.Or(r.firstLossAt, now), max(r.lastLossLeft, o.SentAt)
+	case r.firstLossAt > 0 && o.SentAt >= r.firstLossAt:
+		r.passLeft = min(cmp.Or(r.passLeft, o.SentAt), o.SentAt)
 	}
 }
+
+// isMixed reports whether calls were lost again after others had passed again. That tells
+// losses among successes from the two edges of an outage.
+func (r *round) isMixed() bool { return r.passLeft > 0 && r.lastLossLeft >= r.passLeft }
 
 func (r *round) size() float64 { return r.successes.n + r.failures.n + r.timeouts.n }
 
@@ -71,9 +80,10 @@ func (r *round) slowest() time.Duration {
 	return max(r.latency(), r.failures.mean(), r.timeouts.mean())
 }
 
-// concurrency returns how many successful calls were in flight, on average.
-func (r *round) concurrency(now meter.Time) float64 {
-	return r.successes.sum / max(now-r.began, 1).Seconds()
+// concurrency returns how many successful calls were in flight, on average. It leaves out the
+// times when none was, as while a circuit breaker held them.
+func (r *round) concurrency() float64 {
+	return r.successes.sum / max(r.busy, r.latency()).Seconds()
 }
 
 // A verdict is what a round shows.
@@ -103,7 +113,8 @@ func (r *round) judge(now meter.Time, base time.Duration, usual float64) verdict
 	if r.failures.mean() > slowFactor*base && r.failures.mean() > r.latency()*5/4 {
 		late.n, late.sum = late.n+r.failures.n, late.sum+r.failures.sum
 	}
-	isSlow := r.successes.n >= leastTurns && r.latency() > slowFactor*base
+	const few = 4
+	isSlow := r.successes.n >= few && r.latency() > slowFactor*base
 	switch {
 	case late.n >= collapsedShare*n:
 		return swamped
@@ -118,7 +129,7 @@ func (r *round) judge(now meter.Time, base time.Duration, usual float64) verdict
 		return clean
 	case isSlow:
 		return swamped
-	case r.turns >= leastTurns && n >= 2*roundSize && age >= 2*r.latency():
+	case r.isMixed() && n >= 2*roundSize && age >= 2*r.latency():
 		return rejecting
 	}
 	return undecided

@@ -123,8 +123,8 @@ var (
 		overloaded("in order", server{workers: 20}, 1.5, 10, 1),
 		overloaded("in order", server{workers: 20}, 4, 10, 1),
 		overloaded("in order", server{workers: 4}, 3, 10, 1),
-		overloaded("in order", server{workers: 100}, 2, 5, 1),
 		overloaded("in order", server{workers: 10}, 1.5, 30, 1),
+		overloaded("in order", server{workers: 100}, 2, 5, 1),
 		overloaded("in order, 12 endpoints", server{workers: 20}, 3, 10, 12),
 		overloaded("in order, 2 endpoints", server{workers: 20}, 2, 10, 2),
 	}}
@@ -135,6 +135,8 @@ var (
 		overloaded("exponential work", server{workers: 20, scatter: exponential}, 3, 10, 1),
 		overloaded("lognormal work", server{workers: 20, scatter: lognormal(0.8)}, 2, 10, 1),
 		overloaded("shared processors", server{workers: 20, shares: true}, 4, 10, 1),
+		overloaded("shared processors", server{workers: 20, shares: true}, 10, 5, 1),
+		overloaded("in order, 500 endpoints", server{workers: 20}, 3, 10, 500),
 		overloaded("skips callers who have gone", server{workers: 20, skips: true}, 2, 10, 1),
 		overloaded("skips callers who have gone, exponential work", server{workers: 20, skips: true, scatter: exponential}, 1.5, 10, 1),
 		overloaded("503 past 100 waiting, and slower", server{workers: 20, backlog: 100, drag: 1.0 / 64}, 5, 10, 1),
@@ -142,13 +144,54 @@ var (
 	}}
 )
 
-func overloaded(shape string, s server, load float64, deadline time.Duration, endpoints int) Scenario {
-	name := fmt.Sprintf("%s, %d workers, load %v, deadline of %d latencies", shape, s.workers, load, int(deadline))
+func overloaded(shape string, s server, load float64, deadline, endpoints int) Scenario {
+	name := fmt.Sprintf("%s, %d workers, load %v, deadline of %d latencies", shape, s.workers, load, deadline)
 	return Scenario{name, func(r *run) {
-		r.provide(r.serve(s, deadline*r.Latency))
-		r.timeOut(anyCall, deadline*r.Latency)
+		timeout := time.Duration(deadline) * r.Latency
+		r.provide(r.serve(s, timeout))
+		r.timeOut(anyCall, timeout)
 		capacity := r.measureCapacity(s.workers)
-		r.poisson(load*capacity, r.span, mixed(limited, 1, endpoints))
+		r.poisson(load*capacity, r.span, func(i int) request {
+			name := []byte{'a' + byte(i%endpoints%26), 'a' + byte(i%endpoints/26)}
+			return request{role: limited, target: "GET /v1/" + string(name)}
+		})
+	}}
+}
+
+// Changing are overloads that begin, end or shift while calls go on. Their allowance is what
+// the provider could have served of the calls that arrived.
+var Changing = Kind{"the load or the capacity changes", []Scenario{
+	changing("a quiet service meets a surge", phase{20, 0.2}, phase{20, 3}),
+	changing("the provider loses workers, and gets them back", phase{40, 0.7}, phase{10, 2.8}, phase{40, 0.7}),
+	changing("the provider gains workers", phase{10, 3}, phase{60, 1.5}),
+	changing("the provider loses workers in an overload", phase{40, 2}, phase{8, 4}),
+}}
+
+// A phase has so many workers, and a multiple of their capacity arrives.
+type phase struct {
+	workers int
+	load    float64
+}
+
+func changing(name string, phases ...phase) Scenario {
+	return Scenario{name, func(r *run) {
+		length := overloadSpan * r.Latency
+		var rules []rule
+		for i, p := range phases {
+			until := r.span + length
+			if i == len(phases)-1 {
+				until = forever
+			}
+			rules = append(rules, r.during(r.span, until, r.serve(server{workers: p.workers}, 0)))
+			r.span += length
+			r.allowance += overloadSpan * float64(p.workers) * min(p.load, 1)
+		}
+		r.provide(rules...)
+		r.timeOut(anyCall, 10*r.Latency)
+		for _, p := range phases {
+			r.poisson(p.load*float64(p.workers)/r.Latency.Seconds(), length, mixed(limited, 1, 1))
+			time.Sleep(length)
+		}
 	}}
 }
 
@@ -195,15 +238,24 @@ func overloadedNeighbour(name string, latency, rate float64) Scenario {
 	}}
 }
 
-// Lossy are providers that lose some calls whatever their load. Compare the calls served with a plain client's.
-var Lossy = []Kind{
-	{"the provider is slow but healthy", []Scenario{
+// A LossyKind has providers that lose some calls whatever their load. Compare the calls served with a plain client's.
+type LossyKind struct {
+	Kind
+	// Retried says that the losses are safe to repeat, so that a plain client is one that retries.
+	Retried bool
+}
+
+// Lossy are the kinds of loss that no limit helps with.
+var Lossy = []LossyKind{
+	{Kind{"the provider is slow but healthy", []Scenario{
 		longTail(1, 4, 0), longTail(1, 2, 0), longTail(0.5, 1.5, 0), longTail(1, 4, 100), longTail(1, 2, 200), longTail(0.5, 1.5, 40),
-	}},
-	{"a fifth or so of calls get 503 at random", []Scenario{
-		flaky("GET", 0.2, 0), flaky("GET", 0.1, 0), flaky("GET", 0.2, 200), flaky("GET", 0.3, 50),
+	}}, false},
+	{Kind{"a fifth or so of GETs get 503 at random", []Scenario{
+		flaky("GET", 0.2, 0), flaky("GET", 0.3, 0), flaky("GET", 0.15, 0), flaky("GET", 0.2, 100), flaky("GET", 0.3, 50),
+	}}, true},
+	{Kind{"a fifth or so of POSTs get 503 at random", []Scenario{
 		flaky("POST", 0.2, 0), flaky("POST", 0.3, 0), flaky("POST", 0.15, 10), flaky("POST", 0.2, 100),
-	}},
+	}}, false},
 }
 
 // offer has a pool of so many callers make calls for the run's span. With none, calls arrive on their own.

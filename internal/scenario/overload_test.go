@@ -2,17 +2,26 @@ package scenario
 
 import (
 	"net/http"
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
 )
 
-// eachAt is each for a provider with the given latency, and a client with nothing set.
-func eachAt(t *testing.T, latency time.Duration, kind Kind, check func(*testing.T, Figures)) {
+// everyOther returns half of a kind's scenarios, since each has many calls. The benchmarks run them all.
+func everyOther(kind Kind) (half []Scenario) {
+	for pair := range slices.Chunk(kind.Scenarios, 2) {
+		half = append(half, pair[0])
+	}
+	return half
+}
+
+// overload plays scenarios of a kind at a latency of 100 ms, through a client with nothing set.
+func overload(t *testing.T, kind Kind, check func(*testing.T, Figures)) {
 	t.Helper()
-	for _, s := range kind.Scenarios {
+	for _, s := range everyOther(kind) {
 		inBubble(t, s.Name, func(t *testing.T) {
-			f := s.Run(unconfigured(t), Conditions{Latency: latency})
+			f := s.Run(unconfigured(t), Conditions{Latency: 100 * time.Millisecond})
 			t.Log(f)
 			check(t, f)
 		})
@@ -20,22 +29,26 @@ func eachAt(t *testing.T, latency time.Duration, kind Kind, check func(*testing.
 }
 
 func TestOverloadedProviderIsKeptBusyWithCallsThatItCanAnswerInTime(t *testing.T) {
-	eachAt(t, 100*time.Millisecond, Overloaded, func(t *testing.T, f Figures) { atLeast(t, "capacity used", f.Used, 0.9) })
+	overload(t, Overloaded, func(t *testing.T, f Figures) { atLeast(t, "capacity used", f.Used, 0.9) })
 }
 
 func TestOverloadOfAnyShapeIsRiddenOut(t *testing.T) {
-	eachAt(t, 100*time.Millisecond, OverloadedAnyhow, func(t *testing.T, f Figures) { atLeast(t, "capacity used", f.Used, 0.8) })
+	overload(t, OverloadedAnyhow, func(t *testing.T, f Figures) { atLeast(t, "capacity used", f.Used, 0.8) })
+}
+
+func TestLimitFollowsAChangingOverload(t *testing.T) {
+	overload(t, Changing, func(t *testing.T, f Figures) { atLeast(t, "capacity used", f.Used, 0.9) })
 }
 
 func TestPoolThatOverloadsAProviderLosesNoCall(t *testing.T) {
-	eachAt(t, 100*time.Millisecond, OverloadedByAPool, func(t *testing.T, f Figures) {
+	overload(t, OverloadedByAPool, func(t *testing.T, f Figures) {
 		atLeast(t, "capacity used", f.Used, 0.85)
 		atMost(t, "calls that failed", f.Failed, 0)
 	})
 }
 
 func TestOverloadedEndpointLeavesAHealthyOneAlone(t *testing.T) {
-	eachAt(t, 100*time.Millisecond, OverloadedNeighbour, func(t *testing.T, f Figures) {
+	overload(t, OverloadedNeighbour, func(t *testing.T, f Figures) {
 		atLeast(t, "healthy calls that succeeded", f.Succeeded, 1)
 		atLeast(t, "healthy calls that were prompt", f.Prompt, 0.99)
 		atLeast(t, "capacity used", f.Used, 0.9)
@@ -43,17 +56,32 @@ func TestOverloadedEndpointLeavesAHealthyOneAlone(t *testing.T) {
 }
 
 func TestLossesThatNoLimitHelpsWithCostNothing(t *testing.T) {
-	bare := func(base http.RoundTripper) http.RoundTripper { return base }
 	for _, kind := range Lossy {
-		for _, s := range kind.Scenarios {
+		peer := func(base http.RoundTripper) http.RoundTripper { return base }
+		if kind.Retried {
+			peer = plain(t)
+		}
+		for _, s := range everyOther(kind.Kind) {
 			t.Run(kind.Name+"/"+s.Name, func(t *testing.T) {
 				var ours, theirs Figures
 				conditions := Conditions{Latency: 5 * time.Second}
 				synctest.Test(t, func(t *testing.T) { ours = s.Run(unconfigured(t), conditions) })
-				synctest.Test(t, func(*testing.T) { theirs = s.Run(bare, conditions) })
-				t.Logf("%v\nwith no client: %v", ours, theirs)
+				synctest.Test(t, func(*testing.T) { theirs = s.Run(peer, conditions) })
+				t.Logf("%v\nwith a plain client: %v", ours, theirs)
 				atLeast(t, "calls served, over a plain client's", ours.Used/theirs.Used, 0.99)
 			})
 		}
 	}
+}
+
+func TestRateLimitThatAnswers503IsNotMistakenForASmallCapacity(t *testing.T) {
+	inTime := func(t *testing.T, f jobResult) {
+		t.Helper()
+		atMost(t, "time taken, over the shortest", f.took.Seconds()/f.shortest.Seconds(), 1.25)
+	}
+	finish(t, unconfigured, inTime,
+		job{name: "a bucket", limit: perSecondOf(bursting(20), 50), dialect: nginx503, target: "GET /items/", workers: 200, calls: 6000, latency: 100 * time.Millisecond},
+		job{name: "a bucket far away", limit: perSecondOf(bursting(20), 50), dialect: nginx503, target: "GET /items/", workers: 200, calls: 6000, latency: 400 * time.Millisecond},
+		job{name: "no burst", limit: perSecondOf(bursting(1), 50), dialect: nginx503, target: "GET /items/", workers: 200, calls: 6000, latency: 100 * time.Millisecond},
+	)
 }

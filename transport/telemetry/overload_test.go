@@ -1,0 +1,44 @@
+package telemetry_test
+
+import (
+	"context"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sluice/sluice/queue"
+)
+
+func TestScrapeShowsTheLearnedConcurrencyWhileThereIsOne(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const series = `sluice_concurrency_learned{sluice_host_pattern="search"}`
+		r := newRig(t, nil)
+		q, err := queue.New(queue.Config{Name: "search", OnEvent: r.OnEvent})
+		require.NoError(t, err)
+		r.WatchQueue(q)
+		assert.NotContains(t, r.scrape(), series)
+
+		var calls sync.WaitGroup
+		for range 120 {
+			calls.Go(func() {
+				ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+				defer cancel()
+				assert.Error(t, q.Do(ctx, func(ctx context.Context) error {
+					<-ctx.Done()
+					return ctx.Err()
+				}))
+			})
+			time.Sleep(5 * time.Millisecond)
+		}
+		calls.Wait()
+		require.Positive(t, q.Stats().LearnedConcurrency)
+		assert.EqualValues(t, q.Stats().LearnedConcurrency, r.scrape()[series])
+
+		time.Sleep(2 * time.Minute)
+		assert.NotContains(t, r.scrape(), series)
+	})
+}
