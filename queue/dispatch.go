@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"slices"
 	"sync"
 	"time"
 
@@ -176,12 +177,28 @@ func (gr *group) refresh(now meter.Time) {
 				w = g.bestTest(now, w)
 				gr.root.waits.Enqueue(&w.Entry)
 				waits.candidate, opens = w, meter.Never
+			} else {
+				g.giveUpTurns()
 			}
 		}
 		gr.setAlarm(&waits.opens, opens)
 	}
 	clear(gr.marked)
 	gr.marked = gr.marked[:0]
+}
+
+// giveUpTurns is for a gate that is shut. The calls in a route's line then stop being
+// the candidates of breakers and ramps. Those serve all routes, and must not wait for one.
+// While the route is open they keep their turns, or they would go to and fro for ever.
+func (g *gate) giveUpTurns() {
+	for _, w := range g.waits.borrowed {
+		guess := w.Resource(guessLevel.layer())
+		if guess != nil && guess.waits.candidate == w && g.waits.InLine(&w.Entry) {
+			guess.waits.candidate = nil
+			guess.mark()
+		}
+	}
+	g.waits.borrowed = nil
 }
 
 // park moves w to the line of g, which holds it.
@@ -196,6 +213,10 @@ func (gr *group) park(now meter.Time, w *waiter, g *gate) {
 		wait = meter.Never
 	}
 	p := w.path()
+	if guess := p[guessLevel]; g.level == routeLevel && guess != nil && guess.guesses.route == nil && guess.waits.candidate == w {
+		isStale := func(other *waiter) bool { return other == w || !g.waits.InLine(&other.Entry) }
+		g.waits.borrowed = append(slices.DeleteFunc(g.waits.borrowed, isStale), w)
+	}
 	for _, wider := range p[g.level+1:] {
 		if wider == nil {
 			continue
@@ -205,12 +226,6 @@ func (gr *group) park(now meter.Time, w *waiter, g *gate) {
 			wider.waits.candidate = nil
 			wider.mark()
 		}
-	}
-
-	// The gate of a breaker or a ramp serves all routes, and must not wait for one of them.
-	if guess := p[guessLevel]; g.level == routeLevel && guess != nil && guess.guesses.route == nil && guess.waits.candidate == w {
-		guess.waits.candidate = nil
-		guess.mark()
 	}
 
 	// An earlier candidate comes back too. It may have a lower priority than w, and

@@ -78,6 +78,8 @@ type waitSet struct {
 	candidate *waiter // has gone from this line to the root's, and has yet to leave
 	opens     alarm   // when the front of the line can pass, while there is no candidate
 	marked    bool    // the gate is in group.marked
+	// borrowed holds the calls that came to a route's line as the candidates of a breaker or a ramp.
+	borrowed []*waiter
 	// movedAt is when a waiter of each priority last left. Tests do not count.
 	movedAt [fair.Priorities]meter.Time
 

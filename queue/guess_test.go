@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -26,6 +27,9 @@ type request struct {
 	id      queue.Identity
 	latency time.Duration
 	first   queue.Outcome // of its first attempt; any other succeeds
+
+	patience queue.Patience
+	fails    func() bool // if set, says whether an attempt fails, for good, instead
 }
 
 // playEngine is play for an Engine with a ramp. start is like timeline.call.
@@ -37,6 +41,7 @@ func playEngine(t *testing.T, p *queue.Policy, script func(t *testing.T, l *time
 		e := queue.NewEngine(queue.EngineConfig{
 			Resolve:  func(queue.Destination) (string, *queue.Policy) { return "host", p },
 			Identify: func(r any, _ string) queue.Identity { return r.(request).id },
+			Patience: func(_ context.Context, r any) queue.Patience { return r.(request).patience },
 			Ramps:    true,
 		})
 		script(t, l, func(ctx context.Context, r request) {
@@ -48,6 +53,9 @@ func playEngine(t *testing.T, p *queue.Policy, script func(t *testing.T, l *time
 						l.note(r.name, "")
 					}
 					time.Sleep(r.latency)
+					if r.fails != nil && r.fails() {
+						outcome = queue.Outcome{Result: queue.ResultFailed}
+					}
 					c.Report(ctx, outcome, nil)
 					outcome = queue.Outcome{}
 					return nil
@@ -122,6 +130,29 @@ func TestOutageWithAStoreIsTestedThoughOnlyOneWaiterHasAGrant(t *testing.T) {
 		l.call(queue.WithCost(within(l.ctx, t, time.Minute), 2), "old")
 		l.call(within(l.ctx, t, time.Hour), "new")
 		assert.ElementsMatch(t, []string{"old", "new"}, names(l.at(30*sec)))
+	})
+}
+
+func TestHandlerWaitsTwoSecondsForAnOutageThatComesBack(t *testing.T) {
+	playEngine(t, &queue.Policy{}, func(t *testing.T, l *timeline, start func(context.Context, request)) {
+		var passes atomic.Int32
+		batch := request{latency: 10 * ms, fails: func() bool { return passes.Add(-1) < 0 }}
+		for range 20 {
+			start(l.ctx, batch)
+		}
+		l.at(sec)
+		for range 300 {
+			start(l.ctx, batch)
+		}
+		l.at(2 * sec)
+		passes.Store(1)
+		for passes.Load() > 0 {
+			time.Sleep(ms)
+		}
+		synctest.Wait()
+		came := time.Since(l.start)
+		start(l.ctx, request{name: "handler", patience: queue.Interactive})
+		assert.Equal(t, []string{"handler cannot leave in time"}, names(l.at(came+2*sec)))
 	})
 }
 

@@ -119,6 +119,7 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 		q.passed(now, a, o)
 	}
 	failed, changed := c.learnHealth(ctx, now, o)
+	slower = slower || changed.Kind == EventDown // an outage shortens some waits
 	if a.mayHangUp {
 		q.noteEnding(o.Err != nil && ended != nil)
 	}

@@ -220,12 +220,14 @@ func (s *stress) check() {
 				continue
 			}
 			at, by := g.readyFor(now, w)
+			opens, _ := g.readyAt(now, &query{own: w.Charge()}) // later, if at is when to ask the store
 			switch other := g.waits.candidate; {
 			case other != nil:
 				route := other.path()[routeLevel]
-				assert.False(s.t, route != nil && route != key.route && route.waits.InLine(&other.Entry), "one route holds up others: %+v", key)
+				isParked := route != nil && route.waits.candidate == nil && route.waits.InLine(&other.Entry)
+				assert.False(s.t, isParked && route != key.route, "one route holds up others: %+v", key)
 			case key.quota == nil: // a quota can open early, when another call has asked for a test of it
-				assert.Greater(s.t, at, now, "a call sleeps at an open gate until %v: %v %+v", g.waits.opens.at, by, key)
+				assert.Greater(s.t, max(at, opens), now, "a call sleeps at an open gate until %v: %v %+v", g.waits.opens.at, by, key)
 			}
 		}
 	})
