@@ -28,7 +28,7 @@ const (
 	afterBan = 2
 
 	// outnumber is the lead that throttles need over successes, if they have no hint or
-	// hints have raised false alarms. Noise of one in ten almost never gets there.
+	// hints have raised false alarms. Each false alarm adds one to it, up to double.
 	outnumber = 4
 	// trustedAlarms is how many false alarms a breaker raises before it needs that lead.
 	trustedAlarms = 2
@@ -116,7 +116,7 @@ func (b *breaker) throttle(now meter.Time, o Outcome, explained, isStranger bool
 	b.spread.Add(o.Call, b.width)
 
 	const twoParts = 2
-	enough := b.lead >= outnumber || o.Hint > 0 && (b.falseAlarms < trustedAlarms || b.width == scope.OwnResource)
+	enough := b.lead >= float64(outnumber+min(b.falseAlarms, outnumber)) || o.Hint > 0 && (b.falseAlarms < trustedAlarms || b.width == scope.OwnResource)
 	switch {
 	case enough && b.spread.Spans(b.width, twoParts):
 		b.state = confirmed
@@ -150,7 +150,7 @@ func (b *breaker) pass(now, sentAt meter.Time) bool {
 	case b.isFact(now):
 		// The call left before the hint came, so it does not contradict it.
 	case isTest || sentAt > b.until:
-		if wasHolding && !b.failedTest && now < b.hintEnds {
+		if wasHolding && !b.failedTest && (b.hintEnds == 0 || now < b.hintEnds) {
 			b.falseAlarms++
 		}
 		b.close(now)
@@ -163,7 +163,7 @@ func (b *breaker) pass(now, sentAt meter.Time) bool {
 
 // close ends the run. If the trouble was real, the calls that it held go by a ramp.
 func (b *breaker) close(now meter.Time) {
-	if b.state == confirmed && b.holds() && (b.failedTest || now >= b.hintEnds) {
+	if b.state == confirmed && b.holds() && (b.failedTest || b.hintEnds > 0 && now >= b.hintEnds) {
 		b.ramp, b.released = ramp.Begin(now, afterBan), 0
 	}
 	b.run = run{}

@@ -205,6 +205,11 @@ func (p *Pace) depart(now, since meter.Time, cost int64) {
 func (p *Pace) pass(o Outcome) {
 	p.pressure.pass()
 	p.noise.pass()
+	if e := &p.episode; o.Stamp.sent > e.cut && o.SentAt < e.endedAt-time.Second {
+		// The call passed while a hint ran, so that hint was not about the whole scope.
+		e.endedAt, e.hint, p.window = o.SentAt, 0, 0
+		p.planClimb(o)
+	}
 	if p.span.reopen(o, p.window) {
 		p.reopened(o.SentAt)
 	}
