@@ -65,7 +65,7 @@ func TestARunOfBlockedItemsLeavesNoPaceBehind(t *testing.T) {
 		}
 
 		allServed(t, r)
-		atMost(t, "time for calls that take 15 s", r.now(), 25*time.Second)
+		atMost(t, "seconds for calls that take 15", r.now().Seconds(), 25)
 	})
 }
 
