@@ -42,7 +42,7 @@ var guards = []guard{
 	{"outage-batch", 13, []string{safeCallsOfOneWorker}},
 	{"outage-charges", 7, nil},
 	{"outage-endpoint", 7, nil},
-	{"outage-noise", 5, []string{overPlainClient}},
+	{"outage-noise", 5, nil},
 	{"overload-capacity", 30, nil},
 	{"overload-checkout", 7, nil},
 	{"overload-deadline", 5, nil},

@@ -76,8 +76,9 @@ type Controller struct {
 	round     round        // of the whole host, while there is no limit
 	spread    scope.Spread // of that round's losses
 
-	usual     float64 // the share of losses that no cut has helped with
+	usual     float64 // the share of losses that load does not explain
 	scattered float64 // the share in the last lossy round that was not put down to load
+	hasUndone bool    // a cut has proved useless
 	expires   meter.Time
 }
 
@@ -135,7 +136,7 @@ func (c *Controller) covers(e *endpoint) bool {
 
 // Explains reports whether a limit covers a call, and every cut so far has helped.
 func (c *Controller) Explains(now meter.Time, call scope.Call) bool {
-	return c.usual == 0 && c.Find(now, call) != nil
+	return !c.hasUndone && c.Find(now, call) != nil
 }
 
 // AllowsRetry reports whether a retry of a call cannot add to an overload. That is so if a limit
@@ -191,7 +192,7 @@ func (c *Controller) Answered(now meter.Time, o Outcome, b *Baseline) (changed b
 	found := c.limit.answered(now, &o, c.usual)
 	if found == useless {
 		c.usual = max(c.usual, c.limit.shareBefore)
-		c.scattered = c.limit.shareBefore
+		c.scattered, c.hasUndone = c.limit.shareBefore, true
 	}
 	if c.limit.size == 0 {
 		c.lift(now)
@@ -247,6 +248,10 @@ func (c *Controller) watch(now meter.Time, o *Outcome, e *endpoint, b *Baseline)
 		c.usual += (r.share() - c.usual) / usualMemory
 	}
 	if v <= clean {
+		return false
+	}
+	if v == rejecting && r.share() < leastRejectedShare {
+		c.usual, c.scattered = r.share(), r.share()
 		return false
 	}
 	if v == rejecting && r.concurrency() < leastRejected {

@@ -97,6 +97,7 @@ func TestOnlyLossesThatLoadCouldExplainSetALimit(t *testing.T) {
 	}{
 		"latency alone":                  {time.Minute, []Result{Succeeded}, false},
 		"a few failures":                 {base, append(slices.Repeat([]Result{Succeeded}, 15), Failed), false},
+		"a fifth fail":                   {base, []Result{Failed, Succeeded, Succeeded, Succeeded, Succeeded}, false},
 		"an outage":                      {ms, []Result{Failed}, false},
 		"callers who hang up early":      {ms, []Result{Abandoned}, false},
 		"timeouts":                       {time.Second, []Result{TimedOut}, true},
@@ -149,10 +150,10 @@ func TestLimitFindsTheCapacityWhateverTheBaselineSaid(t *testing.T) {
 
 func TestCutThatDoesNotHelpIsUndoneAndNotTriedAgain(t *testing.T) {
 	r := newRig()
-	noise := []Result{Failed, Succeeded, Succeeded, Succeeded, Succeeded}
+	noise := []Result{Failed, Succeeded}
 	r.hear(100, busy, base, noise...)
 	require.NotNil(t, r.Limit(r.now))
-	r.press(6*base, func(i, _ int) (time.Duration, Result) { return base, noise[i%len(noise)] })
+	r.press(12*base, func(i, _ int) (time.Duration, Result) { return base, noise[i%len(noise)] })
 	assert.Nil(t, r.Limit(r.now))
 	r.hear(5000, busy, base, noise...)
 	assert.Nil(t, r.Limit(r.now))

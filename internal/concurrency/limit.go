@@ -18,6 +18,9 @@ const (
 	probeFactor = 0.7
 	// rejectedFactor is the part of the successful concurrency that a rejecting downstream is sent.
 	rejectedFactor = 0.9
+	// leastRejectedShare is the share of quick failures under which no limit is tried. A downstream
+	// that rejects so few still serves all that it can, and the trial would cost a flaky one calls.
+	leastRejectedShare = 0.4
 	// leastRejected is the concurrency under which rejections are a matter of rate, and left to the pace.
 	leastRejected = 4
 
