@@ -43,7 +43,7 @@ var guards = []guard{
 	{"outage-charges", 7, nil},
 	{"outage-endpoint", 7, nil},
 	{"outage-noise", 5, nil},
-	{"overload-capacity", 30, nil},
+	{"overload-capacity", 20, nil},
 	{"overload-checkout", 7, nil},
 	{"overload-deadline", 5, nil},
 	{"overload-hangup", 5, nil},
