@@ -79,7 +79,6 @@ func (n *noise) uncut(now meter.Time, p *Pace) (rate float64) {
 	if p.pressure.isHigh() {
 		n.slide = slide{}
 	}
-	n.peak = max(n.peak, min(p.mean, p.start))
 	best := max(n.peak, n.unpaced)
 	switch {
 	case n.isCostly && p.start < 0.75*best, n.seen > common && p.start < collapse*n.peak:
@@ -95,9 +94,10 @@ func (n *noise) uncut(now meter.Time, p *Pace) (rate float64) {
 	return rate
 }
 
-// check takes the rate that an episode has measured, which noise did not explain. If
+// check takes the rate that an episode has measured, and the one that it has cut to. If
 // going faster has gained nothing, the cuts had a real cause.
-func (n *noise) check(rate float64) {
+func (n *noise) check(accepted, rate float64) {
+	n.peak = max(n.peak, min(accepted, rate))
 	n.excess = min(n.excess, highPressure)
 	if rate < n.low {
 		n.until = 0

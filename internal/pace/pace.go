@@ -260,7 +260,7 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 
 	p.cut(o, fresh, continues)
 	if fresh && !continues {
-		p.noise.check(p.start)
+		p.noise.check(p.mean, p.start)
 	}
 	if fresh || p.sent == 0 {
 		// The provider has nothing saved, and calls reach it unevenly.
