@@ -225,7 +225,7 @@ func (q *hostQueue) tellGuesses(now, since meter.Time, a *attempt) {
 		a.slot = q.overload.Sent(now, a.id.call())
 	}
 	if t := q.throttles; t != nil {
-		a.isTest = t.holds.Sent(now, a.id.call()) || a.isTest
+		a.isTest = t.holds.Sent(now, a.id.call(), q.markDoor) || a.isTest
 		if !q.setsPaceAside(now, a.id) {
 			a.paceStamp = t.paces.Sent(now, since, a.id.call(), a.charge.Cost)
 		}

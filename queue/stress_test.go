@@ -52,7 +52,6 @@ type stress struct {
 	rand   *rand.Rand // for the test's own goroutine
 	engine *Engine
 	store  throttle.Store
-	policy atomic.Pointer[Policy]
 	calls  sync.WaitGroup
 
 	mood                       atomic.Int32
@@ -92,7 +91,7 @@ func (s *stress) config() EngineConfig {
 	return EngineConfig{
 		Resolve:  func(to Destination) (string, *Policy) { return to.Host, p },
 		Identify: func(request any, _ string) Identity { return request.(*stressRequest).id },
-		Total:    total, Ramps: true, Store: s.store,
+		Total:    total, Ramps: true, Store: s.store, MaxQueues: oneOf(r, 0, 2),
 	}
 }
 
@@ -145,7 +144,7 @@ func (s *stress) call(r *rand.Rand) {
 		defer s.open.Add(-1)
 		defer cancel()
 		defer stop()
-		c := Call{To: Destination{Host: oneOf(r, "a", "a", "a", "b")}, Request: request}
+		c := Call{To: Destination{Host: oneOf(r, "a", "a", "a", "a", "a", "a", "b", "c")}, Request: request}
 		defer c.Finish()
 		acted := false
 		err := s.engine.Run(ctx, &c, func() error {
@@ -243,8 +242,10 @@ func (s *stress) check() {
 // checkIdle checks that nothing is left over once every call has ended.
 func (s *stress) checkIdle() {
 	var sent int64
+	for _, stats := range s.engine.Stats() { // those of evicted queues too
+		sent += stats.Sent
+	}
 	s.engine.eachQueue(func(q *hostQueue, gr *group, now time.Duration) {
-		sent += q.counters().Sent
 		assert.Zero(s.t, q.gate.inFlight(), "in flight")
 		assert.Zero(s.t, q.tracked, "tracked by quotas")
 		assert.Nil(s.t, q.gate.waits)

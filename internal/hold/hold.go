@@ -127,8 +127,8 @@ func (s *Set) Find(now meter.Time, c Call) *Door {
 	return longest
 }
 
-// Sent records that a call leaves, and reports whether it tests a breaker.
-func (s *Set) Sent(now meter.Time, c scope.Call) (isTest bool) {
+// Sent records that a call leaves, and reports whether it tests a breaker. wake is as for Answered.
+func (s *Set) Sent(now meter.Time, c scope.Call, wake func(*Door)) (isTest bool) {
 	for _, b := range s.pathOf(now, c) {
 		if b == nil {
 			continue
@@ -136,6 +136,7 @@ func (s *Set) Sent(now meter.Time, c scope.Call) (isTest bool) {
 		b.released++
 		if b.state != closed && !b.testing {
 			b.testing, b.testAt, isTest = true, now, true
+			b.wakeAll(wake) // if the test goes unanswered, they open before their own tests are due
 		}
 	}
 	return isTest

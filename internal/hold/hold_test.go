@@ -1,6 +1,7 @@
 package hold
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -26,7 +27,7 @@ func call(user, endpoint, id uint64) scope.Call {
 func (l *timeline) send(c scope.Call, o Outcome) Finding {
 	l.now += time.Microsecond
 	o.Call, o.SentAt, o.Widest = c, l.now, scope.AnyEverything
-	l.Sent(l.now, c)
+	l.Sent(l.now, c, func(*Door) {})
 	l.now += latency
 	return l.Answered(l.now, o, func(*Door) {})
 }
@@ -61,9 +62,19 @@ func TestAHintIsAFactOnlyForItsOwnCredentialAndResource(t *testing.T) {
 func TestCallsWaitOnlyAMomentForTheTestOfASuspectScope(t *testing.T) {
 	var l timeline
 	l.throttle(call(1, 1, 1), time.Hour)
-	l.Sent(l.now, call(1, 1, 2))
+	l.Sent(l.now, call(1, 1, 2), func(*Door) {})
 	assert.Equal(t, ShortTest, l.wait(call(1, 1, 3)))
 	assert.Nil(t, l.Find(l.now, Call{Call: call(1, 1, 3), TimeLeft: ShortTest}), "a hurried call does not wait at all")
+}
+
+func TestATestWakesEveryDoorOfItsBreaker(t *testing.T) {
+	var l timeline
+	l.throttle(call(1, 1, 1), time.Hour)
+	l.throttle(call(1, 1, 2), time.Hour)
+	waitsAt := l.Find(l.now, Call{Call: call(1, 1, 3), TimeLeft: time.Hour})
+	var woken []*Door
+	l.Sent(l.now, call(1, 1, 4), func(d *Door) { woken = append(woken, d) })
+	assert.True(t, slices.Contains(woken, waitsAt))
 }
 
 func TestAHoldWidensOnlyAsFarAsTheThrottlesSpan(t *testing.T) {
@@ -100,7 +111,7 @@ func TestABareBanIsTestedLessAndLessOftenAndEndsInARamp(t *testing.T) {
 	l.pass(call(1, 1, sent))
 	for i := range uint64(afterBan) {
 		assert.Zero(t, l.wait(call(1, 1, 100+i)))
-		l.Sent(l.now, call(1, 1, 100+i))
+		l.Sent(l.now, call(1, 1, 100+i), func(*Door) {})
 	}
 	assert.Equal(t, 100*time.Millisecond, l.wait(call(1, 1, 200)))
 }
