@@ -36,12 +36,13 @@ type guessKey struct {
 }
 
 // identify returns a call's identity. On a host with keys, the key is the credential.
-// It needs no lock.
+// A billed call is never repeated, and so makes a poor test. identify needs no lock.
 func (q *hostQueue) identify(request any, route *Route) Identity {
 	id := q.engine.identify(request, route.name())
 	if q.key != "" {
 		id.Credential = 0
 	}
+	id.Safe = id.Safe && (route == nil || !route.Billed)
 	return id
 }
 

@@ -156,6 +156,29 @@ func TestHandlerWaitsTwoSecondsForAnOutageThatComesBack(t *testing.T) {
 	})
 }
 
+func TestRampAfterAPauseCostsNoCallThatHadWaitedForIt(t *testing.T) {
+	playEngine(t, &queue.Policy{}, func(t *testing.T, l *timeline, start func(context.Context, request)) {
+		start(l.ctx, request{first: queue.Outcome{Result: queue.ResultThrottled, Slow: true, After: 5 * sec}})
+		for range 30 {
+			start(within(l.ctx, t, 5350*ms), request{latency: 100 * ms})
+		}
+		assert.Empty(t, l.at(time.Minute))
+	})
+}
+
+func TestBilledCallIsNotTheTestOfAPauseIfASafeOneWaits(t *testing.T) {
+	billed := &queue.Route{Pattern: "/search", Cost: 1, Billed: true}
+	playEngine(t, &queue.Policy{Routes: []*queue.Route{billed}}, func(t *testing.T, l *timeline, start func(context.Context, request)) {
+		read := func(resource uint64) queue.Identity { return queue.Identity{Resource: resource, Safe: true} }
+		ban := queue.Outcome{Result: queue.ResultThrottled, Slow: true, After: time.Minute}
+		start(l.ctx, request{id: read(1), first: ban})
+		start(l.ctx, request{id: read(2), first: ban})
+		start(l.ctx, request{name: "billed", id: read(3), route: billed})
+		start(l.ctx, request{name: "free", id: read(4), latency: 10 * ms})
+		assert.Equal(t, []string{"free", "billed"}, names(l.at(time.Hour)))
+	})
+}
+
 // names returns a timeline's lines without their times.
 func names(lines []string) (all []string) {
 	for _, line := range lines {

@@ -120,6 +120,9 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 	}
 	failed, changed := c.learnHealth(ctx, now, o)
 	slower = slower || changed.Kind == EventDown // an outage shortens some waits
+	// A ramp follows a pause's test, and the waiters with no time for that have to skip it.
+	// After an outage they keep to the ramp, or they would swamp a downstream that was overloaded.
+	slower = slower || a.isTest && !a.testsOutage && o.Result == ResultDone && q.throttles != nil
 	if a.mayHangUp {
 		q.noteEnding(o.Err != nil && ended != nil)
 	}

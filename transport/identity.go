@@ -27,7 +27,7 @@ func identify(request any, route string) queue.Identity {
 	id := queue.Identity{
 		Credential: header.Credential(req.Header, req.URL.RawQuery),
 		Resource:   digest.Add(digest.Of(method), path),
-		Safe:       isRead(method) || method == http.MethodPut || method == http.MethodDelete || req.Header[keyHeader] != nil,
+		Safe:       seemsSafe(method, req),
 	}
 	if route != "" {
 		id.Endpoint = digest.Of(route)
@@ -36,4 +36,13 @@ func identify(request any, route string) queue.Identity {
 		id.Endpoint, id.Family = endpoint.Hash(method, path), endpoint.Family(path)
 	}
 	return id
+}
+
+// seemsSafe is call.safe as far as the request alone shows it. It only chooses among tests.
+func seemsSafe(method string, req *http.Request) bool {
+	if isRead(method) {
+		return true
+	}
+	isKeyed := req.Header[keyHeader] != nil || req.Header[xKeyHeader] != nil
+	return (method == http.MethodPut || method == http.MethodDelete || isKeyed) && !isConditional(req)
 }

@@ -44,6 +44,17 @@ func TestIdentityTellsResourcesAndEndpointsApart(t *testing.T) {
 	assert.Equal(t, of("GET", "/", ""), identify(&http.Request{URL: new(url.URL)}, ""))
 }
 
+func TestOnlyACallThatCanBeRepeatedSeemsSafe(t *testing.T) {
+	for call, want := range map[[2]string]bool{
+		{"GET", "If-None-Match"}: true, {"PUT", "Accept"}: true, {"PUT", "If-Match"}: false,
+		{"POST", "Accept"}: false, {"POST", "Idempotency-Key"}: true, {"POST", "X-Idempotency-Key"}: true,
+	} {
+		req := httptest.NewRequest(call[0], "/", nil)
+		req.Header.Set(call[1], "x")
+		assert.Equal(t, want, identify(req, "").Safe, call)
+	}
+}
+
 func TestIdentifyAllocatesNothing(t *testing.T) {
 	req := typicalRequest()
 	req.Header.Set("X-A-Name-That-Is-Far-Longer-Than-Any-That-Is-Read-Whole-Api-Key", "k")

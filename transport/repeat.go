@@ -29,7 +29,7 @@ func (c *call) safe() bool {
 		return false
 	case isRead(req.Method):
 		return true
-	case hasHeader(req, "If-Match") || hasHeader(req, "If-None-Match") || hasHeader(req, "If-Unmodified-Since"):
+	case isConditional(req):
 		return false // a repeat would turn its own success into a 412
 	}
 	return req.Method == http.MethodPut || req.Method == http.MethodDelete || c.keyed()
@@ -43,6 +43,10 @@ func (c *call) keyed() bool {
 		return hasHeader(c.req, name)
 	}
 	return hasHeader(c.req, keyHeader) || hasHeader(c.req, xKeyHeader)
+}
+
+func isConditional(req *http.Request) bool {
+	return hasHeader(req, "If-Match") || hasHeader(req, "If-None-Match") || hasHeader(req, "If-Unmodified-Since")
 }
 
 func isRead(method string) bool {
