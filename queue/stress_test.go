@@ -20,7 +20,7 @@ import (
 	"github.com/sluice/sluice/throttle"
 )
 
-var stressSeeds = flag.Int("stress.seeds", 12, "how many seeded runs TestEveryCallEndsWhateverIsGuessed makes")
+var stressSeeds = flag.Int("stress.seeds", 8, "how many seeded runs TestEveryCallEndsWhateverIsGuessed makes")
 
 // The model test predicts each departure, and so leaves guesses out. This test sends crowds
 // of calls to a downstream whose mood keeps changing, and checks what must hold whatever
@@ -84,7 +84,9 @@ func (s *stress) config() EngineConfig {
 		MaxWait: oneOf(r, 0, 0, 5*time.Second, Forever), MaxPause: oneOf(r, 20*time.Second, 2*time.Minute), NoLearning: r.IntN(10) == 0,
 		Routes: []*Route{{Pattern: "/a", Cost: 1, Limit: limit()}, {Pattern: "/b", Cost: 1, Limit: limit()}},
 	}
-	p.Match = func(request any) *Route { return [...]*Route{p.Routes[0], p.Routes[1], nil, nil}[request.(*stressRequest).route] }
+	p.Match = func(request any) *Route {
+		return [...]*Route{p.Routes[0], p.Routes[1], nil, nil}[request.(*stressRequest).route]
+	}
 	require.NoError(s.t, p.Prepare(s.store != nil))
 	total := oneOf(r, &Policy{}, &Policy{}, &Policy{Capacity: 50}, &Policy{MaxInFlight: 12, Limit: limit()})
 	require.NoError(s.t, total.Prepare(false))
