@@ -63,7 +63,8 @@ func (q *hostQueue) learnQuotas(now meter.Time, a *attempt, o *Outcome, quotas [
 	} else {
 		a.mark = quota.Mark{}
 	}
-	if q.quotas == nil {
+	isFirst := q.quotas == nil
+	if isFirst {
 		if len(quotas) == 0 || q.policy.NoLearning {
 			return false
 		}
@@ -74,6 +75,7 @@ func (q *hostQueue) learnQuotas(now meter.Time, a *attempt, o *Outcome, quotas [
 		Hint: min(o.After, q.policy.maxPause()), Unmarked: int(max(0, q.gate.inFlight()-q.tracked-1)),
 	}, quotas)
 	if binding := q.quotas.Find(sourceOf(a.id)); binding != nil {
+		slower = slower || isFirst && q.ramp.IsOn(now) // the quota takes its calls over from the ramp
 		q.quotaSpentUntil = max(q.quotaSpentUntil, binding.ReadyAt(now, meter.Charge{}, meter.Charge{Cost: 1}))
 	}
 	return slower

@@ -98,6 +98,14 @@ func (p *path) explains(w scope.Width) bool {
 	return false
 }
 
+// hasTripped reports whether the call is a poor test of the scope of width w: something narrower
+// explains its trouble, or its resource has been throttled already. So calls take turns as the
+// test, and none spends all its attempts on that.
+func (p *path) hasTripped(w scope.Width) bool {
+	own := p[scope.OwnResource]
+	return p.explains(w) || w != scope.OwnResource && own != nil && own.lead > 0
+}
+
 // Find returns the door that holds a call longest, or nil if the call may go.
 func (s *Set) Find(now meter.Time, c Call) *Door {
 	var longest *Door
@@ -106,7 +114,7 @@ func (s *Set) Find(now meter.Time, c Call) *Door {
 		if b == nil || !b.mayHold(now, c.TimeLeft) {
 			continue
 		}
-		door := b.door(p.explains(scope.Width(w)), c.Safe)
+		door := b.door(p.hasTripped(scope.Width(w)), c.Safe)
 		if at := door.ReadyAt(now, false); at > until {
 			longest, until = door, at
 		}

@@ -45,6 +45,8 @@ type evidence struct {
 	began   meter.Time // when the call left whose throttle began that gap
 	heardAt meter.Time // when that throttle came back
 	last    scope.Call // the latest call to be throttled
+	// That call's hint surely ran between these times.
+	hintFrom, hintTo meter.Time
 }
 
 // regularThrottles is how many throttles have to lie between gaps that are alike.
@@ -59,6 +61,13 @@ type gap struct {
 
 // Expires is for scope.Table.
 func (e *evidence) Expires() meter.Time { return e.expires }
+
+// isRefutedBy reports whether a success shows that the limit is narrower than the scope, of
+// width w: another credential or endpoint was served while the last was told to wait.
+func (e *evidence) isRefutedBy(o Outcome, w scope.Width) bool {
+	isOther := w.Anyone() && o.Credential != e.last.Credential || w >= scope.OwnEverything && o.Endpoint != e.last.Endpoint
+	return isOther && o.SentAt >= e.hintFrom && o.SentAt < e.hintTo
+}
 
 func (e *evidence) pass(o Outcome) {
 	e.busy.pass(o.SentAt)
@@ -100,6 +109,7 @@ func (e *evidence) throttle(now meter.Time, o Outcome, w scope.Width) {
 	}
 	e.open.throttles++
 	e.open.passed, e.last, e.expires = 0, o.Call, now+o.Hint+memory
+	e.hintFrom, e.hintTo = now, o.SentAt+o.Hint-time.Second
 	e.refused += o.Cost
 	e.pressure.throttle()
 	if e.pressure >= surge && !e.hasSurged {

@@ -88,7 +88,12 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 	o.Cost = min(o.Cost, maxCost)
 	if !o.Throttled {
 		for w := range scope.Widths {
-			if e := s.evidence.Get(now, o.Key(w)); e != nil {
+			switch e := s.evidence.Get(now, o.Key(w)); {
+			case e == nil:
+			case e.isRefutedBy(o, w):
+				s.evidence.Delete(o.Key(w))
+				s.paces.Delete(o.Key(w))
+			default:
 				e.pass(o)
 			}
 		}

@@ -22,7 +22,7 @@ const (
 	unenforced
 )
 
-// throttlesToEnforce is how many throttles in a row prove a quota, if none was a test or had a hint.
+// throttlesToEnforce is how many throttles in a row prove a quota, if none had a hint or was a test that reported it.
 // A quota that is not enforced is often spent, so any stray throttle would seem to be its doing.
 const throttlesToEnforce = 3
 
@@ -71,29 +71,70 @@ func (q *quota) testAt(now meter.Time) meter.Time {
 
 func (q *quota) isTest(a *Answer) bool { return q.testedAt > 0 && a.SentAt == q.testedAt-1 }
 
-// judge notes what an answer proves of q, before q takes its reading. r is nil if the
-// answer did not report q. judge returns whether calls that wait should be looked at again.
-func (q *quota) judge(now meter.Time, src *source, a *Answer, r *throttle.Quota) (review bool) {
-	test := q.isTest(a)
+// judge notes what an answer proves of q, before q takes its reading. It returns whether
+// calls that wait should be looked at again.
+func (q *quota) judge(now meter.Time, src *source, a *Answer, reports []throttle.Quota) (review bool) {
+	test, r := q.isTest(a), q.among(reports)
 	switch {
-	case a.Result == Throttled && (r == nil && test || r != nil && float64(r.Remaining) < q.amount(a.Charge)):
+	case a.Result == Throttled && q.mayHaveThrottled(now, a, reports):
 		q.throttles++
-		if !test && a.Hint == 0 && q.throttles < throttlesToEnforce {
+		isPlain := a.Hint > 0 || test && r != nil
+		if !isPlain && q.throttles < throttlesToEnforce {
 			return false
 		}
-		review = q.proof != enforced || q.challenged
-		q.proof, q.challenged = enforced, false
-		if test {
-			src.score = max(src.score, sureScore)
-			src.replace(q, q)
-		}
+		return q.enforce(src, a)
 	case a.Result == Accepted && r != nil:
 		q.throttles = 0
+		if test && q.proof == unproven {
+			q.passedTest, q.provedFor = true, 0
+		}
 		if q.overdrawn(now, a, r, test) && q.proof != unenforced {
 			q.proof, review = unenforced, true
 		}
 	}
 	return review
+}
+
+// mayHaveThrottled reports whether q is the likeliest cause of a throttle.
+func (q *quota) mayHaveThrottled(now meter.Time, a *Answer, reports []throttle.Quota) bool {
+	r := q.among(reports)
+	// Even a bucket, which has one call back the soonest, would be full by then.
+	fitsHint := func(reset time.Duration) bool {
+		return a.Hint == 0 || q.resets.ignored || reset.Seconds() <= (a.Hint+time.Second).Seconds()*q.size
+	}
+	if r == nil {
+		return q.isTest(a) && !q.passedTest && SpentFor(reports) == 0 && fitsHint(q.count.lowest().soonest-now)
+	}
+	endsSooner := func(other throttle.Quota) bool {
+		return other.Remaining == 0 && other.Reset > 0 && other.Reset+time.Second < r.Reset && a.Hint <= other.Wait()+time.Second
+	}
+	return float64(r.Remaining) < q.amount(a.Charge) && fitsHint(r.Reset) && !slices.ContainsFunc(reports, endsSooner)
+}
+
+// enforce takes a throttle that q caused, and reports whether that is news. Unless counts have
+// shown that resources share q, the throttle proves it only for the call's own resource.
+func (q *quota) enforce(src *source, a *Answer) (review bool) {
+	isShared := src.apart < 0 || len(q.endpoints) > 1 && !src.binding.tentative
+	q.spansResources = q.spansResources || isShared || q.provedFor != 0 && q.provedFor != a.Source.Resource
+	q.provedFor = a.Source.Resource
+	if q.hasOthers && !q.spansResources {
+		return false
+	}
+	review = q.proof != enforced || q.challenged
+	q.proof, q.challenged = enforced, false
+	if q.isTest(a) && q.sources > 1 {
+		q.holdsNewcomers = q.holdsNewcomers || src.isNew && q.isWide()
+		src.score = max(src.score, sureScore)
+		src.replace(q, q)
+	}
+	return review
+}
+
+// meet is told of a call for a resource. A quota that is proved only for another is unproven again.
+func (q *quota) meet(resource uint64) {
+	if q.proof == enforced && !q.spansResources && resource != q.provedFor {
+		q.proof, q.hasOthers = unproven, true
+	}
 }
 
 // overdrawn notes an accepted call. It reports whether the count has now stood still for

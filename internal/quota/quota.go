@@ -35,7 +35,13 @@ type quota struct {
 	challenged bool       // see Binding.Challenge
 	testedAt   meter.Time // just after the last test left, or zero
 	standstill standstill
-	throttles  int // in a row
+	throttles  int  // in a row
+	passedTest bool // a test has been accepted
+
+	provedFor      uint64 // the resource of the last call that it throttled
+	hasOthers      bool   // calls for other resources have come since
+	spansResources bool   // the proof holds for all of them
+	holdsNewcomers bool   // it has throttled the first call to an endpoint, in a test
 
 	stock   float64 // what is left at stockAt, at least, before the calls in flight
 	stockAt meter.Time
@@ -152,8 +158,10 @@ func (q *quota) fitsAt(now meter.Time, amount float64) meter.Time {
 	at := q.freeAt(now, q.needs(amount))
 	low := q.count.lowest()
 	switch {
-	case low.hinted && q.window.slides():
+	case low.hinted && q.window.slides() && q.lastSent < low.due:
 		at = low.due
+	case low.hinted && q.window.slides():
+		at = q.lastSent + q.tracker.timing.patience() // a hint promises room for one call
 	case q.rivals.signs >= enoughSigns && (q.window.slides() || low.left >= amount+q.declared()):
 		// The calls of others return too, and a client with a smaller margin would starve us.
 		at = min(at, q.lastSent+longestGap)
@@ -202,6 +210,9 @@ func (q *quota) historyAt(need float64) meter.Time {
 func (q *quota) probeAt(need float64, p plan) meter.Time {
 	low, timing := q.count.lowest(), &q.tracker.timing
 	at := q.historyAt(need + p.reserved)
+	if at == 0 && q.sources > 1 {
+		at = meter.Never // the history lacks the calls that sources made before they joined
+	}
 	switch {
 	case low.due != meter.Never && q.window.slides() && !q.slope.holds():
 		// After the reset, this window's calls begin to return.

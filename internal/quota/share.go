@@ -19,6 +19,9 @@ const (
 	maxScore  = 4 // up or down
 )
 
+// wideEndpoints is how many endpoints make a quota wide.
+const wideEndpoints = 16
+
 // assign binds src to the quota that r reports.
 func (t *Tracker) assign(now meter.Time, src *source, a *Answer, r *throttle.Quota) {
 	own := src.binding.find(r)
@@ -86,7 +89,13 @@ func (t *Tracker) regroup(now meter.Time, src *source, a *Answer, r *throttle.Qu
 	return best
 }
 
-func (s *source) addScore(n int) { s.score = min(max(s.score+n, -maxScore), maxScore) }
+func (s *source) addScore(n int) {
+	s.score = min(max(s.score+n, -maxScore), maxScore)
+	s.account.countsApart = s.account.countsApart || n < 0
+	if s.account.countsApart {
+		s.score = min(s.score, sureScore-1)
+	}
+}
 
 // noteSource records whose answers have reported q.
 func (q *quota) noteSource(s Source) {
@@ -97,19 +106,30 @@ func (q *quota) noteSource(s Source) {
 	}
 }
 
-// inherited returns the quotas that both a's credential and an endpoint have reported,
-// although never in the same answer. a may be nil.
+// isWide reports whether so many endpoints have reported q that the next is likely to. That is
+// so where names in a path make each call a new endpoint, as in /repos/{owner}/{repo}.
+func (q *quota) isWide() bool { return len(q.endpoints) >= wideEndpoints }
+
+// inherited returns the quotas that an endpoint is likely to report for a's credential, which has
+// not called it: those that it has reported for others, and those that are wide. a may be nil.
 func (a *account) inherited(endpoint uint64) *Binding {
 	if a == nil {
 		return nil
 	}
-	apart := func(q *quota) bool { return !q.manyCredentials || !slices.Contains(q.endpoints, endpoint) }
+	unseen := func(q *quota) bool { return !q.manyCredentials || !slices.Contains(q.endpoints, endpoint) }
+	narrow := func(q *quota) bool { return !q.isWide() }
+	doubted := func(q *quota) bool { return !q.holdsNewcomers }
+	var wide []*quota
 	for _, s := range a.sources {
-		if s.binding != nil && !slices.ContainsFunc(s.binding.quotas, apart) {
+		switch quotas := s.binding.list(); {
+		case quotas == nil:
+		case !slices.ContainsFunc(quotas, unseen):
 			return s.binding
+		case !slices.ContainsFunc(quotas, narrow) && (wide == nil || quotas[0].heard > wide[0].heard):
+			wide = quotas
 		}
 	}
-	return nil
+	return bindingOf(wide, slices.ContainsFunc(wide, doubted))
 }
 
 // compareResources weighs whether an endpoint's resources are counted apart, as a chat

@@ -19,6 +19,9 @@ const (
 type account struct {
 	sources []*source
 	calls   int // in flight
+	// countsApart means that counts have told some of the sources from others. Counts that
+	// agree may then do so by chance, and only a test makes sharing sure.
+	countsApart bool
 }
 
 // A source is one credential calling one endpoint or, where those are counted apart, one resource.
@@ -28,7 +31,9 @@ type source struct {
 	binding  *Binding // nil until an answer reports a quota
 	flight   flight   // it is part of the flight of each quota in binding
 	lastUsed meter.Time
-	score    int // see share.go
+	isNew    bool // it has had no answer
+
+	score int // see share.go
 
 	// These are for an endpoint. See compareResources.
 	byResource bool
@@ -174,8 +179,12 @@ func (t *Tracker) record(now meter.Time, credential, target uint64) *source {
 		a.sources = append(a.sources, src)
 		t.sources++
 	}
-	*src = source{target: target, account: a, lastUsed: now}
-	src.bind(a.inherited(target).list())
+	*src = source{target: target, account: a, lastUsed: now, isNew: true}
+	inherited := a.inherited(target)
+	if inherited != nil && !inherited.tentative {
+		src.score = sureScore
+	}
+	src.bind(inherited.list())
 	return src
 }
 

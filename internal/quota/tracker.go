@@ -78,6 +78,14 @@ func (t *Tracker) SetMaxPause(d time.Duration) { t.maxPause = d }
 // Find returns the quotas that bind calls from s, or nil. Sources that the same
 // quotas bind get the same Binding, whatever their credentials.
 func (t *Tracker) Find(s Source) *Binding {
+	b := t.lookUp(s)
+	for _, q := range b.list() {
+		q.meet(s.Resource)
+	}
+	return b
+}
+
+func (t *Tracker) lookUp(s Source) *Binding {
 	a := t.accounts[s.Credential]
 	src := a.find(s.Endpoint)
 	if src == nil {
@@ -130,7 +138,7 @@ func (t *Tracker) Answered(now meter.Time, a Answer, reports []throttle.Quota) (
 	}
 	for _, q := range src.binding.list() {
 		r := q.among(live)
-		review = q.judge(now, src, &a, r) || review
+		review = q.judge(now, src, &a, live) || review
 		if r != nil {
 			q.see(now, &a, r)
 			q.lastSource, q.lastLeft = a.Source, float64(r.Remaining)
@@ -145,6 +153,7 @@ func (t *Tracker) Answered(now meter.Time, a Answer, reports []throttle.Quota) (
 	if len(live) > 0 {
 		t.noteLatest(src, a.Source)
 	}
+	src.isNew = false
 	return review || before != nil && src.binding != before
 }
 
