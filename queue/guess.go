@@ -67,6 +67,13 @@ func (q *hostQueue) guessesOn(now, leaveBy meter.Time, id Identity, h outage.His
 		if key.door != nil {
 			return key
 		}
+	}
+	return q.limitsOn(now, leaveBy, id, route)
+}
+
+// limitsOn is guessesOn for a call that no breaker holds.
+func (q *hostQueue) limitsOn(now, leaveBy meter.Time, id Identity, route *gate) (key guessKey) {
+	if t := q.throttles; t != nil {
 		key.pace = t.paces.Find(now, id.call())
 	}
 	if q.quotas != nil {

@@ -50,6 +50,7 @@ type Outcome struct {
 	Backoff     backoff.BackOff
 
 	quotaWait time.Duration // until the reset, if a spent quota explains Slow
+	movesLine bool          // the throttle is a race lost to other clients, and so no sign of a stall
 }
 
 var errNoAnswer = errors.New("no answer")
@@ -111,6 +112,9 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 		var held bool
 		throttled, held = q.slowDown(now, a, o)
 		slower = slower || held
+		if o.movesLine {
+			c.movedAt = now
+		}
 	case o.Busy && !q.policy.NoLearning:
 		q.wasBusy(now, a, o)
 	default:

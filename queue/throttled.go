@@ -62,9 +62,13 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 	var found hold.Finding
 	if stated == nil || event.Wait == 0 {
 		found = q.throttles.holds.Answered(now, hold.Outcome{
-			Call: a.id.call(), SentAt: a.sentAt, Throttled: true, Hint: event.Wait, Widest: widest,
-		}, q.markDoor)
+			Call: a.id.call(), SentAt: a.sentAt, Throttled: true, Hint: event.Wait, Widest: widest, Renews: q.renews(now, a, o),
+		}, func(d *hold.Door) { q.failDoor(now, d) })
 		q.shareHolds(found.Changes)
+	}
+	if found.Recurs {
+		o.movesLine = true
+		q.guessGates[q.limitsOn(now, meter.Never, a.id, a.route)].move(now)
 	}
 	if found.Held {
 		event.Scope, slower = found.Scope.String(), true
@@ -76,6 +80,23 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 		event.LearnedRate = p.Rate()
 	}
 	return event, slower
+}
+
+// renews reports whether a throttle comes from an allowance that is known to come back soon.
+func (q *hostQueue) renews(now meter.Time, a *attempt, o *Outcome) bool {
+	if max(o.After, o.quotaWait) >= defaultMaxWait {
+		return false
+	}
+	p := q.throttles.paces.Find(now, a.id.call())
+	return o.quotaWait > 0 || p != nil && p.IsMeasured()
+}
+
+// failDoor is told of a throttle in d's scope.
+func (q *hostQueue) failDoor(now meter.Time, d *hold.Door) {
+	if d.Recurs(now) {
+		q.guessGates[guessKey{door: d}].move(now)
+	}
+	q.markDoor(d)
 }
 
 // wasBusy records a failure that may be a throttle. Only the pace weighs it, since the

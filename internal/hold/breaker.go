@@ -24,6 +24,11 @@ const (
 	// memory is how long a breaker is kept after its last throttle or hint.
 	memory = 2 * time.Minute
 
+	// Trouble that recurs is tested this often once bareTests have run out, and for this long.
+	// The interval divides no common window, so the tests fall in every part of one.
+	recurringTest = 7 * time.Second
+	recurringFor  = 5 * time.Minute
+
 	// afterBan is how many calls leave at once when a confirmed breaker closes.
 	afterBan = 2
 
@@ -40,6 +45,7 @@ const (
 var (
 	bareTests = []time.Duration{
 		ShortTest, time.Second, 2 * time.Second, 5 * time.Second, 10 * time.Second, 20 * time.Second, 30 * time.Second, time.Minute,
+		61 * time.Second,                   // a window that the first call began may end a moment after the minute
 		72 * time.Second, 85 * time.Second, // the last chances before the default wait runs out
 	}
 	hintedTests = []time.Duration{ShortTest, 2 * time.Second, 10 * time.Second}
@@ -71,6 +77,8 @@ type run struct {
 	hintEnds     meter.Time    // 0 if no throttle had a hint
 	sharedTo     meter.Time    // the end of the hint that other processes know of
 
+	renews bool // see Outcome.Renews
+
 	testing    bool // a test has left, at testAt, and has not been answered
 	failedTest bool
 	testAt     meter.Time
@@ -98,6 +106,7 @@ func (b *breaker) throttle(now meter.Time, o Outcome, explained bool) {
 		b.run = run{since: o.SentAt}
 	}
 	b.until, b.latency = max(b.until, o.SentAt), now-o.SentAt
+	b.renews = o.Renews || o.Hint == 0 && b.ramp.HasBegun()
 	if o.Hint > 0 && (!explained || b.state == confirmed) {
 		b.hintEnds = max(b.hintEnds, now+o.Hint)
 	}
@@ -130,7 +139,16 @@ func (b *breaker) testAfter(sentAt meter.Time) meter.Time {
 			return b.since + next
 		}
 	}
+	if b.hintEnds == 0 && b.recurs(sentAt) {
+		return sentAt + recurringTest
+	}
 	return b.since + age.Truncate(time.Minute) + time.Minute
+}
+
+// recurs reports whether the trouble is an allowance that other clients spend first, and not
+// a ban. It is taken for that if it is known to come and go, until it has lasted too long.
+func (b *breaker) recurs(now meter.Time) bool {
+	return b.state == confirmed && b.renews && now-b.since < recurringFor
 }
 
 // pass counts a call that was not throttled, and reports whether that may let calls go.
@@ -220,6 +238,10 @@ func (b *breaker) wakeAll(wake func(*Door)) {
 
 // Width returns how wide the hold is.
 func (d *Door) Width() scope.Width { return d.breaker.width }
+
+// Recurs reports whether the door has shut and opened before, and is likely to open again.
+// Its calls are then in a slow line, and not in a stall.
+func (d *Door) Recurs(now meter.Time) bool { return d.breaker.recurs(now) }
 
 // ReadyAt returns when a call may pass the door. A forecast assumes that a test that is
 // under way passes at once.

@@ -52,6 +52,7 @@ type Outcome struct {
 	Throttled bool
 	Hint      time.Duration // zero if it had none
 	Widest    scope.Width   // the throttle is known to be about no wider a scope
+	Renews    bool          // it comes from an allowance that is known to come back soon
 }
 
 // A Finding is what a throttle has shown.
@@ -66,6 +67,8 @@ type Finding struct {
 	// pass meanwhile. Blocked adds that no call of that scope has been seen to pass.
 	Local, Blocked bool
 	Cause          scope.Width
+	// Recurs means that the calls that are held are in a slow line, and not in a stall.
+	Recurs bool
 	// Changes lists what other processes should know. An answer of any kind may have some.
 	Changes []Change
 }
@@ -212,7 +215,7 @@ func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (f
 			s.unproven = append(s.unproven, b)
 		}
 		if b.holds() {
-			found.Held, found.Scope = true, w
+			found.Held, found.Scope, found.Recurs = true, w, b.recurs(now)
 		}
 		if othersPass && b.lead >= outnumber-1 && !found.Local {
 			found.Local, found.Blocked, found.Cause = true, !b.hasServed, w

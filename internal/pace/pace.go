@@ -80,6 +80,7 @@ type Pace struct {
 	pressure pressure
 	noise    noise
 	uncut    uncut
+	rivals   rivals
 }
 
 // uncut is what the latest episode changed, and the call that began it.
@@ -142,6 +143,9 @@ func (p *Pace) Width() scope.Width { return p.width }
 // Rate returns the learned calls a second, or 0 if there is none.
 func (p *Pace) Rate() float64 { return p.capped(p.rate) }
 
+// IsMeasured reports whether the allowance has been seen to run out and come back.
+func (p *Pace) IsMeasured() bool { return p.basis == measured }
+
 // IsPressed reports whether so many calls are being throttled that the rate is still too high.
 func (p *Pace) IsPressed() bool { return p.pressure.isHigh() }
 
@@ -188,7 +192,12 @@ func (p *Pace) depart(now, since meter.Time, cost int64) {
 	if p.doubt > 2*trim && now-p.episode.endedAt > min(16*p.window, 2*time.Minute) {
 		p.fastest = min(p.fastest, tripsToClimb*p.episode.trip)
 	}
-	p.advance(now)
+	switch {
+	case !p.rivals.found:
+		p.advance(now)
+	case p.heldAt == now:
+		p.climbAmongRivals()
+	}
 	// The rate climbs a little past the ceiling, so that a throttle there still ends a span.
 	if p.ceiling > 0 && p.rate >= 1.1*p.ceiling || p.rate >= unbounded*p.unit {
 		p.rate = 0
@@ -272,14 +281,14 @@ func (p *Pace) isNoise(now meter.Time, o Outcome, isNew bool) bool {
 		return true
 	}
 	p.pressure.throttle()
-	if o.Again && p.pressure < surge {
+	if o.Again && p.pressure < surge && !p.rivals.found {
 		if p.episode.throttles == 1 && p.uncut.call == o.Call {
 			p.giveBack(now)
 		}
 		return true
 	}
 	p.noise.throttle()
-	if isNew && !p.noise.explains(now) && p.rate > 0 && p.basis != guessed {
+	if isNew && !p.noise.explains(now) && p.rate > 0 && p.basis != guessed && !p.rivals.found {
 		if rate := p.noise.uncut(now, p); rate > 0 {
 			p.restart(rate, 0.5)
 			p.at, p.next, p.window = now, min(p.next, now), 0
@@ -322,6 +331,12 @@ func (p *Pace) beginEpisode(now meter.Time, o Outcome) {
 		p.span.roll()
 	}
 	p.window -= p.window / 16
+	switch {
+	case p.rivals.found:
+		p.rivals.calls, p.failed = 0, p.capped(p.rate)
+	case p.noise.isOn(now) && !p.isBusy:
+		p.rivals.found, p.noise.until, p.failed = true, 0, min(p.failed, p.noise.peak)
+	}
 }
 
 // cut sets the rate from the episode so far.
@@ -359,6 +374,10 @@ func (p *Pace) isNearCeiling(rate float64) bool { return p.ceiling > 0 && rate >
 func (p *Pace) measure(brief bool) {
 	accepted, seconds := p.span.accepted(), p.span.seconds()
 	p.mean = accepted / seconds
+	if p.rivals.found {
+		p.restart(max(min(p.rate, rivalCut*p.failed), leastShare*p.noise.peak), 4*trim)
+		return
+	}
 	rate := (accepted + p.unit/4) / seconds
 	// A provider that saves up gives the same mean each time. If the mean rose, there is more.
 	if brief && p.last > 0 && p.mean > p.last {

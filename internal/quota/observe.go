@@ -50,6 +50,10 @@ func (q *quota) read(now meter.Time, a *Answer, r *throttle.Quota) reading {
 		// Others spent this window before we noticed it, so come earlier for the next.
 		s.due = min(s.due, max(s.due-time.Second, s.counted+q.resets.longest-time.Second/3))
 	}
+	if !s.spent && q.throttles > 1 && q.rivals.signs >= enoughSigns && r.Grain == time.Second && q.resets.longest <= shortPeriod {
+		// Whole seconds would bring each probe to the same spent part of a short window.
+		s.due += time.Duration(q.throttles%3) * time.Second / 3
+	}
 	return s
 }
 

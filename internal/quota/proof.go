@@ -86,7 +86,7 @@ func (q *quota) judge(now meter.Time, src *source, a *Answer, reports []throttle
 	case a.Result == Accepted && r != nil:
 		q.throttles = 0
 		if test && q.proof == unproven {
-			q.passedTest, q.provedFor = true, 0
+			q.passedTest, q.provedFor, q.spansResources = true, 0, false
 		}
 		if q.overdrawn(now, a, r, test) && q.proof != unenforced {
 			q.proof, review = unenforced, true
@@ -115,7 +115,8 @@ func (q *quota) mayHaveThrottled(now meter.Time, a *Answer, reports []throttle.Q
 // shown that resources share q, the throttle proves it only for the call's own resource.
 func (q *quota) enforce(src *source, a *Answer) (review bool) {
 	isShared := src.apart < 0 || len(q.endpoints) > 1 && !src.binding.tentative
-	q.spansResources = q.spansResources || isShared || q.provedFor != 0 && q.provedFor != a.Source.Resource
+	isSecond := q.provedFor != 0 && q.provedFor != a.Source.Resource && src.apart <= 0
+	q.spansResources = q.spansResources || isShared || isSecond
 	q.provedFor = a.Source.Resource
 	if q.hasOthers && !q.spansResources {
 		return false

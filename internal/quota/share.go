@@ -48,6 +48,7 @@ func (t *Tracker) assign(now meter.Time, src *source, a *Answer, r *throttle.Quo
 	}
 	if best != own {
 		best.noteSource(a.Source)
+		src.score = min(src.score, 1) // agreeing with another quota says nothing of this one
 	}
 	src.replace(own, best)
 }
@@ -145,7 +146,7 @@ func (t *Tracker) compareResources(now meter.Time, src *source, a *Answer, r *th
 	q := endpoint.latest.find(r)
 	last, s := q.lastSource, q.read(now, a, r)
 	switch {
-	case a.Result == Throttled && q.isTest(a) && endpoint.apart > 0:
+	case a.Result == Throttled && (q.isTest(a) || a.Hint > 0) && endpoint.apart > 0:
 		endpoint.apart = enough // the quota is about to refuse calls, so any doubt is enough
 	case a.Result == Throttled && src.binding == nil && s.left == 0:
 		endpoint.apart = max(endpoint.apart-2, -enough) // a resource that we have not called was spent
