@@ -26,12 +26,14 @@ type attempt struct {
 	slot      *concurrency.Limit // the learned limit that counts it, if any
 	endpoint  uint32             // as in waiter
 
+	outageStamp outage.Stamp
 	history     outage.History // of its call, as it left
 	testsOutage bool           // and so it does not count against MaxAttempts
 
 	heldBy     cause
 	heldWidth  width
 	identified bool
+	isRetry    bool
 	isTest     bool // it tests a pause or a hold
 	watched    bool // its answer is to be timed and searched for quotas
 	capped     bool // it counts against a cap
@@ -50,6 +52,7 @@ const (
 // as for meter.Meter.Spend.
 func (q *hostQueue) charge(now, since meter.Time, p *path, isRetry bool, a *attempt) {
 	a.queue, a.route, a.total, a.sentAt = q, p[routeLevel], p[totalLevel], now
+	a.isRetry = isRetry
 	for l := routeLevel; l < levels; l++ {
 		g := p[l]
 		if g == nil {

@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"slices"
 	"sync"
 	"time"
 
@@ -173,15 +174,31 @@ func (gr *group) refresh(now meter.Time) {
 		} else if w := waits.Front(); w != nil && g != gr.root && waits.candidate == nil {
 			opens, _ = g.readyFor(now, w)
 			if opens <= now {
-				w = g.bestTest(w)
+				w = g.bestTest(now, w)
 				gr.root.waits.Enqueue(&w.Entry)
 				waits.candidate, opens = w, meter.Never
+			} else {
+				g.giveUpTurns()
 			}
 		}
 		gr.setAlarm(&waits.opens, opens)
 	}
 	clear(gr.marked)
 	gr.marked = gr.marked[:0]
+}
+
+// giveUpTurns is for a gate that is shut. The calls in a route's line then stop being
+// the candidates of breakers and ramps. Those serve all routes, and must not wait for one.
+// While the route is open they keep their turns, or they would go to and fro for ever.
+func (g *gate) giveUpTurns() {
+	for _, w := range g.waits.borrowed {
+		guess := w.Resource(guessLevel.layer())
+		if guess != nil && guess.waits.candidate == w && g.waits.InLine(&w.Entry) {
+			guess.waits.candidate = nil
+			guess.mark()
+		}
+	}
+	g.waits.borrowed = nil
 }
 
 // park moves w to the line of g, which holds it.
@@ -192,10 +209,14 @@ func (gr *group) park(now meter.Time, w *waiter, g *gate) {
 
 	// The call still counts at a wider gate if that, and not g, will hold it longest.
 	wait := g.expectedWait(now)
-	if _, by := g.readyAt(now, &query{own: w.Charge()}); by == bySlots || by == byConcurrency || by == byPause {
+	if _, by := g.readyAt(now, &query{own: w.Charge()}); by == bySlots || by == byConcurrency || by == byPause || by == byOutage {
 		wait = meter.Never
 	}
 	p := w.path()
+	if guess := p[guessLevel]; g.level == routeLevel && guess != nil && guess.guesses.route == nil && guess.waits.candidate == w {
+		isStale := func(other *waiter) bool { return other == w || !g.waits.InLine(&other.Entry) }
+		g.waits.borrowed = append(slices.DeleteFunc(g.waits.borrowed, isStale), w)
+	}
 	for _, wider := range p[g.level+1:] {
 		if wider == nil {
 			continue
@@ -219,7 +240,8 @@ func (gr *group) park(now meter.Time, w *waiter, g *gate) {
 // refuse ends w's wait with an error.
 func (gr *group) refuse(w *waiter, why *Error) {
 	q := w.queue()
-	gr.remove(w)
+	p := gr.remove(w)
+	p[guessLevel].blamePace()
 	q.turnDown(w, why)
 }
 

@@ -46,7 +46,7 @@ func (q *hostQueue) identify(request any, route *Route) Identity {
 }
 
 func (id Identity) call() scope.Call {
-	return scope.Call{Credential: id.Credential, Endpoint: id.Endpoint, Resource: id.Resource}
+	return scope.Call{Credential: id.Credential, Endpoint: id.Endpoint, Resource: id.Resource, Family: id.Family}
 }
 
 // hasGuesses reports whether q has learned anything that could hold a call.
@@ -73,7 +73,7 @@ func (q *hostQueue) guessesOn(now, leaveBy meter.Time, id Identity, h outage.His
 
 // limitsOn is guessesOn for a call that no breaker holds.
 func (q *hostQueue) limitsOn(now, leaveBy meter.Time, id Identity, route *gate) (key guessKey) {
-	if t := q.throttles; t != nil {
+	if t := q.throttles; t != nil && !q.setsPaceAside(now, id) {
 		key.pace = t.paces.Find(now, id.call())
 	}
 	if q.quotas != nil {
@@ -156,7 +156,7 @@ func (q *hostQueue) addGuessGate(now meter.Time, w *waiter, p *path) {
 	p[guessLevel] = nil
 	var key guessKey
 	if q.hasGuesses() {
-		key = q.guessesOn(now, w.aimsFor(now, p), q.identify(w.request, p.route()), w.history, p[routeLevel])
+		key = q.guessesOn(now, w.aimsFor(now, p), q.identify(w.request, p.route()), w.historyAt(now), p[routeLevel])
 	}
 	key.ramp = key == guessKey{} && q.takesRamp(now, w, p)
 	if key == (guessKey{}) {
@@ -231,6 +231,8 @@ func (q *hostQueue) tellGuesses(now, since meter.Time, a *attempt) {
 	}
 	if t := q.throttles; t != nil {
 		a.isTest = t.holds.Sent(now, a.id.call()) || a.isTest
-		a.paceStamp = t.paces.Sent(now, since, a.id.call(), a.charge.Cost)
+		if !q.setsPaceAside(now, a.id) {
+			a.paceStamp = t.paces.Sent(now, since, a.id.call(), a.charge.Cost)
+		}
 	}
 }

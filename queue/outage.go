@@ -1,18 +1,23 @@
 package queue
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/internal/outage"
+	"github.com/sluice/sluice/internal/scope"
 )
 
 // This file acts on failures. It joins the circuit breakers of package outage to the queue.
 
 // interactiveOutageWait is the longest that an Interactive call with no MaxWait waits for an outage to end.
 const interactiveOutageWait = 2 * time.Second
+
+// settingMaxPause is the Setting of a refusal that the age of an outage caused.
+const settingMaxPause = "MaxPause"
 
 // failures is what one call has met, over all its attempts.
 type failures struct {
@@ -53,7 +58,7 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome) (fai
 	}
 	var opened outage.Change
 	opened, f.inOutage = q.health.Failed(now, outage.Failure{
-		Call: a.id.call(), SentAt: a.sentAt, Since: f.since, Silent: !q.hasAnswered,
+		Call: a.id.call(), SentAt: a.sentAt, Stamp: a.outageStamp, Since: f.since, Silent: !q.hasAnswered,
 	})
 	f.history = f.history.Failed(a.testsOutage)
 	if opened.Happened {
@@ -74,6 +79,8 @@ func (q *hostQueue) passedHealth(now meter.Time, a *attempt, o *Outcome) Event {
 	if !closed.Happened {
 		return Event{}
 	}
+	// The outage's timeouts would make the calls that it has held look too late for an answer.
+	cmp.Or(a.route, &q.gate).latency, q.latencies = q.usual, scope.Table[*latency]{}
 	return Event{Kind: EventUp, Scope: closed.Scope.String(), Wait: closed.Age}
 }
 
@@ -89,7 +96,8 @@ func (q *hostQueue) wasCutShort(ctx context.Context, now meter.Time, a *attempt,
 
 // tellHealth records a departure with the breakers.
 func (q *hostQueue) tellHealth(now meter.Time, a *attempt) {
-	age, isTest := q.health.Sent(now, a.id.call(), a.history, func(d outage.Door) { q.guessGates[guessKey{outage: d}].mark() })
+	mark := func(d outage.Door) { q.guessGates[guessKey{outage: d}].mark() }
+	age, isTest := q.health.Sent(now, a.id.call(), a.history, &a.outageStamp, mark)
 	a.isTest = a.isTest || isTest
 	// The tests of an old outage use attempts like any others, or one could be repeated for ever.
 	a.testsOutage = isTest && age < q.policy.maxPause()
@@ -117,24 +125,38 @@ func (g *gate) downSince() meter.Time {
 	return g.guesses.outage.DownSince()
 }
 
+// historyAt returns what w has been through, its wait included.
+func (w *waiter) historyAt(now meter.Time) outage.History {
+	if w.deadline != meter.Never && now-w.Arrival > (w.deadline-w.Arrival)/4 {
+		return w.history | outage.Hurried
+	}
+	return w.history
+}
+
 // outageWaitEnds returns when w stops waiting for the outage that holds it, whatever
 // else it has time for, and the setting that says so.
-func (w *waiter) outageWaitEnds(p *path) (meter.Time, string) {
-	since, policy := p[guessLevel].downSince(), p.queue().policy
+func (w *waiter) outageWaitEnds(p *path) (ends meter.Time, setting string) {
+	since, q := p[guessLevel].downSince(), p.queue()
 	if since == meter.Never {
 		return meter.Never, ""
 	}
-	tooOld, impatient := meter.Add(since, policy.maxPause()), w.Arrival+interactiveOutageWait
-	if w.patience == Interactive && policy.boundsStall(w.opts, Patient) && impatient < tooOld {
-		return impatient, "MaxWait"
+	ends, setting = meter.Add(since, q.policy.maxPause()), settingMaxPause
+	if at := w.Arrival + interactiveOutageWait; at < ends && w.patience == Interactive && q.policy.boundsStall(w.opts, Patient) {
+		ends, setting = at, "MaxWait"
 	}
-	return tooOld, "MaxPause"
+	// A call that left with no time for its answer would have an unknown outcome, where ErrDown is a known one.
+	if at := w.deadline - min(q.usual.bound(), (w.deadline-w.Arrival)/2); at < ends && w.deadline != meter.Never {
+		ends, setting = at, settingDeadline
+	}
+	return ends, setting
 }
 
-// blameOutage corrects the refusal of a waiter that an outage holds.
-func (w *waiter) blameOutage(p *path, why *Error) {
-	g := p[guessLevel]
+// blameOutage completes the refusal of a waiter that has run out of time, if its downstream is down.
+func (w *waiter) blameOutage(now meter.Time, p *path, why *Error) {
+	q, g := p.queue(), p[guessLevel]
 	if g.downSince() == meter.Never {
+		// It may have been due to go as the next test.
+		why.down = q.health != nil && q.health.IsTest(now, outage.Call{Call: q.identify(w.request, p.route()).call(), TimeLeft: meter.Never})
 		return
 	}
 	w.heldBy, w.heldWidth = byOutage, g.widthOf(byOutage)
@@ -143,9 +165,11 @@ func (w *waiter) blameOutage(p *path, why *Error) {
 	if ends >= min(w.waitEnds(p), w.lastChance(p)) {
 		return
 	}
-	why.Setting, why.Value = setting, interactiveOutageWait.String()+" in a server's handler"
-	if setting == "MaxPause" {
-		why.Value = p.queue().policy.maxPause().String()
+	why.Setting, why.Value = setting, ""
+	if setting == settingMaxPause {
+		why.Value = q.policy.maxPause().String()
+	} else if setting != settingDeadline {
+		why.Value = interactiveOutageWait.String() + " in a server's handler"
 	}
 }
 

@@ -115,18 +115,22 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 		if o.movesLine {
 			c.movedAt = now
 		}
+	case o.Busy && q.setsPaceAside(now, a.id):
+		q.passed(now, a, &Outcome{Result: ResultNotSent}) // it is the limit's to judge, and shows the pace nothing
 	case o.Busy && !q.policy.NoLearning:
 		q.wasBusy(now, a, o)
 	default:
 		q.passed(now, a, o)
 	}
 	failed, changed := c.learnHealth(ctx, now, o)
+	slower = slower || changed.Kind == EventDown // an outage shortens some waits
 	if a.mayHangUp {
 		q.noteEnding(o.Err != nil && ended != nil)
 	}
 	var limited Event
 	if q.learnConcurrency(now, a, a.loadResult(now, o, ended)) {
 		limited = q.concurrencyEvent(now)
+		slower = true
 	}
 	q.learning.Store(q.hasGuesses())
 	if slower && q.gate.waiting() > 0 {

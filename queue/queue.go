@@ -5,8 +5,8 @@
 // context, and both refuse with an [*Error].
 //
 // Allowance is spent when a call leaves, so a caller who hangs up costs nothing.
-// Calls leave by priority, then in fair shares among tenants, then first in, first out. A call
-// that cannot leave in time is refused as soon as that is known.
+// Calls leave by priority, then in fair shares among tenants, then first in, first out, unless
+// most callers hang up while they wait. A call that cannot leave in time is refused as soon as that is known.
 //
 // Both run on an [Engine]. Most programs can ignore that type and those that it names:
 // they are the way to add a protocol.
@@ -44,7 +44,8 @@ type Config struct {
 	// MaxInFlight bounds the calls that run at once. Zero means no bound.
 	MaxInFlight int
 	// MaxWait bounds how long a call waits. It never cancels a call that has left.
-	// Zero means 90 s. See also [NoWait] and [Forever].
+	// With zero, a call waits until the queue has not moved for 90 s. See also
+	// [NoWait] and [Forever].
 	MaxWait time.Duration
 	// MaxPause bounds how long the downstream can pause the queue. After that, one call
 	// goes as a probe. It also bounds how long an outage makes calls wait.

@@ -33,7 +33,7 @@ const (
 	afterBan = 2
 
 	// outnumber is the lead that throttles need over successes, if they have no hint or
-	// hints have raised false alarms. Noise of one in ten almost never gets there.
+	// hints have raised false alarms. Each false alarm adds one to it, up to double.
 	outnumber = 4
 	// trustedAlarms is how many false alarms a breaker raises before it needs that lead.
 	trustedAlarms = 2
@@ -44,7 +44,7 @@ const (
 // that windows have. A hint says when to come back, so those tests only check its scope.
 var (
 	bareTests = []time.Duration{
-		ShortTest, time.Second, 2 * time.Second, 5 * time.Second, 10 * time.Second, 20 * time.Second, 30 * time.Second, time.Minute,
+		ShortTest, time.Second, 2 * time.Second, 5 * time.Second, 10 * time.Second, 20 * time.Second, 30 * time.Second, 45 * time.Second, time.Minute,
 		61 * time.Second,                   // a window that the first call began may end a moment after the minute
 		72 * time.Second, 85 * time.Second, // the last chances before the default wait runs out
 	}
@@ -60,6 +60,7 @@ type breaker struct {
 	hasServed   bool // a call of the scope has passed since the breaker was made
 	unproven    bool // it is in Set.unproven
 	falseAlarms int
+	members     scope.Members // those that have been throttled
 
 	ramp     ramp.Ramp // after it was last confirmed
 	released int64     // the calls that have left since the ramp began, less those that have passed
@@ -82,7 +83,7 @@ type run struct {
 	testing    bool // a test has left, at testAt, and has not been answered
 	failedTest bool
 	testAt     meter.Time
-	// nextTest is for calls that nothing narrower explains, and nextRetest for the rest.
+	// nextTest is for strangers, and nextRetest for the rest.
 	nextTest, nextRetest meter.Time
 }
 
@@ -97,8 +98,10 @@ func newBreaker(width scope.Width) *breaker {
 // Expires is for scope.Table.
 func (b *breaker) Expires() meter.Time { return b.expires }
 
-// throttle counts a throttle. One that is explained only puts off the next retest.
-func (b *breaker) throttle(now meter.Time, o Outcome, explained bool) {
+// throttle counts a throttle. One that is explained only puts off the next retest, and
+// only one of a stranger's puts off the next test.
+func (b *breaker) throttle(now meter.Time, o Outcome, explained, isStranger bool) {
+	b.members.Add(o.Call, b.width)
 	if b.testing && o.SentAt >= b.testAt {
 		b.testing, b.failedTest = false, true
 	}
@@ -114,12 +117,15 @@ func (b *breaker) throttle(now meter.Time, o Outcome, explained bool) {
 	if explained {
 		return
 	}
-	b.nextTest, b.expires = max(b.nextTest, b.testAfter(o.SentAt)), max(now, b.hintEnds)+memory
+	if isStranger {
+		b.nextTest = max(b.nextTest, b.testAfter(o.SentAt))
+	}
+	b.expires = max(now, b.hintEnds) + memory
 	b.lead++
 	b.spread.Add(o.Call, b.width)
 
 	const twoParts = 2
-	enough := b.lead >= outnumber || o.Hint > 0 && (b.falseAlarms < trustedAlarms || b.width == scope.OwnResource)
+	enough := b.lead >= float64(outnumber+min(b.falseAlarms, outnumber)) || o.Hint > 0 && (b.falseAlarms < trustedAlarms || b.width == scope.OwnResource)
 	switch {
 	case enough && b.spread.Spans(b.width, twoParts):
 		b.state = confirmed
@@ -162,7 +168,7 @@ func (b *breaker) pass(now, sentAt meter.Time) bool {
 	case b.isFact(now):
 		// The call left before the hint came, so it does not contradict it.
 	case isTest || sentAt > b.until:
-		if wasHolding && !b.failedTest && now < b.hintEnds {
+		if wasHolding && !b.failedTest && (b.hintEnds == 0 || now < b.hintEnds) {
 			b.falseAlarms++
 		}
 		b.close(now)
@@ -175,7 +181,7 @@ func (b *breaker) pass(now, sentAt meter.Time) bool {
 
 // close ends the run. If the trouble was real, the calls that it held go by a ramp.
 func (b *breaker) close(now meter.Time) {
-	if b.state == confirmed && b.holds() && (b.failedTest || now >= b.hintEnds) {
+	if b.state == confirmed && b.holds() && (b.failedTest || b.hintEnds > 0 && now >= b.hintEnds) {
 		b.ramp, b.released = ramp.Begin(now, afterBan), 0
 	}
 	b.run = run{}

@@ -15,9 +15,9 @@
 //
 // A confirmed breaker that closes lets its calls go by a ramp.
 //
-// A throttle that a confirmed breaker explains counts against no wider one. So a call
-// that nothing narrower explains is the best test of a wide breaker, and has a schedule
-// of its own that failures elsewhere do not delay.
+// A throttle that a confirmed breaker explains counts against no wider one. The best test
+// of a wide breaker is a stranger: a call unlike any that has been throttled. Strangers have
+// a schedule of their own, which the failures of others do not delay.
 package hold
 
 import (
@@ -101,12 +101,17 @@ func (p *path) explains(w scope.Width) bool {
 	return false
 }
 
-// hasTripped reports whether the call is a poor test of the scope of width w: something narrower
-// explains its trouble, or its resource has been throttled already. So calls take turns as the
-// test, and none spends all its attempts on that.
-func (p *path) hasTripped(w scope.Width) bool {
+// isStranger reports whether a call is the best test of its scope of width w: nothing
+// narrower explains its trouble, and no call like it has been throttled.
+func (p *path) isStranger(c scope.Call, w scope.Width) bool {
 	own := p[scope.OwnResource]
-	return p.explains(w) || w != scope.OwnResource && own != nil && own.lead > 0
+	switch {
+	case p.explains(w) || own != nil && own.lead > 0:
+		return false
+	case w == scope.OwnEndpoint:
+		return true
+	}
+	return p[w] == nil || !p[w].members.Has(c, w)
 }
 
 // Find returns the door that holds a call longest, or nil if the call may go.
@@ -117,7 +122,7 @@ func (s *Set) Find(now meter.Time, c Call) *Door {
 		if b == nil || !b.mayHold(now, c.TimeLeft) {
 			continue
 		}
-		door := b.door(p.hasTripped(scope.Width(w)), c.Safe)
+		door := b.door(!p.isStranger(c.Call, scope.Width(w)), c.Safe)
 		if at := door.ReadyAt(now, false); at > until {
 			longest, until = door, at
 		}
@@ -187,8 +192,9 @@ func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (f
 	if b := p[scope.OwnResource]; b != nil && b.lead >= 1 {
 		found.Again = s.passedAt > b.until && o.SentAt > b.until+b.latency
 	}
-	var explained [scope.Widths]bool
+	var explained, isStranger [scope.Widths]bool
 	for w := range scope.Widths {
+		isStranger[w] = p.isStranger(o.Call, w)
 		explained[w] = p.explains(w) || !o.Widest.Covers(w)
 	}
 	for w := range scope.Widths {
@@ -199,7 +205,7 @@ func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (f
 		if b == nil {
 			b = s.add(now, o.Key(w))
 		}
-		b.throttle(now, o, explained[w])
+		b.throttle(now, o, explained[w], isStranger[w])
 		b.wakeAll(wake)
 		s.expires = max(s.expires, b.expires)
 		if b.state != confirmed {
