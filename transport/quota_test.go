@@ -442,8 +442,9 @@ func TestAmpleQuotaSlowsNothing(t *testing.T) {
 	for _, shape := range []quotatest.Shape{quotatest.Fixed, quotatest.BucketFull} {
 		for _, spelling := range quotatest.Spellings {
 			cfg := quotatest.Config{Shape: shape, Spelling: spelling, Size: 250, Period: time.Minute, Latency: time.Second}
-			took, _ := quotaRun(t, cfg, 90, 30)
-			assert.Equal(t, 3*time.Second, took, "%s, %s", shape, spelling.Name)
+			took, _ := quotaRun(t, cfg, 150, 50)
+			// The workers past the first 32 wait one step of the ramp, before any answer has come.
+			assert.Equal(t, 3*time.Second+100*time.Millisecond, took, "%s, %s", shape, spelling.Name)
 		}
 	}
 }

@@ -330,6 +330,7 @@ func (p *Pace) beginEpisode(now meter.Time, o Outcome) {
 	if p.basis == guessed {
 		p.mean = max(p.mean, p.unit)
 	}
+	p.rivals.episode(p.mean, p.last)
 	p.basis, p.last, p.failed, p.unsure = measured, p.mean, p.capped(p.before(p.episode.trip)), p.spread()
 	// A part of a window says nothing of the whole, so it joins the span before.
 	if isFirst || !p.isWindowed() || p.span.since(o) > p.window/2 || p.span.seconds() > 3*p.window.Seconds() {
@@ -338,7 +339,7 @@ func (p *Pace) beginEpisode(now meter.Time, o Outcome) {
 	p.window -= p.window / 16
 	switch {
 	case p.rivals.found:
-		p.rivals.calls, p.failed = 0, p.capped(p.rate)
+		p.failed = p.capped(p.rate)
 	case p.noise.isOn(now) && p.noise.peak > 0 && !p.isBusy:
 		p.rivals.found, p.noise.until, p.failed = true, 0, min(p.failed, p.noise.peak)
 	}

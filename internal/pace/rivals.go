@@ -11,6 +11,7 @@ import "math"
 type rivals struct {
 	found bool
 	calls int // that the Pace has held since the last episode
+	alike int // spans in a row that have measured the same rate
 }
 
 const (
@@ -22,6 +23,19 @@ const (
 	// quietCalls with no episode mean that the other clients have gone.
 	quietCalls = 150
 )
+
+// episode takes the rates that were accepted in the last two spans. Only a client that is
+// alone measures the same one time after time.
+func (r *rivals) episode(mean, last float64) {
+	const enoughAlike = 2
+	r.calls, r.alike = 0, r.alike+1
+	if math.Abs(mean-last) > trim/2*last {
+		r.alike = 0
+	}
+	if r.alike >= enoughAlike {
+		*r = rivals{}
+	}
+}
 
 // climbAmongRivals raises the rate for a call that it held.
 func (p *Pace) climbAmongRivals() {

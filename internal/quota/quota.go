@@ -166,7 +166,7 @@ func (q *quota) fitsAt(now meter.Time, amount float64) meter.Time {
 		// The calls of others return too, and a client with a smaller margin would starve us.
 		at = min(at, q.lastSent+longestGap)
 	}
-	return max(at, q.spreadAt(now))
+	return max(at, q.spreadAt(now), q.yieldAt(now))
 }
 
 // freeAt returns when need is free, or is worth a probe.

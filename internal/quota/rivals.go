@@ -84,6 +84,19 @@ func (q *quota) spreadAt(now meter.Time) meter.Time {
 	return q.lastSent + time.Duration(float64(low.due-q.lastSent)/(2*(low.left+1)))
 }
 
+// yieldAt returns when the next call may go while we race others for a short period's quota. A
+// count is then too old to spend at once, so calls are spaced: the less is left, the wider.
+func (q *quota) yieldAt(now meter.Time) meter.Time {
+	const small = 50 // a larger quota loses little to a race
+	r := &q.rivals
+	isRacing := r.signs >= 2*enoughSigns && r.raisedAt > 0 && now-r.raisedAt <= marginTime
+	if !isRacing || q.unit != Calls || q.size > small || q.history.period > shortPeriod {
+		return 0
+	}
+	left := max(q.count.lowest().left-q.declared(), 1)
+	return q.lastSent + time.Duration(float64(time.Second)/(left+1))
+}
+
 // lostRace widens the margin after a throttle for a call that should have fitted.
 func (q *quota) lostRace(now meter.Time, a *Answer) {
 	r, amount := &q.rivals, q.amount(a.Charge)
