@@ -38,6 +38,7 @@ func run(out io.Writer, base http.RoundTripper) error {
 			MaxInFlight:    1,
 			MaxWait:        queue.Forever, // nobody is waiting for a page
 			AttemptTimeout: 10 * time.Second,
+			Classify:       restWholeSite,
 		}},
 		Total: transport.Total{MaxInFlight: 20}, // our own sockets and bandwidth
 	})
@@ -53,6 +54,15 @@ func run(out io.Writer, base http.RoundTripper) error {
 		c.log.Printf("%s: %d requests, %d throttled", host, stats[host].Sent, stats[host].Throttled)
 	}
 	return nil
+}
+
+// restWholeSite says that a throttle is about all of a site's pages. Left to itself, Sluice
+// would try another page to find that out. With no routes, SlowRoute means the whole host.
+func restWholeSite(_ *transport.Answer, v transport.Verdict) transport.Verdict {
+	if v.Slow != transport.SlowNobody {
+		v.Slow = transport.SlowRoute
+	}
+	return v
 }
 
 // A crawler has no workers and no frontier: each new link gets a goroutine, which
