@@ -144,7 +144,8 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 	}
 	// A throttled call draws on no budget, since the pause or the pace already limits those.
 	// Nor does one that failed in an outage or an overload, since the breaker or the concurrency limit does.
-	isLimited := o.Result == ResultThrottled || o.Slow || q.pacesBusy(now, &c.attempt, o) ||
+	// A call that got no connection has put no load on anybody.
+	isLimited := !o.acted() || o.failedToDial() || o.Slow || q.pacesBusy(now, &c.attempt, o) ||
 		c.failures.inOutage || q.overload != nil && q.overload.AllowsRetry(now, c.attempt.id.call())
 	return wait, isLimited || q.budget.Take(now, q.gate.sent-q.counts.Retries)
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -15,6 +16,20 @@ import (
 
 // interactiveOutageWait is the longest that an Interactive call with no MaxWait waits for an outage to end.
 const interactiveOutageWait = 2 * time.Second
+
+// badItemWait is how long a call that has failed waits, once an outage that may be only a row of
+// bad items has outlasted the default wait. Until such calls give up, a pool sends no other.
+const badItemWait = 15 * time.Second
+
+// statusInternalError is the Status that a healthy downstream gives for an item that it cannot handle.
+const statusInternalError = 500
+
+// lateTests is how many calls may wait to be the next tests of an outage that is MaxPause old.
+// lateTestWait is the time in which all of them are sent.
+const (
+	lateTests    = 20
+	lateTestWait = (lateTests + 1) * outage.MaxInterval
+)
 
 // settingMaxPause is the Setting of a refusal that the age of an outage caused.
 const settingMaxPause = "MaxPause"
@@ -48,6 +63,11 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome) (fai
 	if q.policy.NoLearning {
 		return failed, changed
 	}
+	// A long poll often outlasts its caller. An unsafe call still counts, since each one
+	// that hangs has an unknown outcome.
+	if a.id.Safe && q.callerGaveUp(ctx, now, o) && q.hasAnswered && q.passedAt >= a.sentAt {
+		return failed, changed
+	}
 
 	if q.health == nil {
 		q.health = new(outage.Set)
@@ -59,6 +79,9 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome) (fai
 	var opened outage.Change
 	opened, f.inOutage = q.health.Failed(now, outage.Failure{
 		Call: a.id.call(), SentAt: a.sentAt, Stamp: a.outageStamp, Since: f.since, Silent: !q.hasAnswered,
+		Particular: o.Status == statusInternalError,
+		// Such a call then waits, so a pool has few of them to send.
+		NewItem: f.history == 0 && a.id.Safe && q.engine.deadline(ctx) == meter.Never && q.policy.boundsStall(c.opts, c.patience(ctx)),
 	})
 	f.history = f.history.Failed(a.testsOutage)
 	if opened.Happened {
@@ -71,6 +94,7 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome) (fai
 func (q *hostQueue) passedHealth(now meter.Time, a *attempt, o *Outcome) Event {
 	if o.Result == ResultDone {
 		q.usual.add(now, now-a.sentAt, o)
+		q.passedAt = max(q.passedAt, a.sentAt)
 	}
 	if q.health == nil || !a.identified {
 		return Event{}
@@ -81,13 +105,28 @@ func (q *hostQueue) passedHealth(now meter.Time, a *attempt, o *Outcome) Event {
 	}
 	// The outage's timeouts would make the calls that it has held look too late for an answer.
 	cmp.Or(a.route, &q.gate).latency, q.latencies = q.usual, scope.Table[*latency]{}
+	if q.gate.waiting() > 0 {
+		q.review(now) // or calls that have no time for the ramp would wait in its line
+	}
 	return Event{Kind: EventUp, Scope: closed.Scope.String(), Wait: closed.Age}
+}
+
+// failedToDial reports whether an attempt ended for want of a connection. A protocol may not
+// have gone to the cost of proving that it was never sent.
+func (o *Outcome) failedToDial() bool {
+	op, ok := errors.AsType[*net.OpError](o.Err)
+	return ok && (op.Op == "dial" || op.Op == "proxyconnect")
+}
+
+// callerGaveUp reports whether an attempt ended in its caller's deadline or hang-up.
+func (q *hostQueue) callerGaveUp(ctx context.Context, now meter.Time, o *Outcome) bool {
+	return o.Err != nil && (ctx.Err() != nil || now >= q.engine.deadline(ctx) || errors.Is(o.Err, context.Canceled))
 }
 
 // wasCutShort reports whether the caller gave up on an attempt too soon for that to say
 // anything about the downstream.
 func (q *hostQueue) wasCutShort(ctx context.Context, now meter.Time, a *attempt, o *Outcome) bool {
-	if o.Err == nil || ctx.Err() == nil && now < q.engine.deadline(ctx) && !errors.Is(o.Err, context.Canceled) {
+	if !q.callerGaveUp(ctx, now, o) {
 		return false
 	}
 	const least = 100 * time.Millisecond // below which a delay may well be this process's own
@@ -141,6 +180,13 @@ func (w *waiter) outageWaitEnds(p *path) (ends meter.Time, setting string) {
 		return meter.Never, ""
 	}
 	ends, setting = meter.Add(since, q.policy.maxPause()), settingMaxPause
+	if w.Arrival >= ends && w.isLateTest(p) {
+		ends = w.Arrival + lateTestWait
+	}
+	if w.history != 0 && p[guessLevel].guesses.outage.MayBeBadItems() && q.policy.boundsStall(w.opts, w.patience) {
+		// Such a call returns its own failure, so no refusal names this bound.
+		ends = min(ends, max(since+defaultMaxWait, w.movedAt+badItemWait))
+	}
 	if at := w.Arrival + interactiveOutageWait; at < ends && w.patience == Interactive && q.policy.boundsStall(w.opts, Patient) {
 		ends, setting = at, "MaxWait"
 	}
@@ -149,6 +195,16 @@ func (w *waiter) outageWaitEnds(p *path) (ends meter.Time, setting string) {
 		ends, setting = at, settingDeadline
 	}
 	return ends, setting
+}
+
+// isLateTest reports whether w may wait to test an outage that is MaxPause old. If no call
+// could, a pool would have the rest of its job refused between two tests.
+func (w *waiter) isLateTest(p *path) bool {
+	if w.history != 0 || w.patience == Interactive || min(w.waitEnds(p), w.deadline) < w.Arrival+lateTestWait {
+		return false
+	}
+	hasJoined := w.Resource(queueLevel.layer()) != nil
+	return hasJoined || p[guessLevel].waiting() < lateTests
 }
 
 // blameOutage completes the refusal of a waiter that has run out of time, if its downstream is down.

@@ -92,11 +92,20 @@ func TestWhatACallerGetsInAnOutage(t *testing.T) {
 		for _, res := range r.crowd(t.Context(), 3, "POST /pay")() {
 			assert.Equal(t, "MaxPause", res.refused(t, queue.ErrDown, time.Minute).Setting)
 		}
-		r.do(t.Context(), "POST /pay").refused(t, queue.ErrDown, time.Minute)
+		r.do(queue.WithMaxWait(t.Context(), time.Minute), "POST /pay").refused(t, queue.ErrDown, time.Minute)
+		before, atOnce := len(r.sent()), 0
+		for _, res := range r.crowd(t.Context(), 50, "POST /pay")() {
+			require.ErrorIs(t, res.err, queue.ErrDown)
+			if res.at == time.Minute {
+				atOnce++
+			}
+		}
+		assert.Equal(t, 30, atOnce)
+		assert.Len(t, r.sent(), before+20, "each call that waited was a test")
 		up()
-		r.until(65 * sec)
-		r.do(t.Context(), "POST /pay").answered(t, 200, 65*sec)
-		r.do(t.Context(), "POST /pay").answered(t, 200, 65*sec)
+		r.until(150 * sec)
+		r.do(t.Context(), "POST /pay").answered(t, 200, 150*sec)
+		r.do(t.Context(), "POST /pay").answered(t, 200, 150*sec)
 	})
 	bubble(t, "tests do not renew the default wait", func(t *testing.T) {
 		r, _ := downRig(t, transport.Host{}, undialled)

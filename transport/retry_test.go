@@ -301,7 +301,7 @@ func TestEveryAttemptPaysAndGoesAheadOfNewerCalls(t *testing.T) {
 // With learning, the circuit breaker would hold these calls before they had spent the budget.
 func TestRetryBudget(t *testing.T) {
 	const calls = 500
-	for name, failure := range map[string]reply{"500": status(500), "lost": lost, "unsent": undialled} {
+	for name, failure := range map[string]reply{"500": status(500), "lost": lost} {
 		bubble(t, "a tenth of calls and a floor/"+name, func(t *testing.T) {
 			r := hostRig(t, transport.Host{NoLearning: true}, failure)
 			for range calls {
@@ -310,6 +310,13 @@ func TestRetryBudget(t *testing.T) {
 			assert.InDelta(t, calls/10, len(r.sent())-calls, 10)
 		})
 	}
+	bubble(t, "a call that got no connection draws on none", func(t *testing.T) {
+		r := hostRig(t, transport.Host{NoLearning: true}, undialled)
+		for range calls {
+			r.do(t.Context(), "PUT /")
+		}
+		assert.Len(t, r.sent(), 5*calls)
+	})
 	bubble(t, "one host's outage leaves another's alone, and a quiet spell restores it", func(t *testing.T) {
 		r := hostRig(t, transport.Host{NoLearning: true}, status(500))
 		attempts := func(line string) int {

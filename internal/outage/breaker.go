@@ -16,9 +16,9 @@ const (
 	// outlasted is how many times as long as the failures a call must take to count as not failing.
 	outlasted = 3
 
-	// MinInterval and maxInterval bound the time between tests.
+	// MinInterval and MaxInterval bound the time between tests.
 	MinInterval = 100 * time.Millisecond
-	maxInterval = 4 * time.Second
+	MaxInterval = 4 * time.Second
 	// testsPerAge is how many tests would fit in the outage's age, within those bounds.
 	testsPerAge = 5
 
@@ -49,6 +49,8 @@ type breaker struct {
 type run struct {
 	failures int
 	spread   scope.Spread
+	families scope.Members
+	general  bool          // one of them was not Particular
 	since    meter.Time    // when the earliest of them left
 	latency  time.Duration // of the slowest of them
 	noticed  meter.Time    // when the first of them came back
@@ -75,6 +77,7 @@ func (b *breaker) fail(now meter.Time, f Failure, explained bool) {
 	}
 	if explained && !b.open || f.Since < b.passedAt {
 		b.ignored++
+		b.addFamily(f.Call)
 		return
 	}
 	if b.failures == 0 {
@@ -85,7 +88,13 @@ func (b *breaker) fail(now meter.Time, f Failure, explained bool) {
 	}
 	b.failures++
 	b.spread.Add(f.Call, b.width)
+	b.addFamily(f.Call)
+	b.general = b.general || !f.Particular
 	b.latency = max(b.latency, now-f.SentAt)
+	if b.open && !b.general && f.NewItem {
+		// A good item may wait behind a row of bad ones, and must have its turn before its time is up.
+		b.nextTest = min(b.nextTest, now+MinInterval)
+	}
 	if b.open || f.Silent || !b.hasRun(runLength) {
 		return
 	}
@@ -95,6 +104,14 @@ func (b *breaker) fail(now meter.Time, f Failure, explained bool) {
 		return
 	}
 	b.open, b.openedAt, b.nextTest = true, now, now+MinInterval
+}
+
+// addFamily records that a call of c's family has failed. Only a breaker for everything
+// covers more than one family, and it does not tell credentials apart.
+func (b *breaker) addFamily(c scope.Call) {
+	if b.width >= scope.OwnEverything {
+		b.families.Add(c, scope.OwnEverything)
+	}
 }
 
 // hasRun reports whether so many calls have failed in a row, in more than one part of the scope.
@@ -113,7 +130,7 @@ func (b *breaker) test(now meter.Time, h History) {
 		}
 	}
 	b.tests++
-	b.nextTest = now + min(max((now-b.since)/testsPerAge, MinInterval), maxInterval)
+	b.nextTest = now + min(max((now-b.since)/testsPerAge, MinInterval), MaxInterval)
 	if h != 0 {
 		b.turn = h
 	}
@@ -185,6 +202,9 @@ func (d Door) DownSince() meter.Time {
 	}
 	return d.breaker.since
 }
+
+// MayBeBadItems reports whether every failure of the outage may have been about its own call alone.
+func (d Door) MayBeBadItems() bool { return !d.breaker.general }
 
 // ReadyAt returns when a call may pass the door, unless another call does first.
 func (d Door) ReadyAt(now meter.Time) meter.Time {

@@ -11,7 +11,8 @@
 //
 //   - A failure that an open breaker explains counts against no wider one.
 //   - A retry's failure does not count if others have passed since the call first failed.
-//   - A breaker for everything does not hold an endpoint whose last call passed.
+//   - A breaker for everything does not hold an endpoint whose last call passed, or a
+//     family of endpoints that has had no failure.
 //   - Failures often come back sooner than successes, and so look like a run. A breaker
 //     closes again if most calls that left beside them have outlasted them.
 package outage
@@ -74,6 +75,10 @@ type Failure struct {
 	Since meter.Time
 	// Silent means that the host has never answered any call. No breaker opens then.
 	Silent bool
+	// Particular means that the answer is one that a healthy downstream gives for a bad item.
+	Particular bool
+	// NewItem means that this was the first attempt of a safe call in a batch.
+	NewItem bool
 }
 
 // A Stamp is an attempt's place among those that have passed each of its breakers.
@@ -107,10 +112,13 @@ func (p *path) explains(w scope.Width) bool {
 }
 
 // exempts reports whether the breaker of width w leaves the call alone, because the
-// last call to its endpoint passed.
-func (p *path) exempts(w scope.Width) bool {
-	b := p[scope.AnyEndpoint]
-	return w >= scope.OwnEverything && b != nil && b.lastPassed
+// last call to its endpoint passed or because none of its family has failed.
+func (p *path) exempts(w scope.Width, c scope.Call) bool {
+	if w < scope.OwnEverything {
+		return false
+	}
+	endpoint := p[scope.AnyEndpoint]
+	return endpoint != nil && endpoint.lastPassed || p[w].open && !p[w].families.Has(c, scope.OwnEverything)
 }
 
 // isUntried reports whether the call is in a part of the scope of width w that has had no failure.
@@ -125,7 +133,7 @@ func (s *Set) Find(now meter.Time, c Call) (longest Door) {
 	p, until := s.pathOf(now, c.Call), now
 	for w := range scope.Widths {
 		b := p[w]
-		if b == nil || !b.mayHold(now, c.TimeLeft) || p.exempts(w) {
+		if b == nil || !b.mayHold(now, c.TimeLeft) || p.exempts(w, c.Call) {
 			continue
 		}
 		door := Door{breaker: b, history: c.History &^ Hurried, safe: c.Safe, hurried: c.History&Hurried != 0}
@@ -143,7 +151,7 @@ func (s *Set) Find(now meter.Time, c Call) (longest Door) {
 func (s *Set) IsTest(now meter.Time, c Call) bool {
 	p := s.pathOf(now, c.Call)
 	for w := range scope.Widths {
-		if p[w] != nil && p[w].open && p[w].mayHold(now, c.TimeLeft) && !p.exempts(w) {
+		if p[w] != nil && p[w].open && p[w].mayHold(now, c.TimeLeft) && !p.exempts(w, c.Call) {
 			return true
 		}
 	}
@@ -162,7 +170,7 @@ func (s *Set) Sent(now meter.Time, c scope.Call, h History, stamp *Stamp, wake f
 		b.released++
 		stamp[w] = b.sent
 		b.sent++
-		if !b.open || p.exempts(w) {
+		if !b.open || p.exempts(w, c) {
 			continue
 		}
 		b.test(now, h)

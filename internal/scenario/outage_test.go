@@ -3,7 +3,10 @@ package scenario
 import (
 	"context"
 	"fmt"
+	"net"
 	"net/http"
+	"sync/atomic"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -149,5 +152,98 @@ func TestCallsThatCanNeverPassDoNotProlongAnOutage(t *testing.T) {
 		f := r.outageFigures(o.ends())
 		assert.Zero(t, f.Failed)
 		atMost(t, "seconds to recover", f.Recovery.Seconds(), 6)
+	})
+}
+
+// work has a pool get so many items. Those for which isBad holds are doomed.
+func work(r *run, workers, items int, isBad func(int) bool) {
+	var taken atomic.Int64
+	for range workers {
+		r.wg.Go(func() {
+			for i := int(taken.Add(1)); i <= items; i = int(taken.Add(1)) {
+				req := request{role: limited, target: withID("GET /v1/items", i)}
+				if isBad(i) {
+					req.role = doomed
+				}
+				r.do(req)
+			}
+		})
+	}
+}
+
+func noneIsBad(int) bool { return false }
+
+func TestARowOfBadItemsCostsNoGoodOne(t *testing.T) {
+	for _, c := range []struct {
+		status, workers, bad int
+		seconds              float64
+	}{
+		{http.StatusInternalServerError, 1, 9, 220},
+		{http.StatusInternalServerError, 8, 30, 140},
+		{http.StatusInternalServerError, 32, 100, 140},
+		{http.StatusBadGateway, 1, 12, 720}, // which outlasts MaxPause
+	} {
+		inBubble(t, fmt.Sprintf("%+v", c), func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{})
+			r.provide(only(isDoomed, refuse(c.status, 0)))
+			work(r, c.workers, 300, func(i int) bool { return i > 100 && i <= 100+c.bad })
+			atMost(t, "good items that failed", r.figures().Failed, 0)
+			atMost(t, "seconds taken", r.now().Seconds(), c.seconds)
+		})
+	}
+}
+
+func TestAPoolKeepsItsJobThroughAnOutageOfMoreThanMaxPause(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		o, r := Outage{FailsFast, 11 * time.Minute}, newRun(unconfigured(t), Conditions{})
+		r.provide(o.on(r))
+		work(r, 4, 600, noneIsBad)
+		atMost(t, "calls that failed", r.figures().Failed, 50)
+	})
+}
+
+func TestAJobOutlastsAHostThatRefusesConnectionsAtFirst(t *testing.T) {
+	for _, workers := range []int{20, 200} {
+		inBubble(t, fmt.Sprint(workers, " workers"), func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{})
+			r.provide(r.during(0, 2*time.Second, func(_ *call, a *answer) {
+				a.status, a.latency, a.err = 0, time.Millisecond, &net.OpError{Op: "dial", Net: "tcp", Err: syscall.ECONNREFUSED}
+			}))
+			work(r, workers, 200, noneIsBad)
+			atMost(t, "calls that failed", r.figures().Failed, 0)
+		})
+	}
+}
+
+func TestCallsThatOutlastTheirDeadlinesOnAHostThatAnswersAreNoOutage(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		onEvent := func(_ context.Context, e queue.Event) { assert.NotEqual(t, queue.EventDown, e.Kind) }
+		r := newRun(sluiceWith(t, transport.Config{OnEvent: onEvent}), Conditions{})
+		r.client = deadlines{r.client, 5 * time.Second}
+		r.provide(only(isDoomed, Hangs.rule))
+		r.steady(10, 15*time.Second, func(i int) request { return request{role: doomed, target: withID("GET /v1/watch", i)} })
+		r.steady(5, 30*time.Second, same(request{target: "GET /v1/orders"}))
+		atLeast(t, "share of the other calls that succeeded", r.figures().Succeeded, 1)
+	})
+}
+
+func TestADeadEndpointWithNamesInItsPathLeavesAnotherAlone(t *testing.T) {
+	name := func(i int) string { return string([]byte{'b' + byte(i%20), 'a', 'b' + byte(i/20%20), 'o'}) }
+	synctest.Test(t, func(t *testing.T) {
+		r := newRun(unconfigured(t), Conditions{})
+		r.client = deadlines{r.client, 2 * time.Second}
+		r.provide(only(isDoomed, refuse(http.StatusInternalServerError, 0)))
+		r.steady(20, 20*time.Second, func(i int) request { return request{role: doomed, target: "GET /repos/" + name(i) + "/stats"} })
+		r.steady(3, 20*time.Second, func(i int) request { return request{target: "GET /users/" + name(i)} })
+		f := r.figures()
+		atLeast(t, "share of the other's calls that succeeded", f.Succeeded, 1)
+		atLeast(t, "share of them that were prompt", f.Prompt, 1)
+	})
+}
+
+func TestChargesThatWaitedForAnOutageLeaveInTimeForAnAnswer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := Outage{FailsFast, 3 * time.Second}.Charges(unconfigured(t), Conditions{Latency: 200 * time.Millisecond}, 100, time.Second)
+		atMost(t, "charges that were sent after the outage and failed", f.Failed-len(f.Unsent)-f.Reached, 0)
 	})
 }
