@@ -233,8 +233,8 @@ func TestADeadEndpointWithNamesInItsPathLeavesAnotherAlone(t *testing.T) {
 		r := newRun(unconfigured(t), Conditions{})
 		r.client = deadlines{r.client, 2 * time.Second}
 		r.provide(only(isDoomed, refuse(http.StatusInternalServerError, 0)))
-		r.steady(20, 20*time.Second, func(i int) request { return request{role: doomed, target: "GET /repos/" + name(i) + "/stats"} })
-		r.steady(3, 20*time.Second, func(i int) request { return request{target: "GET /users/" + name(i)} })
+		r.steady(50, 20*time.Second, func(i int) request { return request{role: doomed, target: "GET /repos/" + name(i) + "/stats"} })
+		r.steady(2, 20*time.Second, func(i int) request { return request{target: "GET /users/" + name(i)} })
 		f := r.figures()
 		atLeast(t, "share of the other's calls that succeeded", f.Succeeded, 1)
 		atLeast(t, "share of them that were prompt", f.Prompt, 1)
