@@ -68,9 +68,14 @@ func (q *hostQueue) guessesOn(now, leaveBy meter.Time, id Identity, h outage.His
 		if key.door != nil {
 			return key
 		}
-		if !q.setsPaceAside(now, id) {
-			key.pace = t.paces.Find(now, id.call())
-		}
+	}
+	return q.limitsOn(now, leaveBy, id, route)
+}
+
+// limitsOn is guessesOn for a call that no breaker holds.
+func (q *hostQueue) limitsOn(now, leaveBy meter.Time, id Identity, route *gate) (key guessKey) {
+	if t := q.throttles; t != nil && !q.setsPaceAside(now, id) {
+		key.pace = t.paces.Find(now, id.call())
 	}
 	if q.quotas != nil {
 		key.quota = q.quotas.Find(sourceOf(id))
