@@ -27,6 +27,7 @@ bench: servers
 soak: servers
 	go test ./internal/scenario -run TestMadeUpProvidersCost -timeout 20m -seeds 5000
 	go test ./queue -run TestEveryCallEnds -timeout 20m -stress.seeds 2000
+	go test ./internal/scenario -timeout 20m -all
 	go test ./internal/soak -v -run TestSoak -timeout 20m -soak 10m
 
 lint: linter

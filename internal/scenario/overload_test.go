@@ -1,25 +1,27 @@
 package scenario
 
 import (
+	"flag"
 	"net/http"
-	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
 )
 
-// everyOther returns half of a kind's scenarios, since each has many calls. The benchmarks run them all.
-func everyOther(kind Kind) (half []Scenario) {
-	for pair := range slices.Chunk(kind.Scenarios, 2) {
-		half = append(half, pair[0])
+var playAll = flag.Bool("all", false, "play every scenario of overload, and not only a sample")
+
+// sample returns a kind's first and last scenarios, since each has many calls. The soak and the benchmarks run them all.
+func sample(kind Kind) []Scenario {
+	if n := len(kind.Scenarios); !*playAll && n > 2 {
+		return []Scenario{kind.Scenarios[0], kind.Scenarios[n-1]}
 	}
-	return half
+	return kind.Scenarios
 }
 
 // overload plays scenarios of a kind at a latency of 100 ms, through a client with nothing set.
 func overload(t *testing.T, kind Kind, check func(*testing.T, Figures)) {
 	t.Helper()
-	for _, s := range everyOther(kind) {
+	for _, s := range sample(kind) {
 		inBubble(t, s.Name, func(t *testing.T) {
 			f := s.Run(unconfigured(t), Conditions{Latency: 100 * time.Millisecond})
 			t.Log(f)
@@ -61,7 +63,7 @@ func TestLossesThatNoLimitHelpsWithCostNothing(t *testing.T) {
 		if kind.Retried {
 			peer = plain(t)
 		}
-		for _, s := range everyOther(kind.Kind) {
+		for _, s := range sample(kind.Kind) {
 			t.Run(kind.Name+"/"+s.Name, func(t *testing.T) {
 				var ours, theirs Figures
 				conditions := Conditions{Latency: 5 * time.Second}
