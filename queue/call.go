@@ -138,6 +138,12 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 	if t := q.throttles; t != nil && o.isBareThrottle() && rules.Backoff == nil && patience != Interactive && !t.othersPass(now, &c.attempt) {
 		c.spreadTo = c.firstSent + rules.SpreadAge(c.AttemptsUsed(), min(waitEnds, q.engine.deadline(ctx))-c.firstSent)
 	}
+	if c.attempts > 1 && (o.Slow || o.Busy) && q.policy.boundsStall(c.opts, patience) && q.engine.deadline(ctx) == meter.Never {
+		// At the front it would be the first to find each spent allowance, until it had no attempt left.
+		// At the back of a long line it could wait out its caller, so it gives up only a few places.
+		const slip = 3 * time.Second
+		c.arrival, c.seq = min(now, c.arrival+slip), q.engine.seq.Add(1)
+	}
 	// A throttled call draws on no budget, since the pause or the pace already limits those.
 	// Nor does one that failed in an outage or an overload, since the breaker or the concurrency limit does.
 	// A call that got no connection has put no load on anybody.

@@ -100,7 +100,12 @@ func (w *waiter) aimsFor(now meter.Time, p *path) meter.Time {
 
 // testBy returns the time past which a guess has to be tested before it holds w.
 func (w *waiter) testBy(now meter.Time, p *path) meter.Time {
-	return max(1, min(w.aimsFor(now, p), w.Arrival+longestUntested))
+	untested := longestUntested
+	if w.patience != Patient && w.opts.maxWait == 0 && p.queue().policy.MaxWait == 0 {
+		// Its wait ends at 90 s even if the line moves, so a test then would come too late for the calls behind it.
+		untested = time.Minute + 5*time.Second
+	}
+	return max(1, min(w.aimsFor(now, p), w.Arrival+untested))
 }
 
 type byAlarm struct{}

@@ -81,7 +81,6 @@ type Pace struct {
 	pressure pressure
 	noise    noise
 	uncut    uncut
-	rivals   rivals
 }
 
 // uncut is what the latest episode changed, and the call that began it.
@@ -192,12 +191,7 @@ func (p *Pace) depart(now, since meter.Time, cost int64) {
 	if p.doubt > 2*trim && now-p.episode.endedAt > min(16*p.window, 2*time.Minute) {
 		p.fastest = min(p.fastest, tripsToClimb*p.episode.trip)
 	}
-	switch {
-	case !p.rivals.found:
-		p.advance(now)
-	case p.heldAt == now:
-		p.climbAmongRivals()
-	}
+	p.advance(now)
 	// The rate climbs a little past the ceiling, so that a throttle there still ends a span.
 	if p.ceiling > 0 && p.rate >= 1.1*p.ceiling || p.rate >= unbounded*p.unit {
 		p.rate = 0
@@ -286,14 +280,14 @@ func (p *Pace) isNoise(now meter.Time, o Outcome, isNew bool) bool {
 		return true
 	}
 	p.pressure.throttle()
-	if o.Again && p.pressure < surge && !p.rivals.found {
+	if o.Again && p.pressure < surge {
 		if p.episode.throttles == 1 && p.uncut.call == o.Call {
 			p.giveBack(now)
 		}
 		return true
 	}
 	p.noise.throttle()
-	if isNew && !p.noise.explains(now) && p.rate > 0 && p.basis != guessed && !p.rivals.found {
+	if isNew && !p.noise.explains(now) && p.rate > 0 && p.basis != guessed {
 		if rate := p.noise.uncut(now, p); rate > 0 {
 			p.restart(rate, 0.5)
 			p.at, p.next, p.window = now, min(p.next, now), 0
@@ -330,19 +324,12 @@ func (p *Pace) beginEpisode(now meter.Time, o Outcome) {
 	if p.basis == guessed {
 		p.mean = max(p.mean, p.unit)
 	}
-	p.rivals.episode(p.mean, p.last)
 	p.basis, p.last, p.failed, p.unsure = measured, p.mean, p.capped(p.before(p.episode.trip)), p.spread()
 	// A part of a window says nothing of the whole, so it joins the span before.
 	if isFirst || !p.isWindowed() || p.span.since(o) > p.window/2 || p.span.seconds() > 3*p.window.Seconds() {
 		p.span.roll()
 	}
 	p.window -= p.window / 16
-	switch {
-	case p.rivals.found:
-		p.failed = p.capped(p.rate)
-	case p.noise.isOn(now) && p.noise.peak > 0 && !p.isBusy:
-		p.rivals.found, p.noise.until, p.failed = true, 0, min(p.failed, p.noise.peak)
-	}
 }
 
 // cut sets the rate from the episode so far.
@@ -381,10 +368,6 @@ func (p *Pace) isNearCeiling(rate float64) bool { return p.ceiling > 0 && rate >
 func (p *Pace) measure(brief bool) {
 	accepted, seconds := p.span.accepted(), p.span.seconds()
 	p.mean = accepted / seconds
-	if p.rivals.found {
-		p.restart(max(min(p.rate, rivalCut*p.failed), leastShare*p.noise.peak), 4*trim)
-		return
-	}
 	rate := (accepted + p.unit/4) / seconds
 	// A provider that saves up gives the same mean each time. If the mean rose, there is more.
 	if brief && p.last > 0 && p.mean > p.last {

@@ -159,9 +159,7 @@ func (q *quota) fitsAt(now meter.Time, amount float64) meter.Time {
 	low := q.count.lowest()
 	switch {
 	case low.hinted && q.window.slides() && q.lastSent < low.due:
-		at = low.due
-	case low.hinted && q.window.slides():
-		at = q.lastSent + q.tracker.timing.patience() // a hint promises room for one call
+		at = low.due // a hint promises room for one call
 	case q.rivals.signs >= enoughSigns && (q.window.slides() || low.left >= amount+q.declared()):
 		// The calls of others return too, and a client with a smaller margin would starve us.
 		at = min(at, q.lastSent+longestGap)

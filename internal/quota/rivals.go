@@ -15,6 +15,7 @@ import (
 type rivals struct {
 	margin   float64 // this much is left unspent
 	raisedAt meter.Time
+	raises   int
 
 	signs  int // of other clients, where nothing tells when quota returns
 	signAt meter.Time
@@ -89,7 +90,7 @@ func (q *quota) spreadAt(now meter.Time) meter.Time {
 func (q *quota) yieldAt(now meter.Time) meter.Time {
 	const small = 50 // a larger quota loses little to a race
 	r := &q.rivals
-	isRacing := r.signs >= 2*enoughSigns && r.raisedAt > 0 && now-r.raisedAt <= marginTime
+	isRacing := r.signs >= 2*enoughSigns && r.raises >= 2*enoughSigns && now-r.raisedAt <= marginTime
 	if !isRacing || q.unit != Calls || q.size > small || q.history.period > shortPeriod {
 		return 0
 	}
@@ -103,6 +104,7 @@ func (q *quota) lostRace(now meter.Time, a *Answer) {
 	r.signs, r.signAt = r.signs+1, now
 	if a.SentAt >= r.raisedAt {
 		r.margin, r.raisedAt = 1.5*r.margin, now // what the last mistake taught was not enough
+		r.raises++
 	}
 	most := q.size / 5 // what a window leaves unspent is lost, but a bucket loses nothing
 	if q.rate > 0 && !q.window.slides() || q.search.run > 0 {
