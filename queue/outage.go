@@ -80,8 +80,8 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome) (fai
 	opened, f.inOutage = q.health.Failed(now, outage.Failure{
 		Call: a.id.call(), SentAt: a.sentAt, Stamp: a.outageStamp, Since: f.since, Silent: !q.hasAnswered,
 		Particular: o.Status == statusInternalError,
-		// Such a call then waits, so a pool has few of them to send.
-		NewItem: f.history == 0 && a.id.Safe && q.engine.deadline(ctx) == meter.Never && q.policy.boundsStall(c.opts, c.patience(ctx)),
+		// Such a call then waits, until the outage is MaxPause old, so a pool has few of them to send.
+		NewItem: f.history == 0 && a.testsOutage && a.id.Safe && q.engine.deadline(ctx) == meter.Never && q.policy.boundsStall(c.opts, c.patience(ctx)),
 	})
 	f.history = f.history.Failed(a.testsOutage)
 	if opened.Happened {

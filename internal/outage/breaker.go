@@ -16,8 +16,9 @@ const (
 	// outlasted is how many times as long as the failures a call must take to count as not failing.
 	outlasted = 3
 
-	// MinInterval and MaxInterval bound the time between tests.
+	// MinInterval is the least time between tests.
 	MinInterval = 100 * time.Millisecond
+	// MaxInterval is the most.
 	MaxInterval = 4 * time.Second
 	// testsPerAge is how many tests would fit in the outage's age, within those bounds.
 	testsPerAge = 5

@@ -194,12 +194,15 @@ func TestARowOfBadItemsCostsNoGoodOne(t *testing.T) {
 }
 
 func TestAPoolKeepsItsJobThroughAnOutageOfMoreThanMaxPause(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		o, r := Outage{FailsFast, 11 * time.Minute}, newRun(unconfigured(t), Conditions{})
-		r.provide(o.on(r))
-		work(r, 4, 600, noneIsBad)
-		atMost(t, "calls that failed", r.figures().Failed, 50)
-	})
+	// 500s may be a row of bad items, so each worker gives up a call every 15 s.
+	for status, lost := range map[int]int{http.StatusBadGateway: 50, http.StatusInternalServerError: 160} {
+		inBubble(t, fmt.Sprint(status), func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{})
+			r.provide(r.during(outageBegins, 11*time.Minute, refuse(status, 0)))
+			work(r, 4, 600, noneIsBad)
+			atMost(t, "calls that failed", r.figures().Failed, lost)
+		})
+	}
 }
 
 func TestAJobOutlastsAHostThatRefusesConnectionsAtFirst(t *testing.T) {
