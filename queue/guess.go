@@ -36,12 +36,13 @@ type guessKey struct {
 }
 
 // identify returns a call's identity. On a host with keys, the key is the credential.
-// It needs no lock.
+// A billed call is never repeated, and so makes a poor test. identify needs no lock.
 func (q *hostQueue) identify(request any, route *Route) Identity {
 	id := q.engine.identify(request, route.name())
 	if q.key != "" {
 		id.Credential = 0
 	}
+	id.Safe = id.Safe && (route == nil || !route.Billed)
 	return id
 }
 
@@ -67,9 +68,14 @@ func (q *hostQueue) guessesOn(now, leaveBy meter.Time, id Identity, h outage.His
 		if key.door != nil {
 			return key
 		}
-		if !q.setsPaceAside(now, id) {
-			key.pace = t.paces.Find(now, id.call())
-		}
+	}
+	return q.limitsOn(now, leaveBy, id, route)
+}
+
+// limitsOn is guessesOn for a call that no breaker holds.
+func (q *hostQueue) limitsOn(now, leaveBy meter.Time, id Identity, route *gate) (key guessKey) {
+	if t := q.throttles; t != nil && !q.setsPaceAside(now, id) {
+		key.pace = t.paces.Find(now, id.call())
 	}
 	if q.quotas != nil {
 		key.quota = q.quotas.Find(sourceOf(id))

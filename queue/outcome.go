@@ -50,6 +50,7 @@ type Outcome struct {
 	Backoff     backoff.BackOff
 
 	quotaWait time.Duration // until the reset, if a spent quota explains Slow
+	movesLine bool          // the throttle is a race lost to other clients, and so no sign of a stall
 }
 
 var errNoAnswer = errors.New("no answer")
@@ -111,6 +112,9 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 		var held bool
 		throttled, held = q.slowDown(now, a, o)
 		slower = slower || held
+		if o.movesLine {
+			c.movedAt = now
+		}
 	case o.Busy && q.setsPaceAside(now, a.id):
 		q.passed(now, a, &Outcome{Result: ResultNotSent}) // it is the limit's to judge, and shows the pace nothing
 	case o.Busy && !q.policy.NoLearning:
@@ -120,6 +124,9 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 	}
 	failed, changed := c.learnHealth(ctx, now, o)
 	slower = slower || changed.Kind == EventDown // an outage shortens some waits
+	// A ramp follows a pause's test, and the waiters with no time for that have to skip it.
+	// After an outage they keep to the ramp, or they would swamp a downstream that was overloaded.
+	slower = slower || a.isTest && !a.testsOutage && o.Result == ResultDone && q.throttles != nil
 	if a.mayHangUp {
 		q.noteEnding(o.Err != nil && ended != nil)
 	}
