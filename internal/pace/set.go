@@ -116,7 +116,8 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 
 // concerns reports whether a throttle may be about the call's scope of width w.
 func (o *Outcome) concerns(w scope.Width) bool {
-	return o.Widest.Covers(w) && !(o.Local && (o.Blocked || w != o.Cause) && w.Covers(o.Cause))
+	isExplained := o.Local && w.Covers(o.Cause) && (o.Blocked || w != o.Cause)
+	return o.Widest.Covers(w) && !isExplained
 }
 
 // gather adds a throttle to the evidence of each scope that it may be about.

@@ -5,6 +5,8 @@
 // hashes, and no URL or secret is kept.
 package scope
 
+import "slices"
+
 // A Call identifies a call, by hashes. Its Family is the same for endpoints that may be
 // one, as when their paths differ in what could be a name.
 type Call struct{ Credential, Endpoint, Resource, Family uint64 }
@@ -72,12 +74,7 @@ type distinct struct {
 }
 
 func (d *distinct) add(hash uint64) {
-	for _, seen := range d.seen[:d.n] {
-		if seen == hash {
-			return
-		}
-	}
-	if d.n < MaxSpread {
+	if d.n < MaxSpread && !slices.Contains(d.seen[:d.n], hash) {
 		d.seen[d.n] = hash
 		d.n++
 	}

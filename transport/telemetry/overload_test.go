@@ -36,7 +36,7 @@ func TestScrapeShowsTheLearnedConcurrencyWhileThereIsOne(t *testing.T) {
 		}
 		calls.Wait()
 		require.Positive(t, q.Stats().LearnedConcurrency)
-		assert.EqualValues(t, q.Stats().LearnedConcurrency, r.scrape()[series])
+		assert.InDelta(t, q.Stats().LearnedConcurrency, r.scrape()[series], 0)
 
 		time.Sleep(2 * time.Minute)
 		assert.NotContains(t, r.scrape(), series)
