@@ -17,6 +17,8 @@ const (
 	// A Pace starts at startPressure, or once the pressure has reached surge startSurges
 	// times in short order. Noise of one in ten seldom does either in 10,000 calls.
 	startPressure, surge, startSurges = 7, 3.5, 3
+	// It also starts at startStrain, which such noise reaches more seldom still.
+	startStrain = 18
 )
 
 func (p *pressure) throttle()    { *p = min(*p+1, maxPressure) }
@@ -36,6 +38,10 @@ type evidence struct {
 	surges    float64 // rises with each surge, and falls a little with each lesser rise
 	hasSurged bool    // since the pressure was last zero
 	calms     int     // how often it has fallen to zero
+
+	// Callers that each back off can keep throttles at a fifth of the answers for good, which
+	// builds no pressure. Strain builds more slowly, while they are over a seventh.
+	strain float64
 
 	busy busy
 
@@ -75,6 +81,7 @@ func (e *evidence) pass(o Outcome) {
 	e.busy.pass(o)
 	wasPressed := e.pressure > 0
 	e.pressure.pass()
+	e.strain = max(e.strain-1.0/6, 0)
 	if e.isNoisy() {
 		e.pressure.pass()
 	}
@@ -119,6 +126,7 @@ func (e *evidence) throttle(now meter.Time, o Outcome, w scope.Width) {
 	e.hintFrom, e.hintTo = now, o.SentAt+o.Hint-time.Second
 	e.refused += o.Cost
 	e.pressure.throttle()
+	e.strain = min(e.strain+1, startStrain+1)
 	if e.pressure >= surge && !e.hasSurged {
 		e.surges, e.hasSurged = e.surges+1, true
 	}
@@ -184,7 +192,7 @@ func (e *evidence) isPressed() bool {
 	if e.isNoisy() {
 		return e.pressure >= maxPressure
 	}
-	return e.pressure >= startPressure || e.hasSurged && e.surges >= startSurges
+	return e.pressure >= startPressure || e.strain >= startStrain || e.hasSurged && e.surges >= startSurges
 }
 
 // showsLimit reports whether the scope, of width w, has a limit of its own.
