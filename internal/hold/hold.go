@@ -122,7 +122,10 @@ func (s *Set) Find(now meter.Time, c Call) *Door {
 		if b == nil || !b.mayHold(now, c.TimeLeft) {
 			continue
 		}
-		door := b.door(!p.isStranger(c.Call, scope.Width(w)), c.Safe)
+		// A call whose own resource has been throttled is as poor a test as an unsafe one.
+		own := p[scope.OwnResource]
+		isUntried := own == nil || own == b || own.lead == 0
+		door := b.door(!p.isStranger(c.Call, scope.Width(w)), c.Safe && isUntried)
 		if at := door.ReadyAt(now, false); at > until {
 			longest, until = door, at
 		}
