@@ -1,14 +1,9 @@
 package queue
 
 import (
-	"cmp"
 	"context"
-	"time"
-
-	"github.com/cenkalti/backoff/v4"
 
 	"github.com/sluice/sluice/internal/meter"
-	"github.com/sluice/sluice/internal/outage"
 	"github.com/sluice/sluice/internal/retry"
 )
 
@@ -96,67 +91,6 @@ func (e *Engine) Run(ctx context.Context, c *Call, send func() error, keep func(
 		c.emit(ctx, Event{Kind: EventRetry, Wait: wait, Status: c.outcome.Status, Err: c.outcome.plainErr()})
 		c.outcome = Outcome{}
 	}
-}
-
-// planRetry returns how long the next attempt has to wait, and false if there is to be none.
-func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) {
-	if ctx.Err() != nil {
-		return 0, false
-	}
-	rules := retry.Rules{MaxAttempts: cmp.Or(o.MaxAttempts, c.policy.MaxAttempts), Backoff: c.policy.Backoff}
-	if own := o.Backoff; own != nil {
-		c.backoff, rules.Backoff = retry.State{}, func() backoff.BackOff { return own }
-	}
-	hint := o.After
-	if c.policy.NoLearning {
-		hint = cmp.Or(hint, o.quotaWait) // with learning, the quota itself holds the retry
-	}
-	waits := &c.backoff
-	if c.attempt.testsOutage && c.failures.inOutage && rules.Backoff == nil {
-		// The breaker spaces the tests, so the call's own backoff does not grow.
-		waits, rules.Backoff = new(retry.State), func() backoff.BackOff { return backoff.NewConstantBackOff(outage.MinInterval) }
-	}
-	wait, ok := waits.Next(rules, c.AttemptsUsed(), hint)
-	if !ok {
-		return 0, false
-	}
-
-	// Even a caller with no bound on its wait is not left hanging on an absurd hint.
-	const longest = 24 * time.Hour
-	q, patience := c.queue, c.patience(ctx)
-	gr, now := q.lock()
-	defer gr.unlock(now)
-	c.notBefore = meter.Add(now, wait)
-	maxWait := q.policy.maxWait(c.opts)
-	waitEnds := c.waitEnds(patience)
-	inTime := c.notBefore < waitEnds || maxWait == NoWait && wait == 0
-	if !inTime || wait > max(longest, q.policy.maxPause()) || c.notBefore >= q.engine.deadline(ctx) {
-		// The queue will refuse the retry, and that tells the caller more than a failed dial does.
-		return wait, c.failures.inOutage && !c.failures.acted && wait <= longest
-	}
-	c.spreadTo = 0
-	if t := q.throttles; t != nil && o.isBareThrottle() && rules.Backoff == nil && patience != Interactive && !t.othersPass(now, &c.attempt) {
-		c.spreadTo = c.firstSent + rules.SpreadAge(c.AttemptsUsed(), min(waitEnds, q.engine.deadline(ctx))-c.firstSent)
-	}
-	if c.attempts > 1 && (o.Slow || o.Busy) && q.policy.boundsStall(c.opts, patience) && q.engine.deadline(ctx) == meter.Never {
-		// At the front it would be the first to find each spent allowance, until it had no attempt left.
-		// At the back of a long line it could wait out its caller, so it gives up only a few places.
-		const slip = 3 * time.Second
-		c.arrival, c.seq = min(now, c.arrival+slip), q.engine.seq.Add(1)
-	}
-	// A throttled call draws on no budget, since the pause or the pace already limits those.
-	// Nor does one that failed in an outage or an overload, since the breaker or the concurrency limit does.
-	// A call that got no connection has put no load on anybody.
-	isLimited := !o.acted() || o.failedToDial() || o.Slow || q.pacesBusy(now, &c.attempt, o) ||
-		c.failures.inOutage || q.overload != nil && q.overload.AllowsRetry(now, c.attempt.id.call())
-	return wait, isLimited || q.budget.Take(now, q.gate.sent-q.counts.Retries)
-}
-
-// waitEnds returns when the call's MaxWait runs out, as far as is known between two attempts.
-func (c *Call) waitEnds(patience Patience) meter.Time {
-	policy := c.queue.policy
-	from := policy.waitsFrom(c.opts, patience, c.arrival, c.movedAt)
-	return meter.Add(from, max(policy.maxWait(c.opts), 0))
 }
 
 // deadline returns ctx's deadline, or meter.Never.

@@ -40,7 +40,6 @@ type failures struct {
 	since    meter.Time // see outage.Failure
 	tests    int        // the attempts that tested an outage, which MaxAttempts does not count
 	inOutage bool       // the latest failure was part of one
-	acted    bool       // an attempt may have been acted on
 }
 
 // learnHealth acts on an outcome, and returns the events for it. Their Kind is empty if
@@ -231,7 +230,7 @@ func (w *waiter) blameOutage(now meter.Time, p *path, why *Error) {
 
 // mayHaveActed reports whether anything that the caller has asked for may have been acted on.
 func (c *Call) mayHaveActed() bool {
-	return c.failures.acted || c.Follows != nil || c.opts.receipt != nil && c.opts.receipt.MaybeSent()
+	return c.acted || c.Follows != nil || c.opts.receipt != nil && c.opts.receipt.MaybeSent()
 }
 
 // AttemptsUsed returns how many of the call's attempts count against MaxAttempts. The

@@ -1,16 +1,11 @@
 package queue
 
 import (
-	"context"
 	"errors"
 	"net"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
-
-	"github.com/sluice/sluice/internal/meter"
-	"github.com/sluice/sluice/internal/quota"
-	"github.com/sluice/sluice/throttle"
 )
 
 // A Result is what an attempt came to, whatever its protocol.
@@ -68,92 +63,4 @@ func (o *Outcome) plainErr() error {
 // isBareThrottle reports whether the downstream said to slow down, and gave no word of when to come back.
 func (o *Outcome) isBareThrottle() bool {
 	return o.Slow && o.After == 0 && o.quotaWait == 0
-}
-
-// Report tells the engine what became of the attempt, and what its answer said about
-// the downstream's quotas. It does not keep quotas. Call it once at most, from the func
-// that sends the attempt. An attempt that is not reported is a plain success.
-func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Quota) {
-	c.outcome = outcome
-	o := &c.outcome
-	if o.Slow {
-		o.quotaWait = quota.SpentFor(quotas)
-	}
-	a, q := &c.attempt, c.queue
-	c.unreported = false
-	c.failures.acted = c.failures.acted || o.acted()
-	if o.Result == ResultDone && !o.Slow && len(quotas) == 0 && !c.Watched() {
-		return // there is nothing to learn, so the lock is spared
-	}
-	var refund meter.Charge
-	if !o.acted() {
-		c.opts.receipt.cleared(true)
-		refund.Units = c.takeUnits()
-	}
-	if !a.identified && (o.Slow || o.Result != ResultDone || len(quotas) > 0 || q.learning.Load()) {
-		a.id, a.identified = q.identify(c.Request, c.route), true
-	}
-
-	ended := ctx.Err()
-
-	gr, now := q.lock()
-	a.timeAnswer(now, o)
-	slower := q.learnQuotas(now, a, o, quotas)
-	a.endProbe(true)
-	if len(refund.Units) > 0 {
-		a.settle(now, refund.Negated())
-	}
-	if a.capped && !o.acted() {
-		q.store.client.Unbill(a.route.storeScope(), a.stamp, a.charge.Cost)
-	}
-	var throttled Event
-	switch {
-	case o.Slow:
-		var held bool
-		throttled, held = q.slowDown(now, a, o)
-		slower = slower || held
-		if o.movesLine {
-			c.movedAt = now
-		}
-	case o.Busy && q.setsPaceAside(now, a.id):
-		q.passed(now, a, &Outcome{Result: ResultNotSent}) // it is the limit's to judge, and shows the pace nothing
-	case o.Busy && !q.policy.NoLearning:
-		q.wasBusy(now, a, o)
-	default:
-		q.passed(now, a, o)
-	}
-	failed, changed := c.learnHealth(ctx, now, o)
-	slower = slower || changed.Kind == EventDown // an outage shortens some waits
-	// A ramp follows a pause's test, and the waiters with no time for that have to skip it.
-	// After an outage they keep to the ramp, or they would swamp a downstream that was overloaded.
-	slower = slower || a.isTest && !a.testsOutage && o.Result == ResultDone && q.throttles != nil
-	if a.mayHangUp {
-		q.noteEnding(o.Err != nil && ended != nil)
-	}
-	var limited Event
-	if q.learnConcurrency(now, a, a.loadResult(now, o, ended)) {
-		limited = q.concurrencyEvent(now)
-		slower = true
-	}
-	q.learning.Store(q.hasGuesses())
-	if slower && q.gate.waiting() > 0 {
-		q.review(now)
-	}
-	q.markGuessGates(now, a)
-	delivered := q.flush(now)
-	gr.unlock(now)
-
-	if o.Slow {
-		c.emit(ctx, throttled)
-	}
-	if failed.Kind != "" {
-		c.emit(ctx, failed)
-	}
-	if changed.Kind != "" {
-		c.emit(ctx, changed)
-	}
-	if limited.Kind != "" {
-		c.emit(ctx, limited)
-	}
-	delivered.wait(ctx)
 }

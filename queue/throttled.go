@@ -37,6 +37,21 @@ func (t *throttles) othersPass(now meter.Time, a *attempt) bool {
 	return t.passedAt > a.sentAt && !t.isPressed(now, a)
 }
 
+// learnThrottles takes any outcome. It returns what slowDown does, if that is a throttle.
+func (q *hostQueue) learnThrottles(now meter.Time, a *attempt, o *Outcome) (event Event, slower bool) {
+	switch {
+	case o.Slow:
+		return q.slowDown(now, a, o)
+	case o.Busy && q.setsPaceAside(now, a.id):
+		q.passed(now, a, &Outcome{Result: ResultNotSent}) // it is the limit's to judge, and shows the pace nothing
+	case o.Busy && !q.policy.NoLearning:
+		q.wasBusy(now, a, o)
+	default:
+		q.passed(now, a, o)
+	}
+	return Event{}, false
+}
+
 // slowDown acts on a throttle. It returns the event for it, and whether waiters may now be too late.
 func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Event, slower bool) {
 	q.slowRamp(now)

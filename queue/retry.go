@@ -1,0 +1,89 @@
+package queue
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/outage"
+	"github.com/sluice/sluice/internal/retry"
+)
+
+// This file decides whether a call gets another attempt, and when.
+
+const (
+	// longestRetryWait keeps even a caller with no bound on its wait from hanging on an absurd hint.
+	longestRetryWait = 24 * time.Hour
+	// slip is how far back in line a call goes each time that it is throttled again. At the
+	// front it would be the first to find each spent allowance, until it had no attempt left.
+	slip = 3 * time.Second
+)
+
+// planRetry returns how long the next attempt has to wait, and false if there is to be none.
+func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) {
+	if ctx.Err() != nil {
+		return 0, false
+	}
+	rules, waits := c.retryRules(o)
+	hint := o.After
+	if c.policy.NoLearning {
+		hint = cmp.Or(hint, o.quotaWait) // with learning, the quota itself holds the retry
+	}
+	wait, ok := waits.Next(rules, c.AttemptsUsed(), hint)
+	if !ok {
+		return 0, false
+	}
+
+	q, patience, deadline := c.queue, c.patience(ctx), c.queue.engine.deadline(ctx)
+	gr, now := q.lock()
+	defer gr.unlock(now)
+	c.notBefore, c.spreadTo = meter.Add(now, wait), 0
+	waitEnds := c.waitEnds(patience)
+	inTime := c.notBefore < waitEnds || q.policy.maxWait(c.opts) == NoWait && wait == 0
+	if !inTime || wait > max(longestRetryWait, q.policy.maxPause()) || c.notBefore >= deadline {
+		// In an outage the queue will refuse the retry, and that tells the caller more than a failed dial does.
+		return wait, c.failures.inOutage && !c.acted && wait <= longestRetryWait
+	}
+	if t := q.throttles; t != nil && o.isBareThrottle() && rules.Backoff == nil && patience != Interactive && !t.othersPass(now, &c.attempt) {
+		c.spreadTo = c.firstSent + rules.SpreadAge(c.AttemptsUsed(), min(waitEnds, deadline)-c.firstSent)
+	}
+	if c.attempts > 1 && (o.Slow || o.Busy) && q.policy.boundsStall(c.opts, patience) && deadline == meter.Never {
+		c.arrival, c.seq = min(now, c.arrival+slip), q.engine.seq.Add(1)
+	}
+	return wait, !c.needsBudget(now, o) || q.budget.Take(now, q.gate.sent-q.counts.Retries)
+}
+
+// retryRules returns the rules for the retry that follows o, and the backoff to go on with.
+func (c *Call) retryRules(o *Outcome) (retry.Rules, *retry.State) {
+	rules := retry.Rules{MaxAttempts: cmp.Or(o.MaxAttempts, c.policy.MaxAttempts), Backoff: c.policy.Backoff}
+	if own := o.Backoff; own != nil {
+		c.backoff, rules.Backoff = retry.State{}, func() backoff.BackOff { return own }
+	}
+	if c.attempt.testsOutage && c.failures.inOutage && rules.Backoff == nil {
+		// The breaker spaces the tests, so the call's own backoff does not grow.
+		rules.Backoff = func() backoff.BackOff { return backoff.NewConstantBackOff(outage.MinInterval) }
+		return rules, new(retry.State)
+	}
+	return rules, &c.backoff
+}
+
+// needsBudget reports whether a retry draws on the retry budget. It does not if the attempt
+// put no load on anybody, or if a pause, a pace, a breaker or a concurrency limit bounds that load.
+func (c *Call) needsBudget(now meter.Time, o *Outcome) bool {
+	q := c.queue
+	switch {
+	case !o.acted(), o.failedToDial(), o.Slow, q.pacesBusy(now, &c.attempt, o), c.failures.inOutage:
+		return false
+	}
+	return q.overload == nil || !q.overload.AllowsRetry(now, c.attempt.id.call())
+}
+
+// waitEnds returns when the call's MaxWait runs out, as far as is known between two attempts.
+func (c *Call) waitEnds(patience Patience) meter.Time {
+	policy := c.queue.policy
+	from := policy.waitsFrom(c.opts, patience, c.arrival, c.movedAt)
+	return meter.Add(from, max(policy.maxWait(c.opts), 0))
+}
