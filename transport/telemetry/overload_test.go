@@ -13,6 +13,24 @@ import (
 	"github.com/sluice/sluice/queue"
 )
 
+// overload makes calls that all time out, until q has learned a concurrency limit.
+func overload(t *testing.T, q *queue.Queue) {
+	t.Helper()
+	var calls sync.WaitGroup
+	for range 120 {
+		calls.Go(func() {
+			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+			defer cancel()
+			assert.Error(t, q.Do(ctx, func(ctx context.Context) error {
+				<-ctx.Done()
+				return ctx.Err()
+			}))
+		})
+		time.Sleep(5 * time.Millisecond)
+	}
+	calls.Wait()
+}
+
 func TestScrapeShowsTheLearnedConcurrencyWhileThereIsOne(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const series = `sluice_concurrency_learned{sluice_host_pattern="search"}`
@@ -22,19 +40,7 @@ func TestScrapeShowsTheLearnedConcurrencyWhileThereIsOne(t *testing.T) {
 		r.WatchQueue(q)
 		assert.NotContains(t, r.scrape(), series)
 
-		var calls sync.WaitGroup
-		for range 120 {
-			calls.Go(func() {
-				ctx, cancel := context.WithTimeout(t.Context(), time.Second)
-				defer cancel()
-				assert.Error(t, q.Do(ctx, func(ctx context.Context) error {
-					<-ctx.Done()
-					return ctx.Err()
-				}))
-			})
-			time.Sleep(5 * time.Millisecond)
-		}
-		calls.Wait()
+		overload(t, q)
 		require.Positive(t, q.Stats().LearnedConcurrency)
 		assert.InDelta(t, q.Stats().LearnedConcurrency, r.scrape()[series], 0)
 

@@ -282,6 +282,10 @@ func TestManualNamesWhatIsScraped(t *testing.T) {
 		for range 30 {
 			get(t.Context(), tr, "https://a.example/")
 		}
+		q, err := queue.New(queue.Config{})
+		require.NoError(t, err)
+		r.WatchQueue(q)
+		overload(t, q)
 		names := func(text string) map[string]bool {
 			set := map[string]bool{}
 			for _, name := range regexp.MustCompile(`\b(sluice|error)_[a-z_]+`).FindAllString(text, -1) {
