@@ -12,12 +12,16 @@ export PATH := $(LINT_DIR):$(APIDIFF_DIR):$(PATH)
 # The latest release. The hash is whole, since a shallow clone has to fetch it.
 RELEASED := cee94217628d0d20f7ebb5b07636309986e745b5
 
-.PHONY: test bench soak lint vet tidy api servers linter apidiff
+MODULE_TESTS := $(MODULES:%=test/%)
+
+.PHONY: $(MODULE_TESTS) test bench soak lint vet tidy api servers linter apidiff
 
 # The tests of every module, with the race detector and real servers.
 test bench soak: export SLUICE_REQUIRE_SERVERS := 1
-test: servers
-	$(call each,go test -race ./...)
+# Each module is a target, so that make -j can test one while it compiles another.
+test: $(MODULE_TESTS)
+$(MODULE_TESTS): servers
+	cd $(@:test/%=%) && go test -race ./...
 
 # Sluice beside its peers. ONLY='hangup|ban' picks scenarios by name, and ALONE=1 leaves out the peers in virtual time.
 bench: servers

@@ -21,8 +21,9 @@ func init() {
 
 // These rows are named, since guards refer to them.
 const (
-	late429s     = "429s for calls sent after the first answer"
-	overShortest = "Time over the shortest possible"
+	late429s      = "429s for calls sent after the first answer"
+	overShortest  = "Time over the shortest possible"
+	overUnlimited = "Time over that with no limiter"
 )
 
 // A quotaLoad is a quota, and the traffic that meets it.
@@ -182,7 +183,7 @@ func sharedQuota(t *testing.T, tab *table) {
 }
 
 func ampleQuota(t *testing.T, tab *table) {
-	slower := tab.row("Time over that with no limiter", percent, atMost(0))
+	slower := tab.row(overUnlimited, percent, atMost(0))
 	for _, c := range quotaCells(func(c quotaCell) bool { return c.Size <= 120 }) {
 		if tab.skipsNext() {
 			continue

@@ -87,7 +87,8 @@ func TestBurstMeetsOnlyUnavoidable429s(t *testing.T) {
 		shortest    time.Duration // that the limit allows
 	}{
 		{stripeGo, transporttest.SlidingWindow(25, time.Second), 0, 20 * time.Second},
-		{goGitHub, transporttest.FixedWindow(200, minute), 0, 2 * minute},
+		// A quota is tested once before it holds a call for over 90 s.
+		{goGitHub, transporttest.FixedWindow(200, minute), 1, 2 * minute},
 		{openAIGo, transporttest.Bucket(200, minute, 200), 300, 90 * time.Second},
 		{anthropicGo, transporttest.Bucket(50, minute, 50), 450, 9 * minute},
 		// Slack says nothing until a 429, so each window in the time allowed may end in one.
@@ -106,7 +107,7 @@ func TestBurstMeetsOnlyUnavoidable429s(t *testing.T) {
 	}
 }
 
-func TestBurstAfterOneAnswerMeetsNo429(t *testing.T) {
+func TestBurstAfterOneAnswerMeetsOnlyThe429ThatTestsItsQuota(t *testing.T) {
 	t.Parallel()
 	for _, v := range []*vendor{openAIGo, anthropicGo} {
 		bubble(t, v.name, func(t *testing.T) {
@@ -114,7 +115,7 @@ func TestBurstAfterOneAnswerMeetsNo429(t *testing.T) {
 			s := inMemory(t, v, server)
 			require.NoError(t, s.write(t.Context()))
 			s.burst(v, 1)
-			assert.Zero(t, server.throttled)
+			assert.Equal(t, 1, server.throttled, "the backlog is over 90 s")
 		})
 	}
 }
@@ -133,7 +134,11 @@ func TestBurstOnLoopback(t *testing.T) {
 	}
 	eachVendor(t, func(t *testing.T, v *vendor) {
 		server := &limited{vendor: v, limit: limits[v]}
-		onLoopback(t, v, server).burst(v, 10)
+		s := onLoopback(t, v, server)
+		if v == slackGo {
+			s.write = s.read // posts to one throttled channel would go a second apart
+		}
+		s.burst(v, 10)
 		t.Logf("%d throttled", server.throttled)
 		assert.Equal(t, burstSize, server.accepted)
 		assert.Less(t, server.throttled, allowed)

@@ -37,6 +37,7 @@ type evidence struct {
 	// Callers that all wait out a hint build up less pressure, but do so time after time.
 	surges    float64 // rises with each surge, and falls a little with each lesser rise
 	hasSurged bool    // since the pressure was last zero
+	isSudden  bool    // many calls had passed before the first throttle, so there was no noise
 	calms     int     // how often it has fallen to zero
 
 	// Callers that each back off can keep throttles at a fifth of the answers for good, which
@@ -184,13 +185,16 @@ func (e *evidence) alike() []gap {
 }
 
 // isNoisy reports whether throttles have come and gone many times with no need of a Pace.
-// Noise would in the end look like a limit by chance, so from then on only a flood does.
+// Noise would in the end look like a limit by chance, so from then on more pressure is needed.
 func (e *evidence) isNoisy() bool { return e.calms >= 10 }
 
 // isPressed reports whether throttles come too thickly to be noise.
 func (e *evidence) isPressed() bool {
 	if e.isNoisy() {
 		return e.pressure >= maxPressure
+	}
+	if e.isSudden && e.calms == 0 && e.hasSurged {
+		return true
 	}
 	return e.pressure >= startPressure || e.strain >= startStrain || e.hasSurged && e.surges >= startSurges
 }
@@ -204,7 +208,7 @@ func (e *evidence) showsLimit(w scope.Width, isBusy bool) bool {
 		return e.spread.Spans(w, scope.MaxSpread)
 	}
 	alike := e.alike()
-	return !e.isNoisy() && len(alike) > 1 && sum(alike).throttles >= regularThrottles && e.spread.Spans(w, min(len(alike), scope.MaxSpread))
+	return len(alike) > 1 && sum(alike).throttles >= regularThrottles && e.spread.Spans(w, min(len(alike), scope.MaxSpread))
 }
 
 // acceptedRate returns the successes a second over the gaps that are alike.

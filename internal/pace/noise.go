@@ -76,7 +76,8 @@ func (n *noise) uncut(now meter.Time, p *Pace) (rate float64) {
 	if p.isBusy { // the provider has not spoken of a limit, so less will do
 		collapse, margin = 0.5, 0.6
 	}
-	if p.pressure.isHigh() {
+	// Noise is neither a flood, nor so rare that hundreds of calls pass in a row.
+	if p.pressure.isHigh() || float64(p.sent-p.episode.first) > probeCalls*p.unit {
 		n.slide = slide{}
 	}
 	best := max(n.peak, n.unpaced)

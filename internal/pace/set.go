@@ -122,6 +122,8 @@ func (o *Outcome) concerns(w scope.Width) bool {
 
 // gather adds a throttle to the evidence of each scope that it may be about.
 func (s *Set) gather(now meter.Time, o Outcome) {
+	const many = 100
+	isSudden := now >= s.expires && o.Recent.sent >= many
 	for w := range scope.Widths {
 		key := o.Key(w)
 		if o.Blocked && o.Cause.Covers(w) {
@@ -133,7 +135,7 @@ func (s *Set) gather(now meter.Time, o Outcome) {
 		}
 		e := s.evidence.Get(now, key)
 		if e == nil {
-			e = new(evidence)
+			e = &evidence{isSudden: isSudden}
 			s.evidence.Put(now, key, e)
 		}
 		e.throttle(now, o, w)
