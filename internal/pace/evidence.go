@@ -63,7 +63,7 @@ const regularThrottles = 7
 
 // A gap is the successes between two throttles.
 type gap struct {
-	throttles int // in a row before it, if the same call then passed; otherwise 1
+	throttles int // in a row before it, if they were several and the same call then passed; otherwise 1
 	passed    int
 	length    time.Duration
 }
@@ -93,7 +93,8 @@ func (e *evidence) pass(o Outcome) {
 		}
 		e.hasSurged = false
 	}
-	if e.open.passed == 0 && o.Call != e.last {
+	const longRun = 3 // noise often makes a shorter one
+	if e.open.passed == 0 && (o.Call != e.last || e.open.throttles < longRun) {
 		e.open.throttles = 1
 	}
 	e.open.passed++
