@@ -134,9 +134,10 @@ func (g *gate) blamePace() {
 	}
 }
 
-// pacesBusy reports whether a's failure is being treated as a throttle.
+// pacesBusy reports whether a's failure is being treated as a throttle, or soon may be.
 func (q *hostQueue) pacesBusy(now meter.Time, a *attempt, o *Outcome) bool {
-	return o.Busy && q.throttles != nil && q.throttles.paces.TakesBusy(now, a.id.call())
+	t, call := q.throttles, a.id.call()
+	return o.Busy && t != nil && (t.paces.TakesBusy(now, call) || t.paces.SuspectsBusy(now, call))
 }
 
 // pauseFor returns how long an outcome pauses the calls that it slows. A spent quota

@@ -172,6 +172,12 @@ func (s *Set) TakesBusy(now meter.Time, c scope.Call) bool {
 	return p != nil && p.isBusy && p.rate > 0 && !p.noise.isOn(now)
 }
 
+// SuspectsBusy reports whether the Busy outcomes of calls like c lead their successes, so that a Pace may soon start.
+func (s *Set) SuspectsBusy(now meter.Time, c scope.Call) bool {
+	e := s.evidence.Get(now, c.Key(scope.OwnEndpoint))
+	return e != nil && e.busy.lead > 1 && s.Find(now, c) == nil
+}
+
 // Rate returns the lowest learned rate in calls a second, or 0 if there is none.
 func (s *Set) Rate(now meter.Time) (lowest float64) {
 	for p := range s.paces.All(now) {
