@@ -84,12 +84,7 @@ type Change struct {
 // path is a call's breakers, by width. Any may be nil.
 type path [scope.Widths]*breaker
 
-func (s *Set) pathOf(now meter.Time, c scope.Call) (p path) {
-	for w := range scope.Widths {
-		p[w] = s.breakers.Get(now, c.Key(w))
-	}
-	return p
-}
+func (s *Set) pathOf(now meter.Time, c scope.Call) path { return s.breakers.Path(now, c) }
 
 // explains reports whether a confirmed breaker inside the scope of width w accounts for the call's trouble.
 func (p *path) explains(w scope.Width) bool {

@@ -30,6 +30,14 @@ func (t *Table[E]) Get(now meter.Time, key Key) (none E) {
 	return e
 }
 
+// Path returns what Get does for each of a call's scopes, by width.
+func (t *Table[E]) Path(now meter.Time, c Call) (path [Widths]E) {
+	for w := range Widths {
+		path[w] = t.Get(now, c.Key(w))
+	}
+	return path
+}
+
 // Put sets the entry for a scope. Each Put looks at a few others, and drops those that
 // have expired. In a full Table it drops the one of them that would expire first.
 func (t *Table[E]) Put(now meter.Time, key Key, e E) {
