@@ -1,0 +1,188 @@
+package pace
+
+import (
+	"math"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+// This file is how a Pace takes throttles: it groups them into episodes, and cuts its rate at each.
+
+// throttle takes a throttle of a call in the Pace's scope.
+func (p *Pace) throttle(now meter.Time, o Outcome) {
+	e := &p.episode
+	if o.Stamp.pace != p {
+		o.Stamp = Stamp{}
+		if p.sent > 0 && p.basis != guessed {
+			return // the Pace had no part in this call
+		}
+	}
+	fresh := o.Stamp.sent > e.cut
+	// The provider sees calls slightly out of order, so a few may have passed at the start.
+	continues := fresh && e.newest <= e.cut && 5*e.passed <= o.Stamp.sent-e.first && p.sent-e.cut <= int64(fewCalls*p.unit)
+	if p.isNoise(now, o, fresh && !continues) {
+		p.span.refused += o.Cost
+		return
+	}
+
+	p.unit, p.ceiling = float64(max(o.Cost, 1)), o.Ceiling
+	if fresh && !continues {
+		p.beginEpisode(now, o)
+	}
+	e.throttles++
+	e.endedAt, e.hint = max(e.endedAt, now+o.Hint), max(e.hint, o.Hint)
+	p.span.extend(o)
+	if o.Hint > time.Second {
+		p.window = max(p.window, min(o.Hint, time.Minute))
+	}
+	if age := o.SentAt - e.began; continues && p.rate > 0 && age > p.interval(4*p.unit) {
+		p.window = max(p.window, min(age, time.Minute))
+	}
+
+	p.cut(o, fresh, continues)
+	if fresh && !continues {
+		p.noise.check(p.mean, p.start)
+	}
+	if fresh || p.sent == 0 {
+		// The provider has nothing saved, and calls reach it unevenly.
+		p.next = max(p.next, p.leftAt+p.interval(p.unit)+e.trip/5)
+		e.cut = p.sent
+	}
+	p.planClimb(o)
+}
+
+// isNoise reports whether a throttle says nothing of the rate. isNew says whether it
+// would begin an episode.
+func (p *Pace) isNoise(now meter.Time, o Outcome, isNew bool) bool {
+	if !o.concerns(p.width) || o.Busy && !p.isBusy {
+		return true
+	}
+	p.pressure.throttle()
+	if o.Again && p.pressure < surge {
+		if p.episode.throttles == 1 && p.uncut.call == o.Call {
+			p.giveBack(now)
+		}
+		return true
+	}
+	p.noise.throttle()
+	if isNew && !p.noise.explains(now) && p.rate > 0 && p.basis != guessed {
+		if rate := p.noise.uncut(now, p); rate > 0 {
+			p.restart(rate, 0.5)
+			p.at, p.next, p.window = now, min(p.next, now), 0
+			p.period, p.fastest = 0, tripsToClimb*p.episode.trip
+		}
+	}
+	if !p.noise.explains(now) {
+		return false
+	}
+	if p.isBusy {
+		p.noise.until = now + noiseLasts // for as long as the failures go on
+	}
+	p.expires = max(p.expires, p.noise.until)
+	return isNew
+}
+
+// giveBack undoes the last cut, since its call has trouble of its own.
+func (p *Pace) giveBack(now meter.Time) {
+	p.climb, p.span.from, p.mean = p.uncut.climb, p.uncut.from, p.uncut.mean
+	p.at, p.uncut = now, uncut{}
+}
+
+// beginEpisode ends a span.
+func (p *Pace) beginEpisode(now meter.Time, o Outcome) {
+	p.uncut = uncut{o.Call, p.climb, p.span.from, p.mean}
+	p.episode = episode{
+		began: o.SentAt, first: o.Stamp.sent, afterLone: p.episode.throttles == 1, trip: min(now-o.SentAt, 5*time.Second),
+	}
+	sent, seconds := o.Recent.recent(now)
+	if recent := max(sent/seconds, p.unit); p.rate == 0 || p.heldAt < o.SentAt && p.rate > 2*recent {
+		p.restart(p.capped(recent), 1) // the pace held nothing back, so its rate means nothing
+	}
+	isFirst := p.failed == 0
+	if p.basis == guessed {
+		p.mean = max(p.mean, p.unit)
+	}
+	p.basis, p.last, p.failed, p.unsure = measured, p.mean, p.capped(p.before(p.episode.trip)), p.spread()
+	// A part of a window says nothing of the whole, so it joins the span before.
+	if isFirst || !p.isWindowed() || p.span.since(o) > p.window/2 || p.span.seconds() > 3*p.window.Seconds() {
+		p.span.roll()
+	}
+	p.window -= p.window / 16
+}
+
+// cut sets the rate from the episode so far.
+func (p *Pace) cut(o Outcome, fresh, continues bool) {
+	switch {
+	case p.basis == guessed:
+		if o.Stamp.pace == nil {
+			p.guess.accepted -= float64(o.Cost)
+		}
+		// Some of what passed came out of a burst allowance, so the guess is below it.
+		p.mean = max(p.guess.accepted, 0) / (p.guess.seconds + (o.SentAt - p.episode.began + o.Hint).Seconds())
+		p.restart(max(p.capped(0.7*p.mean), leastGuess*p.unit), 1)
+		p.noise.unpaced = p.mean
+	case p.failed == 0: // the first episode has no span before it
+	case fresh && !continues && p.isJitter(o):
+		p.restart(p.failed*(1-trim/2), trim)
+	case fresh || o.Hint > time.Second:
+		// Calls that were in flight are left out: a provider that allows no burst
+		// throttles every other one of them, however slight the excess.
+		p.measure(!continues && o.Hint <= time.Second)
+	}
+}
+
+// isJitter reports whether a throttle looks like one more call that came a little
+// early: alone, soon after the last, and close to the configured rate. So short a span
+// would measure the delay that bunched the calls, and not the limit.
+func (p *Pace) isJitter(o Outcome) bool {
+	return p.isNearCeiling(p.failed) && o.Hint == 0 && p.episode.afterLone && p.pressure < 3 && p.span.seconds() < leastProbe.Seconds()
+}
+
+func (p *Pace) isNearCeiling(rate float64) bool { return p.ceiling > 0 && rate > 0.85*p.ceiling }
+
+// measure sets the rate from the span. The limit lies between the span's mean and the
+// rate that failed: at the mean if the provider saves up what is not used, and at the
+// other end if it does not. brief means that the provider did not stay shut for long.
+func (p *Pace) measure(brief bool) {
+	accepted, seconds := p.span.accepted(), p.span.seconds()
+	p.mean = accepted / seconds
+	rate := (accepted + p.unit/4) / seconds
+	// A provider that saves up gives the same mean each time. If the mean rose, there is more.
+	if brief && p.last > 0 && p.mean > p.last {
+		rate *= math.Sqrt(p.mean / p.last)
+	}
+	// A handful of calls is weak evidence, and so is a ban against a known rate.
+	if accepted < fewCalls*p.unit || !brief && p.unsure <= 2*trim {
+		rate = max(rate, p.failed/3)
+	}
+	rate = min(rate, p.rate, p.failed*(1-trim))
+
+	doubt := (1 - rate/p.failed) / 2
+	if seconds < 1 { // the span may have seen only the spent part of a window
+		doubt = max(2*doubt, 0.6*p.unsure)
+	}
+	p.restart(rate, doubt)
+}
+
+// planClimb sets how fast the rate climbs back, and for how long it is remembered.
+func (p *Pace) planClimb(o Outcome) {
+	e := &p.episode
+	p.at, p.period, p.fastest = max(e.endedAt, p.next), 0, tripsToClimb*e.trip
+	if p.basis != guessed {
+		cost := p.unit
+		if p.doubt <= 2*trim {
+			cost *= float64(e.throttles) // the next probe is likely to cost as many
+		}
+		p.period = min(max(meter.Seconds(probeCalls*cost/p.rate), leastProbe), mostProbe)
+		if p.isNearCeiling(p.rate) { // there is little to gain
+			p.period = mostProbe
+		}
+		// A probe that earns a hint also costs a pause.
+		p.period = max(p.period, 60*min(e.hint, time.Second))
+		p.fastest = max(p.fastest, 4*p.window)
+	}
+	// A guess lasts seconds, and a known rate minutes.
+	sure := min(meter.Seconds(3/(p.doubt*p.doubt)), 5*time.Minute)
+	p.expires = p.at + sure + 2*max(o.SentAt-e.began, 0) + 4*p.window
+}
