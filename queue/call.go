@@ -158,5 +158,6 @@ func (c *Call) emit(ctx context.Context, event Event) {
 		}
 	}
 	event.Host, event.Pattern, event.Route, event.Attempt = c.host, c.policy.Pattern, c.route.name(), c.attempts
+	event.Priority = Priority(c.opts.priority)
 	e.onEvent(ctx, event)
 }

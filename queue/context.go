@@ -19,6 +19,11 @@ const (
 	High
 )
 
+// String returns "low", "normal" or "high". Any priority above High counts as that, and likewise below Low.
+func (p Priority) String() string {
+	return [...]string{"low", "normal", "high"}[min(max(p, Low), High)-Low]
+}
+
 // WithPriority sets the priority of calls made with the context. A full queue
 // makes room for a call by refusing one of a lower priority.
 func WithPriority(ctx context.Context, p Priority) context.Context {

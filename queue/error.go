@@ -31,6 +31,11 @@ var (
 // Reason is [ErrTooLate], which it matches too.
 var ErrDown = errors.New("downstream is down")
 
+// ErrCapSpent matches a refusal because a Daily or Monthly cap has too little left for the
+// call. The refusal's RetryAfter is the time until the cap reopens. Its Reason is
+// [ErrTooLate], which it matches too.
+var ErrCapSpent = errors.New("cap is spent")
+
 // An Error is a refusal: Sluice did not send this attempt. To learn whether an
 // earlier attempt or redirect hop was sent, use [Track]. An Error holds no
 // URL, header value or key.
@@ -39,11 +44,12 @@ type Error struct {
 	Reason error
 	// Host is the host, or a Queue's Name. Route is the route's pattern, if any.
 	Host, Route string
-	// Setting names the setting that caused the refusal, such as "Capacity", "MaxWait" or
-	// "context deadline". Value is its value, where that helps.
+	// Setting names the setting that caused the refusal. It is one of the Setting constants,
+	// such as [SettingMaxWait]. Value is its value, where that helps.
 	Setting string
 	Value   string
-	// HeldBy says what the call would have waited for. See [Event].HeldBy.
+	// HeldBy says what the call would have waited for. It is one of the HeldBy constants,
+	// such as [HeldByLimit], or empty.
 	HeldBy string
 	// Scope says how wide that hold is, if it was learned. See [Event].Scope.
 	Scope string
@@ -77,10 +83,13 @@ func (e *Error) Error() string {
 	return b.String()
 }
 
-// Is matches the Reason, [ErrDown] where that applies and, if [Error.Timeout] is true,
-// [context.DeadlineExceeded].
+// Is matches the Reason, [ErrDown] or [ErrCapSpent] where that applies and, if
+// [Error.Timeout] is true, [context.DeadlineExceeded].
 func (e *Error) Is(target error) bool {
-	return errors.Is(e.Reason, target) || target == ErrDown && e.down || target == context.DeadlineExceeded && e.Timeout()
+	return errors.Is(e.Reason, target) ||
+		target == ErrDown && e.down ||
+		target == ErrCapSpent && e.HeldBy == HeldByCap ||
+		target == context.DeadlineExceeded && e.Timeout()
 }
 
 // Unwrap returns the Cause.

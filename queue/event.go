@@ -45,6 +45,8 @@ type Event struct {
 	// Host is the host, or a Queue's Name. Pattern is as in [Stats]; it has few
 	// values, so unlike Host it suits a metric's label. Route is the route's pattern, if any.
 	Host, Pattern, Route string
+	// Priority is the call's. It is Normal in an event that is about no one call.
+	Priority Priority
 	// Attempt is how many attempts of this call have left.
 	Attempt int
 	Wait    time.Duration

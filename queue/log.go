@@ -32,7 +32,7 @@ const (
 // A call that leaves at once costs no line, lock or allocation.
 //
 // The first event of a kind is logged at once. Further events with the same pattern,
-// route and cause are summed up in one line every ten seconds. That line shows the event
+// route, priority and cause are summed up in one line every ten seconds. That line shows the event
 // with the longest wait, with its time in "at" and the number of others in "suppressed".
 // The hook has no timer, so the last such line is written only when another event, of
 // any kind, arrives.
@@ -73,6 +73,7 @@ type topic struct {
 	level                       slog.Level
 	kind, pattern, route, cause string
 	status                      int
+	priority                    Priority
 }
 
 // A digest sums up the events that have been suppressed on one topic.
@@ -92,7 +93,7 @@ func topicOf(e *Event, level slog.Level) topic {
 	if e.Kind == EventDown || e.Kind == EventUp { // likewise
 		return topic{level: slog.LevelError, kind: EventDown, pattern: e.Pattern}
 	}
-	t := topic{level: level, kind: e.Kind, pattern: e.Pattern, route: e.Route, cause: e.HeldBy, status: e.Status}
+	t := topic{level: level, kind: e.Kind, pattern: e.Pattern, route: e.Route, cause: e.HeldBy, status: e.Status, priority: e.Priority}
 	if refusal, ok := errors.AsType[*Error](e.Err); ok {
 		t.cause = refusal.Setting
 	}
@@ -162,6 +163,7 @@ func (l *eventLog) write(ctx context.Context, e *Event, more ...slog.Attr) {
 	add(true, slog.String("host", e.Host))
 	add(e.Pattern != e.Host, slog.String("pattern", e.Pattern))
 	add(e.Route != "", slog.String("route", e.Route))
+	add(e.Priority != Normal, slog.String("priority", e.Priority.String()))
 	add(e.Attempt > 0, slog.Int("attempt", e.Attempt))
 	add(e.Status != 0, slog.Int("status", e.Status))
 	add(e.Wait > 0, slog.Duration(wait, e.Wait))

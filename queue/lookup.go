@@ -97,7 +97,7 @@ func (e *Engine) openOrReport(ctx context.Context, to Destination, key string) (
 	q, err := e.open(to, key, false)
 	if e.onEvent != nil && (errors.Is(err, ErrFull) || errors.Is(err, ErrClosed)) {
 		name, p := e.settings.Load().Resolve(to)
-		e.onEvent(ctx, Event{Kind: EventRefused, Host: name, Pattern: p.Pattern, Err: err})
+		e.onEvent(ctx, Event{Kind: EventRefused, Host: name, Pattern: p.Pattern, Priority: Priority(optionsOf(ctx).priority), Err: err})
 	}
 	return q, err
 }

@@ -18,6 +18,8 @@ type Receipt struct {
 	exposed  int // attempts that are in flight, or may have been acted on
 	attempts int
 	wait     time.Duration
+	longest  time.Duration // of the waits
+	heldBy   cause         // in that wait
 	last     *bill
 	first    bill // room for the first attempt's, which is mostly the only one
 }
@@ -64,6 +66,14 @@ func (r *Receipt) Wait() time.Duration {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.wait
+}
+
+// HeldBy says what held the calls in their longest wait, or else what a call was refused for
+// without waiting. It is one of the HeldBy constants, or empty if nothing held them.
+func (r *Receipt) HeldBy() string {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.heldBy.String()
 }
 
 // Settle gives the true amount of a unit for the last attempt, at any time after
@@ -141,13 +151,24 @@ func (r *Receipt) left(c *Call, waited time.Duration) (b *bill) {
 		}
 		r.exposed++
 		r.attempts++
-		r.wait += waited
+		if waited > 0 {
+			r.addWait(waited, c.attempt.heldBy)
+		}
 		r.last = b
 	})
 	return b
 }
 
-func (r *Receipt) waited(d time.Duration) { r.each(func(r *Receipt) { r.wait += d }) }
+// waited records a wait after which no attempt left.
+func (r *Receipt) waited(d time.Duration, by cause) { r.each(func(r *Receipt) { r.addWait(d, by) }) }
+
+// addWait needs r.mu.
+func (r *Receipt) addWait(d time.Duration, by cause) {
+	r.wait += d
+	if by != notHeld && d >= r.longest {
+		r.longest, r.heldBy = d, by
+	}
+}
 
 // expose records that something may have been acted on, apart from any attempt seen here.
 func (r *Receipt) expose() { r.each(func(r *Receipt) { r.exposed++ }) }

@@ -240,7 +240,7 @@ func (c *Call) left(ctx context.Context, waited time.Duration) {
 
 // stayed records that an attempt will not leave, and returns err.
 func (c *Call) stayed(ctx context.Context, err error, waited time.Duration, by cause) error {
-	c.opts.receipt.waited(waited)
+	c.opts.receipt.waited(waited, by)
 	event := Event{Kind: EventRefused, Wait: waited, HeldBy: by.String(), Err: err}
 	if refusal, refused := errors.AsType[*Error](err); refused {
 		event.Scope, refusal.down = refusal.Scope, refusal.down && !c.mayHaveActed()

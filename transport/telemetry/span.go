@@ -35,6 +35,7 @@ func annotate(ctx context.Context, e *queue.Event) {
 		attrs = append(attrs, errorKey.String(reasons[reasonOf(refusal)].name), attribute.String("sluice.setting", refusal.Setting))
 	}
 	add(e.Route != "", routeKey.String(e.Route))
+	add(e.Priority != queue.Normal, attribute.String("sluice.priority", e.Priority.String()))
 	add(e.Attempt > 0, attribute.Int("sluice.attempt", e.Attempt))
 	add(e.Status != 0, attribute.Int("http.response.status_code", e.Status))
 	add(e.Wait > 0, attribute.Float64(wait, e.Wait.Seconds()))
