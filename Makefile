@@ -27,11 +27,12 @@ $(MODULE_TESTS): servers
 bench: servers
 	@cd benchmarks && go test -run '^TestReport$$' -timeout 0 -scenarios "$${ONLY:-.}" $(if $(ALONE),-alone)
 
-# Thousands of made-up providers, then ten minutes of faults over real connections.
+# Thousands of made-up providers and of runs against Redis, then ten minutes of faults over real connections.
 soak: servers
 	go test ./internal/scenario -run TestMadeUpProvidersCost -timeout 20m -seeds 5000
 	go test ./queue -run TestEveryCallEnds -timeout 20m -stress.seeds 2000
 	go test ./internal/scenario -timeout 20m -all
+	go test ./throttle/redisstore -run Conforms -timeout 20m -seeds 1500
 	go test ./internal/soak -v -run TestSoak -timeout 20m -soak 10m
 
 lint: linter

@@ -120,7 +120,12 @@ func (c lossy) Write(p []byte) (int, error) {
 
 // busy keeps so many callers busy in each instance while meanwhile runs.
 func busy(t *testing.T, fleet []*instance, callers int, meanwhile func()) {
-	ctx, cancel := context.WithCancel(t.Context())
+	busyAs(t.Context(), fleet, callers, meanwhile)
+}
+
+// busyAs is busy for calls with the options in ctx.
+func busyAs(ctx context.Context, fleet []*instance, callers int, meanwhile func()) {
+	ctx, cancel := context.WithCancel(ctx)
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	defer cancel()

@@ -39,7 +39,7 @@ func sharedSpeed(t *testing.T, tab *table) {
 			fleet := s.fleet(t, 4, addr, answersAtOnce, 5_000_000, 5_000_000)
 			busy(t, fleet, 32, func() {
 				got, cell := measure(fleet, 2*time.Second), fmt.Sprint("round ", round+1)
-				tab.row("Calls a second", count, atLeast(5).timesBestPeer()).add(s.name, cell, got.calls/got.seconds)
+				tab.row("Calls a second", count, atLeast(6).timesBestPeer()).add(s.name, cell, got.calls/got.seconds)
 				tab.row("Script runs a call", count, lowerIsBetter).add(s.name, cell, got.runs/got.calls)
 			})
 		}

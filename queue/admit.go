@@ -16,7 +16,7 @@ func (q *hostQueue) enter(now meter.Time, w *waiter, p *path) *Error {
 	gr := q.group.Load()
 	if why := gr.admit(now, w, p, totalLevel, true); why != nil {
 		if q.store != nil {
-			q.store.listen(now) // or a queue that refuses every call would never hear that it need not
+			q.store.listenAll(now) // or a queue that refuses every call would never hear that it need not
 		}
 		return why
 	}
@@ -35,8 +35,7 @@ func (q *hostQueue) enter(now meter.Time, w *waiter, p *path) *Error {
 		if q.gate.waits.HasBelow(w.opts.class().Priority) {
 			q.reviewIfTight(now)
 		}
-	case q.store != nil && q.store.trip != nil && joined.isOpen(now, w.Charge()):
-		q.store.noWait = append(q.store.noWait, w) // a round trip is not a wait
+	case q.store != nil && joined.isOpen(now, w.Charge()) && w.waitsForTrip(): // a round trip is not a wait
 	default:
 		gr.refuse(w, w.overdue(now))
 	}
@@ -190,7 +189,7 @@ func (q *hostQueue) review(now meter.Time) {
 		return
 	}
 	q.nextReview = now + time.Duration(n)*perWaiter
-	gr.readmit(now, gr.detachAll(&q.gate), queueLevel)
+	gr.readmit(now, gr.detachAll(&q.gate), q.gate.level)
 }
 
 // reviewIfTight is review for news that is common, and mostly harmless.

@@ -8,16 +8,15 @@ import (
 	"github.com/sluice/sluice/internal/outage"
 	"github.com/sluice/sluice/internal/pace"
 	"github.com/sluice/sluice/internal/quota"
-	"github.com/sluice/sluice/internal/storeclient"
 )
 
 // An attempt records what one try at a call was charged as it left.
 type attempt struct {
-	queue        *hostQueue
-	route, total *gate // either may be nil
-	sentAt       meter.Time
-	charge       meter.Charge
-	stamp        storeclient.Stamp
+	queue                 *hostQueue
+	route, overall, total *gate // any may be nil
+	sentAt                meter.Time
+	charge                meter.Charge
+	grants                grants
 
 	id        Identity // if identified is set
 	paceStamp pace.Stamp
@@ -36,8 +35,7 @@ type attempt struct {
 	isRetry    bool
 	isTest     bool // it tests a pause or a hold
 	watched    bool // its answer is to be timed and searched for quotas
-	capped     bool // it counts against a cap
-	hasSlot    bool // it counts against a MaxInFlight
+	hasSlot    bool // it counts against a bound on calls in flight
 	mayHangUp  bool // as in waiter
 }
 
@@ -51,7 +49,7 @@ const (
 // charge spends a.charge at every gate at once, and fills in the rest of a. since is
 // as for meter.Meter.Spend.
 func (q *hostQueue) charge(now, since meter.Time, p *path, isRetry bool, a *attempt) {
-	a.queue, a.route, a.total, a.sentAt = q, p[routeLevel], p[totalLevel], now
+	a.queue, a.route, a.overall, a.total, a.sentAt = q, p[routeLevel], p[overallLevel], p[totalLevel], now
 	a.isRetry = isRetry
 	for l := routeLevel; l < levels; l++ {
 		g := p[l]
@@ -77,14 +75,13 @@ func (q *hostQueue) charge(now, since meter.Time, p *path, isRetry bool, a *atte
 }
 
 // release charges w and lets it go. due is when the timer should have fired.
-func (q *hostQueue) release(now, due meter.Time, w *waiter, p *path, stamp storeclient.Stamp) {
+func (q *hostQueue) release(now, due meter.Time, w *waiter, p *path, granted grants) {
 	e := endings.Get().(*ending)
 	e.policy = q.policy
 	a := &e.attempt
-	a.charge, a.heldBy, a.heldWidth, a.stamp = w.Charge(), w.heldBy, w.heldWidth, stamp
+	a.charge, a.heldBy, a.heldWidth, a.grants = w.Charge(), w.heldBy, w.heldWidth, granted
 	a.history = w.history
 	a.endpoint, a.mayHangUp = w.endpoint, w.mayHangUp
-	a.capped = stamp != 0 && q.store.client.Capped(storeCall(w, p))
 	if q.hasGuesses() {
 		a.id = q.identify(w.request, p.route())
 	}
@@ -113,7 +110,13 @@ func (a *attempt) settle(now meter.Time, delta meter.Charge) {
 		a.total.meter.Settle(now, a.sentAt, delta)
 	}
 	if q.store != nil {
-		q.store.client.Settle(a.route.storeScope(), a.stamp, delta)
+		q.store.client.Settle(a.route.storeScope(), a.grants.own, delta)
+	}
+	if o := q.overallQueue(a.overall); o != nil {
+		o.gate.meter.Settle(now, a.sentAt, delta)
+		if o.store != nil {
+			o.store.client.Settle(nil, a.grants.overall, delta)
+		}
 	}
 	q.markAll()
 }
@@ -127,9 +130,9 @@ func (a *attempt) undo(now meter.Time, isRetry bool) {
 	q.learnQuotas(now, a, &unsent, nil)
 	q.passed(now, a, &unsent)
 	q.learnConcurrency(now, a, concurrency.Ignored)
-	q.gate.done.Add(1)
-	if a.total != nil {
-		a.total.done.Add(1)
+	a.flight().count()
+	if a.grants.leased {
+		q.store.freed(now, a.flight())
 	}
 	q.counts.Sent--
 	if isRetry {

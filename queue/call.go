@@ -123,7 +123,7 @@ func (c *Call) Finish() {
 	}
 	if c.inFlight {
 		c.inFlight = false
-		c.queue.endFlight(c.attempt.total)
+		c.attempt.flight().end()
 	}
 }
 
@@ -144,7 +144,7 @@ func (c *Call) Tracked() bool { return c.opts.receipt != nil }
 
 // Capped reports whether the attempt counts against a cap. It must then reach the
 // downstream once at most.
-func (c *Call) Capped() bool { return c.attempt.capped }
+func (c *Call) Capped() bool { return c.attempt.grants.capped }
 
 // emit completes an event and gives it to the user's hook. No lock may be held.
 func (c *Call) emit(ctx context.Context, event Event) {

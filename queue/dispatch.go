@@ -100,7 +100,7 @@ func (gr *group) dispatch(now meter.Time) {
 		case q.store != nil:
 			q.store.dispatch(now, due, w, &p)
 		default:
-			q.release(now, due, w, &p, 0)
+			q.release(now, due, w, &p, grants{})
 		}
 	}
 	gr.armTimer(now, meter.Never)
@@ -209,7 +209,7 @@ func (gr *group) park(now meter.Time, w *waiter, g *gate) {
 
 	// The call still counts at a wider gate if that, and not g, will hold it longest.
 	wait := g.expectedWait(now)
-	if _, by := g.readyAt(now, &query{own: w.Charge()}); by == bySlots || by == byConcurrency || by == byPause || by == byOutage {
+	if _, by := g.readyAt(now, &query{own: w.Charge()}); by == bySlots || by == byInFlight || by == byConcurrency || by == byPause || by == byOutage {
 		wait = meter.Never
 	}
 	p := w.path()

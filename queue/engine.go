@@ -30,7 +30,8 @@ type Engine struct {
 
 	settings atomic.Pointer[settings]
 	queues   sync.Map // from queueID.mapKey to *hostQueue; written under mu
-	shared   group    // of all queues, while there is a total
+	shared   group    // of all queues, while there is a total, and of those under an Overall limit
+	claims   claim    // on the total; shared.mu guards it
 	slots    lazySlots
 	seq      atomic.Int64 // numbers the waiters
 	caps     capWatch
@@ -43,8 +44,9 @@ type Engine struct {
 
 	mu        sync.Mutex // taken before any group's
 	evictable heap.Heap[*hostQueue, byIdle]
-	bounded   int              // queues that count against MaxQueues
-	evicted   map[string]Stats // the counts of evicted queues, by Policy.Pattern
+	bounded   int                   // queues that count against MaxQueues
+	overalls  map[string]*hostQueue // by host
+	evicted   map[string]Stats      // the counts of evicted queues, by Policy.Pattern
 }
 
 // EngineConfig describes an [Engine]. Its policies must have been through [Policy.Prepare].
@@ -109,7 +111,7 @@ const maxNews = 16
 func NewEngine(cfg EngineConfig) *Engine {
 	e := &Engine{
 		epoch: time.Now(), onEvent: cfg.OnEvent, identify: cfg.Identify, patience: cfg.Patience, ramps: cfg.Ramps,
-		drained: make(chan struct{}, 1), evicted: map[string]Stats{},
+		drained: make(chan struct{}, 1), evicted: map[string]Stats{}, overalls: map[string]*hostQueue{},
 	}
 	if e.identify == nil {
 		e.identify = func(any, string) Identity { return Identity{} }

@@ -51,7 +51,7 @@ type Event struct {
 	Attempt int
 	Wait    time.Duration
 	// HeldBy says what a call waited for: one of the settings "Limit",
-	// "Route.Limit", "Total.Limit", "MaxInFlight", "Total.MaxInFlight" and "Store",
+	// "Route.Limit", "Overall", "Total.Limit", "InFlight", "MaxInFlight", "Total.MaxInFlight" and "Store",
 	// or "pause", "outage", "ramp", "backoff", "learned rate", "learned quota", "learned concurrency"
 	// or "spent cap". It is "room for the answer" if the call gave way to one with more time left.
 	HeldBy string

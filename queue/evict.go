@@ -66,6 +66,7 @@ func (e *Engine) evictIdle(now meter.Time, most int) {
 			counts.add(q.counters())
 			e.evicted[q.policy.Pattern] = counts
 			e.unenrol(q)
+			e.leaveOverall(q.overall)
 			e.queues.Delete(queueID{q.name, q.key}.mapKey())
 		} else {
 			q.idleAt = at
@@ -98,6 +99,9 @@ func (q *hostQueue) evictableAt(now meter.Time, queues, most int) meter.Time {
 	}
 	if q.learnedConcurrency(now) > 0 {
 		learned = max(learned, q.overload.Expires())
+	}
+	if o := q.overall; o != nil && o.keys == 1 {
+		at = max(at, o.evictableAt(now, queues, most))
 	}
 	if queues < keptSpentQueues {
 		at = max(at, min(q.quotaSpentUntil, now+whileLearned))

@@ -18,13 +18,14 @@ const (
 	guessLevel level = iota
 	routeLevel
 	queueLevel
+	overallLevel
 	totalLevel
 	levels
 )
 
 // layer numbers the levels for package fair. Every waiter has a queue, so that level
 // gets layer 0, which allocates nothing.
-func (l level) layer() uint8 { return uint8(l ^ queueLevel) }
+func (l level) layer() uint8 { return uint8((l + levels - queueLevel) % levels) }
 
 // A path is the gates that one call has to pass, all in one step. Only the queue's gate
 // is always there.
@@ -68,7 +69,7 @@ type gate struct {
 	queue   *hostQueue         // nil at totalLevel
 	route   *Route             // at routeLevel
 	guesses *guessKey          // at guessLevel
-	scope   *storeclient.Scope // at routeLevel and queueLevel, if there is a store
+	scope   *storeclient.Scope // nil unless a store applies the gate's limit, or shares its pauses
 }
 
 // A waitSet is the waiters that have to pass a gate. Some of them stand in its line.
@@ -96,13 +97,20 @@ const (
 // configure sets the limit, and takes Capacity and MaxInFlight from p.
 func (g *gate) configure(now meter.Time, limit meter.Limit, p *Policy) {
 	g.meter.SetLimit(now, limit)
-	g.maxInFlight.Store(int64(p.MaxInFlight))
+	slots := int64(p.MaxInFlight)
+	if n := limit.Slots(); n > 0 && (slots == 0 || n < slots) {
+		slots = n
+	}
+	g.maxInFlight.Store(slots)
 	g.capacity = cmp.Or(p.Capacity, defaultCapacity)
-	if g.level == totalLevel {
+	if g.level > queueLevel {
 		g.capacity = cmp.Or(p.Capacity, math.MaxInt) // each queue has its own bound
 	}
 	if g.scope != nil {
 		g.scope.Route, g.scope.Limit = g.routeName(), limit
+		if limit.Slots() > 0 {
+			g.scope.InFlight = g.inFlight
+		}
 	}
 }
 
@@ -118,6 +126,9 @@ func (g *gate) routeName() string {
 	}
 	return g.route.name()
 }
+
+// hasSlots reports whether g, which may be nil, bounds the calls in flight. It needs no lock.
+func (g *gate) hasSlots() bool { return g != nil && g.maxInFlight.Load() > 0 }
 
 func (g *gate) inFlight() int64 { return g.sent - g.done.Load() }
 

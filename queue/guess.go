@@ -10,6 +10,7 @@ import (
 	"github.com/sluice/sluice/internal/pace"
 	"github.com/sluice/sluice/internal/quota"
 	"github.com/sluice/sluice/internal/scope"
+	"github.com/sluice/sluice/internal/storeclient"
 )
 
 // A guess is something learned from answers, and it holds only the calls of its scope.
@@ -32,7 +33,8 @@ type guessKey struct {
 	pace        *pace.Pace
 	quota       *quota.Binding
 	concurrency *concurrency.Limit
-	route       *gate // so that a call that waits for a slow route does not hold up the rest
+	shared      *storeclient.Scope // set if a store holds the whole fleet to the pace or the quota
+	route       *gate              // so that a call that waits for a slow route does not hold up the rest
 }
 
 // identify returns a call's identity. On a host with keys, the key is the credential.
@@ -82,7 +84,7 @@ func (q *hostQueue) limitsOn(now, leaveBy meter.Time, id Identity, route *gate) 
 	}
 	key.concurrency = q.concurrencyLimit(now, leaveBy, id)
 	if key != (guessKey{}) {
-		key.route = route
+		key.shared, key.route = q.sharedScope(id.call(), key), route
 	}
 	return key
 }
@@ -167,7 +169,7 @@ func (q *hostQueue) addGuessGate(now meter.Time, w *waiter, p *path) {
 		if q.guessGates == nil {
 			q.guessGates = map[guessKey]*gate{}
 		}
-		q.guessGates[key] = &gate{level: guessLevel, queue: q, guesses: new(key)}
+		q.guessGates[key] = &gate{level: guessLevel, queue: q, guesses: new(key), scope: key.shared}
 	}
 	p[guessLevel] = q.guessGates[key]
 }
@@ -233,7 +235,7 @@ func (q *hostQueue) tellGuesses(now, since meter.Time, a *attempt) {
 	if t := q.throttles; t != nil {
 		a.isTest = t.holds.Sent(now, a.id.call(), q.markDoor) || a.isTest
 		if !q.setsPaceAside(now, a.id) {
-			a.paceStamp = t.paces.Sent(now, since, a.id.call(), a.charge.Cost)
+			a.paceStamp = q.paceSent(now, since, a.id.call(), a.charge.Cost)
 		}
 	}
 }

@@ -15,9 +15,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sluice/sluice/internal/storetest"
 	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/throttle/memstore"
 )
 
 // A request says how a call through an Engine goes.
@@ -121,7 +121,7 @@ func TestRetryThatFindsItsPlaceGivenAwayStillLeaves(t *testing.T) {
 }
 
 func TestOutageWithAStoreIsTestedThoughOnlyOneWaiterHasAGrant(t *testing.T) {
-	cfg := queue.Config{Limit: throttle.Leaky(40, sec), Store: new(storetest.Memory)}
+	cfg := queue.Config{Limit: throttle.Leaky(40, sec), Store: memstore.New()}
 	play(t, cfg, func(t *testing.T, l *timeline) {
 		for range 14 {
 			require.Error(t, l.Do(l.ctx, func(context.Context) error { return queue.Failed(errors.New("down")) }))

@@ -29,11 +29,12 @@ type hostQueue struct {
 	own group
 
 	// The group's lock guards these.
-	name   string
-	policy *Policy
-	gate   gate
-	total  *gate            // nil unless the group is the shared one
-	routes map[*Route]*gate // each is made at its first use
+	name    string
+	policy  *Policy
+	gate    gate
+	total   *gate            // nil unless the group is the shared one
+	overall *hostQueue       // nil unless the host has an Overall limit; it is set under Engine.mu too
+	routes  map[*Route]*gate // each is made at its first use
 
 	lastSent  meter.Time
 	watchedTo meter.Time // see watchEvery
@@ -63,7 +64,8 @@ type hostQueue struct {
 	// Engine.mu guards these.
 	idleAt    meter.Time // it is not worth trying to evict before then
 	idleIndex int32
-	bounded   bool // it counts against MaxQueues
+	keys      int32 // for an Overall limit, how many queues are under it
+	bounded   bool  // it counts against MaxQueues
 }
 
 // lock locks q's group, and reads the clock. The clock is read under the lock, so that
@@ -81,7 +83,7 @@ func (q *hostQueue) lock() (*group, meter.Time) {
 
 // path returns the gates for a route of the current policy, but for a gate of guesses.
 func (q *hostQueue) path(now meter.Time, r *Route) path {
-	return path{routeLevel: q.routeGate(now, r), queueLevel: &q.gate, totalLevel: q.total}
+	return path{routeLevel: q.routeGate(now, r), queueLevel: &q.gate, overallLevel: q.overallGate(), totalLevel: q.total}
 }
 
 func (q *hostQueue) routeGate(now meter.Time, r *Route) *gate {
@@ -123,6 +125,7 @@ func (q *hostQueue) markAll() {
 	for g := range q.gates() {
 		g.mark()
 	}
+	q.overallGate().mark()
 }
 
 // scheduleUpkeep has runUpkeep run by the given time, if any call still waits then.
@@ -148,7 +151,7 @@ func (q *hostQueue) emptied(now meter.Time, g *gate) {
 	switch g.level {
 	case guessLevel:
 		q.dropGuessGate(g)
-	case queueLevel:
+	case queueLevel, overallLevel:
 		q.reviewDue = false
 		q.group.Load().alarms.Remove(&q.upkeep)
 		if q.store != nil {

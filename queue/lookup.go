@@ -153,6 +153,7 @@ func (e *Engine) add(q *hostQueue, p *Policy, limit meter.Limit, force bool) err
 	if e.link != nil {
 		q.store = newStoreSide(q)
 	}
+	e.setOverall(now, q, p)
 	q.joinGroup()
 	q.setPolicy(now, p, limit)
 	e.enrol(q, p, limit)

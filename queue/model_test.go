@@ -17,8 +17,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sluice/sluice/internal/meter"
-	"github.com/sluice/sluice/internal/storetest"
+	"github.com/sluice/sluice/internal/storeclient"
 	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/throttle/memstore"
 )
 
 var modelSeeds = flag.Int("model.seeds", 60, "how many seeded runs TestModel makes")
@@ -46,13 +47,14 @@ var (
 	modelRoutes = []string{"", "slow", "dear"}
 )
 
-// A model keeps its own account of each allowance, by name: "total", a host, or
+// A model keeps its own account of each allowance, by name: "total", "overall", a host, or
 // a host and a route.
 type model struct {
 	t        *testing.T
 	rand     *rand.Rand
 	engine   *Engine
 	store    *modelStore // nil for half of the seeds
+	keyed    bool        // the hosts are keys of one host, which may have an Overall limit
 	policy   *Policy
 	accounts map[string]*account
 	calls    []*modelCall
@@ -89,9 +91,9 @@ func (c *modelCall) waiting() bool { return c.ends == 0 }
 func (c *modelCall) flying() bool  { return c.ends > 0 && c.err == nil && !c.answered }
 
 func newModel(t *testing.T, seed uint64) *model {
-	m := &model{t: t, rand: rand.New(rand.NewPCG(seed, 1)), accounts: map[string]*account{}}
+	m := &model{t: t, rand: rand.New(rand.NewPCG(seed, 1)), accounts: map[string]*account{}, keyed: seed%4 >= 2}
 	if seed%2 == 1 {
-		m.store = &modelStore{Memory: storetest.Memory{Outage: throttle.Policy{Processes: pick(m, 0, 2)}}}
+		m.store = &modelStore{Store: memstore.New(), policy: throttle.Policy{Processes: pick(m, 0, 2)}}
 		m.store.latency.Store(int64(pick(m, 0, time.Millisecond, 8*time.Millisecond)))
 	}
 	m.engine = NewEngine(m.drawConfig())
@@ -100,7 +102,8 @@ func newModel(t *testing.T, seed uint64) *model {
 
 // A modelStore is a store that is some way off, and fails when it is told to.
 type modelStore struct {
-	storetest.Memory
+	throttle.Store
+	policy  throttle.Policy
 	latency atomic.Int64 // each way
 	fault   atomic.Int32
 }
@@ -112,13 +115,15 @@ const (
 	stalling // past the timeout
 )
 
+func (s *modelStore) Policy() throttle.Policy { return s.policy }
+
 func (s *modelStore) Spend(ctx context.Context, req throttle.Request) (throttle.Reply, error) {
 	fault := s.fault.Load()
 	if fault == refusing {
 		return throttle.Reply{}, errors.New("refused")
 	}
 	time.Sleep(time.Duration(s.latency.Load()))
-	reply, err := s.Memory.Spend(ctx, req)
+	reply, err := s.Store.Spend(ctx, req)
 	time.Sleep(time.Duration(s.latency.Load()))
 	switch fault {
 	case losingReplies:
@@ -138,7 +143,7 @@ func (m *model) drawLimit() throttle.Limit {
 		rule := pick(m, throttle.Leaky(n, time.Second), throttle.Token(n, time.Second, pick(m, 3, 8)), throttle.Window(n, time.Second))
 		rules = append(rules, rule.Of(unit))
 	}
-	return throttle.All(rules...)
+	return throttle.All(append(rules, pick(m, throttle.Limit{}, throttle.Limit{}, throttle.InFlight(pick(m, 2, 5))))...)
 }
 
 func (m *model) drawPolicy() *Policy {
@@ -158,17 +163,27 @@ func (m *model) drawConfig() EngineConfig {
 		}
 	}
 	p.Match = func(request any) *Route { return p.routes[request.(string)] }
+	if m.keyed {
+		p.Overall, p.Key = m.drawLimit(), func(any) string { return "" }
+	}
 	require.NoError(m.t, p.Prepare(m.store != nil))
 	cfg := EngineConfig{Total: pick(m, &Policy{}, m.drawPolicy()), Resolve: func(to Destination) (string, *Policy) { return to.Host, p }}
 	require.NoError(m.t, cfg.Total.Prepare(false))
+	if m.keyed {
+		cfg.Resolve = func(Destination) (string, *Policy) { return "host", p }
+	}
 	if m.store != nil {
 		cfg.Store = m.store
 	}
 
 	m.policy = p
 	m.setBounds("total", cfg.Total)
-	if !newSettings(cfg).hasTotal() {
-		m.accounts["total"].inFlight = nil
+	m.setBounds("overall", &Policy{Limit: p.Overall})
+	if meter.Unbox(p.Overall).IsZero() {
+		m.accounts["overall"].inFlight = nil
+		if !newSettings(cfg).hasTotal() {
+			m.accounts["total"].inFlight = nil
+		}
 	}
 	for _, host := range modelHosts {
 		m.setBounds(host, p)
@@ -232,8 +247,15 @@ func (m *model) step() {
 // disturbStore breaks or mends the store, or has another process spend from it.
 func (m *model) disturbStore() {
 	m.store.fault.Store(pick[int32](m, healthy, healthy, healthy, healthy, refusing, losingReplies, stalling))
-	_, err := m.store.Memory.Spend(m.t.Context(), throttle.Request{
-		Key: pick(m, modelHosts...), Member: "other", Scopes: []throttle.Scope{{Limit: m.policy.Limit}},
+	key, limit := pick(m, modelHosts...), m.policy.Limit
+	if m.keyed {
+		key = storeclient.Key("host", key)
+		if pick(m, true, false) {
+			key, limit = storeclient.OverallKey("host"), m.policy.Overall
+		}
+	}
+	_, err := m.store.Store.Spend(m.t.Context(), throttle.Request{
+		Key: key, Member: "other", Scopes: []throttle.Scope{{Limit: limit}},
 		Calls: slices.Repeat([]throttle.Call{{Cost: 1, Within: time.Second}}, 5),
 	})
 	require.NoError(m.t, err)
@@ -245,6 +267,9 @@ func (m *model) arrive() {
 		priority: pick[int8](m, -1, 0, 0, 0, 1), tenant: pick(m, "", "x", "y"), receipt: new(Receipt),
 		maxWait: pick(m, 0, 0, 0, NoWait, 700*time.Millisecond),
 		hasCost: pick(m, true, false), charge: meter.Charge{Cost: pick[int64](m, 1, 1, 3)}.With("tokens", m.rand.Int64N(4)),
+	}
+	if m.keyed {
+		c.opts.key, c.opts.hasKey = c.host, true
 	}
 	var ctx context.Context
 	ctx, c.cancel = context.WithTimeout(m.t.Context(), pick(m, time.Hour, time.Hour, 1500*time.Millisecond))
@@ -323,7 +348,7 @@ func (m *model) check() {
 		if _, refused := errors.AsType[*Error](c.err); c.err != nil && !refused {
 			require.ErrorIs(m.t, c.err, context.Canceled)
 		}
-		if c.err == nil && c.attempt.capped && !c.throttled {
+		if c.err == nil && c.attempt.grants.capped && !c.throttled {
 			billed[c.host] += c.attempt.charge.Cost
 			require.LessOrEqual(m.t, billed[c.host], int64(modelCap), "a cap is overspent")
 		}
@@ -347,7 +372,7 @@ func (m *model) checkQueue(now meter.Time, q *hostQueue, gr *group) {
 	}
 	for _, w := range waitersAt(&q.gate) {
 		assert.Less(m.t, now-w.Arrival, m.longestWait(w.opts), "it has outstayed MaxWait")
-		assert.True(m.t, heldOrBehind(now, w, gr), "a call waits although it could go")
+		assert.True(m.t, heldOrBehind(now, w, gr) || asksSoon(now, w, gr), "a call waits although it could go")
 	}
 	for g := range q.gates() {
 		assert.Equal(m.t, g.waits != nil, g.waiting() > 0)
@@ -369,6 +394,9 @@ func (m *model) checkDeparture(c *modelCall) {
 	if c.attempt.total != nil {
 		names = append(names, "total")
 	}
+	if c.attempt.overall != nil {
+		names = append(names, "overall")
+	}
 	if m.policy.routes[c.route] != nil {
 		names = append(names, c.host+c.route)
 	}
@@ -376,8 +404,8 @@ func (m *model) checkDeparture(c *modelCall) {
 		a := m.accounts[name]
 		require.GreaterOrEqual(m.t, c.attempt.sentAt, a.paused, "%s: it left in a pause", name)
 		a.inFlight = append(slices.DeleteFunc(a.inFlight, func(c *modelCall) bool { return c.answered }), c)
-		if a.bounds.MaxInFlight > 0 {
-			require.LessOrEqual(m.t, len(a.inFlight), a.bounds.MaxInFlight, "%s: too many in flight", name)
+		for _, most := range []int{a.bounds.MaxInFlight, int(meter.Unbox(a.bounds.Limit).Slots())} {
+			require.True(m.t, most == 0 || len(a.inFlight) <= most, "%s: too many in flight", name)
 		}
 		a.log = append(a.log, c)
 		for _, r := range meter.Unbox(a.bounds.Limit).Rules() {
@@ -430,6 +458,14 @@ func heldOrBehind(now meter.Time, w *waiter, gr *group) bool {
 		}
 	}
 	return false
+}
+
+// asksSoon reports whether w has yet to ask the store, and is about to be looked at again.
+// A call that has stepped aside for another queue's grant is not woken sooner, and nor is
+// one whose store has turned out to be farther away.
+func asksSoon(now meter.Time, w *waiter, gr *group) bool {
+	s := w.queue().store
+	return s != nil && !s.hasGrant(w, new(w.path())) && gr.timerAt <= now+storeLead
 }
 
 // isHeld leaves out the early look that a call takes at a cap, which is only a courtesy.

@@ -28,7 +28,7 @@ type Policy struct {
 	Pattern  string
 	Wildcard bool
 
-	Limit                 throttle.Limit
+	Limit, Overall        throttle.Limit
 	Capacity, MaxInFlight int
 	MaxWait, MaxPause     time.Duration
 	NoLearning            bool
@@ -80,6 +80,9 @@ func (p *Policy) Prepare(hasStore bool) error {
 	if err := checkLimit(p.Limit, hasStore); err != nil {
 		return err
 	}
+	if err := checkLimit(p.Overall, hasStore); err != nil {
+		return fmt.Errorf("Overall: %w", err)
+	}
 	p.hasCap = meter.Unbox(p.Limit).HasCap()
 	p.routes = make(map[string]*Route, len(p.Routes))
 	for _, r := range p.Routes {
@@ -100,7 +103,7 @@ func (p *Policy) checkPrepared(hasStore bool) error {
 	switch {
 	case !p.prepared:
 		return fmt.Errorf("sluice: Policy %q is not prepared; call its Prepare method, and check the error", p.Pattern)
-	case p.hasCap && !hasStore:
+	case (p.hasCap || meter.Unbox(p.Overall).HasCap()) && !hasStore:
 		return fmt.Errorf("sluice: Policy %q has a Daily or Monthly cap, which needs EngineConfig.Store and cannot be in Total", p.Pattern)
 	}
 	return nil
@@ -114,6 +117,8 @@ func (p *Policy) checkRoute(r *Route, hasStore bool) error {
 	switch {
 	case r.Cost < 0:
 		return fmt.Errorf("Cost is %d; make it positive, or 0 for the default", r.Cost)
+	case !meter.Unbox(p.Overall).Fits(cost):
+		return fmt.Errorf("Cost %d could never pass Overall; lower the cost or raise the burst", r.Cost)
 	case !meter.Unbox(r.Limit).Fits(cost) || p.KeyLimit == nil && !meter.Unbox(p.Limit).Fits(cost):
 		return fmt.Errorf("Cost %d could never pass the Limit; lower the cost or raise the burst", r.Cost)
 	}

@@ -41,7 +41,8 @@ type Config struct {
 	// Capacity bounds the calls that wait. Under a leaky limit, the last call that left
 	// also counts, until the next one may leave. Zero means 10,000.
 	Capacity int
-	// MaxInFlight bounds the calls that run at once. Zero means no bound.
+	// MaxInFlight bounds the calls that run at once in this process. Zero means no bound.
+	// To bound those of a whole fleet, add [throttle.InFlight] to Limit.
 	MaxInFlight int
 	// MaxWait bounds how long a call waits. It never cancels a call that has left.
 	// With zero, a call waits until the queue has not moved for 90 s. See also

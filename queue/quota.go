@@ -77,6 +77,7 @@ func (q *hostQueue) learnQuotas(now meter.Time, a *attempt, o *Outcome, quotas [
 	if binding := q.quotas.Find(sourceOf(a.id)); binding != nil {
 		slower = slower || isFirst && q.ramp.IsOn(now) // the quota takes its calls over from the ramp
 		q.quotaSpentUntil = max(q.quotaSpentUntil, binding.ReadyAt(now, meter.Charge{}, meter.Charge{Cost: 1}))
+		q.shareQuota(now, a.id, binding)
 	}
 	return slower
 }

@@ -19,9 +19,11 @@ const (
 	notHeld cause = iota
 	byLimit
 	byRouteLimit
+	byOverall
 	byTotalLimit
 	bySlots
 	byTotalSlots
+	byInFlight
 	byPause
 	byPace
 	byQuota
@@ -41,12 +43,24 @@ func (c cause) String() string {
 		bySlots: "MaxInFlight", byTotalSlots: "Total.MaxInFlight", byPause: "pause",
 		byPace: "learned rate", byQuota: "learned quota", byBackoff: "backoff", byStore: "Store", byCap: "spent cap",
 		byRamp: "ramp", byOutage: "outage", byConcurrency: "learned concurrency", byRoom: "room for the answer",
+		byInFlight: "InFlight", byOverall: "Overall",
 	}[c]
 }
 
 // limitCause returns the cause for g's own limit.
 func (g *gate) limitCause() cause {
-	return [levels]cause{byQuota, byRouteLimit, byLimit, byTotalLimit}[g.level]
+	return [levels]cause{byQuota, byRouteLimit, byLimit, byOverall, byTotalLimit}[g.level]
+}
+
+// slotsCause returns the cause for g's bound on calls in flight.
+func (g *gate) slotsCause() cause {
+	switch {
+	case g.meter.Limit().Slots() == g.maxInFlight.Load():
+		return byInFlight
+	case g.level == totalLevel:
+		return byTotalSlots
+	}
+	return bySlots
 }
 
 // A query asks when a call could pass a gate.
@@ -71,10 +85,7 @@ func (g *gate) readyAt(now meter.Time, ask *query) (meter.Time, cause) {
 		return g.queue.guessReadyAt(now, g.guesses, ask)
 	}
 	if most := g.maxInFlight.Load(); most > 0 && !ask.forecast && g.inFlight()+ask.callsAhead >= most {
-		if g.level == totalLevel {
-			return meter.Never, byTotalSlots
-		}
-		return meter.Never, bySlots
+		return meter.Never, g.slotsCause()
 	}
 
 	at, by := now, g.limitCause()
@@ -121,15 +132,20 @@ func (p *path) isOpen(now meter.Time, c meter.Charge) bool {
 
 // readyFor is readyAt for the waiter at the front of a line, which a store may hold too.
 func (g *gate) readyFor(now meter.Time, w *waiter) (meter.Time, cause) {
+	store := w.queue().store
+	if store != nil {
+		return store.readyFor(now, g, store.next(w))
+	}
+	return g.opensFor(now, w)
+}
+
+// opensFor is readyFor without the store.
+func (g *gate) opensFor(now meter.Time, w *waiter) (meter.Time, cause) {
 	ask := query{own: w.Charge()}
 	if g.guesses != nil {
 		ask.testBy = w.testBy(now, new(w.path()))
 	}
-	at, by := g.readyAt(now, &ask)
-	if store := w.queue().store; store != nil {
-		return store.readyAt(now, g, w, at, by)
-	}
-	return at, by
+	return g.readyAt(now, &ask)
 }
 
 // A wait is how long a waiter is held, and where.
@@ -150,7 +166,7 @@ func (w *waiter) wait(now meter.Time, p *path) wait {
 		at, by := g.readyFor(now, w)
 		longest.shut = longest.shut || at > now && by != byStore
 		// A gate that has a line takes calls from there alone, or they would be overtaken.
-		if g != p.root() && g.waits.candidate != w {
+		if g != p.root() && g.waits.candidate != w && !w.skipsLine(g, p) {
 			if g.waits.candidate != nil {
 				at = max(at, now+1)
 			} else if g.front() != nil {
@@ -218,7 +234,7 @@ func (gr *group) ahead(w *waiter, g *gate) meter.Charge {
 func (w *waiter) forecastAt(now meter.Time, p *path, g *gate, ahead meter.Charge) (meter.Time, cause) {
 	ready, by := g.readyAt(now, &query{own: w.Charge(), ahead: ahead, forecast: true, testBy: w.testBy(now, p)})
 	if g.scope != nil {
-		if shared := g.queue.store.client.Forecast(now, g.scope, ahead, w.Charge()); shared > ready {
+		if shared := g.queue.store.client.Forecast(now, g.scope, ahead, g.queue.store.call(w, p)); shared > ready {
 			return shared, byStore
 		}
 	}

@@ -116,6 +116,9 @@ func (a *attempt) correct(class fair.Class, unit string, actual int64) {
 		}
 		gr, now = q.lock()
 		a.queue, a.route = q, q.routeGate(now, q.policy.sameRoute(route))
+		if a.overall != nil {
+			a.overall = q.overallGate()
+		}
 	}
 	q := a.queue
 	a.settle(now, meter.Charge{}.With(unit, actual-a.charge.Of(unit)))

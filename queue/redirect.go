@@ -97,17 +97,17 @@ func (c *Call) keepCharge(ctx context.Context, next *Redirect, moved bool) {
 	a, q := &c.attempt, c.queue
 	b := cmp.Or(c.bill, &bill{attempt: *a})
 	gr, now := q.lock()
-	for _, rule := range slices.Concat(a.route.rules(), q.gate.rules()) {
+	for _, rule := range slices.Concat(a.route.rules(), q.gate.rules(), q.overallGate().rules()) {
 		if rule.Unit == "" || next.kept[rule.Unit] != nil {
 			continue
 		}
 		next.kept[rule.Unit] = b
 		if moved {
-			next.pending = append(next.pending, pendingCharge{b, rule.Unit, limitsOn(rule.Unit, a.route, &q.gate)})
+			next.pending = append(next.pending, pendingCharge{b, rule.Unit, limitsOn(rule.Unit, a.route, &q.gate, q.overallGate())})
 		}
 	}
-	if moved && a.capped {
-		next.pending = append(next.pending, pendingCharge{b, "", limitsOn("", a.route, &q.gate)})
+	if moved && a.grants.capped {
+		next.pending = append(next.pending, pendingCharge{b, "", limitsOn("", a.route, &q.gate, q.overallGate())})
 	}
 	gr.unlock(now)
 	for _, u := range a.charge.Units {
@@ -124,7 +124,7 @@ func (c *Call) takeOver(ctx context.Context) {
 	c.refundPending(ctx, func(p pendingCharge) bool {
 		gr, now := q.lock()
 		defer gr.unlock(now)
-		own := limitsOn(p.unit, q.routeGate(now, q.policy.sameRoute(c.route)), &q.gate)
+		own := limitsOn(p.unit, q.routeGate(now, q.policy.sameRoute(c.route)), &q.gate, q.overallGate())
 		return own.apartFrom(p.limits) >= p.limits.apartFrom(own)
 	})
 	opts := *c.opts
@@ -170,7 +170,7 @@ func (b *bill) refund(ctx context.Context, unit string) {
 	q := a.queue
 	gr, now := q.lock()
 	if unit == "" {
-		q.store.client.Unbill(a.route.storeScope(), a.stamp, a.charge.Cost)
+		q.store.unbill(&a)
 	} else {
 		a.settle(now, meter.Charge{}.With(unit, -a.charge.Of(unit)))
 	}

@@ -39,8 +39,8 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 	if len(refund.Units) > 0 {
 		a.settle(now, refund.Negated())
 	}
-	if a.capped && !o.acted() {
-		q.store.client.Unbill(a.route.storeScope(), a.stamp, a.charge.Cost)
+	if a.grants.capped && !o.acted() {
+		q.store.unbill(a)
 	}
 	events := c.learn(ctx, now, quotas, ended)
 	delivered := q.flush(now)

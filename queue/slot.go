@@ -8,65 +8,98 @@ import (
 	"github.com/sluice/sluice/internal/heap"
 )
 
-// A Slot keeps an attempt's place under MaxInFlight after its [Call] has finished, as
-// while a response is streamed. The zero Slot holds nothing.
+// A Slot keeps an attempt's place among the calls in flight after its [Call] has finished,
+// as while a response is streamed. The zero Slot holds nothing.
 type Slot struct {
-	queue *hostQueue
-	total *gate
-	ctx   context.Context // nil if it never ends
-	freed atomic.Bool
+	flight flight
+	stream *stream         // in place of the rest, if the slot is leased
+	ctx    context.Context // nil if it never ends
+	freed  atomic.Bool
 
 	// lazySlots.mu guards these.
 	index        int32
 	stopWatching func() bool
 }
 
-// HoldsSlot reports whether the attempt counts against a MaxInFlight.
+// HoldsSlot reports whether the attempt counts against MaxInFlight or an InFlight limit.
 func (c *Call) HoldsSlot() bool { return c.inFlight && c.attempt.hasSlot }
 
 // HandOver moves the attempt's slot, if it holds one, to s. That keeps it until Free is
-// called or ctx ends.
-func (c *Call) HandOver(ctx context.Context, s *Slot) {
+// called or ctx ends. HandOver reports whether the slot is leased from a store. Such a slot
+// is also freed once s is collected as garbage, so only the caller should refer to s.
+func (c *Call) HandOver(ctx context.Context, s *Slot) (leased bool) {
 	if !c.HoldsSlot() {
-		return
+		return false
 	}
 	c.inFlight = false
-	s.queue, s.total = c.queue, c.attempt.total
+	if c.attempt.grants.leased {
+		s.stream = newStream(ctx, c.attempt.flight(), s)
+		return true
+	}
+	s.flight = c.attempt.flight()
 	if ctx.Done() != nil {
 		s.ctx = ctx
-		s.queue.engine.slots.add(s)
+		c.queue.engine.slots.add(s)
 	}
+	return false
 }
 
 // Free ends the attempt. It may be called many times, from any goroutine.
 func (s *Slot) Free() {
-	if s.queue == nil || s.freed.Swap(true) {
+	if s.stream != nil {
+		s.stream.free()
+	}
+	if s.flight.queue == nil || s.freed.Swap(true) {
 		return
 	}
 	if s.ctx != nil {
-		s.queue.engine.slots.remove(s)
+		s.flight.queue.engine.slots.remove(s)
 	}
-	s.queue.endFlight(s.total)
+	s.flight.end()
 }
 
-// endFlight ends an attempt. It needs no lock, and takes one only if a call may be
-// waiting for the slot.
-func (q *hostQueue) endFlight(total *gate) {
-	e := q.engine
-	q.gate.done.Add(1)
-	if total != nil {
-		total.done.Add(1)
+// A flight is the gates at which an attempt counts as in flight.
+type flight struct {
+	queue                 *hostQueue
+	route, overall, total *gate // any may be nil
+	leased                bool
+}
+
+func (a *attempt) flight() flight {
+	return flight{a.queue, a.route, a.overall, a.total, a.grants.leased}
+}
+
+// count records at each gate that the attempt is done.
+func (f flight) count() {
+	f.queue.gate.done.Add(1)
+	for _, g := range [...]*gate{f.route, f.overall, f.total} {
+		if g != nil {
+			g.done.Add(1)
+		}
 	}
-	if q.gate.maxInFlight.Load() > 0 && e.busy.Load() > 0 || q.gate.ramped.Load() > 0 {
+}
+
+// end ends an attempt. It needs no lock, and takes one only if a call may be waiting
+// for the slot or a store has to hear of it.
+func (f flight) end() {
+	q, total, e := f.queue, f.total, f.queue.engine
+	f.count()
+	hasSlot := q.gate.hasSlots() || f.route.hasSlots() || f.overall.hasSlots()
+	if f.leased || hasSlot && e.busy.Load() > 0 || q.gate.ramped.Load() > 0 {
 		gr, now := q.lock()
 		q.gate.mark()
+		f.route.mark()
+		q.overallGate().mark()
+		if f.leased {
+			q.store.freed(now, f)
+		}
 		q.guessGates[rampKey].mark()
 		gr.unlock(now)
 		if gr == &e.shared {
 			return
 		}
 	}
-	if total != nil && total.maxInFlight.Load() > 0 && e.busy.Load() > 0 {
+	if total.hasSlots() && e.busy.Load() > 0 {
 		e.shared.tick()
 	}
 }
@@ -93,7 +126,7 @@ func (l *lazySlots) add(s *Slot) {
 	n := l.count.Add(1)
 	l.mu.Unlock()
 	// A new waiter counts itself as busy before it reads count, so one of the two sees the other.
-	if n >= maxLazySlots || s.queue.engine.busy.Load() > 0 {
+	if n >= maxLazySlots || s.flight.queue.engine.busy.Load() > 0 {
 		l.watch()
 	}
 }

@@ -95,6 +95,9 @@ func (q *hostQueue) stats(now meter.Time) Stats {
 		age, width := q.health.Down(now)
 		s.add(Stats{Down: age, DownScope: width.String()})
 	}
+	if o := q.overall; o != nil {
+		s.add(Stats{ExpectedWait: o.gate.expectedWait(now), StoreDown: o.store != nil && o.store.client.Down() != nil})
+	}
 	for _, g := range q.guessGates {
 		s.ExpectedWait = max(s.ExpectedWait, g.expectedWait(now))
 	}

@@ -10,8 +10,8 @@ import (
 	"github.com/sluice/sluice/internal/storeclient"
 )
 
-// storeLead is how long before its own gates open a call asks the store, so that the
-// round trip costs no allowance.
+// storeLead is how long before its own gates open a call asks a store that is near, so
+// that the round trip costs no allowance.
 const storeLead = 10 * time.Millisecond
 
 // A storeSide connects a queue's waiters to its store client. The queue still keeps
@@ -25,11 +25,18 @@ type storeSide struct {
 	lastDecided int        // how many calls the last round trip decided
 	lastLeader  int64      // the Seq of the waiter that last started one
 	delivered   delivery   // for the reports that the next one takes
+	learned     learned
+	leases      leases
 	resend      *time.Timer
+
+	claim    claim      // the queue's
+	claimsOn *storeSide // the Overall limit whose claimed includes that; may be nil
+	claimed  claim      // for an Overall limit, the sum of its keys' claims
 
 	heardAt     meter.Time // when the last round trip ended
 	listenUntil meter.Time // until then another process may lift a hold
 
+	grantees []*waiter  // those that the unused grants were asked for
 	noWait   []*waiter  // those that may wait for a round trip, and for nothing else
 	giveUpAt meter.Time // when the least patient waiter goes without the store
 
@@ -52,20 +59,25 @@ func (s *storeSide) setKey() {
 	name, key := q.name, q.key
 	var former []string
 	var whole string
-	if capNames := q.engine.settings.Load().CapNames; capNames != nil && (q.policy.hasCap || q.gate.meter.Limit().HasCap()) {
+	if capNames := q.engine.settings.Load().CapNames; capNames != nil && (q.policy.hasCap && !s.isOverall() || q.gate.meter.Limit().HasCap()) {
 		name, former, whole = capNames(name)
 	}
 	if q.policy.ignoresKey {
 		key = ""
 	}
+	keyOf := func(name string) string { return storeclient.Key(name, key) }
+	if s.isOverall() {
+		keyOf = storeclient.OverallKey
+	}
 	for i := range former {
-		former[i] = storeclient.Key(former[i], key)
+		former[i] = keyOf(former[i])
 	}
 	if whole != "" {
-		whole = storeclient.Key(whole, key)
+		whole = keyOf(whole)
 	}
 	s.client.SetWiderKey(whole)
-	s.client.SetKey(storeclient.Key(name, key), former)
+	s.client.SetKey(keyOf(name), former)
+	s.updateClaim() // a total may have come or gone
 }
 
 // storeScope returns the scope of g, or nil if g is nil.
@@ -76,9 +88,50 @@ func (g *gate) storeScope() *storeclient.Scope {
 	return g.scope
 }
 
-func storeCall(w *waiter, p *path) storeclient.Call {
-	return storeclient.Call{Route: p[routeLevel].storeScope(), Charge: w.Charge()}
+// scopeOf returns the scope of g, or nil if s does not share g's limit.
+func (s *storeSide) scopeOf(g *gate) *storeclient.Scope {
+	if g.queue != s.queue {
+		return nil
+	}
+	return g.scope
 }
+
+// ownGate returns the narrowest gate on a path whose limit s shares.
+func (s *storeSide) ownGate(p *path) *gate {
+	if s.isOverall() {
+		return &s.queue.gate
+	}
+	return p.own()
+}
+
+// call returns what w needs from s.
+func (s *storeSide) call(w *waiter, p *path) storeclient.Call {
+	if s.isOverall() {
+		return storeclient.Call{Charge: s.overallCharge(w.Charge()), Priority: int(w.opts.priority)}
+	}
+	return storeclient.Call{Route: p[routeLevel].storeScope(), Learned: p[guessLevel].storeScope(), Charge: w.Charge(), Priority: int(w.opts.priority)}
+}
+
+// grant returns from when w may use a grant, and false if there is none for it.
+func (s *storeSide) grant(w *waiter, p *path) (meter.Time, bool) {
+	if s.isOverall() && !p.queue().store.hasGrant(w, p) {
+		return s.spareGrant(w, p)
+	}
+	return s.client.Grant(s.call(w, p))
+}
+
+func (s *storeSide) hasGrant(w *waiter, p *path) bool {
+	_, granted := s.grant(w, p)
+	return granted
+}
+
+// mustAsk reports whether w may not leave until s has got it a grant.
+func (s *storeSide) mustAsk(now meter.Time, w *waiter, p *path) bool {
+	return !s.hasGrant(w, p) && now < s.patience(w, p)
+}
+
+// lead is storeLead for a store at any distance.
+func (s *storeSide) lead() time.Duration { return storeLead + s.queue.engine.link.RoundTrip() }
 
 // busy reports whether the queue must not be evicted, for the store's sake.
 func (s *storeSide) busy(now meter.Time) bool {
@@ -88,7 +141,8 @@ func (s *storeSide) busy(now meter.Time) bool {
 // patience returns until when w waits for the store. A call with no limit has only a
 // pause to learn from the store, and must not fail for want of it.
 func (s *storeSide) patience(w *waiter, p *path) meter.Time {
-	switch call := storeCall(w, p); {
+	call := s.call(w, p)
+	switch {
 	case s.client.Bypasses(call):
 		return 0
 	case s.client.Limited(call):
@@ -96,15 +150,25 @@ func (s *storeSide) patience(w *waiter, p *path) meter.Time {
 	}
 	halfway := w.Arrival + (w.aimsFor(w.Arrival, p)-w.Arrival)/2
 	if w.Arrival < s.giveUpAt {
-		return min(halfway, s.giveUpAt)
+		halfway = min(halfway, s.giveUpAt)
 	}
-	return halfway
+	// A call under a learned limit waits for its turn, and gives up only on a request that is overdue.
+	switch {
+	case call.Learned == nil:
+		return halfway
+	case s.trip == nil:
+		return meter.Never
+	}
+	return max(halfway, s.trip.startedAt+2*s.lead())
 }
 
 // arrived keeps the calls ahead of a new waiter from waiting for the store longer than it can.
 func (s *storeSide) arrived(now meter.Time, w *waiter, p *path) {
-	if now < s.listenUntil {
+	if s.isListening(now) {
 		s.queue.scheduleUpkeep(now + listenEvery)
+	}
+	if o := s.overall(); o != nil {
+		o.arrived(now, w, p)
 	}
 	if at := s.patience(w, p); at != meter.Never && at > now && at != s.giveUpAt {
 		s.giveUpAt = at
@@ -112,38 +176,95 @@ func (s *storeSide) arrived(now meter.Time, w *waiter, p *path) {
 	}
 }
 
+// next returns the call to act for when w is at the front of a line. That is w, unless w
+// has no grant and has overtaken a call of its own priority during that call's round trip.
+// That call then goes first, or its grant would be wasted.
+func (s *storeSide) next(w *waiter) *waiter {
+	if unused, _ := s.client.Grants(); unused == 0 || w.noWait {
+		return w
+	}
+	p := w.path()
+	if s.hasGrant(w, &p) {
+		return w
+	}
+	for _, other := range s.grantees {
+		if other.ending != nil || other.opts.priority < w.opts.priority || other.path() != p {
+			continue
+		}
+		if s.hasGrant(other, &p) {
+			return other
+		}
+	}
+	return w
+}
+
+// readyFor is gate.readyFor for a queue that has a store.
+func (s *storeSide) readyFor(now meter.Time, g *gate, w *waiter) (meter.Time, cause) {
+	if g.level == overallLevel {
+		p := w.path()
+		at, by := s.overallReadyAt(now, w, &p)
+		if at != meter.Never && s.holdsBothGrants(w, &p) {
+			return now, by
+		}
+		return at, by
+	}
+	at, by := g.opensFor(now, w)
+	at, by = s.readyAt(now, g, w, at, by)
+	if s.queue.overall == nil || g.level != queueLevel {
+		return at, by
+	}
+	if p := w.path(); s.holdsBothGrants(w, &p) {
+		if overall, held := s.overallReadyAt(now, w, &p); overall > at && overall != meter.Never {
+			return overall, held
+		}
+	}
+	return at, by
+}
+
+// skipsLine reports whether w may pass g ahead of the calls in g's line.
+func (w *waiter) skipsLine(g *gate, p *path) bool {
+	s := p.queue().store
+	return g.level == overallLevel && s != nil && s.holdsBothGrants(s.next(w), p)
+}
+
 // readyAt is given when g itself opens for w, and why. It returns when dispatch has
 // something to do for w: to ask the store, or to let it go.
 func (s *storeSide) readyAt(now meter.Time, g *gate, w *waiter, at meter.Time, by cause) (meter.Time, cause) {
 	p := w.path()
-	call, down := storeCall(w, &p), s.client.Down() != nil
-	if shared := s.client.ShareAt(now, g.scope, meter.Charge{}, call.Charge); shared > at {
-		at, by = shared, byLimit
+	call, scope, down := s.call(w, &p), s.scopeOf(g), s.client.Down() != nil
+	if shared := s.client.ShareAt(now, scope, meter.Charge{}, call.Charge); shared > at {
+		at, by = shared, s.queue.gate.limitCause()
+	}
+	if full := s.client.SlotShareAt(now, scope); full > at {
+		at, by = full, byInFlight
 	}
 
 	var held meter.Time
-	grantAt, granted := s.client.Grant(call)
+	grantAt, granted := s.grant(w, &p)
 	patience := s.patience(w, &p)
 	switch {
-	case granted && g == p.own():
+	case granted && g == s.ownGate(&p):
 		held = grantAt
 	case !granted && now < patience:
 		switch {
 		case w.noWait || at == meter.Never:
-		case (by == byLimit || by == byRouteLimit) && w.Seq != s.lastLeader && !down && s.client.Capped(call):
+		case (by == byLimit || by == byRouteLimit || by == byOverall) && w.Seq != s.lastLeader && !down && s.client.Capped(call):
 			at = now // only the store knows whether the cap is spent, and the wait for nothing
 		default:
-			at -= storeLead
+			at -= s.lead()
 		}
 		// A round trip holds the whole queue, but in an outage only the route that needs it.
-		waitsForTrip := p[queueLevel]
+		waitsForTrip := &s.queue.gate
 		if down {
-			waitsForTrip = p.own()
+			waitsForTrip = s.ownGate(&p)
 		}
 		held = patience
 		if s.trip == nil || g != waitsForTrip {
-			held = min(held, s.client.TurnFor(g.scope, meter.Charge{}, call.Charge))
+			held = min(held, max(s.client.TurnFor(scope, meter.Charge{}, call), s.heldByClaims(now, g, w, &p)))
 		}
+	}
+	if held > at && !granted && s.trip == nil && s.client.WaitsForSlot(scope) {
+		return held, byInFlight
 	}
 	if held > at {
 		return held, byStore
@@ -151,28 +272,44 @@ func (s *storeSide) readyAt(now meter.Time, g *gate, w *waiter, at meter.Time, b
 	return at, by
 }
 
-// dispatch takes the next step for w, which readyAt no longer holds.
+// dispatch takes the next step for w, which readyFor no longer holds.
 func (s *storeSide) dispatch(now, due meter.Time, w *waiter, p *path) {
-	q, call, down := s.queue, storeCall(w, p), s.client.Down()
-	grantAt, granted := s.client.Grant(call)
-	switch {
-	case granted && storeclient.Expired(now, grantAt):
-		s.tidy(now)
-	case granted:
+	w = s.next(w)
+	o := s.overall()
+	if o != nil && !o.obtain(now, w, p) || !s.obtain(now, w, p) {
+		return
+	}
+	var granted grants
+	var ownAt, overallAt meter.Time
+	since := max(due, w.Arrival)
+	if o != nil {
+		granted.overall, overallAt = o.spend(now, since, w, p, &granted)
+	}
+	granted.own, ownAt = s.spend(now, since, w, p, &granted)
+	if granted.own != 0 {
 		s.asleep.Add(1)
-		q.release(now, due, w, p, s.client.Spend(now, max(due, w.Arrival), call))
-		if now-grantAt < storeLead {
-			s.askAhead(now)
-		}
-	case now >= s.patience(w, p):
-		q.release(now, due, w, p, s.client.Spend(now, max(due, w.Arrival), call))
-		if down != nil && s.trip == nil && now >= s.client.RetryAt() {
-			s.start(&roundTrip{})
-		}
+	}
+	s.queue.release(now, due, w, p, granted)
+	s.updateClaim()
+	s.followUp(now, ownAt)
+	if o != nil {
+		o.followUp(now, overallAt)
+	}
+}
+
+// obtain reports whether s lets w leave. If not, it asks the store for w, or refuses w.
+func (s *storeSide) obtain(now meter.Time, w *waiter, p *path) bool {
+	down := s.client.Down()
+	grantAt, granted := s.grant(w, p)
+	switch {
+	case granted && s.client.Expired(now, grantAt):
+		s.tidy(now)
+	case granted || now >= s.patience(w, p):
+		return true
 	case now < s.client.RetryAt():
 		why := p.refusal(ErrStore, "Store", "")
 		why.Cause, why.RetryAfter = down, s.client.RetryAt()-now
-		q.group.Load().refuse(w, why)
+		s.queue.group.Load().refuse(w, why)
 	case down != nil:
 		// This only tests the store. One that grants too slowly to be heard would drain a cap.
 		s.start(&roundTrip{})
@@ -180,6 +317,63 @@ func (s *storeSide) dispatch(now, due meter.Time, w *waiter, p *path) {
 		s.lastLeader = w.Seq
 		s.start(&roundTrip{forCalls: true, leader: w})
 	}
+	return false
+}
+
+// grants is what an attempt has from the store.
+type grants struct {
+	own, overall storeclient.Stamp
+	capped       bool // it counts against a cap
+	leased       bool // it holds a slot that the store counts
+}
+
+// spend records that w leaves, and notes in all whether it is capped or leased. It returns
+// the stamp of w's grant and from when that was good, or zeros if w has none.
+func (s *storeSide) spend(now, since meter.Time, w *waiter, p *path, all *grants) (storeclient.Stamp, meter.Time) {
+	call := s.call(w, p)
+	grantAt, granted := s.client.Grant(call)
+	all.capped = all.capped || granted && s.client.Capped(call)
+	all.leased = all.leased || s.client.Leased(call)
+	if all.leased {
+		s.leased()
+	}
+	return s.client.Spend(now, since, call), grantAt
+}
+
+// followUp starts the request that is due after a call has left with a grant for the given
+// time, which is 0 if it had none.
+func (s *storeSide) followUp(now, grantAt meter.Time) {
+	switch {
+	case s.client.Down() == nil && now-grantAt < s.lead():
+		s.askAhead(now)
+	case s.client.Down() != nil && s.trip == nil && now >= s.client.RetryAt():
+		s.start(&roundTrip{})
+	}
+}
+
+// unbill takes an attempt that was not acted on off its caps.
+func (s *storeSide) unbill(a *attempt) {
+	s.client.Unbill(a.route.storeScope(), a.grants.own, a.charge.Cost)
+	if o := s.queue.overallQueue(a.overall); o != nil {
+		o.store.client.Unbill(nil, a.grants.overall, a.charge.Cost)
+	}
+}
+
+// takesAdvance reports whether nothing in this process is likely to keep calls from using grants given in advance.
+func (s *storeSide) takesAdvance() bool {
+	q := s.queue
+	return !s.isOverall() && q.total == nil && !q.hasGuesses()
+}
+
+// hasAdvance reports whether a call that has just come can use a grant given in advance.
+func (s *storeSide) hasAdvance(now meter.Time, p *path, charge meter.Charge) bool {
+	return s.takesAdvance() && s.queue.gate.waits == nil &&
+		s.client.HasAdvance(now, storeclient.Call{Route: p[routeLevel].storeScope(), Charge: charge})
+}
+
+// spendAdvance uses that grant.
+func (s *storeSide) spendAdvance(now meter.Time, p *path, a *attempt) {
+	a.grants.own = s.client.Spend(now, now, storeclient.Call{Route: p[routeLevel].storeScope(), Charge: a.charge})
 }
 
 // askAhead asks for the next calls while granted ones still wait for their moment.
@@ -197,10 +391,14 @@ func (s *storeSide) askAhead(now meter.Time) {
 
 // tidy gives back the grants and turns that are of no more use, and takes a turn that has come.
 func (s *storeSide) tidy(now meter.Time) {
+	s.noteLearnedWaiters()
 	s.queue.scheduleUpkeep(s.client.GiveBack(now))
+	s.updateClaim()
 	if s.queue.gate.waits == nil {
 		s.giveUpAt = 0
 	}
+	unused, _ := s.client.Grants()
+	s.grantees = slices.DeleteFunc(s.grantees, func(w *waiter) bool { return w.ending != nil || unused == 0 })
 	s.askAhead(now)
 	if s.queue.gate.waits != nil {
 		s.queue.scheduleUpkeep(s.listen(now))
@@ -208,30 +406,48 @@ func (s *storeSide) tidy(now meter.Time) {
 	s.queue.flush(now)
 }
 
-// refuseNoWait refuses the noWait waiters once no round trip excuses their wait.
+// waitsForTrip reports whether a round trip is under way that may let w go. If so, w is
+// refused once no round trip excuses its wait.
+func (w *waiter) waitsForTrip() bool {
+	own := w.queue().store
+	for _, s := range [...]*storeSide{own, own.overall()} {
+		if s != nil && s.trip != nil {
+			s.noWait = append(s.noWait, w)
+			return true
+		}
+	}
+	return false
+}
+
+// refuseNoWait refuses the noWait waiters that have no further round trip to wait for.
 func (s *storeSide) refuseNoWait(now meter.Time) {
-	gr := s.queue.group.Load()
-	s.noWait = slices.DeleteFunc(s.noWait, func(w *waiter) bool {
-		if w.ending == nil && s.trip == nil {
+	gr, waiters := s.queue.group.Load(), s.noWait
+	s.noWait = nil
+	for _, w := range waiters {
+		if w.ending == nil && !w.waitsForTrip() {
 			gr.refuse(w, w.overdue(now))
 			gr.dispatch(now) // the next waiter may start a round trip
 		}
-		return w.ending != nil
-	})
+	}
 }
 
 // A delivery is closed once the store has some reports, or has failed. It may be nil.
 type delivery chan struct{}
 
+// deliveries holds those of a queue and of its Overall limit.
+type deliveries [2]delivery
+
 // wait keeps a process that exits next from taking the reports with it. It must be
 // called with no lock held.
-func (d delivery) wait(ctx context.Context) {
-	if d == nil {
-		return
-	}
-	select {
-	case <-d:
-	case <-ctx.Done():
+func (all deliveries) wait(ctx context.Context) {
+	for _, d := range all {
+		if d == nil {
+			continue
+		}
+		select {
+		case <-d:
+		case <-ctx.Done():
+		}
 	}
 }
 
@@ -242,8 +458,15 @@ func (d delivery) end() {
 }
 
 // flush sees to it that what q has to report reaches its store, if it has one.
-func (q *hostQueue) flush(now meter.Time) delivery {
-	s := q.store
+func (q *hostQueue) flush(now meter.Time) deliveries {
+	if q.store == nil {
+		return deliveries{}
+	}
+	return deliveries{q.store.flush(now), q.store.overall().flush(now)}
+}
+
+// flush is hostQueue.flush for one storeSide, which may be nil.
+func (s *storeSide) flush(now meter.Time) delivery {
 	switch {
 	case s == nil || !s.client.HasReports():
 		return nil

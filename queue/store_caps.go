@@ -3,6 +3,7 @@ package queue
 import (
 	"cmp"
 	"context"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -124,8 +125,11 @@ func (e *Engine) checkCaps() {
 // check, and those that have just heard from the store. The first of these is due at busyUntil.
 func (e *Engine) watchedQueues(now meter.Time) (due, busy []*storeSide, busyUntil meter.Time) {
 	busyUntil = meter.Never
-	for _, q := range e.queues.Range {
-		s := q.(*hostQueue).store
+	e.mu.Lock()
+	queues := slices.AppendSeq(e.allQueues(), maps.Values(e.overalls))
+	e.mu.Unlock()
+	for _, q := range queues {
+		s := q.store
 		switch at := meter.Time(s.checkAt.Load()); {
 		case at > now:
 			busy, busyUntil = append(busy, s), min(busyUntil, at)
@@ -188,7 +192,7 @@ func (s *storeSide) checkCaps(ctx context.Context) (lost bool, err error) {
 	}
 
 	gr, now = q.lock()
-	var delivered delivery
+	var delivered deliveries
 	lost = s.client.ReceiveCheck(check, reply)
 	if lost {
 		delivered = q.flush(now)
@@ -208,6 +212,8 @@ func (s *storeSide) partKey(w *waiter, call storeclient.Call) string {
 	switch name := partName(w.request); {
 	case name == "":
 		return ""
+	case s.isOverall():
+		return storeclient.OverallKey(name)
 	case q.policy.ignoresKey:
 		return name
 	default:

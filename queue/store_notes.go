@@ -30,10 +30,11 @@ func noteName(kind string, key scope.Key) string {
 	return fmt.Sprintf("%s/%d/%x/%x", kind, uint8(key.Width), key.Who, key.What)
 }
 
-func parseNoteName(name string) (kind string, key scope.Key, ok bool) {
+// parseNoteName undoes noteName. process is whatever follows the scope.
+func parseNoteName(name string) (kind string, key scope.Key, process string, ok bool) {
 	kind, rest, _ := strings.Cut(name, "/")
-	_, err := fmt.Sscanf(rest, "%d/%x/%x", &key.Width, &key.Who, &key.What)
-	return kind, key, err == nil && key.Width < scope.Widths
+	parts, _ := fmt.Sscanf(rest, "%d/%x/%x/%s", &key.Width, &key.Who, &key.What, &process)
+	return kind, key, process, parts >= 3 && key.Width < scope.Widths
 }
 
 // shareHolds tells the store, if q has one, how an answer has changed the holds.
@@ -57,10 +58,21 @@ func (s *storeSide) adopt(now meter.Time, notes []throttle.Note) (slower bool) {
 	if len(notes) == 0 || q.policy.NoLearning {
 		return false
 	}
+	// A pace's note already allows for the throttles, so those come first.
 	for _, note := range notes {
-		kind, key, ok := parseNoteName(note.Name)
-		if ok && kind == holdNote {
+		kind, key, process, ok := parseNoteName(note.Name)
+		if ok && kind == throttleNote {
+			s.hearThrottle(now, key, process, note)
+		}
+	}
+	for _, note := range notes {
+		switch kind, key, _, ok := parseNoteName(note.Name); {
+		case ok && kind == holdNote:
 			slower = s.adoptHold(now, key, note) || slower
+		case ok && kind == paceNote:
+			slower = s.adoptPace(now, key, note) || slower
+		case ok && kind == quotaNote:
+			slower = s.adoptQuota(now, key, note) || slower
 		}
 	}
 	q.learning.Store(q.hasGuesses())
@@ -71,12 +83,9 @@ func (s *storeSide) adoptHold(now meter.Time, key scope.Key, note throttle.Note)
 	q := s.queue
 	switch {
 	case note.Value == heldValue:
-		if q.throttles == nil {
-			q.throttles = new(throttles)
-		}
 		until := meter.Add(now, min(note.Life, q.policy.maxPause()))
 		s.expectNews(key, until)
-		return q.throttles.holds.Adopt(now, key, until)
+		return q.makeThrottles().holds.Adopt(now, key, until)
 	case note.Value == clearedValue && q.throttles != nil:
 		q.throttles.holds.Clear(now, key)
 	}
@@ -90,10 +99,24 @@ func (s *storeSide) expectNews(key scope.Key, until meter.Time) {
 	}
 }
 
+// isListening reports whether the store may have news that would let waiters go: that a
+// hold has been lifted, or that an outage is over.
+func (s *storeSide) isListening(now meter.Time) bool {
+	return now < s.listenUntil || s.client.Down() != nil
+}
+
+// listenAll is listen for the queue and for its Overall limit.
+func (s *storeSide) listenAll(now meter.Time) {
+	s.listen(now)
+	if o := s.overall(); o != nil {
+		o.listen(now)
+	}
+}
+
 // listen asks the store for news if that is due, and returns when it is next due.
 func (s *storeSide) listen(now meter.Time) meter.Time {
 	switch {
-	case now >= s.listenUntil:
+	case !s.isListening(now):
 		return meter.Never
 	case now < s.heardAt+listenEvery:
 		return s.heardAt + listenEvery

@@ -2,8 +2,8 @@ package queue
 
 import (
 	"context"
-	"fmt"
 	"slices"
+	"time"
 
 	"github.com/sluice/sluice/internal/fair"
 	"github.com/sluice/sluice/internal/meter"
@@ -14,19 +14,29 @@ import (
 // A request has twice as many calls as the last one decided, within these bounds.
 const minBatch, maxBatch = 16, 256
 
+// After a turn as long as longTurn a request has as many calls as it may. A whole window
+// may open at that turn, and what the request leaves would go to lower priorities.
+const longTurn = 100 * time.Millisecond
+
 // A roundTrip is one request to the store, on a goroutine of its own.
 type roundTrip struct {
 	forCalls bool    // otherwise it only takes the reports, or tests the store
 	leader   *waiter // the call to ask for first; may be nil
 
+	claim     claim // of the leader and then, once the request is made, of all its calls
+	startedAt meter.Time
 	request   *storeclient.Request
-	waiters   []*waiter // one for each of the request's calls
+	waiters   []*waiter // one for each of the request's calls, but for those asked for in advance
 	delivered delivery
 }
 
 // start begins a round trip. None may be under way.
 func (s *storeSide) start(trip *roundTrip) {
-	s.trip = trip
+	s.trip, trip.startedAt = trip, s.queue.engine.now()
+	if trip.leader != nil {
+		trip.claim = claim{charge: trip.leader.Charge(), calls: 1}
+		s.updateClaim()
+	}
 	s.queue.engine.busy.Add(1)
 	s.unsent.Store(trip)
 	if s.asleep.Load() == 0 {
@@ -51,21 +61,27 @@ func (s *storeSide) launch() {
 
 // run makes a round trip. It takes the lock before and after.
 func (s *storeSide) run(trip *roundTrip) {
-	q := s.queue
+	q, link := s.queue, s.queue.engine.link
+	permit, err := link.Acquire()
 	gr, now := q.lock()
 	s.compose(now, trip)
 	gr.unlock(now)
+	if err != nil {
+		s.finish(trip, throttle.Reply{}, err)
+		return
+	}
 
-	timeout := q.engine.link.Timeout()
-	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	ctx, cancel := context.WithTimeout(context.Background(), link.Timeout())
 	defer cancel()
 	// A store may ignore its context, so the timeout does not wait for it to return.
 	stopTimeout := context.AfterFunc(ctx, func() {
-		s.finish(trip, throttle.Reply{}, fmt.Errorf("no answer within %v", timeout))
+		permit.Release(true)
+		s.finish(trip, throttle.Reply{}, link.ErrTimeout())
 	})
 	reply, err := trip.request.Send(ctx)
 	inTime := stopTimeout()
 	if inTime {
+		permit.Release(false)
 		s.finish(trip, reply, err)
 	} else if err == nil {
 		gr, now := q.lock()
@@ -84,29 +100,43 @@ func (s *storeSide) compose(now meter.Time, trip *roundTrip) {
 		}
 	}
 	calls := make([]storeclient.Call, len(trip.waiters))
+	trip.claim = claim{}
 	for i, w := range trip.waiters {
 		p := w.path()
-		calls[i] = storeCall(w, &p)
+		trip.claim.add(claim{charge: w.Charge(), calls: 1}, 1)
+		s.setPaceLimit(&p)
+		calls[i] = s.call(w, &p)
 		if !w.noWait {
 			calls[i].Within = max(0, w.leaveBy(&p)-now-1)
 		}
-		if s.queue.policy.ignoresKey && w.opts.key != "" {
+		if s.queue.policy.ignoresKey && !s.isOverall() && w.opts.key != "" {
 			calls[i].FormerKey = storeclient.Key(s.queue.name, w.opts.key) // where a cap that keys did split was counted
 		}
 		calls[i].NarrowerKey = s.partKey(w, calls[i])
 	}
+	if len(calls) > 0 && s.takesAdvance() {
+		calls = s.client.AddAdvance(now, calls)
+	}
 	trip.request = s.client.NewRequest(now, calls)
+	s.updateClaim()
 }
 
 // pick returns at most so many waiters to ask for: the leader, if it still waits, and
 // then those that only shared limits hold and that no grant covers.
 func (s *storeSide) pick(now meter.Time, leader *waiter, most int) []*waiter {
-	waits := s.queue.gate.waits
-	if waits == nil {
+	switch {
+	case s.queue.gate.waits == nil:
 		return nil
+	case s.isOverall():
+		return s.pickOverall(now, leader, most)
 	}
+	return s.pickUnheld(now, leader, s.overallRoom(now, most), query{skipShared: true})
+}
+
+// pickUnheld is pick for the waiters of one key, whose gates are asked with the given query.
+func (s *storeSide) pickUnheld(now meter.Time, leader *waiter, most int, ask query) []*waiter {
+	waits := s.queue.gate.waits
 	picked := make([]*waiter, 0, min(most, waits.Len()))
-	ask := query{skipShared: true}
 	var leadersSets []*fair.Set[*waiter, *gate]
 	if leader != nil && leader.ending == nil {
 		picked = append(picked, leader)
@@ -124,7 +154,7 @@ func (s *storeSide) pick(now meter.Time, leader *waiter, most int) []*waiter {
 	looks := grants + 4*max(most, minBatch)
 	for w := range waits.Leading(looks, leadersSets) {
 		looks--
-		if len(picked) == most || looks < 0 {
+		if len(picked) >= most || looks < 0 {
 			break
 		}
 		p := w.path()
@@ -132,9 +162,9 @@ func (s *storeSide) pick(now meter.Time, leader *waiter, most int) []*waiter {
 			continue
 		}
 		ask.own = w.Charge()
-		if _, covered := s.client.Grant(storeCall(w, &p)); covered && grants > 0 {
+		if grants > 0 && s.hasGrant(w, &p) {
 			grants--
-		} else if g := s.holder(now, &p, &ask); g == nil {
+		} else if g := s.holder(now, w, &p, &ask); g == nil {
 			picked = append(picked, w)
 		} else if g.level >= queueLevel {
 			break
@@ -149,13 +179,17 @@ func (s *storeSide) pick(now meter.Time, leader *waiter, most int) []*waiter {
 }
 
 // holder returns the narrowest gate that would keep a call from using a grant soon, or nil.
-func (s *storeSide) holder(now meter.Time, p *path, ask *query) *gate {
+func (s *storeSide) holder(now meter.Time, w *waiter, p *path, ask *query) *gate {
 	for _, g := range p {
 		if g == nil {
 			continue
 		}
-		at, _ := g.readyAt(now, ask)
-		if max(at, s.client.ShareAt(now, g.scope, ask.ahead, ask.own)) > now+storeLead || s.client.Turn(g.scope) > now {
+		behind := *ask
+		if g.level == totalLevel {
+			behind, _ = s.behindOthers(behind)
+		}
+		at, _ := g.readyAt(now, &behind)
+		if max(at, s.client.ShareAt(now, s.scopeOf(g), ask.ahead, ask.own)) > now+s.lead() || s.client.Turn(s.scopeOf(g), int(w.opts.priority)) > now {
 			return g
 		}
 	}
@@ -172,6 +206,7 @@ func (s *storeSide) finish(trip *roundTrip, reply throttle.Reply, err error) {
 	trip.delivered.end()
 
 	result := s.client.Receive(now, trip.request, reply, err)
+	s.updateClaim()
 	s.announceIf(result.Failed, EventStoreDown, err)
 	s.announceIf(result.Recovered, EventStoreUp, nil)
 	if err == nil {
@@ -196,6 +231,7 @@ func (s *storeSide) announceIf(happened bool, kind string, err error) {
 
 // apply pauses gates and refuses waiters, as a reply says.
 func (s *storeSide) apply(now meter.Time, trip *roundTrip, reply throttle.Reply, result storeclient.Result) {
+	s.countPaces(now, result.Counts)
 	q, gr, slower := s.queue, s.queue.group.Load(), s.adopt(now, result.Notes)
 	for _, pause := range result.Pauses {
 		for g := range q.gates() {
@@ -205,11 +241,18 @@ func (s *storeSide) apply(now meter.Time, trip *roundTrip, reply throttle.Reply,
 		}
 	}
 	if len(trip.waiters) > 0 {
-		s.lastDecided = len(reply.Decisions)
+		s.lastDecided = min(len(reply.Decisions), len(trip.waiters))
 	}
-	for i, d := range reply.Decisions {
-		if w := trip.waiters[i]; !d.Granted && w.ending == nil {
-			gr.refuse(w, w.refusedByStore(now, d))
+	if result.Turn > now+longTurn {
+		s.lastDecided = maxBatch
+	}
+	for i, d := range reply.Decisions[:min(len(reply.Decisions), len(trip.waiters))] {
+		switch w := trip.waiters[i]; {
+		case w.ending != nil:
+		case d.Granted:
+			s.grantees = append(s.grantees, w)
+		default:
+			gr.refuse(w, s.refusal(now, w, d, trip.request.Scope(d.Scope)))
 		}
 	}
 	if first := gr.waiters.First(); slower || first != nil && first.alarmAt <= result.Turn {
@@ -217,21 +260,29 @@ func (s *storeSide) apply(now meter.Time, trip *roundTrip, reply throttle.Reply,
 	}
 }
 
-func (w *waiter) refusedByStore(now meter.Time, d throttle.Decision) *Error {
+func (s *storeSide) refusal(now meter.Time, w *waiter, d throttle.Decision, by *storeclient.Scope) *Error {
 	p := w.path()
-	g := p[queueLevel]
+	g := &s.queue.gate
 	if d.Scope > 0 {
 		g = p.own()
 	}
-	switch {
+	w.heldWidth = 0
+	switch guesses := p[guessLevel]; {
+	case by == guesses.storeScope():
+		w.heldBy = byQuota
+		if by.Counted {
+			w.heldBy = byPace
+		}
+		w.heldWidth = guesses.widthOf(w.heldBy)
 	case d.Capped:
 		w.heldBy = byCap
+	case d.NoSlot:
+		w.heldBy = byInFlight
 	case g.pausedUntil > now:
 		w.heldBy = byPause
 	default:
 		w.heldBy = g.limitCause()
 	}
-	w.heldWidth = 0
 	why := w.tooLate(now, &p, meter.Add(now, d.Wait))
 	if d.Capped {
 		why.Setting, why.Value = g.limitCause().String(), ""

@@ -16,8 +16,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sluice/sluice/internal/storetest"
 	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/throttle/memstore"
 )
 
 var stressSeeds = flag.Int("stress.seeds", 8, "how many seeded runs TestEveryCallEndsWhateverIsGuessed makes")
@@ -68,7 +68,7 @@ func oneOf[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choi
 func newStress(t *testing.T, seed uint64) *stress {
 	s := &stress{t: t, rand: rand.New(rand.NewPCG(seed, 0))}
 	if seed%4 == 3 {
-		s.store = new(storetest.Memory)
+		s.store = memstore.New()
 	}
 	s.engine = NewEngine(s.config())
 	return s

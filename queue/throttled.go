@@ -24,6 +24,14 @@ type throttles struct {
 	spread map[*waiter]meter.Time
 }
 
+// makeThrottles returns q's throttles, and makes them if it has none.
+func (q *hostQueue) makeThrottles() *throttles {
+	if q.throttles == nil {
+		q.throttles = new(throttles)
+	}
+	return q.throttles
+}
+
 func (t *throttles) expires() meter.Time { return max(t.holds.Expires(), t.paces.Expires()) }
 
 // isPressed reports whether calls like a are being throttled wholesale, though some pass.
@@ -71,9 +79,7 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 		return event, slower
 	}
 
-	if q.throttles == nil {
-		q.throttles = new(throttles)
-	}
+	q.makeThrottles()
 	var found hold.Finding
 	if stated == nil || event.Wait == 0 {
 		found = q.throttles.holds.Answered(now, hold.Outcome{
@@ -89,7 +95,7 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 		event.Scope, slower = found.Scope.String(), true
 	}
 	if o.quotaWait == 0 { // otherwise the quota explains it, and holds the calls that spend it
-		slower = q.throttles.paces.Answered(now, a.paceOutcome(o, event.Wait, widest, found)) || slower
+		slower = q.paceThrottled(now, a.paceOutcome(o, event.Wait, widest, found)) || slower
 	}
 	if p := q.throttles.paces.Find(now, a.id.call()); p != nil {
 		event.LearnedRate = p.Rate()
@@ -117,10 +123,7 @@ func (q *hostQueue) failDoor(now meter.Time, d *hold.Door) {
 // wasBusy records a failure that may be a throttle. Only the pace weighs it, since the
 // downstream has not said to stop.
 func (q *hostQueue) wasBusy(now meter.Time, a *attempt, o *Outcome) {
-	if q.throttles == nil {
-		q.throttles = new(throttles)
-	}
-	t := q.throttles
+	t := q.makeThrottles()
 	t.holds.Unsent(now, a.sentAt, a.id.call(), q.markDoor) // as a test it has shown nothing
 	outcome := a.paceOutcome(o, 0, scope.AnyEverything, hold.Finding{})
 	outcome.Busy, outcome.Stated = true, false

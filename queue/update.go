@@ -84,6 +84,7 @@ func (e *Engine) reconfigure(now meter.Time, q *hostQueue, limit meter.Limit) {
 	old := q.group.Load()
 	waiters := old.detachAll(&q.gate)
 	old.refresh(now) // so that none of q's alarms stays behind in the old group
+	e.setOverall(now, q, p)
 	q.joinGroup()
 	q.setPolicy(now, p, limit)
 	for i, d := range waiters {
@@ -94,9 +95,9 @@ func (e *Engine) reconfigure(now meter.Time, q *hostQueue, limit meter.Limit) {
 }
 
 // joinGroup puts q, in which nobody waits, under the shared group if there is a
-// total, and otherwise under its own.
+// total or an Overall limit, and otherwise under its own.
 func (q *hostQueue) joinGroup() {
-	if q.engine.settings.Load().hasTotal() {
+	if q.engine.settings.Load().hasTotal() || q.overall != nil {
 		q.own.root, q.total = nil, q.engine.shared.root
 		q.group.Store(&q.engine.shared)
 	} else {

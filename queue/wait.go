@@ -42,12 +42,15 @@ func (c *Call) tryAdmit(ctx context.Context, slotsWatched bool) error {
 		gr.dispatch(now) // what is due goes first
 	}
 	var p path // built in place, since a copy is a large part of a call's cost
-	p[queueLevel], p[totalLevel] = &q.gate, q.total
+	p[queueLevel], p[overallLevel], p[totalLevel] = &q.gate, q.overallGate(), q.total
 	if c.route != nil {
 		p[routeLevel] = q.routeGate(now, c.route)
 	}
 	c.attempt.charge.Cost, c.attempt.charge.Units = c.opts.costOn(c.route), c.opts.charge.Units
 	if c.mayLeaveAtOnce(now, &p) {
+		if q.store != nil {
+			q.store.spendAdvance(now, &p, &c.attempt)
+		}
 		q.charge(now, now, &p, isRetry, &c.attempt)
 		gr.unlock(now)
 		c.left(ctx, 0)
@@ -94,7 +97,7 @@ func (c *Call) setPolicy(p *Policy) {
 // would be released in the same instant. A test holds it to that.
 func (c *Call) mayLeaveAtOnce(now meter.Time, p *path) bool {
 	q, a := c.queue, &c.attempt
-	if q.store != nil || c.notBefore > now || q.engine.closed.Load() {
+	if q.store != nil && !q.store.hasAdvance(now, p, a.charge) || c.notBefore > now || q.engine.closed.Load() {
 		return false
 	}
 	if c.attempts > 0 && q.policy.maxWait(c.opts) != NoWait && now >= c.waitEnds(Perishable) {
@@ -157,7 +160,7 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 	gr.unlock(now)
 
 	err := c.await(ctx, w)
-	if w.ending.attempt.stamp != 0 {
+	if w.ending.attempt.grants.own != 0 {
 		q.store.callerAwake()
 	}
 	if err != nil {

@@ -21,8 +21,10 @@ type Ledger struct{ s ledgerState }
 type ledgerState struct {
 	Version int                       `json:"version"`
 	Members map[string]meter.Time     `json:"members,omitempty"` // when each process stops counting as a member
+	Shares  map[string]int            `json:"shares,omitempty"`  // the number of members that each was last told to divide by
 	Settled map[string]settledRequest `json:"settled,omitempty"` // by member
 	Scopes  map[string]*scopeState    `json:"scopes,omitempty"`  // by route
+	Slots   map[string]*slotState     `json:"slots,omitempty"`   // by route, without its wildcards' names
 	Notes   []storedNote              `json:"notes,omitempty"`   // oldest first
 }
 
@@ -63,17 +65,26 @@ func (l *Ledger) Apply(now time.Time, req Request) Reply {
 			for _, st := range s.Settlements {
 				scopes[i].settle(st)
 			}
+			for _, sent := range s.Sent {
+				scopes[i].record(sent)
+			}
 		}
 	}
 
-	reply := decide(scopes, req.Calls)
+	reply := decide(scopes, req)
 	reply.Now, reply.Restored = now, restored
 	for i, o := range scopes {
 		if len(o.caps) > 0 {
 			put(&reply.Tallies, i, o.tallies())
 		}
 		reply.Paused = append(reply.Paused, o.paused())
+		if o.counted {
+			put(&reply.Counts, i, o.Count)
+		}
 		o.close()
+		if usage := o.windows(); usage != nil {
+			put(&reply.Windows, i, usage)
+		}
 	}
 	if req.Member != "" && slices.ContainsFunc(req.Scopes, func(s Scope) bool { return !meter.Unbox(s.Limit).IsZero() }) {
 		// The time is rounded up to a second so that Redis, whose script must give the
@@ -81,6 +92,7 @@ func (l *Ledger) Apply(now time.Time, req Request) Reply {
 		until := (wall + reply.Turn).Truncate(time.Second) + time.Second + memberLife
 		put(&l.s.Members, req.Member, max(l.s.Members[req.Member], until))
 		reply.Members = len(l.s.Members)
+		reply.NoShare = !l.s.giveShare(req.Member)
 	}
 	l.s.exchangeNotes(wall, req, &reply)
 	l.s.forget(wall)
@@ -96,6 +108,9 @@ func (l *Ledger) Expires() time.Time {
 	}
 	for _, m := range l.s.Settled {
 		at = max(at, m.Until)
+	}
+	for _, state := range l.s.Slots {
+		at = max(at, state.expires())
 	}
 	for _, state := range l.s.Scopes {
 		at = max(at, state.expires())
@@ -137,8 +152,25 @@ func (s *ledgerState) forget(wall meter.Time) {
 		s.Notes = nil
 	}
 	maps.DeleteFunc(s.Members, func(_ string, until meter.Time) bool { return until <= wall })
+	maps.DeleteFunc(s.Shares, func(member string, _ int) bool { return s.Members[member] == 0 })
 	maps.DeleteFunc(s.Settled, func(_ string, m settledRequest) bool { return m.Until <= wall })
+	maps.DeleteFunc(s.Slots, func(_ string, state *slotState) bool { return state.expires() <= wall })
 	maps.DeleteFunc(s.Scopes, func(_ string, state *scopeState) bool { return state.expires() <= wall })
+}
+
+// giveShare reports whether a member may take its share of the limits in an outage. Each
+// divides by the number that it was last told, which may be out of date. So a newcomer
+// gets no share if that could take the sum of all shares over five quarters.
+func (s *ledgerState) giveShare(member string) bool {
+	if s.Shares[member] == 0 {
+		for _, told := range s.Shares {
+			if 4*(len(s.Shares)+1) > 5*told {
+				return false
+			}
+		}
+	}
+	put(&s.Shares, member, len(s.Members))
+	return true
 }
 
 // hasNewSettlements reports whether req has settlements that have not been applied before.
@@ -147,7 +179,7 @@ func (s *ledgerState) hasNewSettlements(req Request) bool {
 	if seen && req.Seq <= last.Seq {
 		return false
 	}
-	return slices.ContainsFunc(req.Scopes, func(s Scope) bool { return len(s.Settlements) > 0 })
+	return slices.ContainsFunc(req.Scopes, func(s Scope) bool { return len(s.Settlements)+len(s.Sent) > 0 })
 }
 
 // put sets a key in a map, and first makes the map if it is nil.

@@ -11,6 +11,9 @@ import (
 	"github.com/sluice/sluice/internal/pattern"
 )
 
+// countLife is how long a count is kept after its last grant.
+const countLife = time.Minute
+
 // A scopeState is the stored state of one scope.
 type scopeState struct {
 	// Clock is the scope's own time at its last request. It runs Shift ahead of
@@ -21,6 +24,10 @@ type scopeState struct {
 	Line   []turn                 `json:"line,omitempty"`
 	Rates  map[string]meter.State `json:"rates,omitempty"`
 	Caps   map[string]*capRecord  `json:"caps,omitempty"`
+
+	// Count is the cost granted in a counted scope. It is forgotten at CountedTo.
+	Count     int64      `json:"count,omitempty"`
+	CountedTo meter.Time `json:"countedTo,omitempty"`
 }
 
 func (state *scopeState) valid() bool {
@@ -42,7 +49,7 @@ func (state *scopeState) valid() bool {
 
 // expires returns when the last pause, turn, rate or cap runs out, in the store's time.
 func (state *scopeState) expires() meter.Time {
-	at := state.Paused
+	at := max(state.Paused, state.CountedTo)
 	for _, t := range state.Line {
 		at = max(at, t.At+turnLife)
 	}
@@ -60,12 +67,15 @@ func (state *scopeState) expires() meter.Time {
 // return times as waits from now, in whole ticks.
 type openScope struct {
 	*scopeState
-	member  string
-	wall    meter.Time
-	limit   meter.Limit
-	meter   meter.Meter
-	caps    []openCap
-	granted int // calls so far in this request
+	member   string
+	wall     meter.Time
+	limit    meter.Limit
+	meter    meter.Meter
+	slots    *slotState // nil unless the limit has slots
+	caps     []openCap
+	counted  bool
+	granted  int // calls so far in this request
+	priority int // of the call that is being decided
 }
 
 // An openCap pairs a cap with its record for the current period.
@@ -88,12 +98,18 @@ func (s *ledgerState) open(now time.Time, scope Scope, req Request) *openScope {
 	state.Clock = wall + state.Shift
 	maps.DeleteFunc(state.Rates, func(_ string, s meter.State) bool { return s.Rest <= state.Clock })
 	maps.DeleteFunc(state.Caps, func(_ string, t *capRecord) bool { return t.End <= wall })
+	if state.CountedTo <= state.Clock {
+		state.Count, state.CountedTo = 0, 0
+	}
 	state.Line = slices.DeleteFunc(state.Line, func(t turn) bool {
 		return t.At+turnLife <= state.Clock || scope.Leave && t.Member == member
 	})
 
-	o := &openScope{scopeState: state, member: member, wall: wall, limit: meter.Unbox(scope.Limit)}
+	o := &openScope{scopeState: state, member: member, wall: wall, limit: meter.Unbox(scope.Limit), counted: scope.Counted}
 	o.meter = meter.Restore(state.Clock, o.limit, state.Rates)
+	if o.limit.Slots() > 0 {
+		o.slots = s.openSlots(wall, scope, req)
+	}
 	for i, id := range o.limit.IDs() {
 		if r := o.limit.Rules()[i]; r.IsCap() {
 			if state.Caps[id] == nil {
@@ -168,13 +184,16 @@ func (o *openScope) tallies() (all []Tally) {
 	return all
 }
 
-// close saves the rates, and drops the records of caps that were never charged.
+// close saves the rates, and drops an empty lease and the records of caps that were never charged.
 func (o *openScope) close() {
 	if o.Rates == nil {
 		o.Rates = map[string]meter.State{}
 	}
 	o.meter.Save(o.Clock, o.Rates)
 	maps.DeleteFunc(o.Caps, func(_ string, t *capRecord) bool { return t.Used == 0 && t.Charged == 0 })
+	if o.slots != nil && o.slots.Leases[o.member].Slots == 0 {
+		delete(o.slots.Leases, o.member)
+	}
 }
 
 func (o *openScope) paused() time.Duration { return max(0, o.Paused-o.Clock) }
@@ -190,6 +209,21 @@ func (o *openScope) settle(s Settlement) {
 			c.add(s.Delta)
 		}
 	}
+}
+
+func (o *openScope) record(s Sent) {
+	o.meter.Record(o.Clock, o.Clock-meter.Ticks(s.Ago), s.Unit, s.Amount)
+}
+
+// windows returns the usage of the scope's windows, once it has been closed.
+func (o *openScope) windows() (all []Usage) {
+	for i, id := range o.limit.IDs() {
+		if o.limit.Rules()[i].Kind == meter.Window {
+			state := o.Rates[id]
+			all = append(all, Usage{Rule: id, Used: state.Used(), Rest: max(0, state.Rest-o.Clock)})
+		}
+	}
+	return all
 }
 
 // wait returns how long c has to wait once ahead has gone.
@@ -217,6 +251,12 @@ func (o *openScope) grant(c meter.Charge, wait time.Duration) {
 		p.add(c.Of(p.Unit))
 	}
 	o.Line = slices.DeleteFunc(o.Line, o.isMine)
+	if o.slots != nil {
+		o.takeSlot()
+	}
+	if o.counted {
+		o.Count, o.CountedTo = o.Count+c.Cost, o.Clock+countLife
+	}
 	o.granted++
 }
 

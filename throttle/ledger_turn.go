@@ -11,6 +11,7 @@ import (
 // Processes that wait for a scope stand in a line, and each is told when its
 // turn comes. It returns a little early and is granted a moment just ahead, so
 // late timers and round trips cost the fleet no allowance.
+// A process has one turn for each priority, and a higher priority goes first.
 const (
 	// early is how long before its turn a process is told to return.
 	early = 10 * time.Millisecond
@@ -30,31 +31,49 @@ type turn struct {
 	At     meter.Time       `json:"at"`
 	Cost   int64            `json:"cost"`
 	Units  map[string]int64 `json:"units,omitempty"`
+
+	Priority int  `json:"priority,omitempty"`
+	Slot     bool `json:"slot,omitempty"` // the call waits for a slot, and not for a rate
 }
 
 // decide answers calls in order, until one has to wait for a turn.
-func decide(scopes []*openScope, calls []Call) (reply Reply) {
-	reach := horizon // how far ahead a grant may be
+func decide(scopes []*openScope, req Request) (reply Reply) {
+	// A far process returns sooner, since its requests vary more in when they arrive. Its
+	// grants have to last until the reply to its next request.
+	roundTrip := meter.Ticks(req.RoundTrip)
+	margin := (roundTrip / 2).Truncate(meter.Tick)
+	reach := horizon + margin // how far ahead a grant may be
 	granted := false
-	for _, call := range calls {
+	for _, call := range req.Calls {
+		for _, i := range scopesOf(call) {
+			scopes[i].setPriority(call.Priority)
+		}
 		e := estimateWait(scopes, call)
+		fits := e.fair <= reach && e.wait < e.closes && !e.idlesHost && !e.yields
+		full, poll := lacksSlot(scopes, call)
 		switch {
 		case e.refused:
 			reply.Decisions = append(reply.Decisions, Decision{Wait: e.due, Scope: e.scope, Capped: e.capped})
-		case e.fair <= reach && e.wait < e.closes && !e.idlesHost:
+		case fits && poll > 0 && call.Within < meter.Tick:
+			reply.Decisions = append(reply.Decisions, Decision{Wait: poll, Scope: full, NoSlot: true})
+		case fits && poll > 0:
+			scopes[full].queueUp(call, max(poll, roundTrip), true)
+			reply.Turn, reply.TurnScope, reply.NoSlot = poll, full, true
+			return reply
+		case fits:
 			for _, i := range scopesOf(call) {
 				scopes[i].grant(e.charge, e.wait)
 			}
 			if !granted {
-				reach, granted = e.wait+grantSpan, true
+				reach, granted = e.wait+grantSpan+roundTrip, true
 			}
 			reply.Decisions = append(reply.Decisions, Decision{Granted: true, Wait: e.wait})
 		default:
 			// A call that waits for the host keeps its place in its route's line too,
 			// or it could miss each of the two turns for the other, for ever.
-			scopes[call.Scope].queueUp(call, e.due)
-			scopes[e.scope].queueUp(call, e.due)
-			reply.Turn, reply.TurnScope = e.askAgainIn(scopes[0]), e.scope
+			scopes[call.Scope].queueUp(call, max(e.due, roundTrip), false)
+			scopes[e.scope].queueUp(call, max(e.due, roundTrip), false)
+			reply.Turn, reply.TurnScope = e.askAgainIn(scopes[0], margin), e.scope
 			return reply
 		}
 	}
@@ -74,6 +93,7 @@ type estimate struct {
 	// idlesHost means that a grant would reserve an evenly spaced host for a call
 	// that only its route holds, and waste the intervals until then.
 	idlesHost bool
+	yields    bool // a call of a higher priority waits in another process
 }
 
 // estimateWait works out the estimate for a call. It charges nothing.
@@ -98,10 +118,15 @@ func estimateWait(scopes []*openScope, call Call) estimate {
 	for _, i := range scopesOf(call) {
 		o := scopes[i]
 		wait := o.wait(meter.Charge{}, e.charge)
-		e.idlesHost = i > 0 && wait > e.wait+meter.CatchUp && scopes[0].isSpaced()
+		e.idlesHost = e.idlesHost || i > 0 && wait > e.wait+meter.CatchUp && scopes[0].isSpaced()
 		e.wait = max(e.wait, wait)
 		e.fair = max(e.fair, o.wait(o.ahead(max(1, o.granted)), e.charge))
-		if due := o.wait(o.ahead(1), e.charge); due > e.due {
+		due := o.wait(o.ahead(1), e.charge)
+		if after, waits := o.lastHigherTurn(); waits {
+			// The process returns only once the other has had time to take what it needs.
+			e.yields, due = true, max(due, after+early+grantSpan)
+		}
+		if due > e.due {
 			e.due, e.scope = due, i
 		}
 	}
@@ -110,8 +135,11 @@ func estimateWait(scopes []*openScope, call Call) estimate {
 }
 
 // askAgainIn returns how long to wait before asking again for a call that cannot be granted yet.
-func (e estimate) askAgainIn(host *openScope) time.Duration {
+func (e estimate) askAgainIn(host *openScope, margin time.Duration) time.Duration {
 	wait := e.due - early
+	if !e.yields {
+		wait -= margin
+	}
 	if e.idlesHost || e.scope > 0 && host.isSpaced() {
 		wait = e.due - meter.CatchUp
 	}
@@ -121,26 +149,28 @@ func (e estimate) askAgainIn(host *openScope) time.Duration {
 	return max(0, wait)
 }
 
-// scopesOf returns the indexes of the scopes that a call spends: the host, and its route if any.
+// scopesOf returns the indexes of the scopes that a call spends: the host, and any route or learned limit.
 func scopesOf(call Call) []int {
-	if call.Scope == 0 {
-		return []int{0}
+	spent := []int{0}
+	for _, i := range [...]int{call.Scope, call.Learned} {
+		if i != 0 {
+			spent = append(spent, i)
+		}
 	}
-	return []int{0, call.Scope}
+	return spent
 }
 
 // ahead returns the total charge if each process before this one in line makes the
-// given number of calls. A process that has missed its turn is left out.
+// given number of calls. A process that has missed its turn, or waits for a slot, is left out.
 func (o *openScope) ahead(calls int) meter.Charge {
 	var sum meter.Charge
 	add := func(unit string, n int64) {
 		sum = sum.With(unit, min(sum.Of(unit)+min(n, meter.MaxAmount)*int64(calls), meter.MaxAmount))
 	}
+	behind := false
 	for _, t := range o.Line {
-		if o.isMine(t) {
-			break
-		}
-		if t.At+horizon > o.Clock {
+		behind = behind || o.isMine(t)
+		if o.isLive(t) && !t.Slot && (t.Priority > o.priority || t.Priority == o.priority && !behind) {
 			add("", t.Cost)
 			for unit, n := range t.Units {
 				add(unit, n)
@@ -152,11 +182,11 @@ func (o *openScope) ahead(calls int) meter.Charge {
 
 // queueUp gives the member a turn that comes after wait. A member that is already in
 // line keeps its position, and any other joins at the back.
-func (o *openScope) queueUp(call Call, wait time.Duration) {
+func (o *openScope) queueUp(call Call, wait time.Duration, forSlot bool) {
 	if o.limit.IsZero() {
 		return
 	}
-	t := turn{Member: o.member, At: o.Clock + wait, Cost: call.Cost, Units: maps.Clone(call.Units)}
+	t := turn{Member: o.member, At: o.Clock + wait, Cost: call.Cost, Units: maps.Clone(call.Units), Priority: call.Priority, Slot: forSlot}
 	if i := slices.IndexFunc(o.Line, o.isMine); i >= 0 {
 		o.Line[i] = t
 	} else {
@@ -164,4 +194,25 @@ func (o *openScope) queueUp(call Call, wait time.Duration) {
 	}
 }
 
-func (o *openScope) isMine(t turn) bool { return t.Member == o.member }
+// setPriority moves on to a call of the given priority. A process asks for its calls in
+// order, so any turn that it has for a higher one is of no more use.
+func (o *openScope) setPriority(priority int) {
+	o.priority = priority
+	o.Line = slices.DeleteFunc(o.Line, func(t turn) bool { return t.Member == o.member && t.Priority > priority })
+}
+
+// lastHigherTurn returns how long it is until the last turn of a higher priority, and
+// whether there is any.
+func (o *openScope) lastHigherTurn() (after time.Duration, found bool) {
+	for _, t := range o.Line {
+		if t.Priority > o.priority && o.isLive(t) {
+			after, found = max(after, t.At-o.Clock), true
+		}
+	}
+	return after, found
+}
+
+// isLive reports whether the line still waits for a turn.
+func (o *openScope) isLive(t turn) bool { return t.At+horizon > o.Clock }
+
+func (o *openScope) isMine(t turn) bool { return t.Member == o.member && t.Priority == o.priority }

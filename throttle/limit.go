@@ -58,6 +58,15 @@ func Monthly(n int, loc *time.Location) Limit {
 	return limitOf(meter.Rule{Kind: meter.Monthly, N: int64(n), Loc: loc})
 }
 
+// InFlight allows n calls to be under way at once, whatever they cost. Over HTTP a call is
+// under way until its response body ends or is closed, or its context ends.
+//
+// Unlike MaxInFlight, it is shared through a [Store]. A process then holds its slots on a
+// lease, so those of a process that dies come back within 30 s.
+func InFlight(n int) Limit {
+	return limitOf(meter.Rule{Kind: meter.InFlight, N: int64(n)})
+}
+
 // All applies every one of the limits. A call is charged to all of them at
 // once, or to none.
 func All(limits ...Limit) Limit {

@@ -25,8 +25,8 @@ type Policy struct {
 	// Zero means 500 ms.
 	Timeout time.Duration
 	// Processes is how many processes divide a rate among them in an outage.
-	// Zero means the number that the store last reported. If the store has never
-	// reported one, limited calls are refused.
+	// Zero means the number that the store reported in the ten seconds before the
+	// outage. If it reported none, limited calls are refused.
 	Processes int
 	// Strict refuses every limited call in an outage.
 	Strict bool
@@ -44,10 +44,13 @@ type Request struct {
 	// A request with no Member only reads tallies, and counts no process as a member.
 	Member string
 	Seq    uint64
-	// Scopes holds the whole queue first, and then any of its routes.
+	// Scopes holds the whole queue first, and then any of its routes and learned limits.
 	Scopes []Scope
 	// Calls may be empty.
 	Calls []Call
+	// RoundTrip is how long the process's requests take, or 0 if the store is near. The store
+	// grants that much further ahead, so that distance costs no allowance.
+	RoundTrip time.Duration
 	// Notes are written for the other processes. NotesVersion is the last Reply's, or 0.
 	Notes        []Note
 	NotesVersion int64
@@ -62,12 +65,15 @@ type Note struct {
 	Age         time.Duration // in a Reply, how long ago it was written
 }
 
-// A Scope is a queue or one of its routes, with what a process has to report on it.
+// A Scope is a queue, one of its routes or a learned limit, with what a process has to report on it.
 type Scope struct {
 	Route       string        // the route's pattern; empty for the whole queue
 	Limit       Limit         // may be zero, to share only pauses
 	Pause       time.Duration // pause for at least this much longer
+	Slots       int64         // how many of the limit's slots the process holds; this renews its lease
+	Counted     bool          // the store is to count the cost that it grants here, for Reply.Counts
 	Settlements []Settlement
+	Sent        []Sent  // applied once, as Settlements are
 	Leave       bool    // no call of this process waits here any more, so it gives up its turn
 	Seen        []Tally // what the process knows of the scope's caps; the store adds any of it that it lacks
 }
@@ -97,12 +103,30 @@ type Settlement struct {
 	CapsOnly bool      // correct only the caps: the call was sent, so rates still count it
 }
 
-// A Call asks for allowance from Scopes[0] and Scopes[Scope] together.
+// A Sent is an amount that a process sent without a grant, in an outage.
+type Sent struct {
+	Ago    time.Duration
+	Unit   string // empty for calls
+	Amount int64
+}
+
+// A Usage is what a window holds. A process needs it to keep to the window in an outage.
+type Usage struct {
+	Rule string // which of the scope's windows it is
+	Used int64
+	Rest time.Duration // until all of that has left the window
+}
+
+// A Call asks for allowance from Scopes[0], Scopes[Scope] and Scopes[Learned] together.
 type Call struct {
-	Scope  int
-	Cost   int64
-	Units  map[string]int64
-	Within time.Duration // the longest that it can wait
+	Scope   int
+	Learned int
+	Cost    int64
+	Units   map[string]int64
+	Within  time.Duration // the longest that it can wait
+	// Priority is 0 for an ordinary call. No call is granted while one of a higher
+	// priority, in any process, waits for the same scope.
+	Priority int
 }
 
 // A Reply answers a [Request].
@@ -118,10 +142,20 @@ type Reply struct {
 	// A process that asks sooner keeps its place.
 	Turn      time.Duration
 	TurnScope int
+	// NoSlot means that the turn is only a time to see whether a slot has been freed.
+	NoSlot bool
 	// Paused says, for each scope, how much longer it is paused.
 	Paused []time.Duration
 	// Members is how many processes have lately used this key, or 0 if unknown.
 	Members int
+	// NoShare means that this process must not divide by Members in an outage. It is new
+	// to the key, and the others do not know of it yet.
+	NoShare bool
+	// Counts holds the cost that has been granted in each counted scope, by its index in
+	// Request.Scopes. A count starts again from zero after a minute with no grant.
+	Counts map[int]int64
+	// Windows holds the usage of each scope that has windows, by its index in Request.Scopes.
+	Windows map[int][]Usage
 	// Tallies holds the tallies of each scope that has caps, by its index in Request.Scopes.
 	Tallies map[int][]Tally
 	// Restored means that the store had lost part of a tally, and took it from Scope.Seen.
@@ -134,11 +168,13 @@ type Reply struct {
 
 // A Decision grants a call or refuses it.
 type Decision struct {
-	// Granted means that the call is charged, and may go after Wait, which is
-	// 30 ms at most. Otherwise the call is refused, and Wait is how long it would have
-	// had to wait: longer than its Call.Within, or until a spent cap reopens.
+	// Granted means that the call is charged, and may go after Wait, which is at most
+	// 30 ms, plus one and a half times Request.RoundTrip. Otherwise the call is refused, and
+	// Wait is how long it would have had to wait: longer than its Call.Within, or until a
+	// spent cap reopens.
 	Granted bool
 	Wait    time.Duration
 	Scope   int  // for a refusal, the scope that caused it
 	Capped  bool // for a refusal, whether that was a spent cap
+	NoSlot  bool // or that no slot was free for a call that could not wait
 }

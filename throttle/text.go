@@ -47,6 +47,7 @@ func (l Limit) MarshalText() ([]byte, error) {
 //	window 100/10s                   Window(100, 10*time.Second)
 //	daily 1000 UTC                   Daily(1000, time.UTC)
 //	monthly 5000 Europe/Paris        Monthly(5000, paris)
+//	50 in flight                     InFlight(50)
 //	window 90000/min of tokens       Window(90000, time.Minute).Of("tokens")
 //	leaky 5/s, window 1000/h         All of those
 //	none                             the zero Limit
@@ -66,9 +67,12 @@ func (l *Limit) UnmarshalText(text []byte) error {
 
 func ruleText(r meter.Rule) string {
 	text := fmt.Sprintf("%s %d", strings.ToLower(r.Kind.String()), r.N)
-	if r.IsCap() {
+	switch {
+	case r.Kind == meter.InFlight:
+		text = fmt.Sprintf("%d in flight", r.N)
+	case r.IsCap():
 		text += " " + zoneText(r.Loc)
-	} else {
+	default:
 		text += "/" + periodText(r.Per)
 	}
 	if r.Kind == meter.Token {

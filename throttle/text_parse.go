@@ -50,6 +50,9 @@ func (s *scanner) rule() meter.Rule {
 	// Any other noun is refused: a misspelt one would name a unit that no call
 	// spends, and so limit nothing.
 	s.accept("requests", "request", "reqs", "req", "r", "calls", "call")
+	if !named && s.acceptInFlight() {
+		return meter.Rule{Kind: meter.InFlight, N: s.whole(n)}
+	}
 	if r.IsCap() {
 		r.Unit, r.Loc = s.unit(), s.zone()
 	} else {
@@ -81,6 +84,19 @@ func (s *scanner) kind() (r meter.Rule, named bool) {
 		}
 	}
 	return meter.Rule{Kind: meter.Leaky}, false
+}
+
+// acceptInFlight consumes "in flight", and reports whether that came next. A period can start with "in" too.
+func (s *scanner) acceptInFlight() bool {
+	before := s.rest
+	if s.accept("in") {
+		s.accept("-", "_")
+		if s.accept("flight") {
+			return true
+		}
+	}
+	s.rest = before
+	return s.accept("inflight")
 }
 
 func (s *scanner) period() time.Duration {

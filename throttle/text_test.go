@@ -41,6 +41,8 @@ var spellings = map[string][]string{
 	"daily 1 Local":                         {"daily 1 local"},
 	"monthly 5 America/New_York of cents":   {"monthly 5 of cents in america/new_york", "MONTHLY 5 AMERICA/NEW_YORK OF cents"},
 	"token 10/s burst 50, window 1000/h":    {"token 10/s burst 50;window 1000/h", "10/s burst 50 and window 1,000/h", "10/s burst 50, and window 1k/h"},
+	"50 in flight":                          {"50 In Flight", "50 in-flight", "50 inflight", "50 requests in flight"},
+	"leaky 10/s, 5 in flight":               {"10/s and 5 in flight"},
 	"leaky 10/s, leaky 100/min":             {"10/s,100/m"},
 	"daily 1 Europe/Isle_of_Man, leaky 1/s": {"daily 1 Europe/Isle_of_Man,1/s"},
 }
@@ -62,6 +64,7 @@ func TestLimitsAsPeopleTypeThem(t *testing.T) {
 func TestTextMeansWhatTheFunctionsDo(t *testing.T) {
 	for text, want := range map[string]throttle.Limit{
 		"none":                       {},
+		"50 in flight":               throttle.InFlight(50),
 		"100/10s":                    throttle.Leaky(100, 10*time.Second),
 		"token 10/s burst 50":        throttle.Token(10, time.Second, 50),
 		"window 9/min of tokens":     throttle.Window(9, time.Minute).Of("tokens"),
@@ -72,6 +75,9 @@ func TestTextMeansWhatTheFunctionsDo(t *testing.T) {
 }
 
 var badLimits = map[string]string{
+	"0 in flight":             "zero would let nothing through",
+	"2.5 in flight":           "whole",
+	"5 in flight of tokens":   "expected a comma",
 	"":                        "it is blank",
 	" \r\n":                   "it is blank",
 	"0/s":                     "zero would let nothing through",

@@ -11,9 +11,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sluice/sluice/internal/storetest"
 	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/throttle/memstore"
 	"github.com/sluice/sluice/transport"
 )
 
@@ -25,7 +25,7 @@ func inMemoryAndStored(t *testing.T, h transport.Host, f func(*testing.T, *rig))
 	bubble(t, "in memory", func(t *testing.T) { f(t, hostRig(t, h)) })
 	bubble(t, "in a store", func(t *testing.T) {
 		cfg := only(h)
-		cfg.Store = new(storetest.Memory)
+		cfg.Store = memstore.New()
 		f(t, newRig(t, cfg))
 	})
 }
@@ -156,18 +156,18 @@ func TestReceiptSaysMaybeSentWhileInFlight(t *testing.T) {
 
 // requestLog is a store that notes what it is asked.
 type requestLog struct {
-	storetest.Memory
+	throttle.Store
 	requests chan throttle.Request
 }
 
 func (s *requestLog) Spend(ctx context.Context, req throttle.Request) (throttle.Reply, error) {
 	s.requests <- req
-	return s.Memory.Spend(ctx, req)
+	return s.Store.Spend(ctx, req)
 }
 
 func TestSecretsStayOutOfErrorsEventsStatsAndStoreKeys(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		store := &requestLog{requests: make(chan throttle.Request, 100)}
+		store := &requestLog{Store: memstore.New(), requests: make(chan throttle.Request, 100)}
 		r := newRig(t, transport.Config{Store: store, Hosts: hosts{"*": {
 			Limit: throttle.Leaky(1, time.Minute), Key: transport.KeyByHeader("Authorization"),
 			Routes: routes{"/hooks/{token}": {Limit: throttle.Leaky(1, sec)}},

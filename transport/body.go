@@ -15,6 +15,8 @@ type watchedBody struct {
 	io.ReadCloser
 	slot queue.Slot
 	end  context.CancelFunc // may be nil
+
+	original, copied *http.Response // both nil unless the caller has a copy of the response
 }
 
 // watchBody makes the attempt last as long as its response body.
@@ -26,7 +28,13 @@ func (c *call) watchBody(ctx context.Context, r *result) {
 		return
 	}
 	b := &watchedBody{ReadCloser: r.resp.Body, end: r.end}
-	c.HandOver(ctx, &b.slot)
+	if c.HandOver(ctx, &b.slot) {
+		// net/http holds on to its response until the body ends, so a body that the caller
+		// forgets would never be collected. The caller gets a copy.
+		original := r.resp
+		r.resp = new(*original)
+		b.original, b.copied = original, r.resp
+	}
 	if w, ok := r.resp.Body.(io.Writer); ok {
 		r.resp.Body = upgradedBody{b, w}
 	} else {
@@ -36,6 +44,9 @@ func (c *call) watchBody(ctx context.Context, r *result) {
 
 func (b *watchedBody) Read(p []byte) (int, error) {
 	n, err := b.ReadCloser.Read(p)
+	if err == io.EOF && b.copied != nil {
+		b.copied.Trailer = b.original.Trailer
+	}
 	if err != nil {
 		b.finish()
 	}

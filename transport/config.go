@@ -31,7 +31,7 @@ type Config struct {
 	// needs a new queue is refused with [queue.ErrFull]. Hosts with no limit do not
 	// count. Zero means 100,000.
 	MaxQueues int
-	// Store shares hosts' and routes' limits and pauses among processes. Nil
+	// Store shares limits, priority, pauses and what is learned among processes. Nil
 	// keeps them in memory, so that N processes send N times the limit.
 	Store throttle.Store
 	// OnEvent is told what the queues do. See [queue.Event].
@@ -55,8 +55,9 @@ type Host struct {
 	// Capacity bounds the calls that wait. Under a leaky limit, the last call that left
 	// also counts, until the next one may leave. Zero means 10,000.
 	Capacity int
-	// MaxInFlight bounds the calls under way. A call holds its slot until its
-	// response body ends or is closed, or its context ends. Zero means no bound.
+	// MaxInFlight bounds the calls under way in this process. A call holds its slot until
+	// its response body ends or is closed, or its context ends. Zero means no bound. To
+	// bound those of a whole fleet, add [throttle.InFlight] to Limit.
 	MaxInFlight int
 	// MaxWait bounds the time from a call's arrival until any attempt of it
 	// leaves. It never cancels an attempt that has left. With zero, a call waits until
@@ -80,6 +81,9 @@ type Host struct {
 	// KeyLimit returns the limit for a key, or the zero Limit to use Limit. It is
 	// asked when the key's queue is made, and at each Update.
 	KeyLimit func(key string) throttle.Limit
+	// Overall limits all of the host's keys together, as well as each key's own limit.
+	// Zero means no such limit.
+	Overall throttle.Limit
 	// Estimate returns a request's units, for limits made with
 	// [throttle.Limit.Of]. Units set by [queue.WithUnits] take precedence.
 	Estimate func(*http.Request) map[string]int

@@ -18,7 +18,7 @@ func newPolicy(h Host, hasStore bool) (*queue.Policy, error) {
 		return nil, fmt.Errorf(`IdempotencyHeader %q is not a header name; write it like "Idempotency-Key"`, h.IdempotencyHeader)
 	}
 	p := &queue.Policy{
-		Limit: h.Limit, Capacity: h.Capacity, MaxInFlight: h.MaxInFlight, MaxWait: h.MaxWait, MaxPause: h.MaxPause,
+		Limit: h.Limit, Overall: h.Overall, Capacity: h.Capacity, MaxInFlight: h.MaxInFlight, MaxWait: h.MaxWait, MaxPause: h.MaxPause,
 		NoLearning: h.NoLearning, MaxAttempts: h.MaxAttempts, Backoff: h.Backoff, KeyLimit: h.KeyLimit,
 		Key: forEngine(h.Key), Estimate: forEngine(h.Estimate), Protocol: &h,
 	}

@@ -230,5 +230,5 @@ func (d *directory) partName(request any) string {
 
 func mayHaveCap(p *queue.Policy) bool {
 	hasCap := func(r *queue.Route) bool { return meter.Unbox(r.Limit).HasCap() }
-	return p.KeyLimit != nil || meter.Unbox(p.Limit).HasCap() || slices.ContainsFunc(p.Routes, hasCap)
+	return p.KeyLimit != nil || meter.Unbox(p.Limit).HasCap() || meter.Unbox(p.Overall).HasCap() || slices.ContainsFunc(p.Routes, hasCap)
 }

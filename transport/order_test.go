@@ -14,9 +14,9 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/sluice/sluice/internal/storetest"
 	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/throttle/memstore"
 	"github.com/sluice/sluice/transport"
 )
 
@@ -119,7 +119,7 @@ func TestRetryKeepsItsPlaceInAFullQueue(t *testing.T) {
 func TestRoundTripToTheStoreTakesNoRoom(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t, transport.Config{
-			Store: new(storetest.Memory), Total: transport.Total{Capacity: 5},
+			Store: memstore.New(), Total: transport.Total{Capacity: 5},
 			Hosts: hosts{"api.test": {Limit: throttle.Token(1, sec, 1)}},
 		})
 		defer r.crowd(t.Context(), 6, "GET /")()

@@ -17,9 +17,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/oauth2"
 
-	"github.com/sluice/sluice/internal/storetest"
 	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/throttle/memstore"
 	"github.com/sluice/sluice/transport"
 )
 
@@ -172,7 +172,7 @@ func TestUnsafeCallThatAStaleConnectionNeverTookIsSent(t *testing.T) {
 func TestCapCountsOnlyWhatMayHaveArrived(t *testing.T) {
 	capped := func(w *wire) {
 		h := transport.Host{Limit: throttle.Monthly(3, time.UTC).Of("cents"), MaxAttempts: 1}
-		w.client.Transport = mustNew(w.t, transport.Config{Base: w.base, Store: new(storetest.Memory), Hosts: hosts{"127.0.0.1": h}})
+		w.client.Transport = mustNew(w.t, transport.Config{Base: w.base, Store: memstore.New(), Hosts: hosts{"127.0.0.1": h}})
 	}
 	call := func(w *wire, method string) error {
 		return fetch(w.client, w.request(queue.WithUnits(w.t.Context(), "cents", 1), method, keyed...)).err
@@ -316,7 +316,7 @@ func TestCallThatFailsBeforeItLeavesIsNotSentAndCostsNothing(t *testing.T) {
 			}, func(t *testing.T, w *wire) {
 				source := tokenSource(func() (*oauth2.Token, error) { return &oauth2.Token{AccessToken: "token"}, tokenErr })
 				w.client.Transport = mustNew(t, transport.Config{
-					Base: &oauth2.Transport{Base: w.base, Source: source}, Store: new(storetest.Memory),
+					Base: &oauth2.Transport{Base: w.base, Source: source}, Store: memstore.New(),
 					Hosts: hosts{"*": {Limit: throttle.Monthly(1, time.UTC), Backoff: every(ms)}},
 				})
 				for _, method := range []string{"GET", "POST"} {

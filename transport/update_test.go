@@ -10,9 +10,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sluice/sluice/internal/storetest"
 	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/throttle/memstore"
 	"github.com/sluice/sluice/transport"
 )
 
@@ -131,7 +131,7 @@ func TestUpdateThatFailsChangesNothing(t *testing.T) {
 	for name, cfg := range map[string]transport.Config{
 		"a bad host":     {Hosts: hosts{"api.test": {}, "other.test": {Capacity: -1}}},
 		"a bad KeyLimit": only(transport.Host{KeyLimit: func(string) throttle.Limit { return throttle.Leaky(-1, sec) }}),
-		"a store":        {Store: new(storetest.Memory)},
+		"a store":        {Store: memstore.New()},
 		"a cap":          only(transport.Host{Limit: throttle.Daily(5, time.UTC)}),
 	} {
 		bubble(t, name, func(t *testing.T) {

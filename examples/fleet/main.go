@@ -1,7 +1,6 @@
-// Fleet shows four pods sharing one allowance through Redis. Each pod is a
-// client with its own transport and its own connection to Redis, as it would be
-// in a process of its own. They call an embedded provider that allows 50 calls a
-// second, first each on its own, and then together.
+// Fleet runs checkout and a batch job as separate processes, which share one allowance
+// of 50 calls a second through Redis, and draws who got it. The batch takes all that it
+// can. Checkout sends 30 calls a second for a while, and goes ahead of the batch.
 //
 //	redis-server --save '' &
 //	go run ./examples/fleet -redis localhost:6379
@@ -14,90 +13,79 @@ import (
 	"fmt"
 	"io"
 	"log"
-	"net/http"
+	"net/http/httptest"
 	"os"
-	"sync"
+	"os/exec"
+	"strings"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/sluice/sluice/throttle"
-	"github.com/sluice/sluice/throttle/redisstore"
-	"github.com/sluice/sluice/transport"
 	"github.com/sluice/sluice/transport/transporttest"
 )
-
-const pods, callsEach, perSecond = 4, 20, 50
 
 func main() {
 	addr := flag.String("redis", "localhost:6379", "the address of a Redis server")
 	flag.Parse()
-	if err := compare(context.Background(), os.Stdout, *addr); err != nil {
+	if err := run(context.Background(), os.Stdout, *addr); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func compare(ctx context.Context, out io.Writer, addr string) error {
-	shared := make([]throttle.Store, pods)
-	for i := range shared {
-		client := redis.NewClient(&redis.Options{Addr: addr})
-		defer client.Close() //nolint:errcheck // Nothing is left to write.
-		if err := client.Ping(ctx).Err(); err != nil {
-			return fmt.Errorf("this example needs Redis at %s; start redis-server, or set -redis: %w", addr, err)
-		}
-		// Processes lets a pod that starts during an outage know its share.
-		shared[i] = redisstore.New(client, redisstore.Options{Prefix: "example", Processes: pods})
+// run starts the provider and the fleet, or else plays one role in a fleet that it has started.
+func run(ctx context.Context, out io.Writer, addr string) error {
+	if role := os.Getenv("FLEET_ROLE"); role != "" {
+		return play(ctx, role, os.Getenv("FLEET_REDIS"), os.Getenv("FLEET_PROVIDER"))
 	}
-	if err := run(ctx, out, "each on its own", make([]throttle.Store, pods)); err != nil {
+	client := redis.NewClient(&redis.Options{Addr: addr})
+	if err := errors.Join(client.Ping(ctx).Err(), client.Close()); err != nil {
+		return fmt.Errorf("this example needs Redis at %s; start redis-server, or set -redis: %w", addr, err)
+	}
+	self, err := os.Executable()
+	if err != nil {
 		return err
 	}
-	return run(ctx, out, "through Redis", shared)
+	provider := transporttest.New(transporttest.Config{Limit: transporttest.Bucket(perSecond, time.Second, 25)})
+	server := httptest.NewServer(provider)
+	defer server.Close()
+
+	roles := []string{"checkout", "batch", "batch", "batch"}
+	ended := make(chan error, len(roles))
+	for _, role := range roles {
+		process := exec.CommandContext(ctx, self)
+		process.Env = append(os.Environ(), "FLEET_ROLE="+role, "FLEET_REDIS="+addr, "FLEET_PROVIDER="+server.URL)
+		process.Stderr = os.Stderr
+		go func() { ended <- process.Run() }()
+	}
+	for range roles {
+		err = errors.Join(err, <-ended)
+	}
+	if err != nil {
+		return err
+	}
+	draw(out, provider.Arrivals())
+	return nil
 }
 
-// run has one pod for each store send its calls, and prints what the provider saw.
-func run(ctx context.Context, out io.Writer, title string, stores []throttle.Store) error {
-	provider := transporttest.New(transporttest.Config{Limit: transporttest.Bucket(perSecond, time.Second, 10)})
-	start, errs := time.Now(), make([]error, len(stores))
-	var wg sync.WaitGroup
-	for i, store := range stores {
-		wg.Go(func() { errs[i] = pod(ctx, provider, store) })
-	}
-	wg.Wait()
-
-	throttled := 0
-	for _, a := range provider.Arrivals() {
+// draw prints a row for each half second, with a mark for each call that the provider saw.
+func draw(out io.Writer, arrivals []transporttest.Arrival) {
+	const row = 500 * time.Millisecond
+	fmt.Fprintln(out, "# checkout   . batch")
+	var rows []map[string]int
+	total, throttled := map[string]int{}, 0
+	for _, a := range arrivals {
+		i := int(a.Time.Sub(arrivals[0].Time) / row)
+		for len(rows) <= i {
+			rows = append(rows, map[string]int{})
+		}
+		rows[i][a.Path]++
+		total[a.Path]++
 		if a.Throttled {
 			throttled++
 		}
 	}
-	fmt.Fprintf(out, "%-16s %d calls in %.1f s, %d got 429\n", title+":", len(provider.Arrivals()), time.Since(start).Seconds(), throttled)
-	return errors.Join(errs...)
-}
-
-func pod(ctx context.Context, provider http.RoundTripper, store throttle.Store) error {
-	t, err := transport.New(transport.Config{
-		Base:  provider,
-		Store: store,
-		Hosts: map[string]transport.Host{
-			// Every pod is given the whole limit. Retries and learning are off
-			// only so that the 429s show.
-			"api.example.com": {Limit: throttle.Leaky(perSecond, time.Second), MaxAttempts: 1, NoLearning: true},
-		},
-	})
-	if err != nil {
-		return err
+	for i, calls := range rows {
+		fmt.Fprintf(out, "%4.1f s  %s%s\n", (time.Duration(i) * row).Seconds(), strings.Repeat("#", calls["/checkout"]), strings.Repeat(".", calls["/batch"]))
 	}
-	client := &http.Client{Transport: t}
-	for range callsEach {
-		req, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://api.example.com/v1/items", nil)
-		if err != nil {
-			return err
-		}
-		resp, err := client.Do(req)
-		if err != nil {
-			return err
-		}
-		resp.Body.Close()
-	}
-	return t.Shutdown(ctx)
+	fmt.Fprintf(out, "checkout: %d calls, batch: %d calls, %d got 429\n", total["/checkout"], total["/batch"], throttled)
 }

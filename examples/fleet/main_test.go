@@ -1,6 +1,7 @@
 package main
 
 import (
+	"os"
 	"strings"
 	"testing"
 
@@ -10,8 +11,19 @@ import (
 	"github.com/sluice/sluice/internal/testserver"
 )
 
-func TestOnlyPodsThatShareAvoid429s(t *testing.T) {
+// TestMain lets the test's own program stand in for the fleet's processes.
+func TestMain(m *testing.M) {
+	if os.Getenv("FLEET_ROLE") != "" {
+		main()
+		return
+	}
+	m.Run()
+}
+
+func TestProcessesShareTheAllowanceWithNo429(t *testing.T) {
 	var out strings.Builder
-	require.NoError(t, compare(t.Context(), &out, testserver.StartRedis(t).Addr))
-	assert.Regexp(t, `each on its own: +80 calls in .*, [1-9]\d* got 429\nthrough Redis: +80 calls in .*, 0 got 429\n`, out.String())
+	require.NoError(t, run(t.Context(), &out, testserver.StartRedis(t).Addr))
+	t.Log("\n" + out.String())
+	assert.Regexp(t, `\d s  #+\.*\n`, out.String())
+	assert.Contains(t, out.String(), "checkout: 45 calls, batch: 135 calls, 0 got 429\n")
 }

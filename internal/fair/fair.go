@@ -21,7 +21,7 @@ const (
 	Priorities = 3
 	// Layers is how many Sets a call can be a member of: one in each layer. Layer 0
 	// needs no allocation.
-	Layers = 4
+	Layers = 5
 )
 
 // A Class names a flow.

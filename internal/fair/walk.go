@@ -41,6 +41,22 @@ func (s *Set[C, R]) Leading(n int, others []*Set[C, R]) iter.Seq[C] {
 	return s.walk(maps.Keys(flows))
 }
 
+// Standing yields at most n of the calls that stand in the line, from its first flows. It is
+// quicker than All if few members stand there, but keeps only roughly to their order.
+func (s *Set[C, R]) Standing(n int) iter.Seq[C] {
+	return func(yield func(C) bool) {
+		left := n
+		for _, f := range s.firstFlows(n) {
+			for e := range f.inLine.All() {
+				if left == 0 || !yield(e.Call) {
+					return
+				}
+				left--
+			}
+		}
+	}
+}
+
 // firstFlows returns the first n flows of the line, by a best-first search of its heap.
 func (s *Set[C, R]) firstFlows(n int) []*flow[C, R] {
 	found := append(make([]*flow[C, R], 0, 2*n+1), s.line[:min(1, len(s.line))]...)

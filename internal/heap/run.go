@@ -1,5 +1,7 @@
 package heap
 
+import "iter"
+
 // A Run is a priority queue for items that mostly arrive in order. Those that do are
 // kept in a sorted slice, where they come and go in constant time. The rest go in a
 // Heap. An item in the slice has a negative index.
@@ -23,6 +25,19 @@ func (r *Run[T, O]) First() *T {
 		return r.sorted[r.head]
 	}
 	return x
+}
+
+// All yields the items, in no set order.
+func (r *Run[T, O]) All() iter.Seq[*T] {
+	return func(yield func(*T) bool) {
+		for _, part := range [][]*T{r.rest, r.sorted[r.head:]} {
+			for _, x := range part {
+				if x != nil && !yield(x) {
+					return
+				}
+			}
+		}
+	}
 }
 
 // Put adds x, or moves it after its rank has changed.

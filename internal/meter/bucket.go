@@ -32,6 +32,9 @@ type peak struct {
 
 const (
 	maxPeaks = 16
+	// Peaks within sameLevel of each other count as one. A refund often makes two equal,
+	// and rounding must not decide whether both are kept.
+	sameLevel = 1e-4
 	// Charges within batchSpan of each other are taken from the limiter together, at the
 	// time of the last. That can only allow fewer calls, by at most the refill of one batchSpan.
 	batchSpan = 10 * time.Microsecond
@@ -114,7 +117,7 @@ func (b *bucket) spend(now, _ Time, n int64) {
 // notePeak records the level just before a charge, for settle to bound later refunds.
 func (b *bucket) notePeak(now Time) {
 	level := b.level(now)
-	for len(b.peaks) > 0 && b.peaks[len(b.peaks)-1].level <= level {
+	for len(b.peaks) > 0 && b.peaks[len(b.peaks)-1].level <= level+sameLevel {
 		b.peaks = b.peaks[:len(b.peaks)-1]
 	}
 	if len(b.peaks) == maxPeaks {

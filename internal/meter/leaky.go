@@ -65,8 +65,14 @@ func (l *leaky) settle(now, at Time, delta int64) {
 	case at >= l.last && l.next > now:
 		// Only an interval that is still running can be shortened, since a leaky rule
 		// does not save up idle time.
-		d, _ := l.span(-delta, 0)
-		l.next = max(now, l.next-d)
+		d, frac := l.span(-delta, 0)
+		if frac > l.frac {
+			d, l.frac = Add(d, 1), l.frac+uint64(l.rule.N)
+		}
+		l.next, l.frac = l.next-d, l.frac-frac
+		if l.next < now {
+			l.next, l.frac = now, 0
+		}
 	}
 }
 

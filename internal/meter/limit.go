@@ -17,32 +17,36 @@ const (
 	Window
 	Daily
 	Monthly
+	InFlight
 )
 
 func (k Kind) String() string {
-	return [...]string{"Leaky", "Token", "Window", "Daily", "Monthly"}[k]
+	return [...]string{"Leaky", "Token", "Window", "Daily", "Monthly", "InFlight"}[k]
 }
 
 // A Rule is one bound on calls or units.
 type Rule struct {
 	Kind  Kind
 	N     int64
-	Per   time.Duration  // not for caps
+	Per   time.Duration  // rates only
 	Burst int64          // Token only
 	Loc   *time.Location // caps only
 	Unit  string         // empty for calls
 }
 
 // IsCap reports whether r counts by the calendar.
-func (r Rule) IsCap() bool { return r.Kind >= Daily }
+func (r Rule) IsCap() bool { return r.Kind == Daily || r.Kind == Monthly }
 
-// Rate returns the amount a second that r sustains. It is not for caps.
+// IsRate reports whether r allows an amount in each period. A Meter tracks only such rules.
+func (r Rule) IsRate() bool { return r.Kind <= Window }
+
+// Rate returns the amount a second that r sustains. It is only for rates.
 func (r Rule) Rate() float64 { return float64(r.N) / r.Per.Seconds() }
 
 // Most returns the largest amount that one call may take.
 func (r Rule) Most() int64 {
 	switch r.Kind {
-	case Leaky:
+	case Leaky, InFlight:
 		return MaxAmount
 	case Token:
 		return r.Burst
@@ -57,7 +61,9 @@ func (r Rule) validate() error {
 		return fmt.Errorf("n is %d; make it at least 1, or leave the limit out to have none", r.N)
 	case r.IsCap() && r.Loc == nil:
 		return errors.New("the location is nil; give the provider's time zone, such as time.UTC")
-	case !r.IsCap() && r.Per <= 0:
+	case r.Kind == InFlight && r.Unit != "":
+		return fmt.Errorf("it counts calls, and cannot count %q; call Of on the other limits alone", r.Unit)
+	case r.IsRate() && r.Per <= 0:
 		return fmt.Errorf("the period is %v; make it positive, such as time.Second", r.Per)
 	case r.Kind == Token && r.Burst <= 0:
 		return fmt.Errorf("the burst is %d; make it at least 1", r.Burst)
@@ -101,6 +107,16 @@ func (l Limit) IsZero() bool { return len(l.rules) == 0 }
 // HasCap reports whether any rule counts by the calendar.
 func (l Limit) HasCap() bool { return slices.ContainsFunc(l.rules, Rule.IsCap) }
 
+// Slots returns how many calls l lets be in flight at once, or 0 for any number.
+func (l Limit) Slots() (least int64) {
+	for i := range l.rules {
+		if r := &l.rules[i]; r.Kind == InFlight && (least == 0 || r.N < least) {
+			least = r.N
+		}
+	}
+	return least
+}
+
 // Validate says what is wrong with l, and how to fix it.
 func (l Limit) Validate() error {
 	for _, r := range l.rules {
@@ -125,7 +141,7 @@ func (l Limit) Fits(c Charge) bool {
 func (l Limit) Rate() float64 {
 	var least float64
 	for _, r := range l.rules {
-		if r.Unit == "" && !r.IsCap() && (least == 0 || r.Rate() < least) {
+		if r.Unit == "" && r.IsRate() && (least == 0 || r.Rate() < least) {
 			least = r.Rate()
 		}
 	}
@@ -137,7 +153,7 @@ func (l Limit) Rate() float64 {
 func (l Limit) Weight(c Charge) float64 {
 	var most float64
 	for i := range l.rules {
-		if r := &l.rules[i]; !r.IsCap() {
+		if r := &l.rules[i]; r.IsRate() {
 			most = max(most, float64(c.Of(r.Unit))*float64(r.Per)/(float64(r.N)*float64(time.Second)))
 		}
 	}
@@ -160,12 +176,27 @@ func (l Limit) Span(ahead, own Charge) (span time.Duration) {
 	return span
 }
 
+// Memory returns how long a call can affect later ones by having used up a window or a
+// burst. It is 0 if l has neither.
+func (l Limit) Memory() (longest time.Duration) {
+	for _, r := range l.rules {
+		switch r.Kind {
+		case Window:
+			longest = max(longest, r.Per)
+		case Token:
+			longest = max(longest, Seconds(float64(r.Burst)/r.Rate()))
+		default:
+		}
+	}
+	return longest
+}
+
 // Share returns one process's share of l, when n processes cannot coordinate. The
 // share is evenly spaced, since no process knows what the others have saved or spent.
 func (l Limit) Share(n int) Limit {
 	var share Limit
 	for _, r := range l.rules {
-		if !r.IsCap() {
+		if r.IsRate() {
 			share.rules = append(share.rules, Rule{Kind: Leaky, N: r.N, Per: times(r.Per, int64(n)), Unit: r.Unit})
 		}
 	}

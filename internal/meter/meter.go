@@ -12,8 +12,8 @@ import (
 // on a stall is a burst.
 const CatchUp = 2 * time.Millisecond
 
-// A Meter tracks what has been spent under a Limit. It ignores caps, which only
-// a store can count. The zero Meter limits nothing. The times given to it must
+// A Meter tracks what has been spent under a Limit. It ignores slots, and also caps,
+// which only a store can count. The zero Meter limits nothing. The times given to it must
 // not go backwards.
 type Meter struct {
 	limit   Limit
@@ -123,7 +123,7 @@ func (m *Meter) RestAt(now Time) Time {
 func (m *Meter) SetLimit(now Time, l Limit) {
 	var metered []meteredRule
 	for i := range l.rules {
-		if r := &l.rules[i]; !r.IsCap() {
+		if r := &l.rules[i]; r.IsRate() {
 			metered = append(metered, meteredRule{r, newCounter(now, r, m.closest(r))})
 		}
 	}

@@ -42,7 +42,7 @@ func (l Limit) IDs() []string {
 	return ids
 }
 
-var kindIDs = [...]string{Leaky: "leaky", Token: "token", Window: "window", Daily: "daily", Monthly: "monthly"}
+var kindIDs = [...]string{Leaky: "leaky", Token: "token", Window: "window", Daily: "daily", Monthly: "monthly", InFlight: "inflight"}
 
 // LostRecord begins the name under which a cap's record holds the count of a record
 // that the store has lost. It is part of a stored format.
@@ -84,7 +84,7 @@ func Restore(now Time, l Limit, states map[string]State) Meter {
 	m := Meter{limit: l}
 	for i, id := range l.IDs() {
 		r := &l.rules[i]
-		if r.IsCap() {
+		if !r.IsRate() {
 			continue
 		}
 		s, ok := states[id]
@@ -110,7 +110,7 @@ func Restore(now Time, l Limit, states map[string]State) Meter {
 func (m *Meter) Save(now Time, states map[string]State) {
 	metered := m.metered
 	for i, id := range m.limit.IDs() {
-		if m.limit.rules[i].IsCap() {
+		if !m.limit.rules[i].IsRate() {
 			continue
 		}
 		mr := metered[0]
@@ -145,6 +145,33 @@ func (m *Meter) SettleReserved(now, at Time, unit string, delta int64) {
 			mr.settle(now, at, delta)
 		}
 	}
+}
+
+// Record counts an amount that left at an earlier time without having been reserved. It
+// fills windows and drains buckets. It puts none into debt, since it left at their rate.
+func (m *Meter) Record(now, at Time, unit string, n int64) {
+	for _, mr := range m.metered {
+		if mr.Unit != unit || n <= 0 {
+			continue
+		}
+		switch c := mr.counter.(type) {
+		case *window:
+			if now-at < mr.Per {
+				c.reserve(now, at, n)
+			}
+		case *bucket:
+			level := c.level(now)
+			c.set(now, max(min(level, 0), level-float64(n)))
+		}
+	}
+}
+
+// Used returns what the window's log of a State holds.
+func (s State) Used() (n int64) {
+	for _, e := range s.Log {
+		n += e[2]
+	}
+	return n
 }
 
 func (l *leaky) save(_ Time, s *State) { s.Next, s.Frac, s.Last = l.next, l.frac, l.last }

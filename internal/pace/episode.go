@@ -20,7 +20,7 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 	}
 	fresh := o.Stamp.sent > e.cut
 	// The provider sees calls slightly out of order, so a few may have passed at the start.
-	continues := fresh && e.newest <= e.cut && 5*e.passed <= o.Stamp.sent-e.first && p.sent-e.cut <= int64(fewCalls*p.unit)
+	continues := fresh && e.newest <= e.cut && 5*e.passed <= o.Stamp.sent-e.first && p.sent-e.cut <= int64(fewCalls*p.unit)+p.unheard
 	if p.isNoise(now, o, fresh && !continues) {
 		p.span.refused += o.Cost
 		return

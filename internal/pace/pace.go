@@ -60,9 +60,10 @@ type Pace struct {
 	expires  meter.Time
 
 	climb
-	basis basis
-	unit  float64 // the cost of a call, going by the last one that was throttled
-	sent  int64   // the cost of every departure so far
+	basis   basis
+	unit    float64 // the cost of a call, going by the last one that was throttled
+	unheard int64   // the cost that other processes may send before this one hears of it
+	sent    int64   // the cost of every departure so far
 
 	next   meter.Time // no call leaves before it
 	leftAt meter.Time // the last departure

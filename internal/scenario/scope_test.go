@@ -1,9 +1,7 @@
 package scenario
 
 import (
-	"context"
 	"net/http"
-	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -12,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/throttle/memstore"
 	"github.com/sluice/sluice/transport"
 )
 
@@ -177,29 +176,12 @@ func TestALongHintRefusesCallsUntilMaxPauseEndsIt(t *testing.T) {
 	})
 }
 
-// ledgers is a Store in memory.
-type ledgers struct {
-	mu   sync.Mutex
-	rows map[string]*throttle.Ledger
-}
-
-func (*ledgers) Policy() throttle.Policy { return throttle.Policy{Timeout: time.Second} }
-
-func (l *ledgers) Spend(_ context.Context, req throttle.Request) (throttle.Reply, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.rows[req.Key] == nil {
-		l.rows[req.Key] = &throttle.Ledger{}
-	}
-	return l.rows[req.Key].Apply(time.Now(), req), nil
-}
-
 func TestAHintIsSharedThroughTheStore(t *testing.T) {
 	// twoProcesses sends the run's first call through one process, and the rest through another.
 	twoProcesses := func(t *testing.T) *run {
 		t.Helper()
 		process := sluiceWith(t, transport.Config{
-			Store: &ledgers{rows: map[string]*throttle.Ledger{}},
+			Store: memstore.New(),
 			Hosts: map[string]transport.Host{"*": {Limit: throttle.Leaky(100, time.Second)}},
 		})
 		r := newRun(func(base http.RoundTripper) http.RoundTripper {

@@ -22,12 +22,7 @@ func (c Call) memberParts(w Width) (who, what uint64) {
 // Add makes a call a member of its scope of width w.
 func (m *Members) Add(c Call, w Width) {
 	who, what := c.memberParts(w)
-	if !hasPart(m.who, who) {
-		m.who = append(m.who, who)
-	}
-	if !hasPart(m.what, what) {
-		m.what = append(m.what, what)
-	}
+	m.who, m.what = addParts(m.who, who), addParts(m.what, what)
 }
 
 // Has reports whether a call is a member of its scope of width w.
@@ -38,6 +33,23 @@ func (m *Members) Has(c Call, w Width) bool {
 
 // Clone returns a copy that shares nothing with m.
 func (m *Members) Clone() Members { return Members{slices.Clone(m.who), slices.Clone(m.what)} }
+
+// Parts returns the members' credentials and families, which the caller must not change.
+func (m *Members) Parts() (who, what []uint64) { return m.who, m.what }
+
+// AddParts adds what Parts returned, perhaps in another process.
+func (m *Members) AddParts(who, what []uint64) {
+	m.who, m.what = addParts(m.who, who...), addParts(m.what, what...)
+}
+
+func addParts(parts []uint64, more ...uint64) []uint64 {
+	for _, part := range more {
+		if !hasPart(parts, part) {
+			parts = append(parts, part)
+		}
+	}
+	return parts
+}
 
 func hasPart(parts []uint64, part uint64) bool {
 	return len(parts) >= maxMembers || slices.Contains(parts, part)

@@ -7,48 +7,20 @@
 // Pauses, notes and settlements wait in an outbox, and go with the next request. In an
 // outage the process keeps to its share of each rate.
 //
+// A [Link] bounds the requests of all of a process's queues together.
 // A [Client] has no lock, timer or goroutine, and is handed the time. Only
 // [Request.Send] does I/O, and it touches nothing of the Client's.
 package storeclient
 
 import (
-	"cmp"
-	"crypto/rand"
 	"crypto/sha256"
 	"encoding/hex"
+	"iter"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
-	"github.com/sluice/sluice/throttle"
 )
-
-const (
-	defaultTimeout = 500 * time.Millisecond
-	// grantLife is how long a grant stays good. A call that used it later could bunch
-	// with the calls of other processes.
-	grantLife = 20 * time.Millisecond
-)
-
-// A Link is a process's connection to a store. It is safe for concurrent use.
-type Link struct {
-	store     throttle.Store
-	policy    throttle.Policy
-	member    string
-	seq       atomic.Uint64
-	processes atomic.Int64 // as last seen, on any key
-}
-
-// NewLink returns a Link that counts as one process.
-func NewLink(store throttle.Store) *Link {
-	l := &Link{store: store, policy: store.Policy(), member: rand.Text()}
-	l.policy.Timeout = cmp.Or(max(l.policy.Timeout, 0), defaultTimeout)
-	return l
-}
-
-// Timeout returns how long a request may take before that is an outage.
-func (l *Link) Timeout() time.Duration { return l.policy.Timeout }
 
 // Key names an allowance in a store, without giving away the caller's key.
 func Key(name, callersKey string) string {
@@ -59,26 +31,38 @@ func Key(name, callersKey string) string {
 	return name + "#" + hex.EncodeToString(sum[:16])
 }
 
-// A Scope is the whole queue, or one of its routes. The queue keeps its exported
+// OverallKey names the allowance of all of a host's keys together. No hash spells its suffix.
+func OverallKey(name string) string { return name + "#overall" }
+
+// A Scope is the whole queue, one of its routes, or a learned limit. The queue keeps its exported
 // fields up to date.
 type Scope struct {
 	Route      string
 	Limit      meter.Limit
+	Counted    bool // the store is to count what the whole fleet sends
 	HasWaiters bool
+	InFlight   func() int64 // needed only if Limit has slots
 
-	caps *tallies // nil until a request has had a cap of this scope
+	isLearned bool
+	windows   windows
+	caps      *tallies // nil until a request has had a cap of this scope
 }
 
 // A Call is what a call needs from the store.
 type Call struct {
-	Route  *Scope // nil if it has none
-	Charge meter.Charge
+	Route *Scope // nil if it has none
+	// Learned is the learned limit that holds it, or nil. In an outage such a limit is left to the queue.
+	Learned  *Scope
+	Charge   meter.Charge
+	Priority int // 0 for an ordinary call
 
 	// These matter only in a request.
 	Within    time.Duration // the longest that it can wait
 	FormerKey string        // another key under which its caps may have been counted
 	// NarrowerKey is the key that would count the call if its part of the allowance had a cap of its own.
 	NarrowerKey string
+
+	inAdvance bool // no call waits for it yet
 }
 
 // A Stamp is the store's time of a grant, in Unix nanoseconds. Zero means that the
@@ -104,6 +88,7 @@ type Client struct {
 	outbox     outbox
 	outage     outage
 
+	used         usage
 	notesVersion int64 // of the last reply
 }
 
@@ -133,7 +118,7 @@ func (c *Client) Capped(call Call) bool {
 
 func (c *Client) findGrant(call Call) int {
 	return slices.IndexFunc(c.grants, func(g grant) bool {
-		return g.call.Route == call.Route && g.call.Charge.Equal(call.Charge)
+		return g.call.Route == call.Route && g.call.Learned == call.Learned && g.call.Charge.Equal(call.Charge)
 	})
 }
 
@@ -154,23 +139,49 @@ func (c *Client) Grants() (n int, newest meter.Time) {
 	return len(c.grants), c.grants[len(c.grants)-1].at
 }
 
+// NthGrant returns from when an unused grant may be used. The oldest is number 0.
+func (c *Client) NthGrant(n int) meter.Time { return c.grants[n].at }
+
+// Granted yields the charges of the unused grants that may be used by the given time.
+func (c *Client) Granted(by meter.Time) iter.Seq[meter.Charge] {
+	return func(yield func(meter.Charge) bool) {
+		for _, g := range c.grants {
+			if g.at <= by && !yield(g.call.Charge) {
+				return
+			}
+		}
+	}
+}
+
 // Expired reports whether a grant that was good from the given time is too old to use.
-func Expired(now, from meter.Time) bool { return now > from+grantLife }
+func (c *Client) Expired(now, from meter.Time) bool { return now > from+c.grantLife() }
+
+// grantLife returns how long a grant stays good. A call that used it later could bunch
+// with the calls of other processes. A far store's grants arrive in batches, which the
+// queue's own limits may spread out again.
+func (c *Client) grantLife() time.Duration { return 20*time.Millisecond + c.link.RoundTrip() }
 
 // Spend records that a call leaves, and uses up its grant if it has one. since is as
 // for meter.Meter.Spend.
 func (c *Client) Spend(now, since meter.Time, call Call) Stamp {
+	i := c.findGrant(call)
 	for _, s := range c.scopes(call) {
 		if share := c.share(now, s, call.Charge); share != nil {
-			share.Spend(now, since, call.Charge)
+			share.spend(now, since, call.Charge)
+		}
+		if s != nil && i < 0 {
+			c.noteDeparture(now, s, call.Charge)
 		}
 	}
-	i := c.findGrant(call)
 	if i < 0 {
 		return 0
 	}
 	stamp := c.grants[i].stamp
-	c.grants = slices.Delete(c.grants, i, i+1)
+	if i == 0 {
+		c.grants = c.grants[1:] // the usual case, which must not move all the rest
+	} else {
+		c.grants = slices.Delete(c.grants, i, i+1)
+	}
 	return stamp
 }
 
@@ -179,27 +190,34 @@ func (c *Client) Spend(now, since meter.Time, call Call) Stamp {
 func (c *Client) GiveBack(now meter.Time) meter.Time {
 	next := meter.Never
 	c.grants = slices.DeleteFunc(c.grants, func(g grant) bool {
-		if c.Queue.HasWaiters && !Expired(now, g.at) {
-			next = min(next, g.at+grantLife+1)
+		if (c.Queue.HasWaiters || g.call.inAdvance) && !c.Expired(now, g.at) {
+			next = min(next, g.at+c.grantLife()+1)
 			return false
 		}
-		c.Settle(g.call.Route, g.stamp, g.call.Charge.Negated())
+		c.handBack(g.call, g.stamp)
 		return true
 	})
 	c.leaveTurns(now)
 	return next
 }
 
-// Forecast returns the earliest that own can pass a scope once ahead has, by what
+// handBack returns all of a grant that no call has used.
+func (c *Client) handBack(call Call, stamp Stamp) {
+	c.Settle(call.Route, stamp, call.Charge.Negated())
+	c.settleScope(call.Learned, stamp, "", -call.Charge.Cost, false)
+	c.Free(call.Route)
+}
+
+// Forecast returns the earliest that a call can pass a scope once ahead has, by what
 // the store has said. It may be in the past.
-func (c *Client) Forecast(now meter.Time, s *Scope, ahead, own meter.Charge) meter.Time {
-	byShare, byTurn := c.ShareAt(now, s, ahead, own), c.TurnFor(s, ahead, own)
-	if byTurn <= byShare {
+func (c *Client) Forecast(now meter.Time, s *Scope, ahead meter.Charge, call Call) meter.Time {
+	byShare, byTurn := c.ShareAt(now, s, ahead, call.Charge), c.TurnFor(s, ahead, call)
+	if byTurn <= byShare || c.WaitsForSlot(s) { // a slot may be freed at any time
 		return byShare
 	}
 	var granted int64
 	for _, g := range c.grants {
-		if s == g.call.Route || s == &c.Queue {
+		if s == g.call.Route || s == g.call.Learned || s == &c.Queue {
 			granted += max(g.call.Charge.Cost, 1)
 		}
 	}

@@ -158,15 +158,15 @@ func TestTurnHoldsUntilSomethingCouldBringItForward(t *testing.T) {
 		r := newRig(tenASecond, throttle.Policy{})
 		r.succeed(100*ms, throttle.Reply{Turn: 300 * ms}, one)
 		tc.then(r)
-		assert.Equal(t, tc.want, r.Turn(&r.Queue), name)
+		assert.Equal(t, tc.want, r.Turn(&r.Queue, 0), name)
 	}
 }
 
 func TestTurnDoesNotHoldALighterCall(t *testing.T) {
 	r := newRig(tenASecond, throttle.Policy{})
 	r.succeed(0, throttle.Reply{Turn: 300 * ms}, costing(2))
-	assert.Zero(t, r.TurnFor(&r.Queue, none, one.Charge))
-	assert.Equal(t, 300*ms, r.TurnFor(&r.Queue, one.Charge, one.Charge), "with the call ahead it is as heavy")
+	assert.Zero(t, r.TurnFor(&r.Queue, none, one))
+	assert.Equal(t, 300*ms, r.TurnFor(&r.Queue, one.Charge, one), "with the call ahead it is as heavy")
 }
 
 func TestReplyThatDecidesNothingDelaysTheNextRequest(t *testing.T) {

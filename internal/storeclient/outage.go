@@ -2,10 +2,10 @@ package storeclient
 
 import (
 	"cmp"
-	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/throttle"
 )
 
 const (
@@ -14,21 +14,21 @@ const (
 	// keepShareFor is how long a process keeps to its share once the store is back.
 	// The others may not have noticed yet, and their shares would add to the limit.
 	keepShareFor = 3 * time.Second
+	// countLife is how long a number of processes can be trusted. After that the store has
+	// stopped counting this process, and has given its share to the others.
+	countLife = 10 * time.Second
 )
 
 // outage is the state of a Client whose store has failed.
 type outage struct {
 	err            error // nil while the store answers
 	since, retryAt meter.Time
-	processes      int // on this key, at the last reply
+	firstSent      meter.Time // when the first request that failed was sent
+	processes      int        // on this key, at the last reply; 0 if this process has no share
+	members        int        // at the last reply that had any, however old that is
+	countGoodTo    meter.Time
 	shares         map[*Scope]*share
 	shareUntil     meter.Time
-}
-
-// A share is one process's part of a scope's limit.
-type share struct {
-	meter.Meter
-	whole meter.Limit
 }
 
 // Down returns the store's error if the last request failed, and nil otherwise.
@@ -44,11 +44,14 @@ func (c *Client) RetryAt() meter.Time {
 
 // Bypasses reports whether the store is down, and a call may go without it.
 func (c *Client) Bypasses(call Call) bool {
-	return c.outage.err != nil && (!c.Limited(call) || c.hasShares() && !c.Capped(call))
+	return c.outage.err != nil && (!c.Limited(call) || c.hasShares() && !c.Capped(call) && c.hasSlotShare(call.Route) && c.hasSlotShare(&c.Queue))
 }
 
+// Members returns how many processes the store last said use this key, or 0.
+func (c *Client) Members() int { return c.outage.members }
+
 func (c *Client) processes() int {
-	return cmp.Or(max(c.link.policy.Processes, 0), c.outage.processes, int(c.link.processes.Load()))
+	return cmp.Or(max(c.link.policy.Processes, 0), c.outage.processes)
 }
 
 func (c *Client) hasShares() bool { return !c.link.policy.Strict && c.processes() > 0 }
@@ -56,7 +59,10 @@ func (c *Client) hasShares() bool { return !c.link.policy.Strict && c.processes(
 func (c *Client) fail(now meter.Time, req *Request, err error) {
 	o := &c.outage
 	if o.err == nil {
-		o.since = now
+		o.since, o.firstSent = now, req.sentAt
+		if req.sentAt > o.countGoodTo {
+			o.processes = 0
+		}
 	}
 	o.err, o.retryAt, o.shareUntil = err, now+retryAfter, meter.Never
 	clear(c.turns)
@@ -64,7 +70,7 @@ func (c *Client) fail(now meter.Time, req *Request, err error) {
 	c.outbox.unconfirmed, c.outbox.unconfirmedSeq = req.reports, req.body.Seq
 }
 
-func (c *Client) succeed(now meter.Time, processes int) {
+func (c *Client) succeed(now meter.Time, req *Request, reply throttle.Reply) {
 	o := &c.outage
 	if o.err != nil {
 		o.err, o.shareUntil = nil, 0
@@ -72,45 +78,17 @@ func (c *Client) succeed(now meter.Time, processes int) {
 			o.shareUntil = now + keepShareFor
 		}
 	}
+	count := reply.Members
+	if reply.NoShare {
+		count = 0
+	}
 	if now < o.shareUntil {
-		return
+		count = max(count, o.processes) // the others may not have come back yet
+	} else {
+		o.shares = nil
 	}
-	o.shares, o.processes = nil, processes
-	if processes > 0 {
-		c.link.processes.Store(int64(processes))
+	if reply.Members > 0 {
+		o.members = reply.Members
+		o.processes, o.countGoodTo = count, max(o.countGoodTo, meter.Add(req.sentAt+countLife, reply.Turn))
 	}
-}
-
-// ShareAt returns when this process's share of a scope lets own go, once ahead has
-// gone. It is 0 unless there is an outage, or has just been one.
-func (c *Client) ShareAt(now meter.Time, s *Scope, ahead, own meter.Charge) meter.Time {
-	m := c.share(now, s, own)
-	if m == nil {
-		return 0
-	}
-	return min(m.ReadyAt(now, ahead, own), c.outage.shareUntil)
-}
-
-// share returns the meter of this process's share of s, or nil if none applies.
-func (c *Client) share(now meter.Time, s *Scope, wanted meter.Charge) *meter.Meter {
-	o := &c.outage
-	if now >= o.shareUntil || s == nil || !c.hasShares() {
-		return nil
-	}
-	if o.shares == nil {
-		o.shares = map[*Scope]*share{}
-	}
-	own := o.shares[s]
-	switch {
-	case own == nil:
-		own = &share{whole: s.Limit}
-		own.SetLimit(now, s.Limit.Share(c.processes()))
-		// A share starts empty, since the other processes may have just spent the interval.
-		own.Spend(now, now, meter.Charge{Cost: 1, Units: wanted.Units})
-		o.shares[s] = own
-	case !slices.Equal(own.whole.Rules(), s.Limit.Rules()):
-		own.whole = s.Limit
-		own.SetLimit(now, s.Limit.Share(c.processes()))
-	}
-	return &own.Meter
 }

@@ -25,8 +25,10 @@ type outbox struct {
 // A report is the news about one scope.
 type report struct {
 	pausedUntil meter.Time
+	freed       bool // a slot has been given back
 	leave       bool
 	settlements []throttle.Settlement
+	departures  []departure
 }
 
 func (o *outbox) reportOn(s *Scope) *report {
@@ -56,20 +58,22 @@ func (c *Client) Unbill(route *Scope, stamp Stamp, cost int64) {
 }
 
 func (c *Client) settle(route *Scope, stamp Stamp, unit string, delta int64, capsOnly bool) {
-	if stamp == 0 || delta == 0 {
+	for _, s := range c.scopes(Call{Route: route}) {
+		c.settleScope(s, stamp, unit, delta, capsOnly)
+	}
+}
+
+// settleScope corrects a grant in one scope, which may be nil.
+func (c *Client) settleScope(s *Scope, stamp Stamp, unit string, delta int64, capsOnly bool) {
+	applies := func(rule meter.Rule) bool { return rule.Unit == unit && (rule.IsCap() || rule.IsRate() && !capsOnly) }
+	if stamp == 0 || delta == 0 || s == nil || !slices.ContainsFunc(s.Limit.Rules(), applies) {
 		return
 	}
-	applies := func(rule meter.Rule) bool { return rule.Unit == unit && (rule.IsCap() || !capsOnly) }
-	for _, s := range c.scopes(Call{Route: route}) {
-		if s == nil || !slices.ContainsFunc(s.Limit.Rules(), applies) {
-			continue
-		}
-		r := c.outbox.reportOn(s)
-		r.settlements = append(r.settlements, throttle.Settlement{At: time.Unix(0, int64(stamp)), Unit: unit, Delta: delta, CapsOnly: capsOnly})
-		if t, ok := c.turns[s]; ok && delta < 0 && !capsOnly {
-			t.stale = true
-			c.turns[s] = t
-		}
+	r := c.outbox.reportOn(s)
+	r.settlements = append(r.settlements, throttle.Settlement{At: time.Unix(0, int64(stamp)), Unit: unit, Delta: delta, CapsOnly: capsOnly})
+	if t, ok := c.turns[s]; ok && delta < 0 && !capsOnly {
+		t.stale = true
+		c.turns[s] = t
 	}
 }
 
@@ -113,5 +117,6 @@ func (c *Client) takeReports(now meter.Time, req *Request) {
 		i := req.scopeIndex(s)
 		scope := &req.body.Scopes[i]
 		scope.Settlements, scope.Leave, scope.Pause = r.settlements, r.leave, max(0, r.pausedUntil-now)
+		scope.Sent = r.sent(now)
 	}
 }

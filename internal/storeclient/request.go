@@ -27,15 +27,19 @@ type Request struct {
 // until the reply has been received. There must be none while c is Resending.
 func (c *Client) NewRequest(now meter.Time, calls []Call) *Request {
 	req := &Request{store: c.link.store, sentAt: now, calls: calls}
-	req.body = throttle.Request{Key: c.key, Member: c.link.member, Calls: make([]throttle.Call, len(calls))}
+	req.body = throttle.Request{Key: c.key, Member: c.link.member, RoundTrip: c.link.RoundTrip(), Calls: make([]throttle.Call, len(calls))}
 	req.scopeIndex(&c.Queue)
 	c.takeReports(now, req)
 	c.takeNotes(now, req)
 	for i, call := range calls {
 		wire := &req.body.Calls[i]
-		wire.Cost, wire.Within = call.Charge.Cost, call.Within
+		wire.Cost, wire.Within, wire.Priority = call.Charge.Cost, call.Within, call.Priority
 		if call.Route != nil {
 			wire.Scope = req.scopeIndex(call.Route)
+		}
+		if call.Learned != nil {
+			call.Learned.isLearned = true
+			wire.Learned = req.scopeIndex(call.Learned)
 		}
 		if units := call.Charge.Units; len(units) > 0 {
 			wire.Units = make(map[string]int64, len(units))
@@ -43,6 +47,9 @@ func (c *Client) NewRequest(now meter.Time, calls []Call) *Request {
 				wire.Units[u.Name] = u.N
 			}
 		}
+	}
+	for i, s := range req.scopes {
+		req.body.Scopes[i].Slots = c.slotsHeld(s)
 	}
 	c.addTallies(now, req)
 	return req
@@ -54,9 +61,12 @@ func (r *Request) scopeIndex(s *Scope) int {
 		return i
 	}
 	r.scopes = append(r.scopes, s)
-	r.body.Scopes = append(r.body.Scopes, throttle.Scope{Route: s.Route, Limit: meter.Box[throttle.Limit](s.Limit)})
+	r.body.Scopes = append(r.body.Scopes, throttle.Scope{Route: s.Route, Limit: meter.Box[throttle.Limit](s.Limit), Counted: s.Counted})
 	return len(r.scopes) - 1
 }
+
+// Scope returns the scope that has the given index in a reply.
+func (r *Request) Scope(i int) *Scope { return r.scopes[min(max(i, 0), len(r.scopes)-1)] }
 
 // Send makes the round trip. A store that panics, or whose reply does not fit, gives an error.
 func (r *Request) Send(ctx context.Context) (throttle.Reply, error) {
@@ -85,8 +95,31 @@ func spend(ctx context.Context, store throttle.Store, req throttle.Request) (rep
 type Result struct {
 	Failed, Recovered bool // an outage has begun, or ended
 	Pauses            []Pause
+	Counts            []Count
 	Notes             []throttle.Note // that other processes have written since the last reply
 	Turn              meter.Time      // when to ask again for the calls that were left undecided; 0 if none were
+}
+
+// A Count is the cost that the store has granted in a counted scope: in all, and in this reply.
+type Count struct {
+	Scope    *Scope
+	All, Own int64
+}
+
+func (r *Request) counts(reply throttle.Reply) (counts []Count) {
+	for i, s := range r.scopes {
+		if !s.Counted {
+			continue
+		}
+		count := Count{Scope: s, All: reply.Counts[i]}
+		for j, d := range reply.Decisions {
+			if d.Granted && r.calls[j].Learned == s {
+				count.Own += r.calls[j].Charge.Cost
+			}
+		}
+		counts = append(counts, count)
+	}
+	return counts
 }
 
 // A Pause is one that the store has reported.
@@ -103,23 +136,34 @@ func (c *Client) Receive(now meter.Time, req *Request, reply throttle.Reply, err
 		c.fail(now, req, err)
 		return Result{Failed: !wasDown}
 	}
-	c.succeed(now, reply.Members)
+	c.link.timeRoundTrip(now - req.sentAt)
+	c.succeed(now, req, reply)
+	keepUsage(now, req, reply)
 	c.keepTallies(now, req, reply)
-	result := Result{Recovered: wasDown, Notes: c.readNotes(req, reply)}
+	result := Result{Recovered: wasDown, Counts: req.counts(reply), Notes: c.readNotes(req, reply)}
 	for i, d := range reply.Paused {
 		if d > 0 {
 			result.Pauses = append(result.Pauses, Pause{req.scopes[i], req.sentAt, d})
 		}
 	}
+	c.grants = slices.Grow(c.grants, len(reply.Decisions))
+	unused := len(c.grants)
 	for i, d := range reply.Decisions {
 		if d.Granted {
 			c.grants = append(c.grants, grant{req.calls[i], now + d.Wait, stampOf(reply, d)})
+		}
+		if d.Granted && len(c.turns) > 0 {
 			delete(c.turns, &c.Queue)
 			delete(c.turns, req.calls[i].Route)
+			delete(c.turns, req.calls[i].Learned)
 		}
 	}
+	c.used = usage{at: now}
+	if len(c.grants)-unused == len(req.calls) {
+		c.used.granted = len(req.calls)
+	}
 	decided := len(reply.Decisions)
-	if decided == len(req.calls) {
+	if decided == len(req.calls) || req.calls[decided].inAdvance {
 		return result
 	}
 	result.Turn = meter.Add(req.sentAt, reply.Turn)
@@ -130,7 +174,7 @@ func (c *Client) Receive(now meter.Time, req *Request, reply throttle.Reply, err
 	since := c.outbox.reports[s]
 	c.turns[s] = turn{
 		at: result.Turn, call: req.calls[decided], limit: meter.Unbox(req.body.Scopes[reply.TurnScope].Limit),
-		stale: since != nil && len(since.settlements) > 0,
+		noSlot: reply.NoSlot, stale: since != nil && (len(since.settlements) > 0 || since.freed && reply.NoSlot),
 	}
 	return result
 }
@@ -140,7 +184,7 @@ func (c *Client) Receive(now meter.Time, req *Request, reply throttle.Reply, err
 func (c *Client) ReceiveLate(req *Request, reply throttle.Reply) {
 	for i, d := range reply.Decisions {
 		if d.Granted {
-			c.Settle(req.calls[i].Route, stampOf(reply, d), req.calls[i].Charge.Negated())
+			c.handBack(req.calls[i], stampOf(reply, d))
 		}
 	}
 }

@@ -8,27 +8,29 @@ import (
 
 // A turn is this process's place in the store's line for one scope.
 type turn struct {
-	at    meter.Time  // when to ask again
-	call  Call        // the call that it was given for
-	limit meter.Limit // the scope's, at the time
-	stale bool        // a refund may have brought it forward
+	at     meter.Time  // when to ask again
+	call   Call        // the call that it was given for
+	limit  meter.Limit // the scope's, at the time
+	noSlot bool        // it is only a time to see whether a slot has been freed
+	stale  bool        // a refund or a freed slot may have brought it forward
 }
 
-// Turn returns when to ask the store again for calls that spend s, or 0 for any time.
-func (c *Client) Turn(s *Scope) meter.Time {
+// Turn returns when to ask the store again for calls of a priority that spend s, or 0
+// for any time. A turn does not hold a higher priority than it was given for.
+func (c *Client) Turn(s *Scope, priority int) meter.Time {
 	t, ok := c.turns[s]
-	if !ok || t.stale || !slices.Equal(t.limit.Rules(), s.Limit.Rules()) {
+	if !ok || t.stale || priority > t.call.Priority || !slices.Equal(t.limit.Rules(), s.Limit.Rules()) {
 		return 0
 	}
 	return t.at
 }
 
-// TurnFor is Turn for the charge own, after ahead. A turn says nothing of a lighter
+// TurnFor is Turn for one call, after ahead. A turn says nothing of a lighter
 // call than it was given for, and asking sooner does not lose it.
-func (c *Client) TurnFor(s *Scope, ahead, own meter.Charge) meter.Time {
-	at := c.Turn(s)
+func (c *Client) TurnFor(s *Scope, ahead meter.Charge, call Call) meter.Time {
+	at := c.Turn(s, call.Priority)
 	lighter := func(rule meter.Rule) bool {
-		return ahead.Of(rule.Unit)+own.Of(rule.Unit) < c.turns[s].call.Charge.Of(rule.Unit)
+		return ahead.Of(rule.Unit)+call.Charge.Of(rule.Unit) < c.turns[s].call.Charge.Of(rule.Unit)
 	}
 	if at > 0 && slices.ContainsFunc(s.Limit.Rules(), lighter) {
 		return 0

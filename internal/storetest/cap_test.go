@@ -504,6 +504,6 @@ func TestUpdateCannotAddAStore(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
 		q, err := queue.New(queue.Config{})
 		require.NoError(t, err)
-		assert.ErrorContains(t, q.Update(queue.Config{Store: &r.Memory}), "Store cannot be added")
+		assert.ErrorContains(t, q.Update(queue.Config{Store: r.store.Load()}), "Store cannot be added")
 	})
 }

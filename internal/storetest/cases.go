@@ -122,11 +122,122 @@ func turnTimelines() []timeline {
 		}},
 		{name: "members expire one by one, after their turns", host: throttle.Leaky(1, time.Minute), steps: []step{
 			{calls: hurried(1), want: "1 go 0s", members: 1},
-			{who: "sleeper", calls: waiting(1), want: "turn 59.99s", members: 2},
-			{at: 5 * sec, who: "b", members: 3},
+			{who: "sleeper", calls: waiting(1), want: "turn 59.99s", members: 2, noShare: true},
+			{at: 5 * sec, who: "b", members: 3, noShare: true},
 			{at: 11 * sec, who: "c", members: 3},
 			{at: 16 * sec, who: "c", members: 2},
 			{at: 70 * sec, who: "c", members: 1},
+		}},
+	}
+}
+
+func priorityTimelines() []timeline {
+	return []timeline{
+		{name: "a higher priority goes to the front of the line", host: throttle.Leaky(2, sec), steps: []step{
+			{calls: ranked(-1, waiting(2)), want: "1 go 0s; turn 490ms"},
+			{who: "b", calls: waiting(1), want: "turn 490ms"},
+			{who: "c", calls: ranked(1, waiting(1)), want: "turn 490ms"},
+			{at: 490 * ms, calls: ranked(-1, waiting(1)), want: "turn 1s"},
+			{at: 490 * ms, who: "b", calls: waiting(1), want: "turn 500ms"},
+			{at: 490 * ms, who: "c", calls: ranked(1, waiting(1)), want: "1 go 10ms"},
+			{at: 990 * ms, who: "b", calls: waiting(1), want: "1 go 10ms"},
+		}},
+		{name: "a window that opens goes to the higher priority, and the rest to the lower", host: throttle.Window(100, sec), steps: []step{
+			{calls: waiting(200), want: "100 go 0s; turn 990ms"},
+			{who: "b", calls: ranked(1, waiting(70)), want: "turn 990ms"},
+			{at: 990 * ms, calls: waiting(100), want: "turn 14ms"},
+			{at: 990 * ms, who: "b", calls: ranked(1, waiting(70)), want: "70 go 10ms"},
+			{at: 1004 * ms, calls: waiting(100), want: "30 go 0s; turn 986ms"},
+		}},
+		{name: "a higher priority that misses its turn holds nobody", host: throttle.Window(1, sec), steps: []step{
+			{calls: ranked(1, waiting(2)), want: "1 go 0s; turn 990ms"},
+			{at: 1025 * ms, who: "b", calls: waiting(1), want: "1 go 0s"},
+		}},
+		{name: "an urgent call does not cost its process's other calls their place", host: throttle.Leaky(2, sec), steps: []step{
+			{calls: waiting(2), want: "1 go 0s; turn 490ms"},
+			{who: "b", calls: waiting(1), want: "turn 990ms"},
+			{at: 490 * ms, calls: slices.Concat(ranked(1, waiting(1)), waiting(1)), want: "1 go 10ms; turn 500ms"},
+		}},
+		{name: "a far process is granted enough to last a round trip", host: throttle.Leaky(50, sec), steps: []step{
+			{roundTrip: 40 * ms, calls: waiting(9), want: "1 go 0s; 1 go 20ms; 1 go 40ms; turn 30ms"},
+		}},
+	}
+}
+
+func outageTimelines() []timeline {
+	sent := func(ago time.Duration, n int64) []throttle.Sent { return []throttle.Sent{{Ago: ago, Amount: n}} }
+	return []timeline{
+		{name: "a newcomer gets a share once the others know of it", host: throttle.Leaky(1, sec), steps: []step{
+			{members: 1},
+			{who: "b", members: 2, noShare: true},
+			{who: "c", members: 3, noShare: true},
+			{members: 3},
+			{who: "b", members: 3},
+			{who: "c", members: 3},
+			{who: "d", members: 4, noShare: true},
+			{at: 11 * sec, who: "d", members: 1},
+		}},
+		{name: "what was sent in an outage fills a window once, from when it left", host: throttle.Window(10, time.Minute), steps: []step{
+			{seq: 1, sent: slices.Concat(sent(time.Minute, 5), sent(20*sec, 7))},
+			{seq: 1, sent: sent(20*sec, 7), calls: hurried(4), want: "3 go 0s; 1 refused 40s"},
+		}},
+		{name: "what was sent in an outage empties a bucket, and leaves no debt", host: throttle.All(throttle.Token(1, sec, 10), throttle.Leaky(1, ms)), steps: []step{
+			{sent: sent(0, 500), calls: hurried(1), want: "1 refused 1s"},
+		}},
+	}
+}
+
+func learnedTimelines() []timeline {
+	learned := func(n int) []throttle.Call { return repeat(n, throttle.Call{Learned: 1, Cost: 1, Within: patient}) }
+	return []timeline{
+		{name: "a learned limit holds only its own calls, and counts those of every process", route: throttle.Window(3, sec), counted: true, steps: []step{
+			{calls: learned(2), want: "2 go 0s; count 2"},
+			{who: "b", calls: slices.Concat(waiting(5), learned(2)), want: "6 go 0s; turn 990ms on route; count 3"},
+			{at: 59 * sec, calls: learned(1), want: "1 go 0s; count 4"},
+			{at: 119 * sec, want: "count 0"},
+		}},
+	}
+}
+
+func slotTimelines() []timeline {
+	return []timeline{
+		{name: "a call takes one slot whatever it costs, until its process states fewer", host: throttle.InFlight(2), steps: []step{
+			{calls: repeat(3, throttle.Call{Cost: 7}), want: "2 go 0s; 1 no slot 5ms"},
+			{who: "b", calls: hurried(1), want: "1 no slot 5ms"},
+			{slots: 1},
+			{who: "b", calls: hurried(2), want: "1 go 0s; 1 no slot 5ms"},
+		}},
+		{name: "a lease lapses unless it is renewed", host: throttle.InFlight(1), steps: []step{
+			{calls: hurried(1), want: "1 go 0s"},
+			{at: 15 * sec, slots: 1},
+			{at: 35*sec - ms, who: "b", calls: waiting(1), want: "poll 500ms"},
+			{at: 35 * sec, who: "b", calls: waiting(1), want: "1 go 0s"},
+		}},
+		{name: "a request that arrives late frees no slot", host: throttle.InFlight(1), steps: []step{
+			{seq: 9, calls: hurried(1), want: "1 go 0s"},
+			{seq: 8},
+			{who: "b", calls: hurried(1), want: "1 no slot 5ms"},
+		}},
+		{name: "a clock that is set back lengthens no lease", host: throttle.InFlight(1), steps: []step{
+			{calls: hurried(1), want: "1 go 0s"},
+			{at: -hour, who: "b", calls: hurried(1), want: "1 no slot 5ms"},
+			{at: -hour + 20*sec, who: "b", calls: hurried(1), want: "1 go 0s"},
+		}},
+		{name: "a freed slot is kept for the process that holds fewest", host: throttle.InFlight(4), steps: []step{
+			{calls: waiting(9), want: "4 go 0s; poll 5ms"},
+			{who: "b", calls: waiting(9), want: "poll 5ms"},
+			{slots: 2, calls: waiting(9), want: "1 go 0s; poll 10ms"},
+			{who: "b", calls: waiting(9), want: "1 go 0s; poll 5ms"},
+		}},
+		{name: "a freed slot is kept for a higher priority", host: throttle.InFlight(2), steps: []step{
+			{calls: waiting(1), want: "1 go 0s"},
+			{who: "b", calls: ranked(1, waiting(2)), want: "1 go 0s; poll 5ms"},
+			{calls: waiting(1), want: "turn 9ms"},
+			{at: 5 * ms, who: "b", slots: 1, calls: ranked(1, waiting(1)), want: "1 go 0s"},
+		}},
+		{name: "a call that gets no slot spends no rate", host: throttle.Window(2, hour), route: throttle.InFlight(1), steps: []step{
+			{calls: routed(2), want: "1 go 0s; poll 5ms on route"},
+			{who: "b", calls: hurried(2), want: "1 go 0s; 1 refused 1h0m0s"},
 		}},
 	}
 }

@@ -53,6 +53,11 @@ func WriteSample(t *testing.T, spend Spend) {
 	req.Scopes[1].Pause, req.Notes = 5*sec, note("hold/5/0/0", "held", sec)
 	_, err = spend(Sample, req)
 	require.NoError(t, err)
+
+	req = sampleRequest(3, ranked(1, routed(2)))
+	req.Scopes = []throttle.Scope{{}, {Route: "GET /streams/{id}", Limit: throttle.InFlight(1)}}
+	_, err = spend(Sample, req)
+	require.NoError(t, err)
 }
 
 // ReadSample checks that a store carries on from what WriteSample once left.

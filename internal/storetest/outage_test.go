@@ -9,8 +9,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sluice/sluice/internal/storetest"
 	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/transport"
+	"github.com/sluice/sluice/transport/transporttest"
 )
 
 func TestFleetKeepsItsRateThroughAnOutage(t *testing.T) {
@@ -52,6 +55,82 @@ func TestProcessThatAloneIsCutOffAddsItsShare(t *testing.T) {
 		r.sleepUntil(4 * sec)
 		assert.InDelta(t, 125, r.between(2*sec, 3*sec), 1)
 	})
+}
+
+func TestAQuietFleetStaysNearItsRateWhenTheStoreFails(t *testing.T) {
+	for name, c := range map[string]struct {
+		apart, quiet time.Duration // between the processes' calls, and then until the outage
+		rounds       int
+		sends        bool
+	}{
+		"new to the key":                      {},
+		"each has called once, a while apart": {apart: 15 * sec, rounds: 1, quiet: 15 * sec},
+		"all have just called once":           {apart: 10 * ms, rounds: 1, sends: true},
+		"all have just called twice":          {apart: 10 * ms, rounds: 2, sends: true},
+		"all called twice, a while ago":       {apart: 10 * ms, rounds: 2, quiet: 11 * sec},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, r *rig) {
+				provider := transporttest.New(transporttest.Config{})
+				pods := r.pods(8, transport.Config{Base: provider, Hosts: everyHost(transport.Host{Limit: throttle.Leaky(100, sec)})})
+				for i := range c.rounds * len(pods) {
+					require.NoError(t, pods[i%len(pods)].get(t.Context(), "/before"))
+					time.Sleep(c.apart)
+				}
+				time.Sleep(c.quiet)
+				end := r.now() + 5*sec
+				for _, p := range pods {
+					require.NoError(t, p.get(transport.WithKey(t.Context(), fmt.Sprintf("%p", p.line)), "/before"))
+					fail(errRefused, p.line)
+					r.workers.Go(func() {
+						for r.now() < end {
+							if err := p.get(t.Context(), "/during"); err != nil {
+								assert.ErrorIs(t, err, queue.ErrStore)
+								time.Sleep(10 * ms)
+							}
+						}
+					})
+				}
+				r.workers.Wait()
+				peak := storetest.Peak(r.arrivals(provider, "/during"), sec)
+				assert.LessOrEqual(t, peak, 125)
+				assert.Equal(t, c.sends, peak >= 100)
+			})
+		})
+	}
+}
+
+func TestAWindowHoldsAcrossAnOutage(t *testing.T) {
+	for _, fault := range []error{errRefused, errLost} {
+		for _, c := range []struct{ from, until, gap time.Duration }{
+			{5 * sec, 50 * sec, 0}, {5 * sec, 100 * sec, 0}, {61 * sec, 170 * sec, 0},
+			{30 * sec, 95 * sec, 0}, {20 * sec, 80 * sec, sec}, {70 * sec, 100 * sec, 400 * ms},
+		} {
+			t.Run(fmt.Sprintf("%+v: %v", c, fault), func(t *testing.T) {
+				inBubble(t, func(t *testing.T, r *rig) {
+					r.setRTT(ms)
+					fleet := r.fleet(4, queue.Config{Limit: throttle.Window(600, time.Minute), MaxWait: queue.Forever})
+					for _, p := range fleet {
+						r.workers.Go(func() { // calls come a gap apart until the outage, and then at once
+							for r.now() < 300*sec {
+								assert.NoError(t, p.call(t.Context()))
+								if r.now() < c.from {
+									time.Sleep(c.gap)
+								}
+							}
+						})
+					}
+					r.sleepUntil(c.from)
+					fail(fault, fleet...)
+					r.sleepUntil(c.until)
+					fail(nil, fleet...)
+					r.workers.Wait()
+					assert.LessOrEqual(t, r.peak(time.Minute), 660)
+					assert.GreaterOrEqual(t, r.between(0, 300*sec), 3000*9/10)
+				})
+			})
+		}
+	}
 }
 
 func TestWhatAnOutageRefuses(t *testing.T) {

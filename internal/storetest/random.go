@@ -99,6 +99,9 @@ func (tr *traffic) limit(shape uint64) throttle.Limit {
 			throttle.Daily(3*n, zone("America/New_York")), throttle.Monthly(5*n, zone("America/New_York")),
 		).Of(unit))
 	}
+	if r.IntN(4) == 0 {
+		rules = slices.Insert(rules, r.IntN(len(rules)+1), throttle.InFlight(1+tr.IntN(12)))
+	}
 	return throttle.All(rules...)
 }
 
@@ -126,12 +129,16 @@ func (tr *traffic) request() throttle.Request {
 
 	req := throttle.Request{Key: "a}b{c", Member: fmt.Sprint("process ", tr.IntN(4)), Seq: tr.last.Seq + uint64(pick(tr.Rand, 1, 1, 7))}
 	for i, route := range []string{"", tr.route, "POST /\xff"} {
-		scope := throttle.Scope{Route: route, Limit: tr.limits[i], Leave: tr.IntN(20) == 0, Seen: tr.seen(i)}
+		scope := throttle.Scope{Route: route, Limit: tr.limits[i], Leave: tr.IntN(20) == 0, Seen: tr.seen(i), Counted: i == 2, Slots: tr.Int64N(3)}
 		if tr.IntN(40) == 0 {
 			scope.Pause = tr.span(3 * tr.pace)
 		}
+		if tr.IntN(30) == 0 {
+			scope.Sent = []throttle.Sent{{Ago: tr.span(4 * tr.pace), Unit: pick(tr.Rand, "", "tokens"), Amount: tr.Int64N(20)}}
+		}
 		req.Scopes = append(req.Scopes, scope)
 	}
+	req.RoundTrip = pick(tr.Rand, 0, 0, tr.span(60*time.Millisecond))
 	req.NotesVersion = tr.read[req.Member]
 	for range pick(tr.Rand, 0, 0, 0, 0, 1, 2) {
 		req.Notes = append(req.Notes, throttle.Note{Name: pick(tr.Rand, "a", "b", "c"), Value: pick(tr.Rand, "", "1", "2"), Life: tr.span(5 * tr.pace)})
@@ -141,10 +148,14 @@ func (tr *traffic) request() throttle.Request {
 	}
 	for range pick(tr.Rand, 0, 1, 1, 2, 4) {
 		call := throttle.Call{
-			Scope:  pick(tr.Rand, 0, 0, 1, 2),
-			Cost:   pick[int64](tr.Rand, 0, 1, 1, 1, 1, 2, 7),
-			Units:  pick(tr.Rand, nil, map[string]int64{"tokens": tr.Int64N(400), "¢ #1}": tr.Int64N(100)}),
-			Within: pick(tr.Rand, 0, tr.span(3*tr.pace), 1000*tr.pace, 1000*tr.pace),
+			Scope:    pick(tr.Rand, 0, 0, 1, 2),
+			Cost:     pick[int64](tr.Rand, 0, 1, 1, 1, 1, 2, 7),
+			Units:    pick(tr.Rand, nil, map[string]int64{"tokens": tr.Int64N(400), "¢ #1}": tr.Int64N(100)}),
+			Priority: pick(tr.Rand, -1, 0, 0, 0, 1),
+			Within:   pick(tr.Rand, 0, tr.span(3*tr.pace), 1000*tr.pace, 1000*tr.pace),
+		}
+		if call.Scope != 2 && tr.IntN(4) == 0 {
+			call.Learned = 2
 		}
 		req.Calls = append(req.Calls, slices.Repeat([]throttle.Call{call}, pick(tr.Rand, 1, 1, 2, 12))...)
 	}

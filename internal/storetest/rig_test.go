@@ -16,13 +16,15 @@ import (
 	"github.com/sluice/sluice/internal/storetest"
 	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/throttle/memstore"
 )
 
 const ms, sec = time.Millisecond, time.Second
 
 // A rig is a store in virtual time, and a record of when calls left.
 type rig struct {
-	storetest.Memory
+	store    atomic.Pointer[memstore.Store]
+	Outage   throttle.Policy
 	t        *testing.T
 	start    time.Time
 	requests atomic.Int64
@@ -40,11 +42,17 @@ func inBubble(t *testing.T, test func(*testing.T, *rig)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
 		r := &rig{t: t, start: time.Now(), random: rand.New(rand.NewPCG(1, 2))}
+		r.Wipe()
 		test(t, r)
 		r.workers.Wait()
 		time.Sleep(time.Minute) // for round trips that were given up on
 	})
 }
+
+// Wipe empties the store, as a restart of its server would.
+func (r *rig) Wipe() { r.store.Store(memstore.New()) }
+
+func (r *rig) Policy() throttle.Policy { return r.Outage }
 
 // A process is a queue with its own line to the store.
 type process struct {
@@ -100,7 +108,7 @@ func (p *process) Spend(ctx context.Context, req throttle.Request) (throttle.Rep
 	}
 	p.travel()
 	defer p.travel()
-	reply, err := p.Memory.Spend(ctx, req)
+	reply, err := p.store.Load().Spend(ctx, req)
 	return reply, errors.Join(err, fault)
 }
 
@@ -131,7 +139,12 @@ func (p *process) call(ctx context.Context) error {
 
 // work keeps so many callers busy in each process until the given time.
 func (r *rig) work(until time.Duration, callers int, fleet ...*process) {
-	ctx, cancel := context.WithCancel(r.t.Context())
+	r.workAs(r.t.Context(), until, callers, fleet...)
+}
+
+// workAs is work for calls with the options in ctx.
+func (r *rig) workAs(ctx context.Context, until time.Duration, callers int, fleet ...*process) {
+	ctx, cancel := context.WithCancel(ctx)
 	time.AfterFunc(until-r.now(), cancel)
 	for _, p := range fleet {
 		for range callers {

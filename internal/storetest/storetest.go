@@ -2,10 +2,8 @@
 package storetest
 
 import (
-	"context"
 	"fmt"
 	"slices"
-	"sync"
 	"testing"
 	"time"
 
@@ -25,42 +23,6 @@ func Conform(t *testing.T, seeds int, open func(*testing.T) Spend) {
 	for seed := range seeds {
 		t.Run(fmt.Sprint("random traffic ", seed), func(t *testing.T) { compare(t, uint64(seed), open(t)) })
 	}
-}
-
-// Memory is a store in memory. The zero value is empty.
-type Memory struct {
-	Outage throttle.Policy // what Policy returns
-
-	mu      sync.Mutex
-	ledgers map[string]*throttle.Ledger
-}
-
-// Policy implements throttle.Store.
-func (m *Memory) Policy() throttle.Policy { return m.Outage }
-
-// Spend implements throttle.Store.
-func (m *Memory) Spend(_ context.Context, req throttle.Request) (throttle.Reply, error) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.SpendAt(time.Now(), req)
-}
-
-// SpendAt is a [Spend]. It is not safe for concurrent use.
-func (m *Memory) SpendAt(now time.Time, req throttle.Request) (throttle.Reply, error) {
-	if m.ledgers == nil {
-		m.ledgers = map[string]*throttle.Ledger{}
-	}
-	if m.ledgers[req.Key] == nil {
-		m.ledgers[req.Key] = new(throttle.Ledger)
-	}
-	return m.ledgers[req.Key].Apply(now, req), nil
-}
-
-// Wipe forgets everything, as a server does that restarts empty.
-func (m *Memory) Wipe() {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.ledgers = nil
 }
 
 // Between counts the instants, which are in order, from one time up to another.

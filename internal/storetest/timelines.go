@@ -19,22 +19,27 @@ type timeline struct {
 	name        string
 	start       time.Time // zero is noon on some day
 	host, route throttle.Limit
+	counted     bool // the route is
 	steps       []step
 }
 
 type step struct {
-	at      time.Duration
-	who     string // "a" if empty
-	seq     uint64 // the step's number if zero
-	host    *throttle.Limit
-	pause   time.Duration
-	leave   bool
-	settle  map[time.Duration]int64 // tokens, by the time of their charge
-	refund  []time.Duration         // a call, by the time of its charge
-	notes   []throttle.Note
-	calls   []throttle.Call
-	want    string // as Describe puts it
-	members int    // unchecked if zero
+	at        time.Duration
+	who       string // "a" if empty
+	seq       uint64 // the step's number if zero
+	host      *throttle.Limit
+	pause     time.Duration
+	leave     bool
+	settle    map[time.Duration]int64 // tokens, by the time of their charge
+	refund    []time.Duration         // a call, by the time of its charge
+	roundTrip time.Duration
+	sent      []throttle.Sent
+	noShare   bool // checked with members
+	slots     int64
+	notes     []throttle.Note
+	calls     []throttle.Call
+	want      string // as Describe puts it
+	members   int    // unchecked if zero
 }
 
 func (tl timeline) play(t *testing.T, spend Spend) {
@@ -43,7 +48,7 @@ func (tl timeline) play(t *testing.T, spend Spend) {
 	notesVersions := map[string]int64{}
 	for i, s := range tl.steps {
 		tl.host = *cmp.Or(s.host, &tl.host)
-		host := throttle.Scope{Limit: tl.host, Pause: s.pause, Leave: s.leave}
+		host := throttle.Scope{Limit: tl.host, Pause: s.pause, Leave: s.leave, Sent: s.sent, Slots: s.slots}
 		for at, delta := range s.settle {
 			host.Settlements = append(host.Settlements, throttle.Settlement{At: start.Add(at), Unit: "tokens", Delta: delta})
 		}
@@ -52,14 +57,15 @@ func (tl timeline) play(t *testing.T, spend Spend) {
 		}
 		reply, err := spend(start.Add(s.at), throttle.Request{
 			Key: "api.example.com", Member: cmp.Or(s.who, "a"), Seq: cmp.Or(s.seq, uint64(i+1)),
-			Scopes: []throttle.Scope{host, {Route: "GET /slow", Limit: tl.route}}, Calls: s.calls,
-			Notes: s.notes, NotesVersion: notesVersions[s.who],
+			Scopes: []throttle.Scope{host, {Route: "GET /slow", Limit: tl.route, Counted: tl.counted}}, Calls: s.calls,
+			RoundTrip: s.roundTrip, Notes: s.notes, NotesVersion: notesVersions[s.who],
 		})
 		notesVersions[s.who] = reply.NotesVersion
 		require.NoError(t, err, "step %d", i)
 		require.Equal(t, s.want, Describe(reply, len(s.calls)), "step %d, at %v", i, s.at)
 		if s.members > 0 {
 			require.Equal(t, s.members, reply.Members, "step %d, at %v", i, s.at)
+			require.Equal(t, s.noShare, reply.NoShare, "step %d, at %v", i, s.at)
 		}
 	}
 }
@@ -74,20 +80,30 @@ func Describe(reply throttle.Reply, calls int) string {
 			n++
 		}
 		verb := "refused"
-		if d.Granted {
+		switch {
+		case d.Granted:
 			verb = "go"
-		} else if d.Capped {
+		case d.Capped:
 			verb = "capped"
+		case d.NoSlot:
+			verb = "no slot"
 		}
 		parts, ds = append(parts, fmt.Sprintf("%d %s %v%s", n, verb, d.Wait, where(d.Scope))), ds[n:]
 	}
 	if len(reply.Decisions) < calls {
-		parts = append(parts, fmt.Sprintf("turn %v%s", reply.Turn, where(reply.TurnScope)))
+		verb := "turn"
+		if reply.NoSlot {
+			verb = "poll"
+		}
+		parts = append(parts, fmt.Sprintf("%s %v%s", verb, reply.Turn, where(reply.TurnScope)))
 	}
 	for i, pause := range reply.Paused {
 		if pause > 0 {
 			parts = append(parts, fmt.Sprintf("paused %v%s", pause, where(i)))
 		}
+	}
+	for _, count := range reply.Counts {
+		parts = append(parts, fmt.Sprint("count ", count))
 	}
 	for _, n := range reply.Notes {
 		parts = append(parts, fmt.Sprintf("%s is %s for %v, since %v", n.Name, n.Value, n.Life, n.Age))
@@ -115,10 +131,17 @@ func routed(n int) []throttle.Call {
 	return repeat(n, throttle.Call{Scope: 1, Cost: 1, Within: patient})
 }
 
+func ranked(priority int, calls []throttle.Call) []throttle.Call {
+	for i := range calls {
+		calls[i].Priority = priority
+	}
+	return calls
+}
+
 func tokens(n int64, within time.Duration) []throttle.Call {
 	return repeat(1, throttle.Call{Cost: 1, Units: map[string]int64{"tokens": n}, Within: within})
 }
 
 func timelines() []timeline {
-	return slices.Concat(rateTimelines(), turnTimelines(), capTimelines(), noteTimelines())
+	return slices.Concat(rateTimelines(), turnTimelines(), priorityTimelines(), outageTimelines(), slotTimelines(), learnedTimelines(), capTimelines(), noteTimelines())
 }

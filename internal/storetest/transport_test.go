@@ -38,7 +38,11 @@ func (r *rig) pods(n int, cfg transport.Config) (pods []pod) {
 }
 
 func (p pod) get(ctx context.Context, path string) error {
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://api.example.com"+path, nil)
+	return p.getURL(ctx, "https://api.example.com"+path)
+}
+
+func (p pod) getURL(ctx context.Context, url string) error {
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 	if err != nil {
 		return err
 	}

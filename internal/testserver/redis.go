@@ -33,7 +33,18 @@ type Redis struct {
 // StartRedis starts an empty, standalone Redis.
 func StartRedis(tb testing.TB) *Redis {
 	tb.Helper()
-	return startRedis(tb, false)
+	return startRedis(tb, find(tb, "redis-server"), false)
+}
+
+// StartValkey starts an empty, standalone Valkey. Few systems package it yet, so the
+// test is skipped if valkey-server is not on the PATH.
+func StartValkey(tb testing.TB) *Redis {
+	tb.Helper()
+	program, err := exec.LookPath("valkey-server")
+	if err != nil {
+		tb.Skip("valkey-server is not installed")
+	}
+	return startRedis(tb, program, false)
 }
 
 // StartRedisCluster starts an empty cluster of three masters, and returns them
@@ -42,7 +53,7 @@ func StartRedisCluster(tb testing.TB) []*Redis {
 	tb.Helper()
 	nodes := make([]*Redis, clusterNodes)
 	for i := range nodes {
-		node := startRedis(tb, true)
+		node := startRedis(tb, find(tb, "redis-server"), true)
 		node.must("CLUSTER SET-CONFIG-EPOCH %d", i+1)
 		node.must("CLUSTER ADDSLOTSRANGE %d %d", i*clusterSlots/clusterNodes, (i+1)*clusterSlots/clusterNodes-1)
 		for _, earlier := range nodes[:i] {
@@ -57,9 +68,9 @@ func StartRedisCluster(tb testing.TB) []*Redis {
 	return nodes
 }
 
-func startRedis(tb testing.TB, clustered bool) *Redis {
+func startRedis(tb testing.TB, program string, clustered bool) *Redis {
 	tb.Helper()
-	r := &Redis{tb: tb, program: find(tb, "redis-server"), dir: tb.TempDir(), clustered: clustered}
+	r := &Redis{tb: tb, program: program, dir: tb.TempDir(), clustered: clustered}
 	untilBound(tb, func() error {
 		ports := freePorts(tb, 2)
 		r.port, r.busPort = ports[0], ports[1]

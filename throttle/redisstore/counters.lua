@@ -6,12 +6,13 @@
 --   wait(s, r, c, ahead, n)   until n may go, once ahead has gone
 --   reserve(s, r, c, wait, n) charges n for a call that leaves after wait
 --   settle(s, r, c, at, n)    corrects by n the charge made at the time at
+--   record(s, r, c, ago, n)   counts n, which left so long ago without being reserved
 --   rest(s, r, c)             until c has regained everything spent
 
 local max, min, floor = math.max, math.min, math.floor
 
 local FAR = 100 * 365 * 86400 * 1e6
-local MAX_PEAKS, EXACT_ENTRIES = 16, 1024
+local MAX_PEAKS, SAME_LEVEL, EXACT_ENTRIES = 16, 1e-4, 1024
 
 local function ticks(wait)
   if wait <= 0 then return 0 end
@@ -51,6 +52,8 @@ function leaky.settle(s, r, c, at, n)
   end
 end
 
+function leaky.record() end
+
 -- A bucket holds c.level at the time c.from, which a pause puts in the future.
 -- c.peaks has its highest levels since recent charges, as pairs of time and level.
 local token = {}
@@ -77,7 +80,7 @@ function token.rest(s, r, c) return token.wait(s, r, c, 0, r.burst) end
 
 local function notePeak(s, c)
   local peaks = c.peaks
-  while #peaks > 0 and peaks[#peaks][2] <= c.level do peaks[#peaks] = nil end
+  while #peaks > 0 and peaks[#peaks][2] <= c.level + SAME_LEVEL do peaks[#peaks] = nil end
   if #peaks == MAX_PEAKS then
     peaks[2][2] = max(peaks[1][2], peaks[2][2])
     table.remove(peaks, 1)
@@ -108,6 +111,8 @@ function token.settle(s, r, c, at, n)
   end
   c.level = min(r.burst, c.level + refund)
 end
+
+function token.record(_, _, c, _, n) c.level = max(min(c.level, 0), c.level - n) end
 
 -- A window's log is the entries numbered c.head to c.tail, each a first time, a
 -- last time and an amount. Each has a hash field to itself, so that a request
@@ -184,6 +189,10 @@ function window.settle(s, r, c, at, n)
     local refund = min(-n, e[3])
     e[3], c.used, s.changed[field] = e[3] - refund, c.used - refund, e
   end
+end
+
+function window.record(s, r, c, ago, n)
+  if ago < r.per then window.reserve(s, r, c, -ago, n) end
 end
 
 function window.rest(s, r, c)

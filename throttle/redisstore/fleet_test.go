@@ -12,6 +12,7 @@ import (
 	"os"
 	"os/exec"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -169,7 +170,8 @@ func TestProcessesThatHaveGoneTakeNoShare(t *testing.T) {
 	conn := connect(t, server.Addr)
 	spend, limit := clocked(t, conn), throttle.Token(1, time.Minute, 100)
 	store := redisstore.New(conn, patient)
-	store.UseClock()
+	var now time.Time
+	store.UseClock(&now)
 	host := transport.Host{Limit: limit}
 	live := []*http.Client{newClient(t, store, open(), host), newClient(t, store, open(), host)}
 
@@ -184,8 +186,7 @@ func TestProcessesThatHaveGoneTakeNoShare(t *testing.T) {
 	require.NoError(t, conn.ZAdd(t.Context(), members, gone...).Err())
 
 	for i, want := range []int{17_002, 17_002, 2} {
-		now := storetest.Sample.Add(time.Duration(i) * 6 * time.Second)
-		require.NoError(t, conn.Set(t.Context(), "clock", now.UnixMicro(), 0).Err())
+		now = storetest.Sample.Add(time.Duration(i) * 6 * time.Second)
 		for _, client := range live {
 			require.NoError(t, get(t.Context(), client, api))
 		}
@@ -246,6 +247,49 @@ func TestOneProcess(t *testing.T) {
 				assert.NoError(t, get(t.Context(), client, os.Getenv("FLEET_URL")))
 			}
 		})
+	}
+	wg.Wait()
+}
+
+func TestHighCallsOvertakeTheBacklogsOfOtherProcesses(t *testing.T) {
+	t.Parallel()
+	addr, provider := testserver.StartRedis(t).Addr, open()
+	host := transport.Host{Limit: throttle.Leaky(50, time.Second)}
+	batch, stop := context.WithCancel(queue.WithPriority(t.Context(), queue.Low))
+	var background, urgent sync.WaitGroup
+	for range 8 {
+		client := newClient(t, redisstore.New(connect(t, addr), patient), provider, host)
+		for range 100 {
+			background.Go(func() { _ = get(batch, client, api+"/batch") })
+		}
+	}
+	checkout := newClient(t, redisstore.New(connect(t, addr), patient), provider, host)
+	for range 40 {
+		urgent.Go(func() { assert.NoError(t, get(queue.WithPriority(t.Context(), queue.High), checkout, api+"/pay")) })
+	}
+	urgent.Wait()
+	stop()
+	background.Wait()
+	// Equal turns would make 360. A stall of the machine can give the batch a few.
+	assert.Less(t, len(provider.Arrivals()), 160)
+}
+
+func TestProcessesShareSlotsOverAllKeys(t *testing.T) {
+	t.Parallel()
+	addr := testserver.StartRedis(t).Addr
+	var inFlight atomic.Int64
+	provider := transporttest.New(transporttest.Config{Handler: http.HandlerFunc(func(http.ResponseWriter, *http.Request) {
+		assert.LessOrEqual(t, inFlight.Add(1), int64(5))
+		defer inFlight.Add(-1)
+		time.Sleep(20 * time.Millisecond)
+	})})
+	var wg sync.WaitGroup
+	for range 4 {
+		host := transport.Host{Limit: throttle.Window(4, time.Hour), Overall: throttle.InFlight(5)}
+		client := newClient(t, redisstore.New(connect(t, addr), patient), provider, host)
+		for key := range 25 {
+			wg.Go(func() { assert.NoError(t, get(transport.WithKey(t.Context(), fmt.Sprint(key)), client, api)) })
+		}
 	}
 	wg.Wait()
 }

@@ -18,6 +18,7 @@ import (
 const dump = `
 local function show(v)
   if type(v) == 'number' then return string.format('%.17g', v) end
+  if type(v) == 'boolean' then return tostring(v) end
   if type(v) == 'string' then return string.format('%q', v) end
   local parts = {}
   for k, x in pairs(v) do parts[#parts + 1] = (type(k) == 'number' and '' or '[' .. show(k) .. ']=') .. show(x) end

@@ -31,8 +31,8 @@ type Options struct {
 	// Zero means 500 ms.
 	Timeout time.Duration
 	// Processes is how many processes divide a rate among them in an outage.
-	// Zero means the number that Redis last reported. If Redis has never reported
-	// one, limited calls are refused.
+	// Zero means the number that Redis reported in the ten seconds before the outage.
+	// If it reported none, limited calls are refused.
 	Processes int
 	// Strict refuses every limited call in an outage.
 	Strict bool
@@ -53,12 +53,14 @@ var (
 	capLua string
 	//go:embed scope.lua
 	scopeLua string
+	//go:embed slots.lua
+	slotsLua string
 	//go:embed notes.lua
 	notesLua string
 	//go:embed spend.lua
 	spendLua string
 
-	source = countersLua + capLua + scopeLua + notesLua + spendLua
+	source = countersLua + capLua + scopeLua + slotsLua + notesLua + spendLua
 )
 
 // New returns a Store that uses client, which the caller must still close. New
@@ -94,6 +96,8 @@ func (s *Store) Spend(ctx context.Context, req throttle.Request) (throttle.Reply
 		numbers := listOf[int64](parts[0])
 		if len(numbers) > 1 {
 			reply := decode(numbers, listOf[[]any](parts[1]), req)
+			decodeWindows(&reply, parts[3].([]any))
+			decodeCounts(&reply, parts[4].([]any), req)
 			reply.NotesVersion, reply.Notes = decodeNotes(parts[2].([]any))
 			return reply, nil
 		}

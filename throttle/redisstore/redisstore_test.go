@@ -1,6 +1,8 @@
 package redisstore_test
 
 import (
+	"context"
+	"flag"
 	"slices"
 	"testing"
 	"time"
@@ -23,20 +25,40 @@ func connect(tb testing.TB, addr string) *redis.Client {
 }
 
 // clocked empties Redis, and returns a store in it that goes by the test's clock.
-func clocked(t *testing.T, client *redis.Client) storetest.Spend {
+func clocked(t *testing.T, client redis.UniversalClient) storetest.Spend {
 	t.Helper()
-	require.NoError(t, client.FlushAll(t.Context()).Err())
-	store := redisstore.New(client, redisstore.Options{})
-	store.UseClock()
+	flush := func(ctx context.Context, node *redis.Client) error { return node.FlushAll(ctx).Err() }
+	if cluster, ok := client.(*redis.ClusterClient); ok {
+		require.NoError(t, cluster.ForEachMaster(t.Context(), flush))
+	} else {
+		require.NoError(t, client.FlushAll(t.Context()).Err())
+	}
+	store, clock := redisstore.New(client, redisstore.Options{}), new(time.Time)
+	store.UseClock(clock)
 	return func(now time.Time, req throttle.Request) (throttle.Reply, error) {
-		require.NoError(t, client.Set(t.Context(), "clock", now.UnixMicro(), 0).Err())
+		*clock = now
 		return store.Spend(t.Context(), req)
 	}
 }
 
+var seeds = flag.Int("seeds", 25, "how many runs of random traffic to compare with a Ledger")
+
 func TestConforms(t *testing.T) {
 	client := connect(t, testserver.StartRedis(t).Addr)
-	storetest.Conform(t, 25, func(t *testing.T) storetest.Spend { return clocked(t, client) })
+	storetest.Conform(t, *seeds, func(t *testing.T) storetest.Spend { return clocked(t, client) })
+}
+
+func TestClusterConforms(t *testing.T) {
+	t.Parallel()
+	cluster := redis.NewClusterClient(&redis.ClusterOptions{Addrs: []string{testserver.StartRedisCluster(t)[0].Addr}})
+	t.Cleanup(func() { _ = cluster.Close() })
+	storetest.Conform(t, *seeds/5, func(t *testing.T) storetest.Spend { return clocked(t, cluster) })
+}
+
+func TestValkeyConforms(t *testing.T) {
+	t.Parallel()
+	client := connect(t, testserver.StartValkey(t).Addr)
+	storetest.Conform(t, *seeds/5, func(t *testing.T) storetest.Spend { return clocked(t, client) })
 }
 
 func request(limit throttle.Limit, calls int) throttle.Request {
@@ -76,12 +98,12 @@ func TestEveryKeyExpiresAndNoLimitWritesNone(t *testing.T) {
 	req.Scopes[0].Settlements = []throttle.Settlement{{Delta: -1}}
 	_, err = store.Spend(t.Context(), req)
 	require.NoError(t, err)
-	for key, life := range map[string]time.Duration{"scope:": time.Hour, "settled:a": 5 * time.Minute, "members": 11 * time.Second} {
+	for key, life := range map[string]time.Duration{"scope:": time.Hour, "settled:a": 5 * time.Minute, "members": 11 * time.Second, "shares": 11 * time.Second} {
 		ttl := client.PTTL(t.Context(), "sluice:{v1:api.example.com}:"+key).Val()
 		assert.Positive(t, ttl, key)
 		assert.LessOrEqual(t, ttl, life+time.Millisecond, key)
 	}
-	assert.EqualValues(t, 3, client.DBSize(t.Context()).Val())
+	assert.EqualValues(t, 4, client.DBSize(t.Context()).Val())
 }
 
 func TestPrefixesKeepAllowancesApart(t *testing.T) {

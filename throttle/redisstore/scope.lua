@@ -1,7 +1,7 @@
 -- One scope, as in throttle/ledger_scope.go: reading it, and writing it back.
 -- Nothing is written until the whole request has been worked out.
 
-local TURN_LIFE = 1e6
+local TURN_LIFE, HORIZON, COUNT_LIFE = 1e6, 25000, 60e6
 
 local time = redis.call('TIME')
 local now = time[1] * 1e6 + time[2]
@@ -25,16 +25,18 @@ local function forget(s, id)
   s.rates[id] = nil
 end
 
--- turnIndex returns the position of this process's turn in the line, or nil.
-local function turnIndex(s)
-  for i, turn in ipairs(s.line) do
-    if turn.member == member then return i end
-  end
-end
+local priority = 0 -- of the call that is being decided
 
-local function leave(s)
-  local i = turnIndex(s)
-  if i then table.remove(s.line, i) end
+local function priorityOf(turn) return turn.priority or 0 end
+
+local function isMine(turn) return turn.member == member and priorityOf(turn) == priority end
+
+local function isLive(s, turn) return turn.at + HORIZON > s.clock end
+
+local function dropTurns(s, unwanted)
+  for i = #s.line, 1, -1 do
+    if unwanted(s.line[i]) then table.remove(s.line, i) end
+  end
 end
 
 -- The first release reads no notes, so a ban on the whole host is also stored as a pause,
@@ -63,15 +65,14 @@ local function load(key)
   loadBan(s, ban)
   s.shift = max(s.shift, s.clock - now)
   s.clock = now + s.shift
+  if s.countedTo and s.countedTo <= s.clock then s.count, s.countedTo = nil, nil end
   for id, c in pairs(s.rates) do
     if c.rest <= s.clock then forget(s, id) end
   end
   for id, tally in pairs(s.caps) do
     if tally.stop <= now then s.caps[id] = nil end
   end
-  for i = #s.line, 1, -1 do
-    if s.line[i].at + TURN_LIFE <= s.clock then table.remove(s.line, i) end
-  end
+  if #s.line > 0 then dropTurns(s, function(turn) return turn.at + TURN_LIFE <= s.clock end) end
   return s
 end
 
@@ -81,8 +82,8 @@ end
 local function open(s)
   s.pause = max(s.paused - s.clock, number())
   s.paused = s.pause > 0 and s.clock + s.pause or 0
-  if number() == 1 then leave(s) end
-  s.rateRules, s.capRules = {}, {}
+  if number() == 1 then dropTurns(s, function(turn) return turn.member == member end) end
+  s.counted, s.rateRules, s.capRules = number() == 1, {}, {}
   for _ = 1, number() do
     local r = {id = text(), unit = text(), n = number(), most = number()}
     r.kind, s.limited = KINDS[string.match(r.id, '%a+')], true
@@ -143,13 +144,19 @@ local function settle(s, at, unit, n, capsOnly)
   end
 end
 
+local function record(s, ago, unit, n)
+  for _, r in ipairs(s.rateRules) do
+    if r.unit == unit then r.kind.record(s, r, r.counter, ago, n) end
+  end
+end
+
 local function close(s)
   for _, r in ipairs(s.rateRules) do
     r.counter.rest = s.clock + ticks(r.kind.rest(s, r, r.counter))
     if r.counter.rest == s.clock then forget(s, r.id) end
   end
   saveBan(s)
-  local expires = s.paused
+  local expires = max(s.paused, s.countedTo or 0)
   for _, turn in ipairs(s.line) do expires = max(expires, turn.at + TURN_LIFE) end
   for _, c in pairs(s.rates) do expires = max(expires, c.rest) end
   expires = expires - s.shift
@@ -157,16 +164,17 @@ local function close(s)
   for id, tally in pairs(s.caps) do
     if tally.used == 0 and not tally.charged then s.caps[id] = nil else capsEnd = max(capsEnd, tally.stop) end
   end
+  expires = max(expires, capsEnd)
   if s.routeKey and capsEnd > now then
     redis.call('HSET', s.routeKey, 'state', cmsgpack.pack({key = s.key, stop = capsEnd}))
-    expireAt(s.routeKey, capsEnd)
+    expireAt(s.routeKey, expires) -- a clock that is set back must still find the cap
   end
-  expires = max(expires, capsEnd)
   if expires <= now then
     if s.existed then redis.call('DEL', s.key) end
     return
   end
   local state = {clock = s.clock, shift = s.shift, paused = s.paused, line = s.line, rates = s.rates, caps = s.caps}
+  state.count, state.countedTo = s.count, s.countedTo
   redis.call('HSET', s.key, 'state', cmsgpack.pack(state))
   for field, e in pairs(s.changed) do
     if e then redis.call('HSET', s.key, field, cmsgpack.pack(e)) else redis.call('HDEL', s.key, field) end

@@ -18,21 +18,26 @@ import (
 var escape = strings.NewReplacer("%", "%25", "{", "%7B", "}", "%7D").Replace
 
 // firstScopeKey is the index of the first scope among the keys.
-const firstScopeKey = 3
+const firstScopeKey = 4
 
-// keys returns the script's KEYS: the members, this member's last settled Seq, each
-// scope, and a pointer to the scope of each capped route. The hash tag puts them in one
-// slot, and holds the format's version.
+// keys returns the script's KEYS: the members, their shares, this member's last settled Seq,
+// the notes, each scope, a pointer to the scope of each capped route, and the leases of
+// each scope that has slots. The hash tag puts them in one slot, and holds the format's version.
 func (s *Store) keys(req throttle.Request) []string {
 	base := s.prefix + ":{v1:" + escape(req.Key) + "}:"
 	keys := make([]string, 0, firstScopeKey+len(req.Scopes))
-	keys = append(keys, base+"members", base+"settled:"+req.Member, base+"notes")
+	keys = append(keys, base+"members", base+"shares", base+"settled:"+req.Member, base+"notes")
 	for _, scope := range req.Scopes {
 		keys = append(keys, base+"scope:"+scope.Route)
 	}
 	for _, scope := range req.Scopes {
 		if isCappedRoute(scope) {
 			keys = append(keys, base+"route:"+pattern.Canonical(scope.Route))
+		}
+	}
+	for _, scope := range req.Scopes {
+		if meter.Unbox(scope.Limit).Slots() > 0 {
+			keys = append(keys, base+"slots:"+pattern.Canonical(scope.Route))
 		}
 	}
 	return keys
@@ -44,11 +49,13 @@ func isCappedRoute(s throttle.Scope) bool { return s.Route != "" && meter.Unbox(
 // in microseconds, except for per, which is in nanoseconds.
 //
 //	member, seq, list of each scope's pointer as an index into KEYS, or 0
-//	for each scope: pause, leave, list of rules, list of tallies, list of (at, unit, delta, caps only)
+//	for each scope: pause, leave, counted, list of rules, slots, list of tallies, list of (at, unit, delta, caps only),
+//	    list of (ago, unit, amount)
+//	    slots: 0, or else the bound, the index into KEYS, and how many the process holds
 //	    a tally: rule, start, used, record, charged, list of (key, amount)
 //	    a rule: id, unit, n, most, and then per, or a cap's start and end
-//	the notes' version, list of (name, value, life)
-//	to the end, for each run of like calls: withins, scope, list of (unit, amount)
+//	the notes' version, list of (name, value, life), round trip
+//	to the end, for each run of like calls: withins, scope, learned, priority, list of (unit, amount)
 //	    withins: a float64 for each call, which is read only if the call must wait
 func encode(now time.Time, req throttle.Request) []any {
 	args := make([]any, 0, 24)
@@ -65,9 +72,14 @@ func encode(now time.Time, req throttle.Request) []any {
 	}
 	for _, s := range req.Scopes {
 		limit := meter.Unbox(s.Limit)
-		args = append(args, meter.Ticks(s.Pause).Microseconds(), s.Leave, len(limit.Rules()))
+		args = append(args, meter.Ticks(s.Pause).Microseconds(), s.Leave, s.Counted, nil)
+		countAt, count := len(args)-1, 0
 		for i, id := range limit.IDs() {
 			r := limit.Rules()[i]
+			if r.Kind == meter.InFlight {
+				continue
+			}
+			count++
 			args = append(args, id, r.Unit, r.N, r.Most())
 			if r.IsCap() {
 				start, end := r.Period(now)
@@ -75,6 +87,12 @@ func encode(now time.Time, req throttle.Request) []any {
 			} else {
 				args = append(args, r.Per.Nanoseconds())
 			}
+		}
+		args[countAt] = count
+		args = append(args, limit.Slots())
+		if limit.Slots() > 0 {
+			lastKey++
+			args = append(args, lastKey, max(0, s.Slots))
 		}
 		args = append(args, len(s.Seen))
 		for _, t := range s.Seen {
@@ -87,11 +105,16 @@ func encode(now time.Time, req throttle.Request) []any {
 		for _, st := range s.Settlements {
 			args = append(args, st.At.UnixMicro(), st.Unit, st.Delta, st.CapsOnly)
 		}
+		args = append(args, len(s.Sent))
+		for _, sent := range s.Sent {
+			args = append(args, meter.Ticks(sent.Ago).Microseconds(), sent.Unit, sent.Amount)
+		}
 	}
 	args = append(args, req.NotesVersion, len(req.Notes))
 	for _, n := range req.Notes {
 		args = append(args, n.Name, n.Value, meter.Ticks(n.Life).Microseconds())
 	}
+	args = append(args, meter.Ticks(req.RoundTrip).Microseconds())
 	buf := make([]byte, 0, 8*len(req.Calls))
 	for calls := req.Calls; len(calls) > 0; {
 		c, withins := calls[0], buf[len(buf):]
@@ -99,7 +122,7 @@ func encode(now time.Time, req throttle.Request) []any {
 			withins = binary.BigEndian.AppendUint64(withins, math.Float64bits(float64(max(0, calls[0].Within.Microseconds()))))
 		}
 		buf = withins
-		args = append(args, withins, c.Scope, 1+len(c.Units))
+		args = append(args, withins, c.Scope, c.Learned, c.Priority, 1+len(c.Units))
 		for unit, amount := range c.Units {
 			args = append(args, unit, amount)
 		}
@@ -109,19 +132,19 @@ func encode(now time.Time, req throttle.Request) []any {
 }
 
 func alike(a, b throttle.Call) bool {
-	return a.Scope == b.Scope && a.Cost == b.Cost && maps.Equal(a.Units, b.Units)
+	return a.Scope == b.Scope && a.Learned == b.Learned && a.Priority == b.Priority && a.Cost == b.Cost && maps.Equal(a.Units, b.Units)
 }
 
 // The script's outcomes for a call. Any other is a plain refusal.
-const granted, capped = 0, 2
+const granted, capped, noSlot = 0, 2, 3
 
 // decode reads the script's reply. That is a list of tallies, after these numbers:
 //
-//	now, members, turn, the turn's scope, restored, each scope's pause
+//	now, members, turn, the turn's scope, restored, no share, no slot, each scope's pause
 //	to the end, for each run of like decisions: count, outcome, wait, scope
 func decode(v []int64, tallies [][]any, req throttle.Request) throttle.Reply {
 	reply := throttle.Reply{Now: time.UnixMicro(v[0]), Members: int(v[1]), Turn: micros(v[2]), TurnScope: int(v[3])}
-	reply.Restored = v[4] == 1
+	reply.Restored, reply.NoShare, reply.NoSlot = v[4] == 1, v[5] == 1, v[6] == 1
 	if len(tallies) > 0 {
 		reply.Tallies = map[int][]throttle.Tally{}
 	}
@@ -129,7 +152,7 @@ func decode(v []int64, tallies [][]any, req throttle.Request) throttle.Reply {
 		scope := int(fields[0].(int64))
 		reply.Tallies[scope] = append(reply.Tallies[scope], decodeTally(fields[1:]))
 	}
-	pauses, runs := v[5:5+len(req.Scopes)], v[5+len(req.Scopes):]
+	pauses, runs := v[7:7+len(req.Scopes)], v[7+len(req.Scopes):]
 	for _, pause := range pauses {
 		reply.Paused = append(reply.Paused, micros(pause))
 	}
@@ -137,7 +160,7 @@ func decode(v []int64, tallies [][]any, req throttle.Request) throttle.Reply {
 		reply.Decisions = make([]throttle.Decision, 0, len(req.Calls))
 	}
 	for run := range slices.Chunk(runs, 4) {
-		d := throttle.Decision{Granted: run[1] == granted, Capped: run[1] == capped, Wait: micros(run[2]), Scope: int(run[3])}
+		d := throttle.Decision{Granted: run[1] == granted, Capped: run[1] == capped, NoSlot: run[1] == noSlot, Wait: micros(run[2]), Scope: int(run[3])}
 		for range run[0] {
 			reply.Decisions = append(reply.Decisions, d)
 		}
@@ -158,6 +181,29 @@ func decodeTally(v []any) throttle.Tally {
 		t.Inherited[pair[0].(string)] = pair[1].(int64)
 	}
 	return t
+}
+
+// decodeWindows reads each window as a list of scope, rule, used and rest.
+func decodeWindows(reply *throttle.Reply, windows []any) {
+	if len(windows) > 0 {
+		reply.Windows = map[int][]throttle.Usage{}
+	}
+	for _, w := range listOf[[]any](windows) {
+		scope := int(w[0].(int64))
+		reply.Windows[scope] = append(reply.Windows[scope], throttle.Usage{Rule: w[1].(string), Used: w[2].(int64), Rest: micros(w[3].(int64))})
+	}
+}
+
+// decodeCounts reads the count of each counted scope, in order.
+func decodeCounts(reply *throttle.Reply, counts []any, req throttle.Request) {
+	if len(counts) > 0 {
+		reply.Counts = map[int]int64{}
+	}
+	for i, s := range req.Scopes {
+		if s.Counted {
+			reply.Counts[i] = counts[len(reply.Counts)].(int64)
+		}
+	}
 }
 
 // decodeNotes reads a version, and then each note as a list of name, value, life and age.

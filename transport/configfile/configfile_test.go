@@ -87,6 +87,7 @@ func assertFull(t *testing.T, cfg transport.Config) {
 		Total:     transport.Total{Limit: throttle.Leaky(500, time.Second), Capacity: 20_000, MaxInFlight: 200},
 		Hosts: map[string]transport.Host{
 			"pay.example.com": {
+				Overall:  throttle.All(throttle.InFlight(100), throttle.Leaky(50, time.Second)),
 				Limit:    throttle.All(throttle.Token(10, time.Second, 50), throttle.Window(1000, time.Hour)),
 				Capacity: 50, MaxInFlight: 8, MaxWait: 2 * time.Second, MaxPause: 5 * time.Minute, NoLearning: true,
 				Billed: true, IdempotencyHeader: "Request-Id", MaxAttempts: 3, AttemptTimeout: 90 * time.Second,

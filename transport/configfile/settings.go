@@ -70,6 +70,7 @@ func (d *decoder) host(of entry) (h transport.Host, err error) {
 		"routes":             d.routes(&h),
 		"key_header":         scalar(&keyHeader, parseHeader),
 		"key_limits":         d.keyLimits(&h, keyLimits),
+		"overall":            limit(&h.Overall),
 		"billed":             boolean(&h.Billed),
 		"idempotency_header": scalar(&h.IdempotencyHeader, parseHeader),
 		"max_attempts":       count(&h.MaxAttempts),

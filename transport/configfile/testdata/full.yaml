@@ -21,6 +21,7 @@ hosts:
       max: 5s
       multiplier: 3
     key_header: X-Account
+    overall: [100 in flight, 50/s]
     key_limits:
       gold: 100/s
       007:

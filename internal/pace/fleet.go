@@ -1,0 +1,229 @@
+package pace
+
+import (
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/scope"
+)
+
+// A Fleet lets a Pace learn the limit of many processes together. Each process keeps its own
+// copy of the Pace, and a store spaces all their calls at the Pace's rate. The store also
+// counts those calls, and passes on each process's throttles. So every copy hears of all the
+// traffic, as one process's Pace would, and the copy that has just cut the rate tells the others.
+//
+// The zero Fleet has heard nothing.
+type Fleet struct {
+	count     int64      // the store's, at countedAt
+	countedAt meter.Time // 0 until the store has answered
+	othersAt  meter.Time // when the count last included another process's call
+	traffic   Traffic
+	rate      float64 // the Pace's, at countedAt
+
+	guesses   map[string]float64 // by process, or "" for this one
+	throttled int64              // the cost of this process's throttles
+	heard     map[string]int64   // the same for each other process, as last heard
+}
+
+const (
+	// A process is alone once no other has made a call for this long.
+	aloneAfter = 30 * time.Second
+	// countLag is how far ahead of its departure a store may count a call.
+	countLag = 30 * time.Millisecond
+	// minGuess tells a process that has had nothing accepted from one that has no guess.
+	minGuess = 0.01
+	// maxReplayed bounds the work of one piece of news, and maxHeard the processes that are remembered.
+	maxReplayed, maxHeard = 64, 256
+)
+
+// A Summary is what another process needs to copy a Pace. It is a stored format.
+type Summary struct {
+	Rate  float64 `json:"rate"`
+	Doubt float64 `json:"doubt"`
+	Unit  float64 `json:"unit"`
+
+	Period  time.Duration `json:"period"`
+	Fastest time.Duration `json:"fastest"`
+	Window  time.Duration `json:"window,omitempty"`
+
+	Who      []uint64 `json:"who,omitempty"`
+	What     []uint64 `json:"what,omitempty"`
+	Everyone bool     `json:"everyone,omitempty"`
+}
+
+// A Throttle tells other processes of this one's latest. It is a stored format.
+type Throttle struct {
+	// Guess is the rate that the process had accepted before its Pace began, if that is all that it knows.
+	Guess float64 `json:"guess,omitempty"`
+
+	Total int64         `json:"total"` // the cost of all its throttles, since news of some may be replaced unread
+	Place int64         `json:"place"` // the store's count as the call left
+	Trip  time.Duration `json:"trip"`
+	Hint  time.Duration `json:"hint,omitempty"`
+}
+
+// Summary returns p's, and false if p is not worth sharing.
+func (p *Pace) Summary() (Summary, bool) {
+	who, what := p.members.Parts()
+	return Summary{p.rate, p.spread(), p.unit, p.period, p.fastest, p.window, who, what, p.isStated}, p.rate > 0 && !p.isBusy
+}
+
+// IsWindowed reports whether the provider seems to count over long windows. Copies of a Pace
+// cannot follow such a limit: each process tests a spent window by itself, and none knows when it opened.
+func (s Summary) IsWindowed() bool { return s.Window >= leastWindow }
+
+// Forget drops the Pace of a scope.
+func (s *Set) Forget(key scope.Key) { s.paces.Delete(key) }
+
+// Adopt copies a Pace that another process has summed up so long ago.
+func (s *Set) Adopt(now meter.Time, key scope.Key, sum Summary, age time.Duration) {
+	if !(sum.Rate > 0 && sum.Unit >= 1) {
+		return
+	}
+	if age > aloneAfter {
+		sum.Doubt = max(sum.Doubt, 2*trim) // the limit may have changed since
+	}
+	p := s.paces.Get(now, key)
+	if p == nil {
+		p = &Pace{width: key.Width, basis: measured, unit: sum.Unit, leftAt: now, episode: episode{began: now, endedAt: now}}
+		p.span.begin(now)
+		p.restart(sum.Rate, sum.Doubt)
+		p.planClimb(Outcome{SentAt: now})
+		s.paces.Put(now, key, p)
+	}
+	p.restart(sum.Rate, sum.Doubt)
+	p.basis, p.at, p.period, p.fastest, p.window = measured, now, sum.Period, sum.Fastest, sum.Window
+	p.sent = max(p.sent, 1) // so that it ignores the throttles of calls that it did not pace
+	p.expires = max(p.expires, now+aloneAfter)
+	p.members.AddParts(sum.Who, sum.What)
+	p.isStated = p.isStated || sum.Everyone
+	s.expires = max(s.expires, p.expires)
+}
+
+// Get returns the Pace of a scope, or nil.
+func (s *Set) Get(now meter.Time, key scope.Key) *Pace { return s.paces.Get(now, key) }
+
+// IsShared reports whether other processes have lately sent calls at this pace.
+func (f *Fleet) IsShared(now meter.Time) bool { return f.othersAt > 0 && now < f.othersAt+aloneAfter }
+
+// Counted takes the store's count, of which own has just been granted to this process.
+func (f *Fleet) Counted(now meter.Time, p *Pace, count, own int64) {
+	from, others := f.countedAt, min(count-f.count-own, maxCost)
+	f.count, f.countedAt, f.rate = count, now, p.rate
+	if from == 0 || others < 0 { // the count has only just begun, or has begun again
+		return
+	}
+	f.traffic.Add(now, own+others)
+	if others > 0 {
+		f.othersAt = now
+	}
+	if !f.IsShared(now) || p.rate == 0 {
+		return
+	}
+
+	// The rate climbs only while the fleet keeps up with it. Turns were given out at a
+	// lower rate, and until those have passed nothing has tested the higher one.
+	idle := max(0, now-from-p.interval(float64(own+others)+2*p.unit)-countLag)
+	p.unheard = 2 * others
+	p.sent, p.at = p.sent+others, max(p.at, from+idle)
+	steps := min(others, maxReplayed)
+	for i := range steps {
+		p.advance(now - (now-from-idle)*time.Duration(steps-i-1)/time.Duration(steps))
+		p.pressure.pass()
+		p.noise.pass()
+	}
+	if 4*idle < 3*(now-from) {
+		p.heldAt, p.expires = now, max(p.expires, now+aloneAfter)
+	}
+	if !p.isWindowed() {
+		p.span.idle += max(0, min(idle, now-p.episode.endedAt-time.Second))
+	}
+}
+
+// Sent is Set.Sent while the pace is shared. The time since this process's last call was
+// not idle, and says nothing of whether the pace holds calls back.
+func (f *Fleet) Sent(now meter.Time, s *Set, p *Pace, c scope.Call, cost int64) Stamp {
+	heldAt := p.heldAt
+	p.next = max(p.next, now)
+	stamp := s.Sent(now, now, c, cost)
+	p.heldAt = heldAt
+	return stamp
+}
+
+// Restrain keeps p near the fleet's last rate while the store is down. A copy then hears only
+// its own throttles. If it took those for noise and climbed, the other processes' calls would fail.
+func (f *Fleet) Restrain(now meter.Time, p *Pace) {
+	most := f.rate * (1 + trim*float64(now-f.countedAt)/float64(mostProbe))
+	if most > 0 {
+		p.rate = min(p.rate, most)
+	}
+}
+
+// Recent returns the fleet's recent traffic, for an Outcome.
+func (f *Fleet) Recent() Traffic { return f.traffic }
+
+// Throttled returns the news of one of this process's throttles, and false if it is no news.
+func (f *Fleet) Throttled(now meter.Time, p *Pace, o Outcome) (Throttle, bool) {
+	if o.Stamp.pace != p {
+		if p.basis != guessed {
+			return Throttle{}, false
+		}
+		news := Throttle{Guess: max(0.7*p.mean, minGuess)}
+		f.guess("", news.Guess)
+		f.Pool(p)
+		return news, true
+	}
+	f.throttled += min(o.Cost, maxCost)
+	return Throttle{Total: f.throttled, Place: f.count - (p.sent - o.Stamp.sent), Trip: now - o.SentAt, Hint: o.Hint}, true
+}
+
+func (f *Fleet) guess(process string, rate float64) {
+	if f.guesses == nil {
+		f.guesses = map[string]float64{}
+	}
+	if len(f.guesses) < maxHeard {
+		f.guesses[process] = rate
+	}
+}
+
+// Pool starts a Pace that has measured nothing from the sum of all processes' guesses. Each
+// has seen only its own part of the traffic.
+func (f *Fleet) Pool(p *Pace) {
+	var sum float64
+	for _, rate := range f.guesses {
+		sum += rate
+	}
+	if p.failed > 0 || p.doubt < 1 {
+		f.guesses = nil
+	} else if sum > p.rate {
+		p.restart(p.capped(sum), 1)
+	}
+}
+
+// Hear takes the news of another process's throttles, which is so old. p may be nil.
+func (f *Fleet) Hear(now meter.Time, p *Pace, process string, t Throttle, age time.Duration) {
+	if t.Guess > 0 {
+		f.guess(process, t.Guess)
+		return
+	}
+	if len(f.heard) >= maxHeard || f.heard == nil {
+		f.heard = map[string]int64{}
+	}
+	before, known := f.heard[process]
+	f.heard[process] = t.Total
+	if p == nil || f.countedAt == 0 {
+		return // this copy is newer than the throttle
+	}
+	cost, calls := int64(p.unit), 1
+	if known {
+		calls = int(min(max((t.Total-before)/cost, 1), maxReplayed))
+	}
+	o := Outcome{
+		Stamp:  Stamp{p, min(max(p.sent-(f.count-t.Place), 1), p.sent), p.span.idle},
+		SentAt: now - age - max(t.Trip, 0), Cost: cost, Throttled: true,
+		Hint: max(t.Hint, 0), Ceiling: p.ceiling, Recent: f.traffic, Widest: scope.AnyEverything,
+	}
+	for range calls {
+		p.throttle(now-age, o)
+	}
+}

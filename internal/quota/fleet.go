@@ -1,0 +1,40 @@
+package quota
+
+import "time"
+
+// A Summary describes a quota of calls, for other processes. It is a stored format.
+//
+// Each process sees the same count, but not the others' calls in flight, so together they
+// overshoot a quota as it runs out. However a provider counts, it accepts Size calls in any
+// Period, and a store can hold a whole fleet to that.
+type Summary struct {
+	Size     int64         `json:"size"`
+	Period   time.Duration `json:"period"` // zero if it is not known
+	Enforced bool          `json:"enforced,omitempty"`
+}
+
+// Spent returns the Summary of a quota that s's calls have used up, and false if there is
+// none. It leaves out a quota for each resource, since those are countless.
+func (t *Tracker) Spent(s Source) (Summary, bool) {
+	src := t.accounts[s.Credential].find(s.Endpoint)
+	if src == nil || src.byResource {
+		return Summary{}, false
+	}
+	for _, q := range src.binding.list() {
+		if q.unit != Calls || !q.binds() || q.lastLeft >= 1 {
+			continue
+		}
+		return Summary{q.limit, q.history.period, q.limit > 0 && (q.proof == enforced || q.throttles > 0)}, true
+	}
+	return Summary{}, false
+}
+
+// Matches reports whether b's calls spend a quota like the one that a Summary describes.
+func (b *Binding) Matches(sum Summary) bool {
+	for _, q := range b.quotas {
+		if q.unit == Calls && q.limit == sum.Size && q.binds() {
+			return true
+		}
+	}
+	return false
+}

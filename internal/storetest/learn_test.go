@@ -1,0 +1,191 @@
+package storetest_test
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"strconv"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/transport"
+	"github.com/sluice/sluice/transport/transporttest"
+)
+
+func quotaHeaders(h http.Header, q transporttest.Quota) {
+	h.Set("X-Ratelimit-Limit", strconv.Itoa(q.Limit))
+	h.Set("X-Ratelimit-Remaining", strconv.Itoa(q.Remaining))
+	h.Set("X-Ratelimit-Reset", strconv.Itoa(int((q.Reset+sec-1)/sec)))
+}
+
+// job keeps so many callers busy in each process until the given time, and returns a count of the calls that fail.
+func (r *rig) job(until time.Duration, callers int, pods ...pod) *atomic.Int64 {
+	ctx, cancel := context.WithCancel(r.t.Context())
+	time.AfterFunc(until-r.now(), cancel)
+	failed, taken := new(atomic.Int64), new(atomic.Int64)
+	for _, p := range pods {
+		for range callers {
+			r.workers.Go(func() {
+				for ctx.Err() == nil {
+					req, _ := http.NewRequestWithContext(ctx, http.MethodGet, fmt.Sprint("https://api.example.com/v1/items/", 1000+taken.Add(1)), nil)
+					resp, err := p.RoundTrip(req)
+					if err == nil {
+						_ = resp.Body.Close()
+					}
+					if ctx.Err() == nil && (err != nil || resp.StatusCode != http.StatusOK) {
+						failed.Add(1)
+						time.Sleep(sec)
+					}
+				}
+			})
+		}
+	}
+	return failed
+}
+
+func served(provider *transporttest.Provider) (accepted, throttled int) {
+	for _, a := range provider.Arrivals() {
+		if a.Throttled {
+			throttled++
+		}
+	}
+	return len(provider.Arrivals()) - throttled, throttled
+}
+
+func slowly() time.Duration { return 50 * ms }
+
+// Apart, twelve processes get ten or more 429s in 100 calls, however long they run.
+func TestTwelveProcessesLearnOneLimitTogether(t *testing.T) {
+	const rate = 20
+	for name, cfg := range map[string]transporttest.Config{
+		"a strict bucket":     {Limit: transporttest.Bucket(rate, sec, 2)},
+		"a window":            {Limit: transporttest.FixedWindow(rate, sec)},
+		"a window in headers": {Limit: transporttest.FixedWindow(2*rate, 2*sec), Headers: quotaHeaders},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, r *rig) {
+				r.setRTT(ms)
+				cfg.Latency = slowly
+				provider := transporttest.New(cfg)
+				failed := r.job(150*sec, 4, r.pods(12, transport.Config{Base: provider})...)
+				r.sleepUntil(90 * sec)
+				acceptedBefore, throttledBefore := served(provider)
+				r.workers.Wait()
+				accepted, throttled := served(provider)
+				assert.Zero(t, failed.Load())
+				assert.LessOrEqual(t, throttled-throttledBefore, 60*rate*3/100)
+				assert.GreaterOrEqual(t, accepted-acceptedBefore, 60*rate*8/10)
+			})
+		})
+	}
+}
+
+func TestALongWindowWithNoHeadersIsStillUsed(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.setRTT(ms)
+		provider := transporttest.New(transporttest.Config{Limit: transporttest.FixedWindow(200, 10*sec), Latency: slowly})
+		r.job(120*sec, 4, r.pods(6, transport.Config{Base: provider})...)
+		r.workers.Wait()
+		accepted, _ := served(provider)
+		assert.Greater(t, accepted, 2400*7/10)
+	})
+}
+
+func TestAJobThatRestartsDoesNotMeetItsLimitAfresh(t *testing.T) {
+	// Each provider allows 100 calls or more in a run, except for the one whose quota lasts an hour.
+	for name, cfg := range map[string]transporttest.Config{
+		"a quota in headers":   {Limit: transporttest.FixedWindow(100, time.Minute), Headers: quotaHeaders},
+		"a quota that is long": {Limit: transporttest.FixedWindow(100, time.Hour), Headers: quotaHeaders},
+		"a sliding quota":      {Limit: transporttest.SlidingWindow(20, 10*sec), Headers: quotaHeaders, RetryAfter: true},
+		"bare 429s":            {Limit: transporttest.Bucket(20, sec, 5)},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, r *rig) {
+				r.setRTT(ms)
+				cfg.Latency = slowly
+				provider := transporttest.New(cfg)
+				before := 0
+				for run := range 3 {
+					r.sleepUntil(time.Duration(run)*time.Minute + 7*sec)
+					r.job(r.now()+55*sec, 200, r.pods(1, transport.Config{Base: provider})...)
+					r.workers.Wait()
+					_, throttled := served(provider)
+					if run > 0 {
+						assert.LessOrEqual(t, throttled-before, 10, "run %d", run)
+					}
+					before = throttled
+				}
+				if accepted, _ := served(provider); name != "a quota that is long" {
+					assert.GreaterOrEqual(t, accepted, 275)
+				}
+			})
+		})
+	}
+}
+
+func TestALearnedLimitSlowsNoOtherCallsInAnyProcess(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.setRTT(ms)
+		limited := transporttest.New(transporttest.Config{Limit: transporttest.Bucket(10, sec, 2), Latency: slowly})
+		open := transporttest.New(transporttest.Config{Latency: slowly})
+		pods := r.pods(5, transport.Config{Base: roundTripFunc(func(req *http.Request) (*http.Response, error) {
+			if req.URL.Path == "/v1/health" {
+				return open.RoundTrip(req)
+			}
+			return limited.RoundTrip(req)
+		})})
+		r.job(time.Minute, 8, pods[1:]...)
+		for i := 0; r.now() < time.Minute; i++ {
+			ctx, receipt := queue.Track(t.Context())
+			assert.NoError(t, pods[i%len(pods)].get(ctx, "/v1/health"))
+			assert.Less(t, receipt.Wait(), 300*ms)
+		}
+	})
+}
+
+func TestScatteredThrottlesDoNotSlowAFleet(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.setRTT(ms)
+		var calls atomic.Int64
+		random := rand.New(rand.NewPCG(1, 1))
+		r.job(time.Minute, 2, r.pods(6, transport.Config{Base: roundTripFunc(func(*http.Request) (*http.Response, error) {
+			time.Sleep(slowly())
+			r.mu.Lock()
+			defer r.mu.Unlock()
+			if random.IntN(20) == 0 {
+				return &http.Response{StatusCode: http.StatusTooManyRequests, Body: http.NoBody}, nil
+			}
+			calls.Add(1)
+			return &http.Response{StatusCode: http.StatusOK, Body: http.NoBody}, nil
+		})})...)
+		r.workers.Wait()
+		assert.Greater(t, calls.Load(), int64(9000), "With only their backoffs, twelve callers make about 10,000 calls.")
+	})
+}
+
+func TestAFleetKeepsToALearnedPaceThroughAnOutage(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.setRTT(ms)
+		provider := transporttest.New(transporttest.Config{Limit: transporttest.Bucket(40, sec, 40), Latency: slowly})
+		pods := r.pods(6, transport.Config{Base: provider})
+		failed := r.job(90*sec, 4, pods...)
+		r.sleepUntil(60 * sec)
+		acceptedBefore, throttledBefore := served(provider)
+		for _, p := range pods {
+			fail(errSilent, p.line)
+		}
+		r.workers.Wait()
+		for _, p := range pods {
+			fail(nil, p.line)
+		}
+		accepted, throttled := served(provider)
+		assert.Zero(t, failed.Load())
+		assert.Greater(t, accepted-acceptedBefore, 1000)
+		assert.Less(t, throttled-throttledBefore, 36)
+	})
+}

@@ -1,0 +1,82 @@
+package queue
+
+import "github.com/sluice/sluice/internal/meter"
+
+// Many queues may wait for one wide gate, such as a total's. If all asked the store
+// whenever that gate was about to open, one would use its grant and the rest would hand
+// theirs back. So a call asks only if the gate has room for it after all that have asked.
+
+// A claim is the calls that have asked the store, and have yet to leave or be turned down.
+type claim struct {
+	charge         meter.Charge
+	calls, granted int64
+}
+
+func (c *claim) add(d claim, sign int64) {
+	c.charge.Add(d.charge, sign)
+	c.calls += sign * d.calls
+	c.granted += sign * d.granted
+}
+
+// updateClaim brings the queue's claim on the total, and on its Overall limit, up to date.
+func (s *storeSide) updateClaim() {
+	q := s.queue
+	s.addClaim(-1)
+	s.claim, s.claimsOn = claim{}, s.overall()
+	if q.total == nil {
+		return
+	}
+	// A grant for later must not keep the total idle until then.
+	for charge := range s.client.Granted(q.engine.now() + storeLead) {
+		s.claim.add(claim{charge, 1, 1}, 1)
+	}
+	if s.trip != nil {
+		s.claim.add(s.trip.claim, 1)
+	}
+	s.addClaim(1)
+}
+
+func (s *storeSide) addClaim(sign int64) {
+	if s.claim.calls == 0 {
+		return // so a queue outside the shared group touches nothing of that group's
+	}
+	s.queue.engine.claims.add(s.claim, sign)
+	if o := s.claimsOn; o != nil {
+		o.claimed.add(s.claim, sign)
+		o.queue.gate.mark()
+	}
+}
+
+// behindOthers returns a query for a call that goes after those that other queues have
+// asked for, and how many of those are granted.
+func (s *storeSide) behindOthers(ask query) (query, int64) {
+	var others claim
+	others.add(s.queue.engine.claims, 1)
+	others.add(s.claim, -1)
+	others.charge.Add(ask.ahead, 1)
+	ask.ahead = others.charge
+	ask.callsAhead += others.calls
+	return ask, others.granted
+}
+
+// heldByClaims returns until when other queues' claims keep w from asking the store, if
+// g is where w has to wait for that.
+func (s *storeSide) heldByClaims(now meter.Time, g *gate, w *waiter, p *path) meter.Time {
+	total := p[totalLevel]
+	if total == nil || s.isOverall() || s.queue.engine.claims.calls == s.claim.calls {
+		return 0
+	}
+	ask, granted := s.behindOthers(query{own: w.Charge()})
+	at, _ := total.readyAt(now, &ask)
+	if at != meter.Never {
+		at -= s.lead()
+	}
+	switch {
+	case granted == 0 && g == total:
+		return at
+	case granted > 0 && g == p[queueLevel]:
+		// The call steps aside for a moment, since a granted call may be behind it.
+		return min(at, now+storeLead)
+	}
+	return 0
+}
