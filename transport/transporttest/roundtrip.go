@@ -8,6 +8,8 @@ import (
 	"net/http/httptest"
 )
 
+var errLost = fmt.Errorf("transporttest: connection lost: %w", io.ErrUnexpectedEOF)
+
 // RoundTrip answers one call in memory, on the caller's goroutine, whatever
 // host it names. It reads the request's body to the end and closes it.
 //
@@ -37,17 +39,22 @@ func (p *Provider) serve(w http.ResponseWriter, r *http.Request) (err error) {
 		switch cause := recover(); cause {
 		case nil:
 		case http.ErrAbortHandler:
-			err = fmt.Errorf("transporttest: connection lost: %w", io.ErrUnexpectedEOF)
+			err = errLost
 		default:
 			panic(cause)
 		}
 	}()
 	body := r.Body
-	p.ServeHTTP(w, r)
-	if err := r.Context().Err(); err != nil {
+	failure := p.answer(w, r)
+	if err := cmp.Or(r.Context().Err(), failure); err != nil {
 		return err
 	}
-	if _, err := io.Copy(io.Discard, body); err != nil {
+	return copyBody(io.Discard, body)
+}
+
+func copyBody(to io.Writer, body io.Reader) error {
+	_, err := io.Copy(to, body)
+	if err != nil {
 		return fmt.Errorf("transporttest: reading the request body: %w", err)
 	}
 	return nil
