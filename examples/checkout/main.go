@@ -38,7 +38,7 @@ const (
 
 func main() {
 	n := newNetwork()
-	n.fail(1500*time.Millisecond, 4*time.Second, refuseConnection)
+	n.fail(1500*time.Millisecond, 4*time.Second)
 	if _, err := untilSignal(os.Stdout, n); err != nil {
 		log.Fatal(err)
 	}

@@ -18,9 +18,9 @@ import (
 )
 
 // acted counts how often each path was acted on, at either provider.
-func (n *network) acted() map[string]int {
+func (n network) acted() map[string]int {
 	times := map[string]int{}
-	for _, p := range n.providers {
+	for _, p := range n {
 		for _, a := range p.Arrivals() {
 			if !a.Throttled {
 				times[a.Path]++
@@ -31,7 +31,7 @@ func (n *network) acted() map[string]int {
 }
 
 // assertSettled checks a tally against what the provider saw.
-func assertSettled(t *testing.T, got tally, p *network) {
+func assertSettled(t *testing.T, got tally, p network) {
 	t.Helper()
 	accepted := map[string]int{}
 	for call, times := range p.acted() {
@@ -52,21 +52,21 @@ func TestCheckoutGoesAheadOfTheBatch(t *testing.T) {
 		assert.Equal(t, refunds, got.refunded)
 		assert.Equal(t, 11, got.checkouts)
 		assert.Less(t, got.longestCheckoutWait, time.Second/45)
-		assert.Len(t, p.providers[primary].Arrivals(), refunds+11, "no 429s")
+		assert.Len(t, p[primary].Arrivals(), refunds+11, "no 429s")
 	})
 }
 
 func TestChargesFailOverAndRefundsWait(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		n := newNetwork()
-		n.fail(time.Second, 20*time.Second, refuseConnection)
+		n.fail(time.Second, 20*time.Second)
 		var out strings.Builder
 		got, err := run(t.Context(), &out, n)
 		require.NoError(t, err)
 		assertSettled(t, got, n)
 		assert.Equal(t, refunds, got.refunded)
 		assert.GreaterOrEqual(t, got.failedOver, 55, "those of 18 s")
-		assert.Len(t, n.providers[backup].Arrivals(), got.failedOver)
+		assert.Len(t, n[backup].Arrivals(), got.failedOver)
 		assert.NotContains(t, out.String(), "not charged")
 	})
 }
@@ -74,13 +74,12 @@ func TestChargesFailOverAndRefundsWait(t *testing.T) {
 func TestNobodyIsChargedTwiceByAProviderThatActsAndThenFails(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		n := newNetwork()
-		n.fail(time.Second, time.Minute, func(req *http.Request) (*http.Response, error) {
-			resp, err := n.providers[primary].RoundTrip(req)
-			if err == nil {
-				resp.StatusCode = http.StatusBadGateway
+		start := time.Now()
+		n[primary] = newProvider(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			if at := time.Since(start); at > time.Second && at < time.Minute {
+				w.WriteHeader(http.StatusBadGateway)
 			}
-			return resp, err
-		})
+		}))
 		got, err := run(t.Context(), io.Discard, n)
 		require.NoError(t, err)
 		for call, times := range n.acted() {

@@ -1,44 +1,30 @@
 package main
 
 import (
-	"net"
 	"net/http"
-	"syscall"
 	"time"
 
 	"github.com/sluice/sluice/transport/transporttest"
 )
 
 // A network stands in for the real one, with a fake server for each provider.
-type network struct {
-	providers map[string]*transporttest.Provider
+type network map[string]*transporttest.Provider
 
-	fault       func(*http.Request) (*http.Response, error) // answers for the primary while that is down
-	from, until time.Time
-}
+func newNetwork() network { return network{primary: newProvider(nil), backup: newProvider(nil)} }
 
-func newNetwork() *network {
-	cfg := transporttest.Config{
+func newProvider(h http.Handler) *transporttest.Provider {
+	return transporttest.New(transporttest.Config{
 		Limit:   transporttest.Bucket(50, time.Second, 5),
 		Latency: func() time.Duration { return 80 * time.Millisecond },
-	}
-	return &network{providers: map[string]*transporttest.Provider{primary: transporttest.New(cfg), backup: transporttest.New(cfg)}}
+		Handler: h,
+	})
 }
 
-// fail takes the primary down between two times from now. Call it before any request.
-func (n *network) fail(from, until time.Duration, fault func(*http.Request) (*http.Response, error)) {
-	n.fault, n.from, n.until = fault, time.Now().Add(from), time.Now().Add(until)
+// fail has the primary refuse connections between two times from now.
+func (n network) fail(from, until time.Duration) {
+	time.AfterFunc(from, func() { n[primary].Outage(until-from, transporttest.Unreachable) })
 }
 
-func (n *network) RoundTrip(req *http.Request) (*http.Response, error) {
-	now := time.Now()
-	if req.URL.Host == primary && now.After(n.from) && now.Before(n.until) {
-		return n.fault(req)
-	}
-	return n.providers[req.URL.Host].RoundTrip(req)
-}
-
-func refuseConnection(req *http.Request) (*http.Response, error) {
-	_ = req.Body.Close()
-	return nil, &net.OpError{Op: "dial", Net: "tcp", Err: syscall.ECONNREFUSED}
+func (n network) RoundTrip(req *http.Request) (*http.Response, error) {
+	return n[req.URL.Host].RoundTrip(req)
 }

@@ -1,17 +1,17 @@
 package main
 
 import (
-	"net"
 	"net/http"
 	"strings"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/sluice/sluice/transport/transporttest"
 )
 
 func TestCrawlIsWholeAndPolite(t *testing.T) {
@@ -52,7 +52,7 @@ type dying struct {
 
 func (d *dying) RoundTrip(req *http.Request) (*http.Response, error) {
 	if req.URL.Host == d.site && d.pages.Add(-1) < 0 {
-		return nil, &net.OpError{Op: "dial", Net: "tcp", Err: syscall.ECONNREFUSED}
+		d.web[d.site].Outage(time.Hour, transporttest.Unreachable)
 	}
 	return d.web.RoundTrip(req)
 }

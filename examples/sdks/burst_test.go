@@ -3,8 +3,6 @@ package sdks_test
 import (
 	"context"
 	"fmt"
-	"net/http"
-	"net/http/httptest"
 	"sync"
 	"testing"
 	"time"
@@ -13,47 +11,29 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/transport"
 	"github.com/sluice/sluice/transport/transporttest"
 )
 
 const burstSize = 500
 
-// A limited server enforces a limit for each Stripe account, or else over all calls.
-type limited struct {
-	vendor  *vendor
-	limit   transporttest.Limit
-	latency time.Duration
-
-	mu                  sync.Mutex
-	accounts            map[string]*transporttest.Provider
-	quota               transporttest.Quota // as the latest call left it
-	accepted, throttled int
+// limited returns a provider that enforces a limit for each Stripe account, or else over all calls.
+func (v *vendor) limited(limit transporttest.Limit, latency time.Duration) *transporttest.Provider {
+	return transporttest.New(transporttest.Config{
+		Rules:   []transporttest.Rule{{Limit: limit, Key: transport.KeyByHeader("Stripe-Account"), Headers: v.quota}},
+		Latency: func() time.Duration { return latency },
+		Handler: v.accepting(), Refusal: v.throttled, RetryAfter: v.hinted,
+	})
 }
 
-func (l *limited) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	// Headers are as of the call's arrival, and the answer takes the latency to come.
-	l.vendor.answer(w, l.spend(r.Header.Get("Stripe-Account")))
-	time.Sleep(l.latency)
-}
-
-func (l *limited) spend(account string) transporttest.Quota {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.accounts == nil {
-		l.accounts = map[string]*transporttest.Provider{}
+func tally(p *transporttest.Provider) (accepted, throttled int) {
+	arrivals := p.Arrivals()
+	for _, a := range arrivals {
+		if a.Throttled {
+			throttled++
+		}
 	}
-	if l.accounts[account] == nil {
-		l.accounts[account] = transporttest.New(transporttest.Config{
-			Limit: l.limit, Headers: func(_ http.Header, q transporttest.Quota) { l.quota = q },
-		})
-	}
-	l.accounts[account].ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/", nil))
-	if l.quota.RetryAfter > 0 {
-		l.throttled++
-	} else {
-		l.accepted++
-	}
-	return l.quota
+	return len(arrivals) - throttled, throttled
 }
 
 // burst makes all its calls at once, for the given number of Stripe accounts.
@@ -96,12 +76,13 @@ func TestBurstMeetsOnlyUnavoidable429s(t *testing.T) {
 		{awsSQS, transporttest.Bucket(300, time.Second, 1), 0, 5 * time.Second / 3},
 	} {
 		bubble(t, c.vendor.name, func(t *testing.T) {
-			server := &limited{vendor: c.vendor, limit: c.limit, latency: 80 * time.Millisecond}
+			server := c.vendor.limited(c.limit, 80*time.Millisecond)
 			began := time.Now()
 			inMemory(t, c.vendor, server).burst(c.vendor, 1)
-			t.Logf("%d throttled; took %v", server.throttled, time.Since(began))
-			assert.Equal(t, burstSize, server.accepted)
-			assert.LessOrEqual(t, server.throttled, c.unavoidable)
+			accepted, throttled := tally(server)
+			t.Logf("%d throttled; took %v", throttled, time.Since(began))
+			assert.Equal(t, burstSize, accepted)
+			assert.LessOrEqual(t, throttled, c.unavoidable)
 			assert.LessOrEqual(t, time.Since(began), c.shortest*115/100)
 		})
 	}
@@ -111,11 +92,12 @@ func TestBurstAfterOneAnswerMeetsOnlyThe429ThatTestsItsQuota(t *testing.T) {
 	t.Parallel()
 	for _, v := range []*vendor{openAIGo, anthropicGo} {
 		bubble(t, v.name, func(t *testing.T) {
-			server := &limited{vendor: v, limit: transporttest.Bucket(50, time.Minute, 50), latency: 800 * time.Millisecond}
+			server := v.limited(transporttest.Bucket(50, time.Minute, 50), 800*time.Millisecond)
 			s := inMemory(t, v, server)
 			require.NoError(t, s.write(t.Context()))
 			s.burst(v, 1)
-			assert.Equal(t, 1, server.throttled, "the backlog is over 90 s")
+			_, throttled := tally(server)
+			assert.Equal(t, 1, throttled, "the backlog is over 90 s")
 		})
 	}
 }
@@ -133,14 +115,15 @@ func TestBurstOnLoopback(t *testing.T) {
 		awsSQS:      transporttest.Bucket(allowed, time.Second, allowed),
 	}
 	eachVendor(t, func(t *testing.T, v *vendor) {
-		server := &limited{vendor: v, limit: limits[v]}
+		server := v.limited(limits[v], 0)
 		s := onLoopback(t, v, server)
 		if v == slackGo {
 			s.write = s.read // posts to one throttled channel would go a second apart
 		}
 		s.burst(v, 10)
-		t.Logf("%d throttled", server.throttled)
-		assert.Equal(t, burstSize, server.accepted)
-		assert.Less(t, server.throttled, allowed)
+		accepted, throttled := tally(server)
+		t.Logf("%d throttled", throttled)
+		assert.Equal(t, burstSize, accepted)
+		assert.Less(t, throttled, allowed)
 	})
 }

@@ -49,7 +49,7 @@ func TestStripeLockTimeoutThenReplayed500(t *testing.T) {
 // Left to itself, go-github would refuse the second call without asking its transport.
 func TestGitHubWaitsForTheReset(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := inMemory(t, goGitHub, &limited{vendor: goGitHub, limit: transporttest.FixedWindow(1, time.Minute)})
+		s := inMemory(t, goGitHub, goGitHub.limited(transporttest.FixedWindow(1, time.Minute), 0))
 		began := time.Now()
 		require.NoError(t, s.read(t.Context()))
 		require.NoError(t, s.read(t.Context()))

@@ -93,8 +93,14 @@ func (v *vendor) accepting() http.Handler { return problem{status: http.StatusOK
 
 // refusing turns every call away for a second.
 func (v *vendor) refusing() http.HandlerFunc {
-	return func(w http.ResponseWriter, _ *http.Request) {
-		v.answer(w, transporttest.Quota{Limit: 100, Reset: time.Second, RetryAfter: time.Second})
+	return func(w http.ResponseWriter, r *http.Request) {
+		if v.quota != nil {
+			v.quota(w.Header(), transporttest.Quota{Limit: 100, Reset: time.Second, RetryAfter: time.Second})
+		}
+		if v.hinted {
+			w.Header().Set("Retry-After", "1")
+		}
+		v.throttled.ServeHTTP(w, r)
 	}
 }
 

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"net/http"
 	"time"
 
@@ -268,21 +267,6 @@ var awsSQS = &vendor{
 		is(func(e smithy.APIError) bool { return e.ErrorCode() == "ThrottlingException" })},
 	failed: problem{500, `{"__type":"com.amazonaws.sqs#InternalFailure"}`,
 		is(func(e smithy.APIError) bool { return e.ErrorCode() == "InternalFailure" })},
-}
-
-// answer writes the provider's answer to a call that left its quota as q says.
-func (v *vendor) answer(w http.ResponseWriter, q transporttest.Quota) {
-	if v.quota != nil {
-		v.quota(w.Header(), q)
-	}
-	if q.RetryAfter == 0 {
-		problem{status: http.StatusOK, body: v.success}.ServeHTTP(w, nil)
-		return
-	}
-	if v.hinted {
-		w.Header().Set("Retry-After", fmt.Sprint(math.Ceil(q.RetryAfter.Seconds())))
-	}
-	v.throttled.ServeHTTP(w, nil)
 }
 
 func (p problem) ServeHTTP(w http.ResponseWriter, _ *http.Request) {

@@ -13,30 +13,24 @@ import (
 
 	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/transport"
+	"github.com/sluice/sluice/transport/transporttest"
 )
 
 type roundTripFunc func(*http.Request) (*http.Response, error)
 
 func (f roundTripFunc) RoundTrip(req *http.Request) (*http.Response, error) { return f(req) }
 
-// A banner answers every call with a 429 and a hint of five minutes, until it is lifted.
-type banner struct {
-	lifted atomic.Bool
-	calls  atomic.Int64
-}
-
-func (b *banner) RoundTrip(*http.Request) (*http.Response, error) {
-	b.calls.Add(1)
-	if b.lifted.Load() {
-		return &http.Response{StatusCode: http.StatusOK, Body: http.NoBody}, nil
-	}
-	return &http.Response{StatusCode: http.StatusTooManyRequests, Header: http.Header{"Retry-After": {"300"}}, Body: http.NoBody}, nil
+// banned returns a provider that answers every call with a 429 and a hint, for five minutes.
+func banned() *transporttest.Provider {
+	p := transporttest.New(transporttest.Config{RetryAfter: true})
+	p.Ban(5 * time.Minute)
+	return p
 }
 
 // bannedFleet returns two processes, of which the first has confirmed a ban on everything.
-func bannedFleet(t *testing.T, r *rig) (b *banner, first, second pod) {
+func bannedFleet(t *testing.T, r *rig) (b *transporttest.Provider, first, second pod) {
 	t.Helper()
-	b = new(banner)
+	b = banned()
 	pods := r.pods(2, transport.Config{Base: b, Hosts: map[string]transport.Host{"*": {MaxAttempts: 1, MaxWait: queue.Forever}}})
 	require.NoError(t, pods[0].get(t.Context(), "/orders"))
 	require.NoError(t, pods[0].get(t.Context(), "/refunds"))
@@ -52,9 +46,9 @@ func TestAConfirmedHoldReachesOtherProcesses(t *testing.T) {
 			r.workers.Go(func() { _ = second.get(ctx, fmt.Sprint("/customers/", i)) })
 		}
 		r.sleepUntil(200 * ms)
-		assert.EqualValues(t, 2, b.calls.Load(), "The second process should send nothing before its first test.")
+		assert.Len(t, b.Arrivals(), 2, "The second process should send nothing before its first test.")
 		r.sleepUntil(sec)
-		assert.EqualValues(t, 3, b.calls.Load())
+		assert.Len(t, b.Arrivals(), 3)
 	})
 }
 
@@ -74,7 +68,7 @@ func TestAHoldThatOneProcessClearsStopsHoldingTheOthers(t *testing.T) {
 		r.sleepUntil(20 * sec)
 		require.EqualValues(t, 3, done.Load(), "Three tests should have failed, and the next is due at a minute.")
 
-		b.lifted.Store(true)
+		b.Ban(0)
 		require.NoError(t, first.get(t.Context(), "/customers"))
 		r.sleepUntil(21*sec + 10*ms)
 		assert.EqualValues(t, 6, done.Load())
@@ -83,7 +77,7 @@ func TestAHoldThatOneProcessClearsStopsHoldingTheOthers(t *testing.T) {
 
 func TestAHintThatMeetsAnOutageIsSharedOnceTheStoreIsBack(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
-		b := new(banner)
+		b := banned()
 		var pods []pod
 		base := roundTripFunc(func(req *http.Request) (*http.Response, error) {
 			fail(errRefused, pods[0].line)

@@ -2,11 +2,9 @@ package preset_test
 
 import (
 	"fmt"
-	"io"
-	"math"
+	"maps"
 	"net/http"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -15,76 +13,67 @@ import (
 
 	"github.com/sluice/sluice/transport"
 	"github.com/sluice/sluice/transport/preset"
+	"github.com/sluice/sluice/transport/transporttest"
 )
 
-// A bucket is a provider that charges each call the same amount, and reports what is left.
+// A bucket is an allowance that charges each call the same amount, and reports what is left.
 type bucket struct {
-	size, perSecond, charge float64
-	headers                 func(left float64, full time.Duration) []string
-
-	mu        sync.Mutex
-	used      float64
-	at        time.Time
-	throttled int
+	size, perSecond, charge int
+	headers                 func(left int, full time.Duration) []string
 }
 
-func (b *bucket) RoundTrip(*http.Request) (*http.Response, error) {
-	defer time.Sleep(300 * ms)
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.used, b.at = max(0, b.used-time.Since(b.at).Seconds()*b.perSecond), time.Now()
-	resp := &http.Response{StatusCode: http.StatusOK, Body: io.NopCloser(strings.NewReader("{}"))}
-	headers := []string{"Date: " + b.at.UTC().Format(http.TimeFormat)}
-	if over := b.used + b.charge - b.size; over > 1e-6 {
-		b.throttled++
-		resp.StatusCode, headers = 429, append(headers, fmt.Sprint("Retry-After: ", math.Ceil(over/b.perSecond)))
-	} else {
-		b.used += b.charge
-	}
-	resp.Header = header(append(headers, b.headers(b.size-b.used, time.Duration(b.used/b.perSecond*float64(sec)))...))
-	return resp, nil
+func (b bucket) provider() *transporttest.Provider {
+	return transporttest.New(transporttest.Config{
+		RetryAfter: true, Latency: func() time.Duration { return 300 * ms },
+		Rules: []transporttest.Rule{{
+			Limit:   transporttest.Bucket(b.perSecond, sec, b.size),
+			Cost:    func(*http.Request) int { return b.charge },
+			Headers: func(h http.Header, q transporttest.Quota) { maps.Copy(h, header(b.headers(q.Remaining, q.Reset))) },
+		}},
+	})
 }
 
 // The presets' units must be the ones that the providers' headers are read in.
 func TestBurstIsHeldToAReportedBucket(t *testing.T) {
 	prompt := chat("m", strings.Repeat("word", 2000))
 	for _, c := range []struct {
-		name     string
-		host     transport.Host
-		call     call
-		provider *bucket
+		name   string
+		host   transport.Host
+		call   call
+		bucket bucket
 	}{
-		{"OpenAI's tokens", preset.OpenAI(), prompt, &bucket{size: 30_000, perSecond: 500, charge: 2000, headers: func(left float64, full time.Duration) []string {
-			return []string{"x-ratelimit-limit-tokens: 30000", fmt.Sprint("x-ratelimit-remaining-tokens: ", int(left)), fmt.Sprint("x-ratelimit-reset-tokens: ", full.Round(ms))}
+		{"OpenAI's tokens", preset.OpenAI(), prompt, bucket{size: 30_000, perSecond: 500, charge: 2000, headers: func(left int, full time.Duration) []string {
+			return []string{"x-ratelimit-limit-tokens: 30000", fmt.Sprint("x-ratelimit-remaining-tokens: ", left), fmt.Sprint("x-ratelimit-reset-tokens: ", full.Round(ms))}
 		}}},
-		{"OpenAI's project tokens", preset.OpenAI(), prompt, &bucket{size: 30_000, perSecond: 500, charge: 2000, headers: func(left float64, full time.Duration) []string {
-			return []string{"x-ratelimit-limit-project-tokens: 30000", fmt.Sprint("x-ratelimit-remaining-project-tokens: ", int(left)), fmt.Sprint("x-ratelimit-reset-project-tokens: ", full.Round(ms))}
+		{"OpenAI's project tokens", preset.OpenAI(), prompt, bucket{size: 30_000, perSecond: 500, charge: 2000, headers: func(left int, full time.Duration) []string {
+			return []string{"x-ratelimit-limit-project-tokens: 30000", fmt.Sprint("x-ratelimit-remaining-project-tokens: ", left), fmt.Sprint("x-ratelimit-reset-project-tokens: ", full.Round(ms))}
 		}}},
-		{"Anthropic's fast mode", preset.Anthropic(), prompt, &bucket{size: 30_000, perSecond: 500, charge: 2000, headers: func(left float64, full time.Duration) []string {
+		{"Anthropic's fast mode", preset.Anthropic(), prompt, bucket{size: 30_000, perSecond: 500, charge: 2000, headers: func(left int, full time.Duration) []string {
 			const name = "anthropic-fast-input-tokens-"
-			return []string{name + "limit: 30000", fmt.Sprint(name, "remaining: ", int(left)), name + "reset: " + time.Now().Add(full).UTC().Format(time.RFC3339)}
+			return []string{name + "limit: 30000", fmt.Sprint(name, "remaining: ", left), name + "reset: " + time.Now().Add(full).UTC().Format(time.RFC3339)}
 		}}},
-		{"Anthropic's input tokens", preset.Anthropic(), prompt, &bucket{size: 30_000, perSecond: 500, charge: 2000, headers: func(left float64, full time.Duration) []string {
+		{"Anthropic's input tokens", preset.Anthropic(), prompt, bucket{size: 30_000, perSecond: 500, charge: 2000, headers: func(left int, full time.Duration) []string {
 			const name = "anthropic-ratelimit-input-tokens-"
-			return []string{name + "limit: 30000", fmt.Sprint(name, "remaining: ", int(math.Round(left/1000)*1000)), name + "reset: " + time.Now().Add(full).UTC().Format(time.RFC3339)}
+			return []string{name + "limit: 30000", fmt.Sprint(name, "remaining: ", (left+500)/1000*1000), name + "reset: " + time.Now().Add(full).UTC().Format(time.RFC3339)}
 		}}},
-		{"Shopify's calls", preset.Shopify(), orders, &bucket{size: 40, perSecond: 2, charge: 1, headers: func(left float64, _ time.Duration) []string {
-			return []string{fmt.Sprintf("X-Shopify-Shop-Api-Call-Limit: %d/40", 40-int(left))}
+		{"Shopify's calls", preset.Shopify(), orders, bucket{size: 40, perSecond: 2, charge: 1, headers: func(left int, _ time.Duration) []string {
+			return []string{fmt.Sprintf("X-Shopify-Shop-Api-Call-Limit: %d/40", 40-left)}
 		}}},
 	} {
 		bubble(t, c.name, func(t *testing.T) {
-			tr, err := transport.New(transport.Config{Base: c.provider, Hosts: map[string]transport.Host{"provider.test": c.host}})
+			provider := c.bucket.provider()
+			tr, err := transport.New(transport.Config{Base: provider, Hosts: map[string]transport.Host{"provider.test": c.host}})
 			require.NoError(t, err)
 			r := &rig{Transport: tr, t: t}
 			const n = 200
 			took := r.wait(c.call) + r.burst(n-1, func(int) call { return c.call })
-			shortest := (n*c.provider.charge - c.provider.size) / c.provider.perSecond
+			shortest := float64(n*c.bucket.charge-c.bucket.size) / float64(c.bucket.perSecond)
 			assert.InEpsilon(t, shortest, took.Seconds(), 0.05)
 			tests := 0
 			if shortest > 90 {
 				tests = 1 // a quota is tested before it holds a call that long
 			}
-			assert.Equal(t, tests, c.provider.throttled)
+			assert.Len(t, provider.Arrivals(), n+tests)
 		})
 	}
 }
