@@ -70,6 +70,7 @@ type options struct {
 	priority int8
 	hasCost  bool
 	hasKey   bool
+	imagined bool // the call is only forecast, and so cannot test a guess
 	tenant   string
 	key      string
 	charge   meter.Charge

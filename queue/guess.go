@@ -169,9 +169,13 @@ func (q *hostQueue) addGuessGate(now meter.Time, w *waiter, p *path) {
 		if q.guessGates == nil {
 			q.guessGates = map[guessKey]*gate{}
 		}
-		q.guessGates[key] = &gate{level: guessLevel, queue: q, guesses: new(key), scope: key.shared}
+		q.guessGates[key] = q.newGuessGate(key)
 	}
 	p[guessLevel] = q.guessGates[key]
+}
+
+func (q *hostQueue) newGuessGate(key guessKey) *gate {
+	return &gate{level: guessLevel, queue: q, guesses: &key, scope: key.shared}
 }
 
 // dropGuessGate forgets g, which may be nil, unless calls wait there.

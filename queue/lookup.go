@@ -55,13 +55,7 @@ func (e *Engine) findQueue(ctx context.Context, c *Call) (err error) {
 		id.name, c.policy = s.Resolve(c.To)
 	}
 
-	c.route = c.policy.match(c.Request)
-	if c.policy.Estimate != nil {
-		opts := *c.opts
-		opts.charge = opts.charge.WithDefaults(c.policy.Estimate(c.Request))
-		c.opts = &opts
-	}
-	id.key = c.policy.keyOf(c.Request, c.opts)
+	id.key = c.describe()
 	if hit && id.key == known.id.key {
 		c.queue = known.queue
 		return nil
@@ -78,6 +72,18 @@ func (e *Engine) findQueue(ctx context.Context, c *Call) (err error) {
 		slot.Store(made)
 	}
 	return err
+}
+
+// describe works out a call's route and units under its policy, and returns its key. It
+// runs users' code.
+func (c *Call) describe() (key string) {
+	c.route = c.policy.match(c.Request)
+	if c.policy.Estimate != nil {
+		opts := *c.opts
+		opts.charge = opts.charge.WithDefaults(c.policy.Estimate(c.Request))
+		c.opts = &opts
+	}
+	return c.policy.keyOf(c.Request, c.opts)
 }
 
 // clone returns a copy to keep. The original may be a slice of a long URL.
@@ -133,30 +139,44 @@ func (e *Engine) open(to Destination, key string, force bool) (*hostQueue, error
 
 // add sets up a new queue, if there is room for it. It needs e.mu.
 func (e *Engine) add(q *hostQueue, p *Policy, limit meter.Limit, force bool) error {
-	now, most := e.now(), e.settings.Load().MaxQueues
-	e.evictIdle(now, most)
-	if !force && e.bounded >= most && q.countsAgainstMax(p, limit) {
-		why := &Error{
-			Reason: ErrFull, Host: q.name, Setting: "MaxQueues", Value: strconv.Itoa(most),
-			RetryAfter: e.evictable.First().idleAt - now,
-		}
-		if e.closed.Load() {
-			why = &Error{Reason: ErrClosed, Host: q.name, Setting: "Shutdown"}
-		}
+	now := e.now()
+	why := e.roomFor(now, q, p, limit)
+	if why != nil && !force {
 		counts := e.evicted[p.Pattern]
 		counts.countRefusal(why)
 		e.evicted[p.Pattern] = counts
 		return why
 	}
-	q.own = group{engine: e, timerAt: meter.Never}
-	q.gate.level, q.gate.queue, q.upkeep.queue, q.lastSent = queueLevel, q, q, now
-	if e.link != nil {
-		q.store = newStoreSide(q)
-	}
 	e.setOverall(now, q, p)
-	q.joinGroup()
-	q.setPolicy(now, p, limit)
+	q.setUp(now, p, limit)
 	e.enrol(q, p, limit)
 	e.queues.Store(queueID{q.name, q.key}.mapKey(), q)
 	return nil
+}
+
+// roomFor evicts idle queues, and returns the refusal if there is still no room for q. It needs e.mu.
+func (e *Engine) roomFor(now meter.Time, q *hostQueue, p *Policy, limit meter.Limit) *Error {
+	most := e.settings.Load().MaxQueues
+	e.evictIdle(now, most)
+	switch {
+	case e.bounded < most || !q.countsAgainstMax(p, limit):
+		return nil
+	case e.closed.Load():
+		return &Error{Reason: ErrClosed, Host: q.name, Setting: SettingShutdown}
+	}
+	return &Error{
+		Reason: ErrFull, Host: q.name, Setting: SettingMaxQueues, Value: strconv.Itoa(most),
+		RetryAfter: e.evictable.First().idleAt - now,
+	}
+}
+
+// setUp readies a new queue, whose Overall limit is set. It needs e.mu, and tells nothing else of q.
+func (q *hostQueue) setUp(now meter.Time, p *Policy, limit meter.Limit) {
+	q.own = group{engine: q.engine, timerAt: meter.Never}
+	q.gate.level, q.gate.queue, q.upkeep.queue, q.lastSent = queueLevel, q, q, now
+	if q.engine.link != nil {
+		q.store = newStoreSide(q)
+	}
+	q.joinGroup()
+	q.setPolicy(now, p, limit)
 }

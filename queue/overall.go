@@ -36,17 +36,19 @@ func (e *Engine) setOverall(now meter.Time, q *hostQueue, p *Policy) {
 }
 
 func (e *Engine) overallOf(name string) *hostQueue {
-	o := e.overalls[name]
-	if o != nil {
-		return o
+	if e.overalls[name] == nil {
+		e.overalls[name] = e.newOverall(name)
 	}
-	o = &hostQueue{engine: e, name: name}
+	return e.overalls[name]
+}
+
+func (e *Engine) newOverall(name string) *hostQueue {
+	o := &hostQueue{engine: e, name: name}
 	o.gate.level, o.gate.queue, o.upkeep.queue = overallLevel, o, o
 	o.group.Store(&e.shared)
 	if e.link != nil {
 		o.store = newStoreSide(o)
 	}
-	e.overalls[name] = o
 	return o
 }
 

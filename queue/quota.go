@@ -16,6 +16,9 @@ func sourceOf(id Identity) quota.Source {
 // quotaReadyAt returns when a call fits its quotas. If that is later than ask.testBy,
 // a quota that has not proved to be enforced is to be tested instead.
 func quotaReadyAt(now meter.Time, b *quota.Binding, ask *query) meter.Time {
+	if ask.provenOnly {
+		return b.ProvenAt(now, ask.ahead, ask.own)
+	}
 	at := b.ReadyAt(now, ask.ahead, ask.own)
 	if ask.testBy != 0 && at > now && at >= ask.testBy && b.Challenge(now, ask.testBy, ask.ahead, ask.own) {
 		return b.ReadyAt(now, ask.ahead, ask.own)

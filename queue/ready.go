@@ -76,6 +76,8 @@ type query struct {
 	skipShared bool
 	// testBy, if set, is the time past which an untested guess may not hold the call.
 	testBy meter.Time
+	// provenOnly leaves out the quotas that would have to be tested, and starts no test.
+	provenOnly bool
 }
 
 // readyAt returns when a call can pass g, and what holds it until then. The time is
@@ -232,7 +234,7 @@ func (gr *group) ahead(w *waiter, g *gate) meter.Charge {
 
 // forecastAt returns the earliest that w can pass g behind a backlog, and what holds it until then.
 func (w *waiter) forecastAt(now meter.Time, p *path, g *gate, ahead meter.Charge) (meter.Time, cause) {
-	ready, by := g.readyAt(now, &query{own: w.Charge(), ahead: ahead, forecast: true, testBy: w.testBy(now, p)})
+	ready, by := g.readyAt(now, &query{own: w.Charge(), ahead: ahead, forecast: true, testBy: w.testBy(now, p), provenOnly: w.opts.imagined})
 	if g.scope != nil {
 		if shared := g.queue.store.client.Forecast(now, g.scope, ahead, g.queue.store.call(w, p)); shared > ready {
 			return shared, byStore

@@ -16,6 +16,14 @@ func (p *path) refusal(reason error, setting, value string) *Error {
 	return &Error{Reason: reason, Setting: setting, Value: value, Host: p.queue().name, Route: p[routeLevel].routeName()}
 }
 
+// barred refuses a call that no wait could help. It returns nil for any other.
+func (p *path) barred(c meter.Charge) *Error {
+	if p.queue().engine.closed.Load() {
+		return p.refusal(ErrClosed, SettingShutdown, "")
+	}
+	return p.misfit(c)
+}
+
 // misfit refuses a charge that could never pass. It returns nil for any other.
 func (p *path) misfit(c meter.Charge) *Error {
 	if c.Cost < 0 || c.Cost > meter.MaxAmount {

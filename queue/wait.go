@@ -133,19 +133,10 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 	if c.attempts == 0 {
 		c.seq = e.seq.Add(1)
 	}
-	w := &waiter{
-		opts: c.opts, request: c.Request, cost: c.attempt.charge.Cost, deadline: e.deadline(ctx),
-		backingOff: c.notBefore > now, alarmAt: c.notBefore,
-		movedAt: c.movedAt, patience: c.patience(ctx), history: c.failures.history,
-	}
-	w.Call, w.Arrival, w.Seq, w.Retry = w, c.arrival, c.seq, c.attempts > 0
-	w.mayHangUp = w.deadline == meter.Never && (ctx.Done() != nil || c.Cancel != nil)
+	w := c.newWaiter(ctx, now)
 	q.findEndpoint(now, w, p)
 
-	why := p.misfit(w.Charge())
-	if e.closed.Load() {
-		why = p.refusal(ErrClosed, "Shutdown", "")
-	}
+	why := p.barred(w.Charge())
 	if why == nil {
 		why = q.enter(now, w, p)
 	}
@@ -175,6 +166,17 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 	endings.Put(w.ending)
 	c.left(ctx, c.attempt.sentAt-now)
 	return nil
+}
+
+func (c *Call) newWaiter(ctx context.Context, now meter.Time) *waiter {
+	w := &waiter{
+		opts: c.opts, request: c.Request, cost: c.attempt.charge.Cost, deadline: c.queue.engine.deadline(ctx),
+		backingOff: c.notBefore > now, alarmAt: c.notBefore,
+		movedAt: c.movedAt, patience: c.patience(ctx), history: c.failures.history,
+	}
+	w.Call, w.Arrival, w.Seq, w.Retry = w, c.arrival, c.seq, c.attempts > 0
+	w.mayHangUp = w.deadline == meter.Never && (ctx.Done() != nil || c.Cancel != nil)
+	return w
 }
 
 // await blocks until w is released, is refused, or its caller hangs up.

@@ -62,7 +62,7 @@ func (c *call) roundTrip() (*http.Response, error) {
 	c.req, c.body = c.original, c.original.Body
 	defer c.cleanUp()
 	if c.req.URL == nil {
-		return nil, errors.New("sluice: the request has no URL")
+		return nil, errNoURL
 	}
 	ctx := c.req.Context()
 	if err := c.keepBody(ctx); err != nil {

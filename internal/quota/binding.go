@@ -78,6 +78,17 @@ func (b *Binding) ReadyAt(now meter.Time, ahead, own meter.Charge) meter.Time {
 	return at
 }
 
+// ProvenAt is ReadyAt without the quotas that are only guessed to throttle b's calls.
+func (b *Binding) ProvenAt(now meter.Time, ahead, own meter.Charge) meter.Time {
+	at := now
+	for _, q := range b.quotas {
+		if !b.doubts(q) {
+			at = max(at, b.readyAt(q, now, ahead, own))
+		}
+	}
+	return at
+}
+
 // readyAt is ReadyAt for one of b's quotas.
 func (b *Binding) readyAt(q *quota, now meter.Time, ahead, own meter.Charge) meter.Time {
 	amount := q.amount(own)
