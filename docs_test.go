@@ -17,13 +17,18 @@ func TestTaskPagesShowTestedCode(t *testing.T) {
 		require.NoError(t, err)
 		return strings.NewReplacer("\t", "", "\r", "").Replace(string(text))
 	}
-	for page, source := range map[string]string{
-		"docs/testing.md": "transport/transporttest/manual_test.go",
+	for page, sources := range map[string][]string{
+		"docs/failover.md": {"examples/gateway/spread.go", "examples/checkout/main.go"},
+		"docs/testing.md":  {"transport/transporttest/manual_test.go"},
 	} {
+		var code strings.Builder
+		for _, name := range sources {
+			code.WriteString(unindented(name))
+		}
 		blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(unindented(page), -1)
 		require.NotEmpty(t, blocks, page)
 		for _, block := range blocks {
-			assert.Contains(t, unindented(source), block[1], page)
+			assert.Contains(t, code.String(), block[1], page)
 		}
 	}
 }

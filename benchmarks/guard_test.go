@@ -51,6 +51,7 @@ var guards = []guard{
 	{"retry-ban", 5, nil},
 	{"retry-charge", 1, nil},
 	{"retry-outage", 5, nil},
+	{"share-keys", firstCell, nil},
 	{"share-priority", 2, nil},
 	{"share-routes", 4, nil},
 	{"share-tenants", firstCell, nil},

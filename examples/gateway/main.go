@@ -1,7 +1,8 @@
 // Gateway sends prompts to a language model within each model's calls and tokens
 // a minute. It reserves the most that a prompt could use, settles the true figure
 // once the answer has streamed, and fails over to a smaller model when the wait
-// would be long. Its provider runs on loopback, and it takes about two seconds.
+// would be long. Then it spreads a job over three unequal API keys, by asking which
+// has room. Its providers are fakes, and it takes about five seconds.
 //
 //	go run ./examples/gateway
 package main
@@ -40,6 +41,9 @@ func perMinute(calls, tokens int) throttle.Limit {
 
 func main() {
 	if err := run(os.Stdout, 50*time.Millisecond); err != nil {
+		log.Fatal(err)
+	}
+	if err := runJob(os.Stdout, 800); err != nil {
 		log.Fatal(err)
 	}
 }

@@ -5,6 +5,9 @@ import (
 	"net/http"
 	"strings"
 	"time"
+
+	"github.com/sluice/sluice/transport"
+	"github.com/sluice/sluice/transport/transporttest"
 )
 
 type request struct {
@@ -31,4 +34,22 @@ func provider(perWord time.Duration) http.HandlerFunc {
 		}
 		_ = lines.Encode(chunk{Usage: 300})
 	}
+}
+
+// newKeyedProvider stands in for an API that holds each key to its tokens a minute.
+func newKeyedProvider() *transporttest.Provider {
+	return transporttest.New(transporttest.Config{
+		Latency: func() time.Duration { return 50 * time.Millisecond },
+		Rules: []transporttest.Rule{{
+			Key: transport.KeyByHeader("X-Api-Key"),
+			KeyLimit: func(key string) transporttest.Limit {
+				return transporttest.Bucket(tokensAMinute[key], time.Minute, tokensAMinute[key])
+			},
+			Cost: func(r *http.Request) int {
+				var body request
+				_ = json.NewDecoder(r.Body).Decode(&body) // a body that cannot be read costs nothing
+				return body.MaxTokens
+			},
+		}},
+	})
 }
