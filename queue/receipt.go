@@ -12,7 +12,8 @@ import (
 // A Receipt records what became of the calls made with a context from [Track].
 // It is safe for concurrent use.
 type Receipt struct {
-	outer *Receipt // of an enclosing Track, which covers the same attempts
+	outer *Receipt        // of an enclosing Track, which covers the same attempts
+	ctx   context.Context // the one that Track returned, for events
 
 	mu       sync.Mutex
 	exposed  int // attempts that are in flight, or may have been acted on
@@ -26,8 +27,10 @@ type Receipt struct {
 
 // A bill is an attempt's charge as Settle has left it. Nested receipts share it.
 type bill struct {
-	class   fair.Class
+	opts    *options
 	follows *Redirect // may be nil
+	request any       // with route, it tells which calls a late throttle is about
+	route   *Route
 
 	mu      sync.Mutex
 	attempt attempt
@@ -40,7 +43,7 @@ func Track(ctx context.Context) (context.Context, *Receipt) {
 		ctx     optionsContext
 		receipt Receipt
 	}{ctx: optionsContext{ctx, *optionsOf(ctx)}}
-	both.receipt.outer = both.ctx.opts.receipt
+	both.receipt.outer, both.receipt.ctx = both.ctx.opts.receipt, &both.ctx
 	both.ctx.opts.receipt = &both.receipt
 	return &both.ctx, &both.receipt
 }
@@ -97,28 +100,42 @@ func (r *Receipt) Settle(unit string, actual int) {
 	b.attempt.charge = before.charge.With(unit, amount)
 	b.mu.Unlock()
 	if amount != before.charge.Of(unit) {
-		before.correct(b.class, unit, amount)
+		before.correct(b.opts.class(), unit, amount)
 	}
 }
 
-// correct changes how much of a unit an attempt was charged. It takes the lock.
-func (a *attempt) correct(class fair.Class, unit string, actual int64) {
-	gr, now := a.queue.lock()
+// lockQueue locks the queue of an attempt that left some time ago. If that has been evicted,
+// it moves the attempt to the queue that takes its place. If it fails, no lock is held.
+func (a *attempt) lockQueue() (gr *group, now meter.Time, ok bool) {
+	gr, now = a.queue.lock()
 	var route *Route
 	if a.route != nil {
 		route = a.route.route
 	}
-	for a.queue.evicted.Load() { // the queue that takes its place owes the debt
+	for a.queue.evicted.Load() {
 		gr.unlock(now)
 		q, err := a.queue.engine.open(a.queue.to, a.queue.key, true)
 		if err != nil {
-			return
+			return nil, 0, false
 		}
 		gr, now = q.lock()
 		a.queue, a.route = q, q.routeGate(now, q.policy.sameRoute(route))
 		if a.overall != nil {
 			a.overall = q.overallGate()
 		}
+	}
+	return gr, now, true
+}
+
+// correct changes how much of a unit an attempt was charged. It takes the lock.
+func (a *attempt) correct(class fair.Class, unit string, actual int64) {
+	gr, now, ok := a.lockQueue()
+	if !ok {
+		return
+	}
+	var route *Route
+	if a.route != nil {
+		route = a.route.route
 	}
 	q := a.queue
 	a.settle(now, meter.Charge{}.With(unit, actual-a.charge.Of(unit)))
@@ -150,7 +167,8 @@ func (r *Receipt) left(c *Call, waited time.Duration) (b *bill) {
 			if r.last != nil {
 				b = new(bill)
 			}
-			b.attempt, b.class, b.follows = c.attempt, c.opts.class(), c.Follows
+			b.attempt, b.opts, b.follows = c.attempt, c.opts, c.Follows
+			b.request, b.route = c.Request, c.route
 		}
 		r.exposed++
 		r.attempts++
