@@ -23,7 +23,7 @@ func goOutput(t *testing.T, args ...string) string {
 	return string(out)
 }
 
-// Redis, flock, OpenTelemetry and YAML are for those who import the package that needs them.
+// Redis, flock, OpenTelemetry, YAML and gRPC are for those who import the package that needs them.
 func TestTransportCompilesOnlyItsOwnLibraries(t *testing.T) {
 	assert.Subset(t, []string{
 		modulePath,
@@ -33,6 +33,14 @@ func TestTransportCompilesOnlyItsOwnLibraries(t *testing.T) {
 		"github.com/hashicorp/go-retryablehttp",
 		"golang.org/x/time",
 	}, strings.Fields(goOutput(t, "list", "-deps", "-f", "{{with .Module}}{{.Path}}{{end}}", "./transport", "./transport/preset")))
+}
+
+func TestOnlySluicegrpcCompilesGRPC(t *testing.T) {
+	lines := goOutput(t, "list", "-f", "{{.ImportPath}} {{join .Deps \" \"}}", "./queue/...", "./throttle/...", "./transport/...")
+	for line := range strings.Lines(lines) {
+		packages := strings.Fields(line)
+		assert.Equal(t, packages[0] == modulePath+"/transport/sluicegrpc", slices.Contains(packages, "google.golang.org/grpc"), packages[0])
+	}
 }
 
 func TestLayersImportOnlyThoseAbove(t *testing.T) {

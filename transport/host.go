@@ -37,7 +37,7 @@ func forEngine[T any](f func(*http.Request) T) func(any) T {
 	if f == nil {
 		return nil
 	}
-	return func(request any) T { return f(request.(*http.Request)) }
+	return func(request any) T { return f(asHTTP(request)) }
 }
 
 // WithKey sets the key whose allowance calls made with the context spend. It

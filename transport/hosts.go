@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"maps"
 	"net"
-	"net/http"
 	"net/netip"
 	"net/url"
 	"slices"
@@ -216,7 +215,7 @@ func (d *directory) capNames(name string) (stored string, former []string, whole
 // partName returns the address of a request to a port that shares its host's queues,
 // unless that is a default port.
 func (d *directory) partName(request any) string {
-	u := request.(*http.Request).URL
+	u := asHTTP(request).URL
 	to := queue.Destination{Scheme: u.Scheme, Host: u.Host}
 	_, port, addr := canonical(to)
 	if port == "443" || port == "80" {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/http"
 
+	"github.com/sluice/sluice/internal/bridge"
 	"github.com/sluice/sluice/internal/digest"
 	"github.com/sluice/sluice/internal/endpoint"
 	"github.com/sluice/sluice/internal/header"
@@ -18,7 +19,7 @@ const maxPathBytes = 8 << 10
 // The hashes are the same in every process and release, since stores keep them.
 // Only the credential can be zero, which means that there is none.
 func identify(request any, route string) queue.Identity {
-	req := request.(*http.Request)
+	req := asHTTP(request)
 	method := cmp.Or(req.Method, http.MethodGet)
 	// RawPath is set if the path has an escaped slash, which does not end a segment.
 	path := cmp.Or(req.URL.RawPath, req.URL.Path, "/")
@@ -29,10 +30,17 @@ func identify(request any, route string) queue.Identity {
 		Resource:   digest.Add(digest.Of(method), path),
 		Safe:       seemsSafe(method, req),
 	}
-	if route != "" {
+	rpc, isRPC := request.(bridge.Request)
+	if isRPC {
+		id.Safe = id.Safe || rpc.IsIdempotent()
+	}
+	switch {
+	case route != "":
 		id.Endpoint = digest.Of(route)
 		id.Family = id.Endpoint
-	} else {
+	case isRPC: // a method's name has no ids, whatever it looks like
+		id.Endpoint, id.Family = id.Resource, id.Resource
+	default:
 		id.Endpoint, id.Family = endpoint.Hash(method, path), endpoint.Family(path)
 	}
 	return id

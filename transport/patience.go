@@ -11,9 +11,9 @@ import (
 func patience(ctx context.Context, request any) queue.Patience {
 	_, hasDeadline := ctx.Deadline()
 	switch {
-	case !hasDeadline && ctx.Value(http.ServerContextKey) != nil:
+	case !hasDeadline && (ctx.Value(http.ServerContextKey) != nil || isInRPCHandler(request)):
 		return queue.Interactive
-	case signedWithTime(request.(*http.Request)):
+	case signedWithTime(asHTTP(request)):
 		return queue.Perishable
 	}
 	return queue.Patient

@@ -3,6 +3,8 @@ package transport
 import (
 	"net/http"
 	"strings"
+
+	"github.com/sluice/sluice/queue"
 )
 
 const (
@@ -10,8 +12,18 @@ const (
 	xKeyHeader = "X-Idempotency-Key"
 )
 
+// A subject is a request, with the settings for its attempt in hand. The rules on what
+// may be repeated need nothing else, and so serve gRPC too.
+type subject struct {
+	req   *http.Request
+	host  *Host
+	route *queue.Route
+	// idempotent is set if the request's protocol marks it as safe to repeat.
+	idempotent bool
+}
+
 // mayRepeat applies the rules that no verdict can overrule.
-func (c *call) mayRepeat(r *result) bool {
+func (c *subject) mayRepeat(r *result) bool {
 	switch req := c.req; {
 	case hasBody(req) && req.GetBody == nil:
 		return false
@@ -21,13 +33,17 @@ func (c *call) mayRepeat(r *result) bool {
 	return !r.acted || c.safe()
 }
 
+func (c *subject) billed() bool {
+	return c.host.Billed || c.route != nil && c.route.Billed
+}
+
 // safe reports whether the call may be repeated after it may have been acted on.
-func (c *call) safe() bool {
+func (c *subject) safe() bool {
 	req := c.req
 	switch {
 	case c.billed():
 		return false
-	case isRead(req.Method):
+	case isRead(req.Method), c.idempotent:
 		return true
 	case isConditional(req):
 		return false // a repeat would turn its own success into a 412
@@ -35,7 +51,7 @@ func (c *call) safe() bool {
 	return req.Method == http.MethodPut || req.Method == http.MethodDelete || c.keyed()
 }
 
-func (c *call) keyed() bool {
+func (c *subject) keyed() bool {
 	if c.host.Idempotent != nil && c.host.Idempotent(c.req) {
 		return true
 	}

@@ -18,17 +18,15 @@ type sender struct {
 // A call is one RoundTrip. It stays on the stack.
 type call struct {
 	queue.Call
+	subject  // its req is original, or a copy whose body Sluice keeps
 	sender   *sender
 	original *http.Request // the caller's
-	req      *http.Request // original, or a copy whose body Sluice keeps
 	copied   int64         // the bytes that the call has reserved for that body
 	copy     *bodyCopy     // of that body, unless it was whole before the call queued
 	body     io.ReadCloser // a request body that the base has yet to take
 
-	host  *Host // the settings for the attempt in hand
-	route *queue.Route
-	last  result // of the attempt in hand, until it is delivered or kept
-	kept  result // of the earlier attempt to return if no later one is better
+	last result // of the attempt in hand, until it is delivered or kept
+	kept result // of the earlier attempt to return if no later one is better
 
 	hook         retryHook // may be nil
 	prepareRetry func(*http.Request) error

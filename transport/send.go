@@ -36,10 +36,6 @@ func (c *call) nextRequest() (*http.Request, error) {
 	return req, c.prepareRetry(req)
 }
 
-func (c *call) billed() bool {
-	return c.host.Billed || c.route != nil && c.route.Billed
-}
-
 // An attempt is one admitted try at a call. It may take several round trips of the
 // base, of which all but the last provably went unprocessed.
 type attempt struct {

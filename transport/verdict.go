@@ -17,6 +17,9 @@ import (
 )
 
 // An Answer is what an attempt came to, as Host.Classify sees it.
+//
+// For a gRPC call, Response is a 200 with no body, whose Header has the answer's metadata
+// and trailers. If the call ended in an error, Err is set as well.
 type Answer struct {
 	Request *http.Request
 	// Response is nil if the attempt failed with Err. Read its body only through Peek.
@@ -58,27 +61,18 @@ const (
 // judge turns an attempt's result into an outcome, and reports that.
 func (c *call) judge(ctx context.Context, r *result) {
 	var (
-		o      queue.Outcome
+		o      = queue.Outcome{Err: r.err}
 		room   [header.MaxQuotas]throttle.Quota
 		quotas []throttle.Quota
 	)
 	if r.resp != nil {
 		o.Status, quotas = r.resp.StatusCode, header.Quotas(r.resp.Header, time.Now, room[:0])
 	}
-	v, stated := c.verdict(ctx, r)
-	r.acted = !v.Rejected || r.replayed
-	o.Err, o.After = r.err, v.After
-	o.Slow, o.OnRoute, o.OnQueue = v.Slow != SlowNobody, v.Slow == SlowRoute, v.Slow == SlowQueue && stated
-	switch {
-	case !r.acted && r.err != nil:
-		o.Result = queue.ResultNotSent
-	case !r.acted:
-		o.Result = queue.ResultThrottled
-	case r.err != nil || v.Retry || o.Status >= http.StatusInternalServerError:
-		o.Result = queue.ResultFailed
+	v := c.defaultVerdict(ctx, r)
+	if o.Status >= http.StatusBadRequest {
+		v.Retry = serverSays(r.resp.Header, v.Retry)
 	}
-	o.Busy = o.Status == http.StatusServiceUnavailable && v.Retry && !o.Slow
-	o.Retry = v.Retry && c.mayRepeat(r)
+	c.decide(r, v, c.Attempts(), &o)
 	if o.Retry && c.hook != nil {
 		plan := c.hook(ctx, c.host, c.AttemptsUsed(), r.resp, r.err)
 		o.Retry, o.MaxAttempts, o.Backoff, c.prepareRetry = plan.retry, plan.maxAttempts, plan.backoff, plan.prepare
@@ -86,22 +80,36 @@ func (c *call) judge(ctx context.Context, r *result) {
 	c.Report(ctx, o, quotas)
 }
 
-// verdict returns the default verdict, or the classifier's if there is one. stated
-// means that the classifier has changed whom it slows.
-func (c *call) verdict(ctx context.Context, r *result) (v Verdict, stated bool) {
-	v = c.defaultVerdict(ctx, r)
-	isError := r.resp != nil && r.resp.StatusCode >= http.StatusBadRequest
-	if isError {
-		v.Retry = serverSays(r.resp.Header, v.Retry)
-	}
+// decide gives the host's classifier its say on a default verdict. It then sets r.acted,
+// and completes o, which comes with its Status and Err.
+func (c *subject) decide(r *result, v Verdict, attempt int, o *queue.Outcome) {
+	guessed := v.Slow
 	if c.host.Classify != nil {
-		guessed := v.Slow
-		v = c.host.Classify(&Answer{Request: c.req, Response: r.resp, Err: r.err, Attempt: c.Attempts()}, v)
-		stated = v.Slow != guessed
-		v.After = max(v.After, 0)
+		v = c.host.Classify(&Answer{Request: c.req, Response: r.resp, Err: r.err, Attempt: attempt}, v)
 		v.Retry = v.Retry && (r.resp == nil || serverSays(r.resp.Header, true))
 	}
-	return v, stated
+	stated := v.Slow != guessed
+	r.acted = !v.Rejected || r.replayed
+	o.After = max(v.After, 0)
+	o.Slow, o.OnRoute, o.OnQueue = v.Slow != SlowNobody, v.Slow == SlowRoute, v.Slow == SlowQueue && stated
+	switch {
+	case !r.acted && o.Err != nil:
+		o.Result = queue.ResultNotSent
+	case !r.acted:
+		o.Result = queue.ResultThrottled
+	case o.Err != nil || v.Retry || o.Status >= http.StatusInternalServerError:
+		o.Result = queue.ResultFailed
+	}
+	o.Busy = o.Status == http.StatusServiceUnavailable && v.Retry && !o.Slow
+	o.Retry = v.Retry && c.mayRepeat(r)
+}
+
+// throttledScope returns whom a throttle slows by default.
+func (c *subject) throttledScope() Scope {
+	if c.route != nil && !meter.Unbox(c.route.Limit).IsZero() {
+		return SlowRoute
+	}
+	return SlowQueue
 }
 
 func (c *call) defaultVerdict(ctx context.Context, r *result) Verdict {
@@ -119,10 +127,7 @@ func (c *call) defaultVerdict(ctx context.Context, r *result) Verdict {
 	switch {
 	case status < http.StatusBadRequest, said.Kind == answer.Final:
 	case said.Kind == answer.Throttled:
-		v.Retry, v.Slow = true, SlowQueue
-		if c.route != nil && !meter.Unbox(c.route.Limit).IsZero() {
-			v.Slow = SlowRoute
-		}
+		v.Retry, v.Slow = true, c.throttledScope()
 	case said.Kind == answer.Locked, status == http.StatusRequestTimeout:
 		v.Retry = true
 	case status == http.StatusConflict:

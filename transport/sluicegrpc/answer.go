@@ -1,0 +1,92 @@
+package sluicegrpc
+
+import (
+	"math"
+	"net/http"
+	"strconv"
+	"time"
+
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/sluice/sluice/internal/answer"
+	"github.com/sluice/sluice/internal/bridge"
+	"github.com/sluice/sluice/internal/header"
+)
+
+// This file reads what an attempt came to, by the rules of gRPC.
+
+const pushbackTrailer = "grpc-retry-pushback-ms"
+
+// A result is what grpc-go returned for one attempt.
+type result struct {
+	err             error
+	header, trailer metadata.MD
+	unsent          bool // no stream was opened
+}
+
+// read returns what r says. It also reports whether the server has forbidden a retry.
+func (r *result) read() (a bridge.Answer, forbidden bool) {
+	s := status.Convert(r.err)
+	a.Err, a.Status, a.Metadata = r.err, http.StatusOK, headerOf(r.header, r.trailer)
+	if r.err == nil {
+		return a, false
+	}
+	a.After, _ = header.RetryAfter(a.Metadata, time.Now())
+	wait, hasPushback, forbidden := pushback(r.trailer)
+	delay, hasDetail := readDetails(s)
+	a.After = max(a.After, wait, delay)
+
+	switch s.Code() {
+	case codes.ResourceExhausted:
+		// grpc-go also gives this code to a reply that is too large, after the handler has run.
+		a.Status, a.Throttled = http.StatusTooManyRequests, !answer.IsAboutSize(s.Message())
+		a.Transient, a.Rejected = a.Throttled, a.Throttled && (hasPushback || hasDetail)
+	case codes.Unavailable:
+		// It also stands for a lost connection, and for a proxy's 502 or 504, so it proves nothing.
+		a.Status, a.Transient, a.Throttled = http.StatusServiceUnavailable, true, a.After > 0
+	case codes.DeadlineExceeded:
+		a.Status, a.Transient = http.StatusGatewayTimeout, true
+	case codes.Internal, codes.Unknown, codes.DataLoss:
+		a.Status, a.Transient = http.StatusInternalServerError, true
+	default:
+		a.Status = http.StatusBadRequest // the server has dealt with the call, and said no
+	}
+	if r.unsent {
+		return bridge.Answer{Err: r.err, Transient: true, Rejected: true}, false
+	}
+	isLocal := len(r.trailer) == 0 && (s.Code() == codes.DeadlineExceeded || s.Code() == codes.Canceled)
+	if isLocal {
+		a.Metadata = nil
+	}
+	return a, forbidden
+}
+
+// pushback reads the trailer that gives a wait. As in gRPC's own retries, one that is
+// negative, malformed or repeated forbids another attempt.
+func pushback(trailer metadata.MD) (wait time.Duration, ok, forbidden bool) {
+	values := trailer[pushbackTrailer]
+	if len(values) == 0 {
+		return 0, false, false
+	}
+	ms, err := strconv.ParseInt(values[0], 10, 64)
+	if err != nil || ms < 0 || len(values) > 1 {
+		return 0, false, true
+	}
+	return time.Duration(min(ms, math.MaxInt64/int64(time.Millisecond))) * time.Millisecond, true, false
+}
+
+// readDetails returns the wait in any RetryInfo, and whether s has a detail that a limiter adds.
+func readDetails(s *status.Status) (wait time.Duration, fromLimiter bool) {
+	for _, detail := range s.Details() {
+		switch detail := detail.(type) {
+		case *errdetails.RetryInfo:
+			wait, fromLimiter = max(wait, detail.GetRetryDelay().AsDuration()), true
+		case *errdetails.QuotaFailure:
+			fromLimiter = true
+		}
+	}
+	return wait, fromLimiter
+}

@@ -1,0 +1,90 @@
+package sluicegrpc
+
+import (
+	"bytes"
+	"context"
+	"io"
+	"net/http"
+	"net/url"
+	"strings"
+	"sync"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
+	"google.golang.org/protobuf/types/descriptorpb"
+)
+
+// A request is a gRPC call as package transport sees it. It is a bridge.Request.
+type request struct {
+	ctx     context.Context
+	host    string
+	method  string // "/package.Service/Method"
+	message any    // nil if the client streams
+
+	// Most calls never need their HTTP form, and it costs more than all the rest of a call.
+	once sync.Once
+	http *http.Request
+}
+
+// HTTP returns the call as a POST. Its GetBody gives the message as JSON.
+func (r *request) HTTP() *http.Request {
+	r.once.Do(func() {
+		md, _ := metadata.FromOutgoingContext(r.ctx)
+		req := http.Request{
+			Method: http.MethodPost, URL: &url.URL{Scheme: "https", Host: r.host, Path: r.path()}, Host: r.host,
+			Proto: "HTTP/2.0", ProtoMajor: 2, Header: headerOf(md),
+		}
+		if _, ok := r.message.(proto.Message); ok {
+			req.GetBody = r.messageAsJSON
+		}
+		r.http = req.WithContext(r.ctx)
+	})
+	return r.http
+}
+
+// path returns the method with its leading slash, which servers do not insist on.
+func (r *request) path() string {
+	if strings.HasPrefix(r.method, "/") {
+		return r.method
+	}
+	return "/" + r.method
+}
+
+func (r *request) messageAsJSON() (io.ReadCloser, error) {
+	text, err := protojson.MarshalOptions{UseProtoNames: true}.Marshal(r.message.(proto.Message))
+	if err != nil {
+		return nil, err
+	}
+	return io.NopCloser(bytes.NewReader(text)), nil
+}
+
+// IsIdempotent reports whether the method's descriptor has an idempotency_level.
+func (r *request) IsIdempotent() bool {
+	name := protoreflect.FullName(strings.Replace(r.path()[1:], "/", ".", 1))
+	found, _ := protoregistry.GlobalFiles.FindDescriptorByName(name)
+	method, ok := found.(protoreflect.MethodDescriptor)
+	if !ok {
+		return false
+	}
+	options, _ := method.Options().(*descriptorpb.MethodOptions)
+	return options.GetIdempotencyLevel() != descriptorpb.MethodOptions_IDEMPOTENCY_UNKNOWN
+}
+
+// IsInHandler reports whether the call's context comes from a gRPC server.
+func (r *request) IsInHandler() bool { return grpc.ServerTransportStreamFromContext(r.ctx) != nil }
+
+// headerOf joins metadata into one header, with names as Header.Get looks for them.
+func headerOf(mds ...metadata.MD) http.Header {
+	h := http.Header{}
+	for _, md := range mds {
+		for name, values := range md {
+			name = http.CanonicalHeaderKey(name)
+			h[name] = append(h[name], values...)
+		}
+	}
+	return h
+}
