@@ -62,6 +62,9 @@ func Read(resp *http.Response, now time.Time, peek func() []byte) Reading {
 	if kind == Ordinary && rule.throttled || r.Wait > 0 && (kind == Final || kind == Ordinary && rule.hintSlows) {
 		r.Kind = Throttled
 	}
+	if rule.throttled && m.isExhausted(resp.Request) {
+		return m.readExhausted(r)
+	}
 	return r
 }
 

@@ -6,7 +6,7 @@ import (
 	"strings"
 )
 
-// This file reads gRPC's ResourceExhausted, which Connect, Twirp and grpc-gateway send as
+// This file reads gRPC's ResourceExhausted, which Connect and grpc-gateway send as
 // a 429. A handler can return that code at any point of its work, and the frameworks
 // themselves return it for a reply that is too large. So such a 429 alone proves nothing.
 

@@ -55,6 +55,8 @@ var signs = [...]sign{
 // waits lists the fields of a body that say how long to wait, in seconds.
 var waits = [...]field{
 	inJSON("error.details.[].retryDelay"), // Google's RetryInfo
+	inJSON("details.[].retryDelay"),       // the same, from grpc-gateway
+	inJSON("details.[].debug.retryDelay"), // the same, from Connect
 	inJSON("parameters.retry_after"),      // Telegram
 	inJSON("retry_after"),                 // Discord
 }
