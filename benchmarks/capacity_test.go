@@ -116,7 +116,7 @@ func overloadedByAPool(t *testing.T, tab *table) {
 
 func lossyButHealthy(t *testing.T, tab *table) {
 	for _, kind := range harm.Lossy {
-		served := tab.row("Calls served over a plain client's, when "+kind.Name, percent, atLeast(0.99))
+		served := tab.row("Calls served over a plain client's, when "+kind.Name, percent, atLeast(kind.Least))
 		sweepKind(kind.Kind, []time.Duration{200 * ms, time.Second, 5 * time.Second}, func(name string, s harm.Scenario, conditions harm.Conditions) {
 			if tab.skipsNext() {
 				return

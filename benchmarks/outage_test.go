@@ -55,11 +55,9 @@ func eachOutageClient(t *testing.T, tab *table, seed *uint64, latency time.Durat
 	})
 }
 
-const safeCallsOfOneWorker = "Safe calls that failed, with one worker"
-
 func batchInOutage(t *testing.T, tab *table) {
 	safe := tab.row("Safe calls that failed, with 4 workers or more", count, atMost(0))
-	safeOfFew := tab.row(safeCallsOfOneWorker, count, atMost(0))
+	safeOfFew := tab.row("Safe calls that failed, with one worker", count, atMost(0))
 	unsafe := tab.row("Unsafe calls that failed, less one for each worker", count, atMost(60))
 	repeated := tab.row("Unsafe calls that were sent twice", count, atMost(0))
 	recovery := tab.row("From the outage's end until safe calls pass", seconds, atMost(5))

@@ -129,6 +129,7 @@ func (a *attempt) undo(now meter.Time, isRetry bool) {
 	unsent := Outcome{Result: ResultNotSent, Err: errNoAnswer}
 	q.learnQuotas(now, a, &unsent, nil)
 	q.passed(now, a, &unsent)
+	q.untellHealth(now, a)
 	q.learnConcurrency(now, a, concurrency.Ignored)
 	a.flight().count()
 	if a.grants.leased {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/internal/outage"
+	"github.com/sluice/sluice/internal/retry"
 	"github.com/sluice/sluice/internal/scope"
 )
 
@@ -20,6 +21,12 @@ const interactiveOutageWait = 2 * time.Second
 // badItemWait is how long a call that has failed waits, once an outage that may be only a row of
 // bad items has outlasted the default wait. Until such calls give up, a pool sends no other.
 const badItemWait = 15 * time.Second
+
+// loneFailures is how many failures of one call may hold it: all but the last of its default attempts.
+const loneFailures = retry.DefaultAttempts - 1
+
+// loneCallers is the most calls in flight that are too few to show an outage within so many failures each.
+const loneCallers = 3
 
 // statusInternalError is the Status that a healthy downstream gives for an item that it cannot handle.
 const statusInternalError = 500
@@ -62,9 +69,7 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome) (fai
 	if q.policy.NoLearning {
 		return failed, changed
 	}
-	// A long poll often outlasts its caller. An unsafe call still counts, since each one
-	// that hangs has an unknown outcome.
-	if a.id.Safe && q.callerGaveUp(ctx, now, o) && q.hasAnswered && q.passedAt >= a.sentAt {
+	if q.callerGaveUp(ctx, now, o) && q.expectsTimeout(now, a) {
 		return failed, changed
 	}
 
@@ -75,9 +80,14 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome) (fai
 	if f.history == 0 || a.heldBy == byOutage || a.heldBy == byRamp || a.testsOutage {
 		f.since = a.sentAt
 	}
+	isAlone := c.failsAlone(o)
+	if isAlone {
+		q.heldAloneAt = now
+	}
 	var opened outage.Change
 	opened, f.inOutage = q.health.Failed(now, outage.Failure{
 		Call: a.id.call(), SentAt: a.sentAt, Stamp: a.outageStamp, Since: f.since, Silent: !q.hasAnswered,
+		Alone:      isAlone,
 		Particular: o.Status == statusInternalError,
 		// Such a call then waits, until the outage is MaxPause old, so a pool has few of them to send.
 		NewItem: f.history == 0 && a.testsOutage && a.id.Safe && q.engine.deadline(ctx) == meter.Never && q.policy.boundsStall(c.opts, c.patience(ctx)),
@@ -87,6 +97,20 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome) (fai
 		changed = Event{Kind: EventDown, Scope: opened.Scope.String(), Status: o.Status, Err: failed.Err}
 	}
 	return failed, changed
+}
+
+// failsAlone reports whether a call's failures are enough to hold it, though they are too few for
+// an outage. They are if the host used to answer, and has passed nothing since the first of them.
+// A bad URL looks the same, and costs the whole wait. So once calls have passed while such a
+// call still failed, none is held like this again until an outage has come and gone.
+func (c *Call) failsAlone(o *Outcome) bool {
+	q := c.queue
+	if c.AttemptsUsed() != loneFailures || !o.Retry || o.Status == statusInternalError || c.attempt.testsOutage {
+		return false
+	}
+	hasMisled := q.heldAloneAt > 0 && q.passedAt >= q.heldAloneAt
+	hasAttemptLeft := cmp.Or(o.MaxAttempts, c.policy.MaxAttempts, retry.DefaultAttempts) > loneFailures
+	return hasAttemptLeft && q.usual.samples > 0 && q.passedAt <= c.firstSent && q.gate.inFlight() <= loneCallers && !hasMisled
 }
 
 // passedHealth records that the downstream dealt with an attempt, if only to throttle it.
@@ -102,6 +126,7 @@ func (q *hostQueue) passedHealth(now meter.Time, a *attempt, o *Outcome) Event {
 	if !closed.Happened {
 		return Event{}
 	}
+	q.heldAloneAt = 0
 	// The outage's timeouts would make the calls that it has held look too late for an answer.
 	cmp.Or(a.route, &q.gate).latency, q.latencies = q.usual, scope.Table[*latency]{}
 	if q.gate.waiting() > 0 {
@@ -122,6 +147,16 @@ func (q *hostQueue) callerGaveUp(ctx context.Context, now meter.Time, o *Outcome
 	return o.Err != nil && (ctx.Err() != nil || now >= q.engine.deadline(ctx) || errors.Is(o.Err, context.Canceled))
 }
 
+// expectsTimeout reports whether a healthy downstream may have left a unanswered, as with a long
+// poll. For a safe call any later answer shows that. An unsafe one needs its own endpoint's
+// record, since each one that hangs has an unknown outcome.
+func (q *hostQueue) expectsTimeout(now meter.Time, a *attempt) bool {
+	if a.id.Safe && q.hasAnswered && q.passedAt >= a.sentAt {
+		return true
+	}
+	return q.overload != nil && q.overload.ExpectsTimeout(now, a.sentAt, a.id.call())
+}
+
 // wasCutShort reports whether the caller gave up on an attempt too soon for that to say
 // anything about the downstream.
 func (q *hostQueue) wasCutShort(ctx context.Context, now meter.Time, a *attempt, o *Outcome) bool {
@@ -134,12 +169,20 @@ func (q *hostQueue) wasCutShort(ctx context.Context, now meter.Time, a *attempt,
 
 // tellHealth records a departure with the breakers.
 func (q *hostQueue) tellHealth(now meter.Time, a *attempt) {
-	mark := func(d outage.Door) { q.guessGates[guessKey{outage: d}].mark() }
-	age, isTest := q.health.Sent(now, a.id.call(), a.history, &a.outageStamp, mark)
+	age, isTest := q.health.Sent(now, a.id.call(), a.history, &a.outageStamp, q.markOutageDoor)
 	a.isTest = a.isTest || isTest
 	// The tests of an old outage use attempts like any others, or one could be repeated for ever.
 	a.testsOutage = isTest && age < q.policy.maxPause()
 }
+
+// untellHealth takes back tellHealth, for an attempt that did not leave after all.
+func (q *hostQueue) untellHealth(now meter.Time, a *attempt) {
+	if q.health != nil && a.identified {
+		q.health.Unsent(now, a.sentAt, a.id.call(), q.markOutageDoor)
+	}
+}
+
+func (q *hostQueue) markOutageDoor(d outage.Door) { q.guessGates[guessKey{outage: d}].mark() }
 
 // outageReadyAt is gate.readyAt for a breaker's gate. A forecast leaves the breaker out:
 // the next test may pass, and to refuse at once would let a pool fail its whole job in a second.

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -96,5 +97,30 @@ func TestTurningLearningOffReleasesWhatAnOutageHolds(t *testing.T) {
 		assert.Empty(t, l.at(50*ms))
 		require.NoError(t, l.Update(queue.Config{NoLearning: true}))
 		assert.Equal(t, []string{"a 50ms"}, l.at(50*ms))
+	})
+}
+
+func TestATestThatCouldNotBeginLeavesItsTurnToTheNextCall(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		policy := &queue.Policy{Pattern: "*", Wildcard: true}
+		require.NoError(t, policy.Prepare(false))
+		engine := queue.NewEngine(queue.EngineConfig{Resolve: func(queue.Destination) (string, *queue.Policy) { return "host", policy }})
+		try := func(sendErr error) error {
+			var call queue.Call
+			defer call.Finish()
+			return engine.Run(t.Context(), &call, func() error {
+				if sendErr == nil {
+					call.Report(t.Context(), queue.Outcome{Result: queue.ResultFailed, Status: 502}, nil)
+				}
+				return sendErr
+			}, nil)
+		}
+		for range 20 {
+			require.NoError(t, try(nil))
+		}
+		require.ErrorIs(t, try(errBroken), errBroken)
+		began := time.Now()
+		require.NoError(t, try(nil))
+		assert.Less(t, time.Since(began), 20*ms)
 	})
 }

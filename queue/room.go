@@ -112,7 +112,7 @@ func (g *gate) isScarce(now meter.Time, w *waiter) bool {
 		return true
 	}
 	if limit := g.concurrencyLimit(); limit != nil && limit.ReadyAt(now, g.waiting()-1) > now {
-		return !limit.IsDraining() // a drain ends for all at once, and picks its own tests
+		return !limit.IsOnTrial() // a guess is tested before it refuses a call
 	}
 	if g.guesses != nil && g.guesses.door != nil {
 		return true // a door lets calls through one test at a time, or by a ramp
@@ -127,11 +127,12 @@ func (g *gate) isScarce(now meter.Time, w *waiter) bool {
 }
 
 // bestTest returns the call to send in place of w, which is at the front of g's line. In an
-// outage or a drain calls wait until their time is up, so the first in line would be a test that is
+// outage or a limit's trial calls wait until their time is up, so the first in line would be a test that is
 // cut short before any answer could come.
 func (g *gate) bestTest(now meter.Time, w *waiter) *waiter {
 	limit := g.concurrencyLimit()
-	if g.downSince() == meter.Never && (limit == nil || !limit.IsDraining()) {
+	isTrial := limit != nil && (limit.IsDraining() || limit.IsOnTrial() && now >= w.roomEnds(now, new(w.path())))
+	if g.downSince() == meter.Never && !isTrial {
 		return w
 	}
 	for _, other := range g.newest(w) {

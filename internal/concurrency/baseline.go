@@ -43,6 +43,11 @@ func (b *Baseline) Add(now meter.Time, latency time.Duration) {
 	b.count++
 }
 
+// accept records that the downstream takes so long even when it is not busy.
+func (b *Baseline) accept(latency time.Duration) {
+	b.base, b.mean = max(b.base, latency), max(b.mean, latency)
+}
+
 // concurrency returns how many calls the downstream has been seen to serve at once
 // without slowing down.
 func (b *Baseline) concurrency(now meter.Time) float64 {

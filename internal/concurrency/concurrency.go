@@ -8,6 +8,10 @@
 // that rejects what it has no room for, and the limit is a little under what succeeded.
 // If the next round is about as lossy, the cut is undone and that share counts as usual.
 //
+// Timeouts are no losses while other calls are answered well within the same time: see [tail].
+// A cut for a backlog is undone as soon as such a call passes, or once the first calls
+// under the limit have proved no quicker.
+//
 // A limit grows while calls fill it and latency stays at its base. Latency lowers it only
 // through a probe, which is a round at a lower limit that measures the base afresh. The
 // limit lapses when no call has filled it for a while.
@@ -73,8 +77,8 @@ type Controller struct {
 	isWide bool
 
 	endpoints scope.Table[*endpoint]
-	round     round        // of the whole host, while there is no limit
-	spread    scope.Spread // of that round's losses
+	host      evidence
+	spread    scope.Spread // of the losses in the host's round
 
 	usual     float64 // the share of losses that load does not explain
 	scattered float64 // the share in the last lossy round that was not put down to load
@@ -82,9 +86,15 @@ type Controller struct {
 	expires   meter.Time
 }
 
+// evidence is what may start a limit, for one endpoint or for the whole host.
+type evidence struct {
+	round round // while there is no limit
+	tail  tail
+}
+
 // An endpoint is what is known of the calls to one.
 type endpoint struct {
-	round    round // while there is no limit
+	evidence
 	share    float64
 	outcomes int
 	seenAt   meter.Time
@@ -93,6 +103,9 @@ type endpoint struct {
 }
 
 func (e *endpoint) Expires() meter.Time { return e.seenAt + keptFor }
+
+// isKnown reports whether the endpoint, which may be nil, has had enough calls to speak for itself.
+func (e *endpoint) isKnown() bool { return e != nil && e.outcomes == shareMemory }
 
 // Expires returns the time from which c says nothing, and may be forgotten.
 func (c *Controller) Expires() meter.Time {
@@ -147,11 +160,18 @@ func (c *Controller) AllowsRetry(now meter.Time, call scope.Call) bool {
 	}
 	const several = 6
 	e := c.endpoints.Get(now, call.Key(scope.AnyEndpoint))
-	isLossy := func(r *round) bool { return r.size()-r.successes.n >= several && r.share() > lossyShare }
+	isLossy := func(r *round) bool { return r.losses() >= several && r.share() > lossyShare }
 	if c.scattered > 0 {
 		return c.scattered < collapsedShare
 	}
-	return isLossy(&c.round) || e != nil && isLossy(&e.round)
+	return isLossy(&c.host.round) || e != nil && isLossy(&e.round)
+}
+
+// ExpectsTimeout reports whether it is usual, and so no sign of trouble, for a call that left at
+// the given time to time out.
+func (c *Controller) ExpectsTimeout(now, sentAt meter.Time, call scope.Call) bool {
+	e := c.endpoints.Get(now, call.Key(scope.AnyEndpoint))
+	return e != nil && e.tail.expects(sentAt) || !e.isKnown() && c.host.tail.expects(sentAt)
 }
 
 // Sent records that a call leaves, and returns the limit in which it takes a slot, or nil.
@@ -180,8 +200,13 @@ func (c *Controller) Answered(now meter.Time, o Outcome, b *Baseline) (changed b
 		c.expires = max(c.expires, now+max(forgetAfter, 4*(now-o.SentAt)))
 	}
 	e := c.record(now, &o)
+	own, host := e.hear(now, &o, b), nothingNew
+	// The successes of a healthy endpoint say nothing about the timeouts of the others.
+	if o.Result != Succeeded || !e.isKnown() || e.share > hardlyAny {
+		host = c.host.hear(now, &o, b)
+	}
 	if c.limit == nil {
-		return c.watch(now, &o, e, b) || changed
+		return c.watch(now, &o, e, b, own, host) || changed
 	}
 	if e.share > max(mostShare, c.usual) {
 		e.under = c.limit
@@ -189,16 +214,60 @@ func (c *Controller) Answered(now meter.Time, o Outcome, b *Baseline) (changed b
 	if !c.covers(e) {
 		return false
 	}
+	if (own == quickSuccess || host == quickSuccess && !e.isKnown()) && c.limit.hadNoBacklog(&o) {
+		c.lift(now)
+		return true
+	}
 	found := c.limit.answered(now, &o, c.usual)
 	if found == useless {
-		c.usual = max(c.usual, c.limit.shareBefore)
-		c.scattered, c.hasUndone = c.limit.shareBefore, true
+		c.acceptLosses(now, b)
 	}
 	if c.limit.size == 0 {
 		c.lift(now)
 		return true
 	}
 	return found != nothing
+}
+
+// acceptLosses has the losses that the last cut failed to end count as usual.
+func (c *Controller) acceptLosses(now meter.Time, b *Baseline) {
+	c.hasUndone = true
+	if !c.limit.isForTimeouts {
+		c.usual, c.scattered = max(c.usual, c.limit.shareBefore), c.limit.shareBefore
+		b.accept(c.limit.waitBefore)
+		return
+	}
+	c.host.tail.accept()
+	for e := range c.endpoints.All(now) {
+		if c.covers(e) {
+			e.tail.accept()
+		}
+	}
+}
+
+// news is what an outcome means to a tail.
+type news uint8
+
+const (
+	nothingNew news = iota
+	usualTimeout
+	quickSuccess
+)
+
+// hear gives an outcome to the tail. A quick success clears the timeouts that came before it.
+func (e *evidence) hear(now meter.Time, o *Outcome, b *Baseline) news {
+	// A failure that took long is a timeout too, such as a gateway's.
+	isLate := o.Result == TimedOut || o.Result == Failed && b.samples > 0 && now-o.SentAt > slowFactor*b.base
+	if isLate && e.tail.timedOut(now, o.SentAt) {
+		return usualTimeout
+	}
+	if o.Result != Succeeded || !e.tail.passed(now, o.SentAt) {
+		return nothingNew
+	}
+	if e.round.isMostlyLate(b.base) {
+		e.round = round{}
+	}
+	return quickSuccess
 }
 
 // record adds an outcome to its endpoint's share of losses.
@@ -220,28 +289,35 @@ func (c *Controller) record(now meter.Time, o *Outcome) *endpoint {
 
 func (c *Controller) lift(now meter.Time) {
 	c.limit.size = 0 // for the calls that wait for it
-	c.limit, c.round, c.spread = nil, round{}, scope.Spread{}
+	c.limit, c.host.round, c.spread = nil, round{}, scope.Spread{}
 	for e := range c.endpoints.All(now) {
 		e.round = round{}
 	}
 }
 
 // watch takes an outcome while there is no limit, and reports whether it has set one.
-func (c *Controller) watch(now meter.Time, o *Outcome, e *endpoint, b *Baseline) bool {
+// own and host are what the outcome meant to the endpoint's tail and to the host's.
+func (c *Controller) watch(now meter.Time, o *Outcome, e *endpoint, b *Baseline, own, host news) bool {
+	if own == usualTimeout {
+		return false
+	}
 	if b.samples == 0 && o.Result == Failed {
 		return false // A host that has never answered is more likely dead than busy.
 	}
-	if o.Result.IsLoss() {
-		c.spread.Add(o.Call, scope.OwnEverything)
+	r, v := round{}, undecided
+	if host != usualTimeout {
+		if o.Result.IsLoss() {
+			c.spread.Add(o.Call, scope.OwnEverything)
+		}
+		r, v = c.advance(now, &c.host.round, o, b)
 	}
-	r, v := c.advance(now, &c.round, o, b)
 	spread := c.spread
-	if c.round.size() == 0 {
+	if c.host.round.size() == 0 {
 		c.spread = scope.Spread{}
 	}
-	own, ownVerdict := c.advance(now, &e.round, o, b)
+	ownRound, ownVerdict := c.advance(now, &e.round, o, b)
 	if v <= clean || !spread.Spans(scope.OwnEverything, 2) {
-		r, v, spread = own, ownVerdict, scope.Spread{}
+		r, v, spread = ownRound, ownVerdict, scope.Spread{}
 	}
 
 	if v == clean && c.usual > 0 {

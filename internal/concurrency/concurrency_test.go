@@ -207,6 +207,7 @@ func TestLimitCoversOnlyTheEndpointsThatLoseCalls(t *testing.T) {
 
 func TestLossesOfManyEndpointsLimitAllButThoseThatPass(t *testing.T) {
 	r := newRig()
+	r.hear(shareMemory, other, base, Succeeded)
 	for i := range uint64(roundSize) {
 		r.hear(1, scope.Call{Endpoint: 100 + i}, time.Second, TimedOut)
 		if i == 5 {
@@ -223,4 +224,62 @@ func TestHangUpIsALossOnlyWellPastTheUsualLatency(t *testing.T) {
 	assert.Equal(t, Abandoned, r.baseline.HungUp(base, true))
 	assert.Equal(t, TimedOut, r.baseline.HungUp(2*base, false))
 	assert.Equal(t, Abandoned, new(Baseline).HungUp(time.Hour, false))
+}
+
+func TestTimeoutsAmongQuickSuccessesSetNoLimitUntilThoseStop(t *testing.T) {
+	r := newRig()
+	for range 50 {
+		r.hear(20, busy, time.Second, TimedOut)
+		r.hear(1, busy, 800*ms, Succeeded)
+	}
+	assert.Nil(t, r.Limit(r.now))
+	assert.True(t, r.ExpectsTimeout(r.now, r.now, busy))
+
+	r.hear(usualRun*20+roundSize, busy, time.Second, TimedOut)
+	assert.NotNil(t, r.Limit(r.now))
+	assert.False(t, r.ExpectsTimeout(r.now, r.now, busy))
+}
+
+func TestLongPollsDoNotHideTheOverloadOfAnotherEndpoint(t *testing.T) {
+	r := newRig()
+	for range 50 {
+		r.hear(20, other, time.Second, TimedOut)
+		r.hear(1, other, base, Succeeded)
+	}
+	r.swamp(t)
+	assert.NotNil(t, r.Find(r.now, busy))
+}
+
+func TestQuickSuccessFromBeforeACutUndoesIt(t *testing.T) {
+	r := newRig()
+	r.swamp(t)
+	r.hear(1, busy, 500*ms, Succeeded)
+	assert.Nil(t, r.Limit(r.now))
+	r.hear(4*roundSize, busy, time.Second, TimedOut)
+	assert.Nil(t, r.Limit(r.now), "it is not tried again soon")
+}
+
+func TestCutThatMakesNoAnswerQuickerIsUndoneAfterOneFlight(t *testing.T) {
+	r := newRig()
+	r.swamp(t)
+	r.press(2*time.Second, func(i, _ int) (time.Duration, Result) { return time.Second, []Result{Succeeded, TimedOut}[i%2] })
+	assert.Nil(t, r.Limit(r.now))
+	r.hear(5000, busy, time.Second, Succeeded, TimedOut, TimedOut)
+	assert.Nil(t, r.Limit(r.now), "it is not tried again")
+
+	r.hear(4*roundSize, busy, time.Second, TimedOut)
+	assert.NotNil(t, r.Limit(r.now), "a collapse still counts")
+}
+
+func TestCutThatIsStillTooHighGoesDeeper(t *testing.T) {
+	r := newRig()
+	r.swamp(t)
+	sizes := r.press(time.Minute, func(_, inFlight int) (time.Duration, Result) {
+		if took := 200 * ms * time.Duration(inFlight); took < time.Second {
+			return took, Succeeded
+		}
+		return time.Second, TimedOut
+	})
+	require.NotEmpty(t, sizes)
+	assert.LessOrEqual(t, slices.Max(sizes), 4)
 }

@@ -68,6 +68,12 @@ type Limit struct {
 	sizeBefore  int
 	shareBefore float64
 
+	// These describe the last cut, if that was for a backlog. Otherwise they are zero.
+	waitBefore    time.Duration // how long calls took
+	servedBefore  float64       // how many calls that succeeded were in flight
+	isForTimeouts bool          // most of the losses were timeouts
+	quickest      time.Duration // of the successes since
+
 	// least is set if rejections began the limit. If they push it lower than that, or go on however
 	// it steps back, they come with the rate, and the limit gives way to the pace.
 	least int
@@ -88,6 +94,9 @@ func (l *Limit) Size() int { return l.size }
 
 // Latency returns how long calls take under the limit.
 func (l *Limit) Latency() time.Duration { return max(l.latency, l.base) }
+
+// IsOnTrial reports whether a cut for a backlog has yet to show that it helps.
+func (l *Limit) IsOnTrial() bool { return l.state <= checking && l.waitBefore > 0 }
 
 // IsDraining reports whether calls go one by one, to test whether a backlog has drained.
 func (l *Limit) IsDraining() bool { return l.state == draining }
@@ -149,6 +158,9 @@ func (l *Limit) resize(now meter.Time, s state, size int) {
 func (l *Limit) drain(now meter.Time, r round, size int) {
 	l.sizeBefore, l.shareBefore, l.growth = l.size, r.share(), fastestGrowth
 	l.least, l.interval = 0, r.slowest()*3/4
+	waits := r.waits(l.base, 0)
+	l.servedBefore = r.concurrency()
+	l.waitBefore, l.isForTimeouts, l.quickest = waits.mean(), r.isMostlyLate(l.base), meter.Never
 	l.nextAt, l.filledAt, l.drainedAt, l.sent = now, now, now, 0
 	l.resize(now, draining, size)
 }
@@ -156,6 +168,7 @@ func (l *Limit) drain(now meter.Time, r round, size int) {
 // trim cuts the limit after a round that found the downstream rejecting.
 func (l *Limit) trim(now meter.Time, r round) {
 	l.sizeBefore, l.shareBefore, l.growth = l.size, r.share(), slowestGrowth
+	l.waitBefore, l.isForTimeouts = 0, false
 	if l.size == 0 {
 		l.least = max(leastRejected-1, int(r.concurrency()/2))
 		l.growth = headroom - 1 // A first estimate is low if a breaker or a pace held calls in its round.
@@ -179,6 +192,9 @@ func (l *Limit) answered(now meter.Time, o *Outcome, usual float64) finding {
 	if o.SentAt < l.drainedAt {
 		return nothing
 	}
+	if o.Result == Succeeded {
+		l.quickest = min(l.quickest, now-o.SentAt)
+	}
 	if l.state == draining {
 		l.drainAnswered(now, o)
 		return nothing
@@ -198,6 +214,11 @@ func (l *Limit) answered(now meter.Time, o *Outcome, usual float64) finding {
 	switch {
 	case l.state == checking && l.isStillRejecting(now):
 		return l.undo(now)
+	case l.isNoQuicker(now) && l.mayBeTooHigh():
+		l.drain(now, r, l.size/4)
+	case l.isNoQuicker(now):
+		l.size = 0
+		return useless
 	case v == undecided, v == clean && !l.hasMeasured(now):
 		return nothing
 	case l.state == checking && !l.hasHelped(v):
@@ -221,10 +242,34 @@ func (l *Limit) answered(now meter.Time, o *Outcome, usual float64) finding {
 func (l *Limit) undo(now meter.Time) finding {
 	l.resize(now, steady, l.sizeBefore)
 	l.size, l.growth = l.sizeBefore, headroom-1
-	if l.least > 0 {
+	if l.least > 0 || l.isForTimeouts {
 		l.size = 0
 	}
 	return useless
+}
+
+// hadNoBacklog reports whether a quick success disproves the backlog that l is draining. It
+// does if it left before the cut, since it would then have met that backlog.
+func (l *Limit) hadNoBacklog(o *Outcome) bool {
+	return l.state == draining && l.isForTimeouts && o.SentAt < l.drainedAt && l.sizeBefore == 0
+}
+
+// isNoQuicker reports whether the first calls after a drain have taken about as long as those
+// before it. The cut has then not raised the successes a second, unless it has ended the losses and
+// lets about as many calls succeed at once. A whole round under a needless limit would cost many calls.
+func (l *Limit) isNoQuicker(now meter.Time) bool {
+	const aboutAsLong = 0.7
+	r := &l.round
+	waits := r.waits(l.base, l.waitBefore)
+	if !l.IsOnTrial() || waits.n < float64(min(few, 2*l.size)) || ratio(min(now-l.changedAt, waits.mean()), l.waitBefore) < aboutAsLong {
+		return false
+	}
+	return r.share() >= l.helpedShare() || float64(l.size) < aboutAsLong*l.servedBefore
+}
+
+// mayBeTooHigh reports whether the limit itself may be making calls time out, though a lone call is quick.
+func (l *Limit) mayBeTooHigh() bool {
+	return l.size > few && l.quickest < l.waitBefore/2 && l.round.isMostlyLate(l.base)
 }
 
 // isStillRejecting reports whether the round after a cut has had too many quick failures
@@ -261,7 +306,7 @@ func (l *Limit) helpedShare() float64 { return l.shareBefore * min(max(l.shareBe
 // hasHelped reports whether the round after a cut, with the given verdict, speaks for keeping a limit.
 func (l *Limit) hasHelped(v verdict) bool {
 	if v == swamped && l.round.share() >= collapsedShare {
-		return l.size > 1 // The cut may not have gone deep enough.
+		return l.mayBeTooHigh()
 	}
 	return l.round.share() < l.helpedShare()
 }

@@ -15,6 +15,7 @@ const (
 	// collapsedShare is the share of timeouts that a healthy downstream with a long tail does not reach.
 	collapsedShare = 0.8
 	slowFactor     = 2 // times the base latency
+	few            = 4 // the fewest calls that show a latency
 )
 
 // A round is the outcomes that are judged together.
@@ -70,6 +71,27 @@ func (r *round) isMixed() bool { return r.passLeft > 0 && r.lastLossLeft >= r.pa
 
 func (r *round) size() float64 { return r.successes.n + r.failures.n + r.timeouts.n }
 
+func (r *round) losses() float64 { return r.failures.n + r.timeouts.n }
+
+// lateLosses returns the timeouts. Failures that took long are timeouts too, such as a gateway's.
+func (r *round) lateLosses(base time.Duration) durations {
+	late := r.timeouts
+	if r.failures.mean() > slowFactor*base && r.failures.mean() > r.latency()*5/4 {
+		late.n, late.sum = late.n+r.failures.n, late.sum+r.failures.sum
+	}
+	return late
+}
+
+// isMostlyLate reports whether most of the losses were timeouts.
+func (r *round) isMostlyLate(base time.Duration) bool { return r.lateLosses(base).n > r.losses()/2 }
+
+// waits returns how long the calls took that were not turned away at once. A timeout shows only
+// that an answer takes longer, so it counts for the given time at least.
+func (r *round) waits(base, least time.Duration) durations {
+	late := r.lateLosses(base)
+	return durations{n: late.n + r.successes.n, sum: max(late.sum, late.n*least.Seconds()) + r.successes.sum}
+}
+
 func (r *round) share() float64 { return 1 - r.successes.n/r.size() }
 
 // latency returns the mean time to a success, which is never zero.
@@ -108,17 +130,12 @@ func (r *round) judge(now meter.Time, base time.Duration, usual float64) verdict
 		return clean
 	}
 
-	// A failure that took long is a timeout too, such as a gateway's.
-	late := r.timeouts
-	if r.failures.mean() > slowFactor*base && r.failures.mean() > r.latency()*5/4 {
-		late.n, late.sum = late.n+r.failures.n, late.sum+r.failures.sum
-	}
-	const few = 4
+	late := r.lateLosses(base)
 	isSlow := r.successes.n >= few && r.latency() > slowFactor*base
 	switch {
 	case late.n >= collapsedShare*n:
 		return swamped
-	case late.n > n-r.successes.n-late.n:
+	case r.isMostlyLate(base):
 		// In a long tail, most successes are far quicker than the timeouts. In a queue they only just make it.
 		if isSlow && r.latency() > late.mean()*7/10 {
 			return swamped

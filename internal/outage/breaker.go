@@ -63,6 +63,7 @@ type run struct {
 	checked    bool // isFalseAlarm has been asked
 	failedTest bool
 	tests      int
+	testedAt   meter.Time // when the last test left
 	nextTest   meter.Time
 	turn       History // the group of failed calls that the next test should come from
 }
@@ -96,7 +97,8 @@ func (b *breaker) fail(now meter.Time, f Failure, explained bool) {
 		// A good item may wait behind a row of bad ones, and must have its turn before its time is up.
 		b.nextTest = min(b.nextTest, now+MinInterval)
 	}
-	if b.open || f.Silent || !b.hasRun(runLength) {
+	isEnough := b.hasRun(runLength) || f.Alone && b.width == scope.OwnResource
+	if b.open || f.Silent || !isEnough {
 		return
 	}
 	// A run that comes all at once cannot be checked yet, and to wait would send more calls into an outage.
@@ -130,10 +132,23 @@ func (b *breaker) test(now meter.Time, h History) {
 			return
 		}
 	}
-	b.tests++
+	b.tests, b.testedAt = b.tests+1, now
 	b.nextTest = now + min(max((now-b.since)/testsPerAge, MinInterval), MaxInterval)
 	if h != 0 {
 		b.turn = h
+	}
+}
+
+// takeBack undoes the record of a call that was to leave at sentAt, and did not.
+func (b *breaker) takeBack(sentAt meter.Time) {
+	if b.ramp.HasBegun() && sentAt >= b.ramp.Began() {
+		b.released--
+	}
+	if b.failures > 0 && sentAt >= b.since {
+		b.ignored++ // or it would seem to have outlasted the failures
+	}
+	if b.tests > 0 && b.testedAt == sentAt {
+		b.tests, b.testedAt, b.nextTest = b.tests-1, 0, sentAt
 	}
 }
 

@@ -7,6 +7,9 @@
 // have been answered. A success that left after the first failure closes it, and the calls
 // that waited then go by a ramp.
 //
+// A lone caller cannot fail twelve times within one call's attempts. So the breaker of a single
+// resource also opens when one call has failed again and again, and no other has passed.
+//
 // These rules keep a breaker from holding calls that would pass:
 //
 //   - A failure that an open breaker explains counts against no wider one.
@@ -79,6 +82,8 @@ type Failure struct {
 	Particular bool
 	// NewItem means that this was the first attempt of a safe call in a batch.
 	NewItem bool
+	// Alone means that the call is running out of attempts, and that no other has passed since its first.
+	Alone bool
 }
 
 // A Stamp is an attempt's place among those that have passed each of its breakers.
@@ -176,6 +181,17 @@ func (s *Set) Sent(now meter.Time, c scope.Call, h History, stamp *Stamp, wake f
 		}
 	}
 	return age, isTest
+}
+
+// Unsent takes back a call to Sent that was made at sentAt, for a call that did not leave after
+// all. If that call was a test, the next may go at once. wake is as for Sent.
+func (s *Set) Unsent(now, sentAt meter.Time, c scope.Call, wake func(Door)) {
+	for _, b := range s.pathOf(now, c) {
+		if b != nil {
+			b.takeBack(sentAt)
+			b.wakeAll(wake)
+		}
+	}
 }
 
 // Failed records a failure. It returns the breaker that it has opened, and whether the

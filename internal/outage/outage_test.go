@@ -229,3 +229,28 @@ func TestAnOutageIsForgottenOnceNobodyCalls(t *testing.T) {
 	assert.Zero(t, age)
 	assert.LessOrEqual(t, l.Expires(), l.now)
 }
+
+func TestATestThatNeverLeftLetsTheNextGoAtOnce(t *testing.T) {
+	var l timeline
+	l.failMany(1, runLength)
+	next := Call{Call: to(1, 99), Safe: true}
+	l.now = l.door(next).ReadyAt(l.now)
+	sentAt := l.send(to(1, 98))
+	require.True(t, l.door(next).IsSet())
+
+	var woken []Door
+	held := l.door(next)
+	l.Unsent(l.now, sentAt, to(1, 98), func(d Door) { woken = append(woken, d) })
+	l.now += 10 * ms // the head start of better tests
+	assert.False(t, l.door(next).IsSet())
+	assert.Contains(t, woken, held)
+}
+
+func TestCallsThatNeverLeftDoNotMakeAnOutageLookLikeAFalseAlarm(t *testing.T) {
+	var l timeline
+	l.fail(to(1, 0))
+	for range 3 * runLength {
+		l.Unsent(l.now, l.send(to(1, 99)), to(1, 99), ignore)
+	}
+	assert.True(t, l.failMany(1, runLength-1).Happened)
+}

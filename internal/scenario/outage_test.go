@@ -21,7 +21,7 @@ import (
 
 func TestABatchRidesOutAnOutage(t *testing.T) {
 	for _, fault := range []Fault{Unavailable, FailsFast, Resets} {
-		for _, workers := range []int{4, 300} {
+		for _, workers := range []int{1, 2, 4, 300} {
 			o, slow := Outage{fault, 30 * time.Second}, Conditions{Latency: 200 * time.Millisecond}
 			inBubble(t, fmt.Sprintf("%s, %d workers, safe calls", fault.Name, workers), func(t *testing.T) {
 				f := o.Batch(unconfigured(t), slow, http.MethodGet, workers, 3)
@@ -191,6 +191,16 @@ func TestARowOfBadItemsCostsNoGoodOne(t *testing.T) {
 			atMost(t, "seconds taken", r.now().Seconds(), c.seconds)
 		})
 	}
+}
+
+func TestALoneWorkerWaitsForOnlyOneOfItsBadItems(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRun(unconfigured(t), Conditions{})
+		r.provide(only(isDoomed, refuse(http.StatusBadGateway, 0)))
+		work(r, 1, 100, func(i int) bool { return i%20 == 10 })
+		atMost(t, "good items that failed", r.figures().Failed, 0)
+		atMost(t, "seconds taken: 90 for one bad item, and ordinary backoff for four", r.now().Seconds(), 140)
+	})
 }
 
 func TestAPoolKeepsItsJobThroughAnOutageOfMoreThanMaxPause(t *testing.T) {

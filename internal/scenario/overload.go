@@ -4,10 +4,12 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"hash/crc32"
 	"math"
 	"math/rand/v2"
 	"net/http"
 	"slices"
+	"sync/atomic"
 	"time"
 )
 
@@ -243,19 +245,33 @@ type LossyKind struct {
 	Kind
 	// Retried says that the losses are safe to repeat, so that a plain client is one that retries.
 	Retried bool
+	// Least is the share of a plain client's calls that has to be served.
+	Least float64
 }
 
 // Lossy are the kinds of loss that no limit helps with.
 var Lossy = []LossyKind{
 	{Kind{"the provider is slow but healthy", []Scenario{
 		longTail(1, 4, 0), longTail(1, 2, 0), longTail(0.5, 1.5, 0), longTail(1, 4, 100), longTail(1, 2, 200), longTail(0.5, 1.5, 40),
-	}}, false},
+	}}, false, 0.99},
+	{Kind{"most long polls end at their deadline", []Scenario{
+		longPolls("GET", 4, 100, true), longPolls("GET", 4, 0, false), longPolls("GET", 4, 10, false), longPolls("GET", 1, 100, false),
+		longPolls("GET", 20, 100, true), longPolls("GET", 20, 0, false), longPolls("POST", 4, 0, true), longPolls("POST", 4, 100, false),
+	}}, false, 0.99},
+	{Kind{"latency steps up to about the deadline", []Scenario{
+		steppedUp(0.4, 1.2, 0, 0), steppedUp(0.4, 1.2, 0, 100), steppedUp(0.5, 2, 0, 0),
+		steppedUp(0.7, 1.3, 0, 100), steppedUp(0.7, 1.3, 0, 0), steppedUp(0.1, 5, 0, 0),
+	}}, false, 0.99},
+	// Only a cut can tell these from a backlog, and that may cost three of their forty deadlines.
+	{Kind{"a step in latency looks like a backlog", []Scenario{
+		steppedUp(0.9, 1.1, 0, 0), steppedUp(0.9, 1.1, 0, 100), steppedUp(0.3, 0.45, 0.5, 0), steppedUp(0.3, 0.45, 0.2, 0),
+	}}, false, 0.92},
 	{Kind{"a fifth or so of GETs get 503 at random", []Scenario{
 		flaky("GET", 0.2, 0), flaky("GET", 0.3, 0), flaky("GET", 0.15, 0), flaky("GET", 0.2, 100), flaky("GET", 0.3, 50),
-	}}, true},
+	}}, true, 0.99},
 	{Kind{"a fifth or so of POSTs get 503 at random", []Scenario{
 		flaky("POST", 0.2, 0), flaky("POST", 0.3, 0), flaky("POST", 0.15, 10), flaky("POST", 0.2, 100),
-	}}, false},
+	}}, false, 0.99},
 }
 
 // offer has a pool of so many callers make calls for the run's span. With none, calls arrive on their own.
@@ -267,6 +283,25 @@ func (r *run) offer(method string, callers int, perLatency float64) {
 		r.pool(callers, r.span, next)
 	} else {
 		r.poisson(perLatency/r.Latency.Seconds(), r.span, next)
+	}
+}
+
+// offerJob is offer for a fixed list of calls, so that a call that is refused is lost. It
+// has so many flights, each with a call for every caller, or with perLatency if there is no pool.
+func (r *run) offerJob(method string, callers, flights, perLatency int) {
+	calls := flights * cmp.Or(callers, perLatency)
+	r.span, r.allowance = forever, float64(calls)
+	next := func(i int) request { return request{role: limited, target: withID(method+" /v1/orders", i)} }
+	if callers == 0 {
+		r.stream(calls, r.Latency/time.Duration(perLatency), next)
+	}
+	var taken atomic.Int64
+	for range callers {
+		r.wg.Go(func() {
+			for i := int(taken.Add(1)); i <= calls; i = int(taken.Add(1)) {
+				r.do(next(i))
+			}
+		})
 	}
 }
 
@@ -286,6 +321,55 @@ func longTail(sigma, deadline float64, callers int) Scenario {
 		})
 		r.timeOut(anyCall, time.Duration(deadline*float64(r.Latency)))
 		r.offer("GET", callers, 30)
+	}}
+}
+
+// luck returns the random source of a call's target, which is the same for every client.
+func (r *run) luck(c *call) *rand.Rand {
+	return rand.New(rand.NewPCG(r.Seed, uint64(crc32.ChecksumIEEE([]byte(c.target)))))
+}
+
+// longPolls have a deadline of Conditions.Latency, and an answer after so many deadlines on average.
+// With beside, another endpoint answers quickly all the while.
+func longPolls(method string, deadlines float64, callers int, beside bool) Scenario {
+	name := fmt.Sprintf("%s, an answer in %v deadlines, %s, beside other calls %t", method, deadlines, describeCallers(callers), beside)
+	return Scenario{name, func(r *run) {
+		isPoll := func(c *call) bool { return c.role == limited }
+		r.provide(func(c *call, a *answer) {
+			if isPoll(c) {
+				a.latency = time.Duration(deadlines * float64(r.Latency) * r.luck(c).ExpFloat64())
+			} else {
+				a.status, a.latency = http.StatusNoContent, a.latency/100 // so that only polls count as served
+			}
+		})
+		r.timeOut(isPoll, r.Latency)
+		const length = 40 // deadlines
+		if beside {
+			r.stream(length*4, r.Latency/4, same(request{role: doomed, target: "GET /v1/status"}))
+		}
+		r.offerJob(method, callers, length, 100)
+	}}
+}
+
+// steppedUp has POSTs with a deadline of Conditions.Latency. Answers take a fortieth of it at first. Then,
+// whatever the load, they take between two multiples of it, and a share of calls get a 502 at once.
+func steppedUp(from, to, failing float64, callers int) Scenario {
+	name := fmt.Sprintf("%v to %v deadlines, %.0f%% fail, %s", from, to, 100*failing, describeCallers(callers))
+	return Scenario{name, func(r *run) {
+		const before = 500 // calls
+		r.provide(func(c *call, a *answer) {
+			a.latency /= 40
+			luck := r.luck(c)
+			switch {
+			case c.id < before:
+			case luck.Float64() < failing:
+				a.status = http.StatusBadGateway
+			default:
+				a.latency = time.Duration(float64(r.Latency) * (from + (to-from)*luck.Float64()))
+			}
+		})
+		r.timeOut(anyCall, r.Latency)
+		r.offerJob("POST", callers, 40, 100)
 	}}
 }
 

@@ -70,7 +70,7 @@ func TestLossesThatNoLimitHelpsWithCostNothing(t *testing.T) {
 				synctest.Test(t, func(t *testing.T) { ours = s.Run(unconfigured(t), conditions) })
 				synctest.Test(t, func(*testing.T) { theirs = s.Run(peer, conditions) })
 				t.Logf("%v\nwith a plain client: %v", ours, theirs)
-				atLeast(t, "calls served, over a plain client's", ours.Used/theirs.Used, 0.99)
+				atLeast(t, "calls served, over a plain client's", ours.Used/theirs.Used, kind.Least)
 			})
 		}
 	}
