@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"runtime"
+	"syscall"
 	"testing"
 	"time"
 
@@ -38,6 +39,7 @@ type load struct {
 var loads = []load{
 	{"one caller", func(b *testing.B, w workload) {
 		call := w(b)(0)
+		defer reportCPU(b, cpuTime(b))
 		for b.Loop() {
 			if !call() {
 				b.Fatal("a call failed")
@@ -59,6 +61,18 @@ var loads = []load{
 			}
 		})
 	}},
+}
+
+// cpuTime returns the processor time that the process has used, garbage collection included.
+func cpuTime(tb testing.TB) time.Duration {
+	var usage syscall.Rusage
+	require.NoError(tb, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
+
+// reportCPU adds the processor time of each call to b's result. A busy machine affects that less than the elapsed time.
+func reportCPU(b *testing.B, before time.Duration) {
+	b.ReportMetric(float64(cpuTime(b)-before)/float64(b.N), "cpu-ns/op")
 }
 
 // canned is a base that allocates nothing. Wrappers change a response, so each

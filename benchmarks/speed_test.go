@@ -1,6 +1,7 @@
 package benchmarks
 
 import (
+	"cmp"
 	"context"
 	"flag"
 	"math"
@@ -19,6 +20,7 @@ import (
 type race struct {
 	rivals, entries []entry
 	time, allocs    goal
+	allocsRow       string // if the race shares its table with others
 }
 
 type entry struct {
@@ -155,7 +157,7 @@ func (r race) report(t *testing.T, tab *table) {
 			allocs = append(allocs, sample{sluice, cell, own.allocs})
 		}
 	}
-	tab.row("Allocations", count, r.allocs).samples = allocs
+	tab.row(cmp.Or(r.allocsRow, "Allocations"), count, r.allocs).samples = allocs
 }
 
 // cost is what one call takes.
