@@ -128,11 +128,15 @@ func (gr *group) makeRoom(now meter.Time, w *waiter, p *path) {
 		if g == nil || p.room(now, g, !w.Retry) >= 0 {
 			continue
 		}
-		// A noWait waiter takes no room, so to refuse one makes none.
+		// A noWait waiter takes no room, so to refuse one makes none. If only those rank below w, w has no room.
 		for victim := p.victim(g, w); victim != nil; victim = p.victim(g, w) {
 			theirs := victim.path()
 			gr.refuse(victim, theirs.noRoom(now, g))
 			if !victim.noWait || p.room(now, g, !w.Retry) >= 0 {
+				return
+			}
+			if p.victim(g, w) == nil {
+				gr.refuse(w, p.noRoom(now, g))
 				return
 			}
 		}

@@ -117,6 +117,7 @@ func (q *hostQueue) gates() iter.Seq[*gate] {
 
 // markAll marks every gate of q's as changed.
 func (q *hostQueue) markAll() {
+	q.overallGate().mark() // other keys' calls may wait there
 	if q.gate.waits == nil {
 		return
 	}
@@ -126,7 +127,6 @@ func (q *hostQueue) markAll() {
 	for g := range q.gates() {
 		g.mark()
 	}
-	q.overallGate().mark()
 }
 
 // scheduleUpkeep has runUpkeep run by the given time, if any call still waits then.

@@ -27,7 +27,12 @@ var modelSeeds = flag.Int("model.seeds", 60, "how many seeded runs TestModel mak
 // TestModel drives random arrivals, hang-ups, answers, pauses, settlements, updates
 // and outages of a store, and checks the scheduler's promises after each.
 func TestModel(t *testing.T) {
+	// In 789 a full queue's only victim takes no room. In 1238 a key with no waiters refunds an Overall limit.
+	seeds := []uint64{789, 1238}
 	for seed := range uint64(*modelSeeds) {
+		seeds = append(seeds, seed)
+	}
+	for _, seed := range seeds {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				m := newModel(t, seed)
