@@ -7,7 +7,7 @@ LINT_VERSION := 2.15.0
 LINT_DIR := $(CURDIR)/.bin/$(LINT_VERSION)
 APIDIFF_VERSION := v0.0.0-20261211212107-2c960c75c82f
 APIDIFF_DIR := $(CURDIR)/.bin/$(APIDIFF_VERSION)
-export PATH := $(LINT_DIR):$(APIDIFF_DIR):$(PATH)
+export PATH := $(LINT_DIR):$(APIDIFF_DIR):$(PATH):$(CURDIR)/.bin/valkey/bin
 
 # The latest release. The hash is whole, since a shallow clone has to fetch it.
 RELEASED := cee94217628d0d20f7ebb5b07636309986e745b5
@@ -32,6 +32,8 @@ soak: servers
 	go test ./internal/scenario -run TestMadeUpProvidersCost -timeout 20m -seeds 5000
 	go test ./queue -run TestEveryCallEnds -timeout 20m -stress.seeds 2000
 	go test ./internal/scenario -timeout 20m -all
+	go test ./internal/storetest -timeout 20m -all
+	go test ./queue -run TestModel -timeout 20m -model.seeds 1500
 	go test ./throttle/redisstore -run Conforms -timeout 20m -seeds 1500
 	go test ./internal/soak -v -run TestSoak -timeout 20m -soak 10m
 

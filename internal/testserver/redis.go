@@ -42,7 +42,7 @@ func StartValkey(tb testing.TB) *Redis {
 	tb.Helper()
 	program, err := exec.LookPath("valkey-server")
 	if err != nil {
-		tb.Skip("valkey-server is not installed")
+		tb.Skip("valkey-server is not on the PATH; `make test` installs it if micromamba is there")
 	}
 	return startRedis(tb, program, false)
 }
