@@ -383,6 +383,7 @@ func TestPortsWithCapsOfTheirOwnCountApart(t *testing.T) {
 
 func TestRunningProcessesRestoreACapThatTheStoreHasLost(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
+		time.Sleep(31*24*time.Hour - time.Hour) // a whole month of reading tallies is slow to play
 		var events []string
 		fleet := r.fleet(3, queue.Config{Limit: monthly(100), OnEvent: func(_ context.Context, e queue.Event) {
 			events = append(events, e.Kind)
@@ -456,6 +457,7 @@ func TestCapIsExactWhoeverIsFirstAfterALoss(t *testing.T) {
 
 func TestIdleProcessRestoresEveryKeyYetReadsFewWhileNoneIsLost(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
+		time.Sleep(31*24*time.Hour - time.Hour) // a whole month of reading tallies is slow to play
 		const keys = 100
 		h := hosts{"api.test": {Routes: routes{"/": {Limit: monthly(2)}}, Key: transport.KeyByHeader("Account")}}
 		spend := func(p pod) (passed int) {

@@ -101,11 +101,11 @@ func TestAQuietFleetStaysNearItsRateWhenTheStoreFails(t *testing.T) {
 }
 
 func TestAWindowHoldsAcrossAnOutage(t *testing.T) {
-	for _, fault := range []error{errRefused, errLost} {
-		for _, c := range []struct{ from, until, gap time.Duration }{
-			{5 * sec, 50 * sec, 0}, {5 * sec, 100 * sec, 0}, {61 * sec, 170 * sec, 0},
-			{30 * sec, 95 * sec, 0}, {20 * sec, 80 * sec, sec}, {70 * sec, 100 * sec, 400 * ms},
-		} {
+	for _, fault := range sample(1, []error{errRefused, errLost}) {
+		for _, c := range sample(1, []struct{ from, until, gap time.Duration }{
+			{20 * sec, 80 * sec, sec}, {5 * sec, 50 * sec, 0}, {5 * sec, 100 * sec, 0},
+			{61 * sec, 170 * sec, 0}, {30 * sec, 95 * sec, 0}, {70 * sec, 100 * sec, 400 * ms},
+		}) {
 			t.Run(fmt.Sprintf("%+v: %v", c, fault), func(t *testing.T) {
 				inBubble(t, func(t *testing.T, r *rig) {
 					r.setRTT(ms)

@@ -67,7 +67,7 @@ func (r *rig) send(ctx context.Context, until time.Duration, keys, callers int, 
 }
 
 func TestSendersShareTheSlotsOfTheirAccount(t *testing.T) {
-	for _, processes := range []int{0, 4} {
+	for _, processes := range sample(1, []int{4, 0}) {
 		inBubble(t, func(t *testing.T, r *rig) {
 			r.setRTT(ms)
 			provider, pods := r.keyed(processes, 500*ms, transport.Host{Limit: throttle.Leaky(1, sec), Overall: throttle.InFlight(100)})
@@ -84,10 +84,10 @@ func TestSendersShareTheSlotsOfTheirAccount(t *testing.T) {
 }
 
 func TestBothAChannelsLimitAndTheOverallOneHold(t *testing.T) {
-	for _, c := range []struct {
+	for _, c := range sample(2, []struct {
 		processes, channels, perSecond int
 		rtt                            time.Duration
-	}{{0, 20, 20, 0}, {0, 200, 50, 0}, {1, 200, 50, ms}, {4, 20, 20, ms}, {4, 60, 50, ms}, {4, 200, 50, ms}, {4, 200, 50, 40 * ms}} {
+	}{{0, 20, 20, 0}, {4, 60, 50, ms}, {0, 200, 50, 0}, {1, 200, 50, ms}, {4, 20, 20, ms}, {4, 200, 50, ms}, {4, 200, 50, 40 * ms}}) {
 		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {
 			inBubble(t, func(t *testing.T, r *rig) {
 				r.setRTT(c.rtt)

@@ -42,7 +42,7 @@ func (r *rig) checkout(until time.Duration, perSecond int, send func(ctx context
 func p99(sorted []time.Duration) time.Duration { return sorted[len(sorted)*99/100] }
 
 func TestHighCallsGoAheadOfABatchInOtherProcesses(t *testing.T) {
-	for _, c := range []struct {
+	for _, c := range sample(1, []struct {
 		limit    throttle.Limit
 		rtt, p99 time.Duration
 	}{
@@ -50,7 +50,7 @@ func TestHighCallsGoAheadOfABatchInOtherProcesses(t *testing.T) {
 		{throttle.Leaky(100, sec), 40 * ms, 200 * ms},
 		{throttle.Token(100, sec, 20), ms, 100 * ms},
 		{throttle.Window(100, sec), ms, sec}, // as in one process, the batch may empty a window first
-	} {
+	}) {
 		t.Run(fmt.Sprint(c.limit, ", ", c.rtt), func(t *testing.T) {
 			inBubble(t, func(t *testing.T, r *rig) {
 				r.setRTT(c.rtt)
@@ -86,8 +86,8 @@ func TestABacklogOfHighCallsLeavesNothingToABatch(t *testing.T) {
 }
 
 func TestAFarStoreCostsLatencyAndNoRate(t *testing.T) {
-	for _, rtt := range []time.Duration{10 * ms, 20 * ms, 50 * ms, 80 * ms} {
-		for _, c := range []struct{ rate, processes int }{{100, 1}, {100, 2}, {100, 4}, {100, 16}, {1000, 1}, {1000, 4}} {
+	for _, rtt := range sample(1, []time.Duration{50 * ms, 10 * ms, 20 * ms, 80 * ms}) {
+		for _, c := range sample(2, []struct{ rate, processes int }{{100, 1}, {100, 4}, {100, 2}, {100, 16}, {1000, 1}, {1000, 4}}) {
 			t.Run(fmt.Sprintf("%v, %+v", rtt, c), func(t *testing.T) {
 				inBubble(t, func(t *testing.T, r *rig) {
 					r.setRTT(rtt)

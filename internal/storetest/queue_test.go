@@ -15,14 +15,14 @@ import (
 )
 
 func TestBacklogsShareARateFullyAndFairly(t *testing.T) {
-	for _, c := range []struct {
+	for _, c := range sample(4, []struct {
 		rate, processes, callers int
 		rtt                      time.Duration
 		requests                 float64 // for each call
 	}{
-		{200, 1, 8, ms, 1.02}, {200, 4, 8, ms, 1.02}, {200, 4, 8, 8 * ms, 1.02}, {200, 40, 4, ms, 1.2},
-		{2, 4, 8, ms, 1.03}, {2, 40, 2, ms, 1.3}, {200, 4, 1, ms, 2.1}, {5000, 4, 64, ms, 0.3}, {5000, 1, 128, ms, 0.2},
-	} {
+		{200, 4, 8, 8 * ms, 1.02}, {2, 4, 8, ms, 1.03}, {200, 4, 1, ms, 2.1}, {5000, 4, 64, ms, 0.3},
+		{200, 1, 8, ms, 1.02}, {200, 4, 8, ms, 1.02}, {200, 40, 4, ms, 1.2}, {2, 40, 2, ms, 1.3}, {5000, 1, 128, ms, 0.2},
+	}) {
 		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {
 			inBubble(t, func(t *testing.T, r *rig) {
 				calls := max(600, c.rate)

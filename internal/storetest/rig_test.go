@@ -3,6 +3,7 @@ package storetest_test
 import (
 	"context"
 	"errors"
+	"flag"
 	"math/rand/v2"
 	"slices"
 	"sync"
@@ -20,6 +21,16 @@ import (
 )
 
 const ms, sec = time.Millisecond, time.Second
+
+var playAll = flag.Bool("all", false, "play every case of each table, and not only a sample")
+
+// sample returns the first n cases, or all of them under -all, as make soak has it.
+func sample[T any](n int, cases []T) []T {
+	if *playAll {
+		return cases
+	}
+	return cases[:n]
+}
 
 // A rig is a store in virtual time, and a record of when calls left.
 type rig struct {

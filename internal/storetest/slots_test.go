@@ -60,8 +60,8 @@ func (r *rig) occupy(ctx context.Context, g *gauge, until, length time.Duration,
 }
 
 func TestAFleetSharesItsSlotsFullyAndFairly(t *testing.T) {
-	for _, length := range []time.Duration{100 * ms, 2 * time.Minute} {
-		for _, slots := range []int{1, 3, 7, 50} {
+	for _, length := range sample(1, []time.Duration{100 * ms, 2 * time.Minute}) {
+		for _, slots := range sample(2, []int{1, 7, 3, 50}) {
 			t.Run(fmt.Sprint(slots, " slots, calls of ", length), func(t *testing.T) {
 				inBubble(t, func(t *testing.T, r *rig) {
 					r.setRTT(ms)
@@ -133,7 +133,7 @@ func TestALeaseLastsAsLongAsItsHolder(t *testing.T) {
 }
 
 func TestEachProcessKeepsToItsShareOfTheSlotsInAnOutage(t *testing.T) {
-	for _, fault := range []error{errRefused, errSilent, errLost} {
+	for _, fault := range sample(1, []error{errLost, errRefused, errSilent}) {
 		inBubble(t, func(t *testing.T, r *rig) {
 			r.setRTT(ms)
 			var g gauge

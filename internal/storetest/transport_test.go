@@ -93,7 +93,7 @@ func TestSlowRouteCostsOtherRoutesNothing(t *testing.T) {
 
 // Whatever happens, every call ends, no cap is overspent, and nobody polls.
 func TestRandomFleetStaysInsideItsLimits(t *testing.T) {
-	for seed := range uint64(12) {
+	for _, seed := range sample(3, []uint64{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11}) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			inBubble(t, func(t *testing.T, r *rig) { randomFleet(t, r, rand.New(rand.NewPCG(seed, 0))) })
 		})

@@ -89,10 +89,10 @@ func TestATotalOverManyHostsCostsFewRoundTrips(t *testing.T) {
 
 func TestATotalWithTenantsUnitsAndWaitsCostsFewRoundTrips(t *testing.T) {
 	const rate = 100 // calls a second that each total allows, of 100 tokens and 30 ms on average
-	for _, total := range []transport.Total{
-		{Limit: throttle.Leaky(rate, sec)}, {Limit: throttle.Token(100*rate, sec, 400).Of("tokens")}, {MaxInFlight: 3},
-	} {
-		for _, hosts := range []int{1, 3, 10, 50} {
+	for _, total := range sample(1, []transport.Total{
+		{Limit: throttle.Token(100*rate, sec, 400).Of("tokens")}, {Limit: throttle.Leaky(rate, sec)}, {MaxInFlight: 3},
+	}) {
+		for _, hosts := range sample(1, []int{10, 1, 3, 50}) {
 			t.Run(fmt.Sprintf("%+v, %d hosts", total, hosts), func(t *testing.T) {
 				inBubble(t, func(t *testing.T, r *rig) {
 					r.setRTT(ms)
