@@ -119,13 +119,17 @@ func (c *call) defaultVerdict(ctx context.Context, r *result) Verdict {
 		return Verdict{Retry: transient && !isRefusal(r.err), Rejected: !r.acted}
 	}
 	status := r.resp.StatusCode
-	if status < http.StatusBadRequest && c.host.Classify == nil {
-		return Verdict{} // only a classifier has a use for a success's hint
+	if status < http.StatusBadRequest {
+		var v Verdict
+		if c.host.Classify != nil { // only a classifier has a use for a success's hint
+			v.After, _ = header.RetryAfter(r.resp.Header, time.Now)
+		}
+		return v
 	}
 	said := answer.Read(r.resp, time.Now(), func() []byte { return glance(ctx, r.resp) })
 	v := Verdict{Rejected: said.Rejected, After: said.Wait}
 	switch {
-	case status < http.StatusBadRequest, said.Kind == answer.Final:
+	case said.Kind == answer.Final:
 	case said.Kind == answer.Throttled:
 		v.Retry, v.Slow = true, c.throttledScope()
 	case said.Kind == answer.Locked, status == http.StatusRequestTimeout:

@@ -41,7 +41,7 @@ type Reading struct {
 // and length are those of a throttle. A status below 400 is always Ordinary.
 func Read(resp *http.Response, now time.Time, peek func() []byte) Reading {
 	var r Reading
-	r.Wait, _ = header.RetryAfter(resp.Header, now)
+	r.Wait, _ = header.RetryAfter(resp.Header, func() time.Time { return now })
 	if resp.StatusCode < http.StatusBadRequest {
 		return r
 	}

@@ -27,7 +27,7 @@ func TestAHeaderIsReadUpToTheBoundsAndNoFurther(t *testing.T) {
 	}
 	for shape, grow := range shapes {
 		for past, read := range []bool{true, false} {
-			_, hinted := RetryAfter(http.Header{"Retry-After": grow("7", past)}, ourNow())
+			_, hinted := RetryAfter(http.Header{"Retry-After": grow("7", past)}, ourNow)
 			assert.Equal(t, read, hinted, "a hint, by %s", shape)
 
 			for _, quota := range []http.Header{
@@ -80,7 +80,7 @@ func FuzzLongHeaders(f *testing.F) {
 		}
 		require.Empty(t, Quotas(h, ourNow, nil))
 		require.Zero(t, Credential(h, ""))
-		_, hinted := RetryAfter(h, ourNow())
+		_, hinted := RetryAfter(h, ourNow)
 		require.False(t, hinted)
 	})
 }

@@ -32,8 +32,8 @@ var hints = [...]struct {
 // and at most a century. An instant is measured against the answer's Date, or
 // else now. Of several values the longest wins. A value that is unreadable,
 // negative or gone by is no hint.
-func RetryAfter(h http.Header, now time.Time) (time.Duration, bool) {
-	c := clock{header: h, now: func() time.Time { return now }}
+func RetryAfter(h http.Header, now func() time.Time) (time.Duration, bool) {
+	c := clock{header: h, now: now}
 	return c.hint()
 }
 
@@ -45,26 +45,54 @@ func Wait(value string, h http.Header, now time.Time) time.Duration {
 	return max(t.wait, 0)
 }
 
-func (c *clock) hint() (time.Duration, bool) {
+// mayBeHint is a quick test that rules out nearly every other header.
+func mayBeHint(name string) bool { return len(name) < 64 && hintLengths>>len(name)&1 != 0 }
+
+// hintLengths has a bit for the length of each hint's name.
+var hintLengths = func() (lengths uint64) {
 	for _, hint := range hints {
-		wait := time.Duration(-1)
-		for name, lines := range c.header {
-			if !sameName(name, hint.name) || !withinBounds(lines) {
+		lengths |= 1 << len(hint.name)
+	}
+	return lengths
+}()
+
+func (c *clock) hint() (time.Duration, bool) {
+	var waits [len(hints)]time.Duration
+	finest := len(hints)
+	for name, lines := range c.header {
+		if !mayBeHint(name) {
+			continue
+		}
+		for i := range hints {
+			if !sameName(name, hints[i].name) {
 				continue
 			}
-			for m := (members{lines: lines}); m.next(); {
-				t, ok := c.read(m.bare(), hint.unit)
-				if t.numeric && t.wait < -year {
-					t.wait = longest // 999999999 means "for ever", not 2001
-				}
-				if ok {
-					wait = max(wait, t.wait)
-				}
+			wait := c.longestWait(lines, hints[i].unit)
+			if wait >= 0 {
+				waits[i], finest = max(waits[i], wait), min(finest, i)
 			}
 		}
-		if wait >= 0 {
-			return wait, true
+	}
+	if finest == len(hints) {
+		return 0, false
+	}
+	return waits[finest], true
+}
+
+// longestWait returns the longest of a hint's values. It is negative if none can be used.
+func (c *clock) longestWait(lines []string, unit time.Duration) time.Duration {
+	wait := time.Duration(-1)
+	if !withinBounds(lines) {
+		return wait
+	}
+	for m := (members{lines: lines}); m.next(); {
+		t, ok := c.read(m.bare(), unit)
+		if t.numeric && t.wait < -year {
+			t.wait = longest // 999999999 means "for ever", not 2001
+		}
+		if ok {
+			wait = max(wait, t.wait)
 		}
 	}
-	return 0, false
+	return wait
 }

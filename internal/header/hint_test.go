@@ -47,7 +47,7 @@ func TestRetryAfterReadsWhatWasMeant(t *testing.T) {
 		"2025-01-01T00:00:07Z": 7 * sec, "2025-01-01T00:00:07.5Z": 7500 * ms, "2024-12-31T19:00:07-05:00": 7 * sec,
 		"2025-01-01T00:01Z": time.Minute, "2025-01-01 00:00:07": 7 * sec,
 	} {
-		got, ok := RetryAfter(headers(dateLine, "Retry-After: "+value), ourNow())
+		got, ok := RetryAfter(headers(dateLine, "Retry-After: "+value), ourNow)
 		assert.True(t, ok, value)
 		assert.Equal(t, want, got, value)
 	}
@@ -58,7 +58,7 @@ func TestUnreadableHintIsNoHint(t *testing.T) {
 		"", "soon", "NaN", "Inf", "-1", "-0.5s", ".", "0x10", "5 parsecs", "1s 2", ",", "Wed,",
 		"Tue, 31 Dec 2024 23:59:59 GMT", "1735689599", "Wed, 01 Jan 2025 25:00:00 GMT",
 	} {
-		got, ok := RetryAfter(headers(dateLine, "Retry-After: "+value), ourNow())
+		got, ok := RetryAfter(headers(dateLine, "Retry-After: "+value), ourNow)
 		assert.False(t, ok, value)
 		assert.Zero(t, got, value)
 	}
@@ -70,7 +70,7 @@ func TestAbsurdHintIsVeryLong(t *testing.T) {
 		values = append(values, strings.Repeat("9", n))
 	}
 	for _, value := range values {
-		got, _ := RetryAfter(headers(dateLine, "Retry-After: "+value), ourNow())
+		got, _ := RetryAfter(headers(dateLine, "Retry-After: "+value), ourNow)
 		assert.True(t, got > year && got <= longest, "%.20s gave %v", value, got)
 	}
 }
@@ -86,7 +86,7 @@ func TestFinestReadableHintWins(t *testing.T) {
 		10 * sec:                headers("Retry-After: 1735689700"), // with no Date, by our clock
 		11 * sec:                headers("Retry-After: 1735689701", "Date: today"),
 	} {
-		got, _ := RetryAfter(h, ourNow())
+		got, _ := RetryAfter(h, ourNow)
 		assert.Equal(t, want, got, h)
 	}
 }
@@ -96,7 +96,7 @@ func FuzzRetryAfter(f *testing.F) {
 		f.Add(seed, dateLine[len("Date: "):])
 	}
 	f.Fuzz(func(t *testing.T, value, sent string) {
-		got, ok := RetryAfter(http.Header{"Retry-After": {value}, "Date": {sent}}, ourNow())
+		got, ok := RetryAfter(http.Header{"Retry-After": {value}, "Date": {sent}}, ourNow)
 		require.True(t, got >= 0 && got <= longest, "a wait of %v", got)
 		if want, err := time.ParseDuration(value); err == nil && isDigit(value[0]) && want < year {
 			require.True(t, ok)

@@ -34,7 +34,7 @@ func (r *result) read() (a bridge.Answer, forbidden bool) {
 	if r.err == nil {
 		return a, false
 	}
-	a.After, _ = header.RetryAfter(a.Metadata, time.Now())
+	a.After, _ = header.RetryAfter(a.Metadata, time.Now)
 	wait, hasPushback, forbidden := pushback(r.trailer)
 	delay, hasDetail := readDetails(s)
 	a.After = max(a.After, wait, delay)
