@@ -113,6 +113,16 @@ func (c *optionsContext) Value(key any) any {
 
 func (c *optionsContext) String() string { return fmt.Sprint(c.Context) + ".WithSluiceOptions" }
 
+// withEstimate returns o with those of the units that it lacks.
+func (o *options) withEstimate(units map[string]int) *options {
+	if len(units) == 0 {
+		return o
+	}
+	estimated := *o
+	estimated.charge = o.charge.WithDefaults(units)
+	return &estimated
+}
+
 // costOn returns the cost of a call with these options on a route, which may be nil.
 func (o *options) costOn(r *Route) int64 {
 	switch {

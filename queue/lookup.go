@@ -78,12 +78,14 @@ func (e *Engine) findQueue(ctx context.Context, c *Call) (err error) {
 // runs users' code.
 func (c *Call) describe() (key string) {
 	c.route = c.policy.match(c.Request)
-	if c.policy.Estimate != nil {
-		opts := *c.opts
-		opts.charge = opts.charge.WithDefaults(c.policy.Estimate(c.Request))
-		c.opts = &opts
+	request := c.Request
+	if c.policy.Share != nil {
+		request = c.policy.Share(request)
 	}
-	return c.policy.keyOf(c.Request, c.opts)
+	if c.policy.Estimate != nil {
+		c.opts = c.opts.withEstimate(c.policy.Estimate(request))
+	}
+	return c.policy.keyOf(request, c.opts)
 }
 
 // clone returns a copy to keep. The original may be a slice of a long URL.

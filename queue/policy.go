@@ -42,6 +42,8 @@ type Policy struct {
 	Match    func(request any) *Route
 	Key      func(request any) string
 	Estimate func(request any) map[string]int
+	// Share returns what Key and Estimate are both given in place of a request, so that they can share work.
+	Share func(request any) any
 
 	// Protocol is for the protocol's own settings, which an attempt finds through [Call.Policy].
 	Protocol any

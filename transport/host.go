@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"strings"
 
+	"github.com/sluice/sluice/internal/memo"
 	"github.com/sluice/sluice/queue"
 )
 
@@ -22,6 +23,9 @@ func newPolicy(h Host, hasStore bool) (*queue.Policy, error) {
 		NoLearning: h.NoLearning, MaxAttempts: h.MaxAttempts, Backoff: h.Backoff, KeyLimit: h.KeyLimit,
 		Key: forEngine(h.Key), Estimate: forEngine(h.Estimate), Protocol: &h,
 	}
+	if h.Key != nil && h.Estimate != nil {
+		p.Share = withMemo
+	}
 	if len(h.Routes) > 0 {
 		router, err := newRouter(h.Routes)
 		if err != nil {
@@ -30,6 +34,15 @@ func newPolicy(h Host, hasStore bool) (*queue.Policy, error) {
 		p.Routes, p.Match = router.routes[1:], forEngine(router.match)
 	}
 	return p, p.Prepare(hasStore)
+}
+
+// withMemo lets a preset read a request's body once, for both its key and its estimate.
+func withMemo(request any) any {
+	req := request.(*http.Request)
+	if !hasBody(req) {
+		return req
+	}
+	return memo.Attach(req)
 }
 
 // forEngine adapts a func of a request, which may be nil, to a queue.Policy.

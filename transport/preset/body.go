@@ -10,6 +10,8 @@ import (
 	"net/http"
 	"net/url"
 	"slices"
+	"strings"
+	"sync"
 )
 
 const (
@@ -19,44 +21,77 @@ const (
 	// maxField bounds the values that are read: names, numbers and tokens.
 	maxField = 1 << 10
 
+	// maxNames is the most fields that one pass can look for.
+	maxNames = 5
+
+	plainForm     = "application/x-www-form-urlencoded"
 	multipartForm = "multipart/form-data"
 )
 
 // A summary is what one pass over a request's body found.
 type summary struct {
-	fields map[string]string // those asked for, at the top level
+	names  []string // of the fields to look for at the top level
+	values [maxNames]string
 
 	// The rest is set only for JSON.
 	complete bool // the body was read to the end of its object
 	text     int  // bytes in strings, less encoded files
 	tokenIDs int  // numbers that stand for a prompt's tokens
-	// parts are the parts of a prompt, in the order of cacheOrder.
-	parts [len(cacheOrder)]part
+	// parts are the parts of a prompt, in the order of their keywords.
+	parts [keyMessages - keyTools + 1]part
 	// autoCached means that the body has a cache_control at the top level.
 	autoCached bool
+}
+
+// field returns the value of one of the fields that were looked for.
+func (s *summary) field(name string) string {
+	if i := slices.Index(s.names, name); i >= 0 {
+		return s.values[i]
+	}
+	return ""
+}
+
+// indexOf returns the index of a field that is looked for, or -1.
+func (s *summary) indexOf(name []byte) int {
+	return slices.IndexFunc(s.names, func(wanted string) bool { return wanted == string(name) })
+}
+
+// set notes the value of the field that indexOf has found, if it found one.
+func (s *summary) set(index int, value string) {
+	if index >= 0 {
+		s.values[index] = value
+	}
+}
+
+// fieldOf returns the value of one field at the top level of a request's body.
+func fieldOf(req *http.Request, name string) string {
+	s := summarize(req, []string{name})
+	return s.values[0]
 }
 
 // summarize looks for the named fields in a JSON, form or multipart body. What it
 // cannot read it leaves out: rejecting a bad body is the provider's job. It does
 // not go by ContentLength, which some SDKs leave at zero.
-func summarize(req *http.Request, names ...string) summary {
-	s := summary{fields: map[string]string{}}
+func summarize(req *http.Request, names []string) summary {
+	s := summary{names: names}
 	readBody(req, func(body io.Reader) {
-		switch kind, params := mediaType(req); kind {
-		case "application/x-www-form-urlencoded":
-			s.readForm(bufio.NewReaderSize(body, 4*maxField), names)
-		case multipartForm:
-			s.readParts(multipart.NewReader(body, params["boundary"]), names)
+		switch {
+		case hasType(req, plainForm):
+			s.readForm(io.LimitReader(body, maxBody))
+		case hasType(req, multipartForm):
+			_, params, _ := mime.ParseMediaType(headerOf(req, "Content-Type"))
+			s.readParts(multipart.NewReader(io.LimitReader(body, maxBody), params["boundary"]))
 		default:
-			s.readJSON(bufio.NewReader(body), names)
+			s.readJSON(body)
 		}
 	})
 	return s
 }
 
-func mediaType(req *http.Request) (kind string, params map[string]string) {
-	kind, params, _ = mime.ParseMediaType(req.Header.Get("Content-Type"))
-	return kind, params
+func hasType(req *http.Request, mediaType string) bool {
+	kind, _, _ := strings.Cut(headerOf(req, "Content-Type"), ";")
+	kind = strings.TrimSpace(kind)
+	return len(kind) == len(mediaType) && strings.EqualFold(kind, mediaType)
 }
 
 // readBody calls read with a copy of the request's body, if a copy can be had.
@@ -70,7 +105,7 @@ func readBody(req *http.Request, read func(io.Reader)) {
 	}
 	defer rewind(req)
 	defer body.Close()
-	read(io.LimitReader(body, maxBody))
+	read(body)
 }
 
 // rewind undoes a read of GetBody's reader. Some SDKs' GetBody seeks the very
@@ -82,15 +117,21 @@ func rewind(req *http.Request) {
 	}
 }
 
+var formReaders = sync.Pool{New: func() any { return bufio.NewReaderSize(nil, 4*maxField) }}
+
 // readForm reads one pair at a time. A pair that overflows the buffer is skipped, in
 // as many pieces as it takes.
-func (s *summary) readForm(r *bufio.Reader, names []string) {
+func (s *summary) readForm(body io.Reader) {
+	r := formReaders.Get().(*bufio.Reader)
+	defer formReaders.Put(r)
+	r.Reset(body)
+	defer r.Reset(nil)
 	for whole := true; ; {
 		pair, err := r.ReadSlice('&')
 		full := errors.Is(err, bufio.ErrBufferFull)
 		name, value, _ := bytes.Cut(pair, []byte("="))
-		if whole && !full && slices.Contains(names, string(name)) {
-			s.fields[string(name)], _ = url.QueryUnescape(string(bytes.TrimSuffix(value, []byte("&"))))
+		if i := s.indexOf(name); whole && !full && i >= 0 {
+			s.values[i], _ = url.QueryUnescape(string(bytes.TrimSuffix(value, []byte("&"))))
 		}
 		whole = !full
 		if err != nil && !full {
@@ -99,16 +140,16 @@ func (s *summary) readForm(r *bufio.Reader, names []string) {
 	}
 }
 
-func (s *summary) readParts(r *multipart.Reader, names []string) {
-	for len(s.fields) < len(names) {
+func (s *summary) readParts(r *multipart.Reader) {
+	for slices.Contains(s.values[:len(s.names)], "") {
 		part, err := r.NextRawPart()
 		if err != nil {
 			return
 		}
-		if name := part.FormName(); slices.Contains(names, name) {
+		if i := slices.Index(s.names, part.FormName()); i >= 0 {
 			value, err := io.ReadAll(io.LimitReader(part, maxField+1))
 			if err == nil && len(value) <= maxField {
-				s.fields[name] = string(value)
+				s.values[i] = string(value)
 			}
 		}
 	}

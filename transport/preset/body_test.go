@@ -2,22 +2,29 @@ package preset
 
 import (
 	"bytes"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"mime/multipart"
 	"net/http"
 	"net/url"
 	"runtime"
+	"strconv"
 	"strings"
 	"testing"
 	"testing/iotest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/sluice/sluice/internal/memo"
+	"github.com/sluice/sluice/transport"
+	"github.com/sluice/sluice/transport/transporttest"
 )
 
-func model(req *http.Request) string { return prompt(req).fields["model"] }
+func model(req *http.Request) string { return prompt(req).field("model") }
 
 // post returns a request as stripe-go makes one: a body, and no ContentLength.
 func post(contentType, body string) *http.Request {
@@ -53,7 +60,7 @@ func TestModelIsFound(t *testing.T) {
 func TestFormFieldIsNotFoundInsideAnother(t *testing.T) {
 	// The buffer fills just as "token=" begins.
 	body := "text=" + strings.Repeat("x", 4*maxField-len("text=")) + "token=x&z=1"
-	assert.Empty(t, summarize(post("application/x-www-form-urlencoded; charset=utf-8", body), "token").fields)
+	assert.Empty(t, fieldOf(post("application/x-www-form-urlencoded; charset=utf-8", body), "token"))
 }
 
 func TestLongBodyIsNotHeld(t *testing.T) {
@@ -108,10 +115,14 @@ func FuzzModelAgreesWithEncodingJSON(f *testing.F) {
 	f.Add(`{"a":[1,{"model":"x"},"\\"],"model":"m\u00e9","b":null}`)
 	f.Add(`{"model":"a","model":{}}`)
 	f.Add(`{"model":-1.5e3}`)
+	f.Add(`{"system":"a\\\"é\u00e9 and some more words\n","messages":[{"type":"text","data":"x","cache_control":{}}],"input":[1,2]}`)
 	f.Fuzz(func(t *testing.T, body string) {
-		got := summarize(post("application/json", body), "model")
+		got := summarize(post("application/json", body), promptFields)
 		require.GreaterOrEqual(t, got.text, 0)
 		require.LessOrEqual(t, got.text, len(body))
+		inPieces := summary{names: promptFields}
+		inPieces.readJSON(iotest.OneByteReader(strings.NewReader(body)))
+		require.Equal(t, got, inPieces)
 		var object map[string]json.RawMessage
 		if json.Unmarshal([]byte(body), &object) != nil || len(body) > maxField {
 			return
@@ -121,8 +132,66 @@ func FuzzModelAgreesWithEncodingJSON(f *testing.F) {
 		if raw := object["model"]; json.Unmarshal(raw, &want) != nil && len(raw) > 0 && bytes.ContainsAny(raw[:1], "-0123456789") {
 			want = string(raw)
 		}
-		require.Equal(t, want, got.fields["model"])
+		require.Equal(t, want, got.field("model"))
 	})
+}
+
+func TestTextIsCountedWhereverItsEscapesFall(t *testing.T) {
+	for before := range 20 {
+		for _, escape := range []string{`\"`, `\\`, `\n`, `\u00e9`} {
+			text := strings.Repeat("\xa2", before) + escape + escape + "#]!\xdc and on" // near misses for a quote or a backslash
+			got := summarize(post("application/json", `{"":"`+text+`","":1}`), nil)
+			assert.True(t, got.complete, text)
+			assert.Equal(t, len(text)-2*len(escape)+2, got.text, text)
+		}
+	}
+}
+
+// A countedBody counts the bytes that are read of it.
+type countedBody struct {
+	io.ReadCloser
+	read *int
+}
+
+func (b countedBody) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	*b.read += n
+	return n, err
+}
+
+func TestKeyAndEstimateReadTheBodyOnce(t *testing.T) {
+	const body = `{"messages":[{"content":"Hello"}],"model":"m"}`
+	for _, host := range []transport.Host{OpenAI(), Anthropic()} {
+		tr, err := transport.New(transport.Config{Base: transporttest.New(transporttest.Config{}), Hosts: map[string]transport.Host{"*": host}})
+		require.NoError(t, err)
+		req, read := post("application/json", body), 0
+		req.GetBody = func() (io.ReadCloser, error) { return countedBody{io.NopCloser(strings.NewReader(body)), &read}, nil }
+		resp, err := tr.RoundTrip(req)
+		require.NoError(t, err)
+		require.NoError(t, resp.Body.Close())
+		assert.Equal(t, len(body), read)
+	}
+}
+
+func TestACopyOfARequestWithAnotherBodyIsReadAfresh(t *testing.T) {
+	shared := memo.Attach(post("application/json", `{"model":"first"}`))
+	require.Equal(t, "first", model(shared))
+	changed := shared.Clone(shared.Context())
+	changed.GetBody = post("application/json", `{"model":"second"}`).GetBody
+	assert.Equal(t, "second", model(changed))
+	assert.Equal(t, "first", model(shared))
+}
+
+// Stores keep caps under these keys. There are more of them than the cache has room for.
+func TestKeysAreTheirNameAndADigestOfTheirCredentials(t *testing.T) {
+	for range 2 {
+		for i := range 3 * len(recentKeys) {
+			name, secret := strconv.Itoa(i%3), strings.Repeat("s", i/3%300)+strconv.Itoa(i/3)
+			sum := sha256.Sum256([]byte(secret + "\n"))
+			require.Equal(t, fmt.Sprintf("%s %x", name, sum[:12]), keyOf(name, secret, ""))
+		}
+	}
+	assert.Zero(t, testing.AllocsPerRun(10, func() { keyOf("name", "secret", "account") }))
 }
 
 func BenchmarkSummarize(b *testing.B) {
@@ -130,6 +199,6 @@ func BenchmarkSummarize(b *testing.B) {
 	req := post("application/json", body)
 	b.SetBytes(int64(len(body)))
 	for b.Loop() {
-		summarize(req, "model")
+		summarize(req, promptFields)
 	}
 }

@@ -19,15 +19,9 @@ const (
 	pointsPerWrite = 5
 )
 
-var (
-	// createsContent matches the paths at which a POST creates content. GitHub
-	// redirects a renamed repository's calls to its number.
-	createsContent = regexp.MustCompile(`^/(repos/[^/]+|repositories)/[^/]+/(issues|pulls|releases|` +
-		`(issues|pulls|commits)/[^/]+/comments|pulls/[^/]+/(reviews|comments/[^/]+/replies))$`)
-	// hasMutation matches the keyword where an operation can start: at the top of a
-	// GraphQL document or after another definition, past any comments.
-	hasMutation = regexp.MustCompile(`(^|\})([\s,\x{FEFF}]|#.*\n)*mutation\b`)
-)
+// mutationStart matches the keyword where an operation can start: at the top of a
+// GraphQL document or after another definition, past any comments.
+var mutationStart = regexp.MustCompile(`(^|\})([\s,\x{FEFF}]|#.*\n)*mutation\b`)
 
 // GitHub is for api.github.com, REST and GraphQL. Each credential has its own
 // allowance.
@@ -91,7 +85,7 @@ func estimateGitHub(req *http.Request) map[string]int {
 	switch {
 	case req.Method != http.MethodPost:
 		return nil
-	case createsContent.MatchString(req.URL.Path):
+	case createsContent(req.URL.Path):
 		return map[string]int{contentUnit: 1}
 	case req.URL.Path != "/graphql":
 		return nil
@@ -101,6 +95,34 @@ func estimateGitHub(req *http.Request) map[string]int {
 	return map[string]int{graphQLUnit: pointsPerWrite}
 }
 
+// createsContent reports whether a POST to a path creates content.
+func createsContent(path string) bool {
+	s := make([]string, 0, 8)
+	for segment := range strings.SplitSeq(strings.TrimPrefix(path, "/"), "/") {
+		if segment == "" || len(s) == cap(s) {
+			return false
+		}
+		s = append(s, segment)
+	}
+	switch {
+	case len(s) > 3 && s[0] == "repos":
+		s = s[3:]
+	case len(s) > 2 && s[0] == "repositories": // GitHub redirects a renamed repository's calls to its number
+		s = s[2:]
+	default:
+		return false
+	}
+	switch len(s) {
+	case 1:
+		return s[0] == "issues" || s[0] == "pulls" || s[0] == "releases"
+	case 3:
+		return s[2] == "comments" && (s[0] == "issues" || s[0] == "pulls" || s[0] == "commits") || s[0] == "pulls" && s[2] == "reviews"
+	case 5:
+		return s[0] == "pulls" && s[2] == "comments" && s[4] == "replies"
+	}
+	return false
+}
+
 // isGraphQLQuery reports whether a request is known to hold no mutation.
 func isGraphQLQuery(req *http.Request) bool {
 	const longest = 1 << 20 // the decoder holds all that it reads
@@ -108,7 +130,12 @@ func isGraphQLQuery(req *http.Request) bool {
 	readBody(req, func(body io.Reader) {
 		_ = json.NewDecoder(io.LimitReader(body, longest)).Decode(&call) // a failure leaves Query empty
 	})
-	return call.Query != "" && !hasMutation.MatchString(call.Query)
+	return call.Query != "" && !hasMutation(call.Query)
+}
+
+// hasMutation spares most queries the regular expression, which is slow.
+func hasMutation(document string) bool {
+	return strings.Contains(document, "mutation") && mutationStart.MatchString(document)
 }
 
 func classifyGitHub(a *transport.Answer, v transport.Verdict) transport.Verdict {
@@ -144,12 +171,9 @@ func gitHubThrottled(a *transport.Answer, v transport.Verdict) bool {
 			return false
 		}
 		type problem struct{ Type, Message string }
-		body := peekJSON[struct {
-			Data   any
-			Errors []problem
-		}](a)
-		// With data, or another error, some of a mutation may have run.
-		return body.Data == nil && len(body.Errors) > 0 && !slices.ContainsFunc(body.Errors, func(p problem) bool {
+		body := peekErrors[struct{ Errors []problem }](a)
+		// With another error, some of a mutation may have run.
+		return len(body.Errors) > 0 && !slices.ContainsFunc(body.Errors, func(p problem) bool {
 			limited := strings.HasPrefix(p.Type, "RATE_LIMIT") || p.Type == "" && strings.Contains(p.Message, "secondary rate limit")
 			return !limited
 		})

@@ -1,25 +1,38 @@
 package preset
 
 import (
-	"bufio"
 	"bytes"
+	"encoding/binary"
 	"encoding/json"
 	"errors"
-	"slices"
+	"io"
+	"math/bits"
+	"sync"
 )
 
-// maxDepth bounds the nesting that is followed, and so the memory that a walk takes.
-const maxDepth = 1000
+const (
+	// maxDepth bounds the nesting that is followed, and so the memory that a walk takes.
+	maxDepth = 1000
+	// maxInnerScalar is how much is kept of a value below the top level, which is only
+	// compared with a few short words.
+	maxInnerScalar = 32
+)
 
-// A walk is the state of one pass over a JSON object.
+// A walk is one pass over a JSON object, which is written to it in pieces of any size. A
+// body in memory is then read where it lies. The JSON libraries either hold each string
+// whole, and one image can be tens of megabytes, or need all of the body at once.
 type walk struct {
-	*summary
-	names  []string
+	summary
+	room   int         // how many more bytes may be read
 	open   []container // the outermost first
-	key    []byte      // of the member being read, as written
+	key    keyword     // of the member being read
+	wanted int         // the index of that member among the summary's names, or -1
 	scalar []byte      // the start of the latest string, number or literal, as written
 	size   int         // of that string's text
 	part   *part       // the part of a prompt that is being read, if any
+
+	inString bool
+	escaped  bool // the last byte of the string was a backslash that starts an escape
 }
 
 // A container is an object or array that has yet to close. An object's members come
@@ -34,35 +47,182 @@ type container struct {
 	tokenIDs bool // it is an array whose numbers are a prompt's tokens
 }
 
-// readJSON walks an object without holding it. A json.Decoder would hold each
-// string whole, and one image can be tens of megabytes.
-func (s *summary) readJSON(r *bufio.Reader, names []string) {
-	w := walk{summary: s, names: names}
-	for !s.complete && len(w.open) <= maxDepth {
-		c, err := r.ReadByte()
-		if err != nil {
-			return
+// A keyword is what a member's name means to an estimate.
+type keyword uint8
+
+const (
+	keyOther keyword = iota
+	keyType
+	keyData
+	keyResult
+	keyCacheControl
+	keyPrompt
+	keyURL
+	keyEncoded // its value is a file or ciphertext, whose length says little of its tokens
+	// These are the parts of an Anthropic prompt in the order in which they are cached,
+	// whatever their order in the body.
+	keyTools
+	keySystem
+	keyMessages
+)
+
+func keywordOf(key []byte) keyword {
+	switch string(key) {
+	case `"type"`:
+		return keyType
+	case `"data"`:
+		return keyData
+	case `"result"`:
+		return keyResult
+	case `"cache_control"`:
+		return keyCacheControl
+	case `"input"`, `"prompt"`:
+		return keyPrompt
+	case `"url"`, `"image_url"`:
+		return keyURL
+	case `"file_data"`, `"encrypted_content"`, `"signature"`:
+		return keyEncoded
+	case `"tools"`:
+		return keyTools
+	case `"system"`:
+		return keySystem
+	case `"messages"`:
+		return keyMessages
+	}
+	return keyOther
+}
+
+// A walker is a walk with a buffer, for a body that cannot write itself out as bytes.
+type walker struct {
+	walk
+	buffer [16 << 10]byte
+}
+
+var walkers = sync.Pool{New: func() any { return new(walker) }}
+
+var errWalkEnded = errors.New("the walk has ended")
+
+// readJSON walks an object without holding it.
+func (s *summary) readJSON(body io.Reader) {
+	w := walkers.Get().(*walker)
+	w.walk = walk{summary: *s, room: maxBody, open: w.open[:0], scalar: w.scalar[:0], wanted: -1}
+	_, _ = io.CopyBuffer(w, body, w.buffer[:]) // a failure leaves the summary incomplete
+	*s, w.summary = w.summary, summary{}
+	walkers.Put(w)
+}
+
+// WriteString keeps a strings.Reader from copying all of its text at once.
+func (w *walker) WriteString(s string) (n int, err error) {
+	for n < len(s) && err == nil {
+		copied := copy(w.buffer[:], s[n:])
+		_, err = w.Write(w.buffer[:copied])
+		n += copied
+	}
+	return n, err
+}
+
+// Write takes the next piece of the body.
+func (w *walk) Write(piece []byte) (int, error) {
+	p := piece[:min(len(piece), w.room)]
+	w.room -= len(p)
+	for len(p) > 0 {
+		if w.inString {
+			p = w.readString(p)
+			continue
 		}
+		c := p[0]
+		p = p[1:]
 		switch {
 		case c <= ' ':
-		case len(w.open) == 0 && c != '{':
-			return
-		case c == '{' || c == '[':
-			w.enter(c == '[')
+		case len(w.open) == 0 && c != '{' || len(w.open) > maxDepth:
+			w.room, p = 0, nil
 		case c == '"':
-			w.scalar, w.size = readString(r, w.scalar[:0])
+			w.inString, w.scalar, w.size = true, append(w.scalar[:0], c), 0
 		case c == ':':
-			w.key, w.scalar = append(w.key[:0], w.scalar...), w.scalar[:0]
-			s.text, w.size = s.text+w.size, 0
+			w.endKey()
 		case c == ',':
 			w.endValue()
+		case c == '{' || c == '[':
+			w.enter(c == '[')
 		case c == '}' || c == ']':
 			w.endValue()
 			w.leave()
+			if w.complete {
+				w.room, p = 0, nil
+			}
 		case len(w.scalar) < maxField:
 			w.scalar = append(w.scalar, c)
 		}
 	}
+	if w.room == 0 {
+		return len(piece), errWalkEnded
+	}
+	return len(piece), nil
+}
+
+// readString reads on in a string, and returns what follows its closing quote. It counts
+// each escape as one byte of text.
+func (w *walk) readString(p []byte) (rest []byte) {
+	i, escapes, escaped := 0, 0, w.escaped
+	for i < len(p) {
+		if escaped {
+			escapes++
+			if p[i] == 'u' {
+				escapes += len("0000")
+			}
+			i, escaped = i+1, false
+		}
+		i = skipText(p, i)
+		if i == len(p) {
+			break
+		}
+		i++
+		if p[i-1] == '"' {
+			w.inString = false
+			break
+		}
+		escaped = true
+	}
+	w.size, w.escaped = w.size+i-escapes, escaped
+	if !w.inString {
+		w.size = max(w.size-len(`"`), 0)
+	}
+	most := maxInnerScalar
+	if len(w.open) == 1 {
+		most = maxField
+	}
+	w.scalar = append(w.scalar, p[:min(i, most-len(w.scalar))]...)
+	return p[i:]
+}
+
+// skipText returns the index of the first quote or backslash from i on, or len(p). It looks
+// at eight bytes at a time. Prompts have an escape on every line or oftener, and at such
+// distances that is quicker than two calls of bytes.IndexByte.
+func skipText(p []byte, i int) int {
+	const ones, highs = 0x0101010101010101, 0x8080808080808080
+	const quotes, backslashes = '"' * ones, '\\' * ones
+	for ; i+8 <= len(p); i += 8 {
+		word := binary.LittleEndian.Uint64(p[i : i+8])
+		// XOR turns a matching byte to zero, and only a zero borrows into its own high bit.
+		found := (((word ^ quotes) - ones) | ((word ^ backslashes) - ones)) &^ word & highs
+		if found != 0 {
+			return i + bits.TrailingZeros64(found)/8
+		}
+	}
+	for i < len(p) && p[i] != '"' && p[i] != '\\' {
+		i++
+	}
+	return i
+}
+
+// endKey notes that the string that has just been read names a member.
+func (w *walk) endKey() {
+	w.key, w.wanted = keywordOf(w.scalar), -1
+	if len(w.open) == 1 {
+		w.wanted = w.indexOf(decode(w.scalar))
+	}
+	w.text += w.size
+	w.scalar, w.size = w.scalar[:0], 0
 }
 
 // enter notes the start of an object or an array.
@@ -70,47 +230,48 @@ func (w *walk) enter(array bool) {
 	inner := container{start: w.text}
 	if depth := len(w.open); depth > 0 {
 		outer := &w.open[depth-1]
-		outer.cached = outer.cached || string(w.key) == `"cache_control"`
+		outer.cached = outer.cached || w.key == keyCacheControl
 		inner.tokenIDs = array && outer.tokenIDs
 		if depth == 1 {
-			w.keep(w.key, nil, w.names)
+			w.set(w.wanted, "")
 			w.part = w.partNamed(w.key)
-			inner.tokenIDs = array && (string(w.key) == `"input"` || string(w.key) == `"prompt"`)
+			inner.tokenIDs = array && w.key == keyPrompt
 		}
 	}
 	w.open = append(w.open, inner)
-	w.key = w.key[:0]
+	w.key, w.wanted = keyOther, -1
 }
 
 // endValue counts the string, number or literal that has just been read, if any.
 func (w *walk) endValue() {
 	in := &w.open[len(w.open)-1]
-	if len(w.open) == 1 {
-		w.keep(w.key, w.scalar, w.names)
-		if p := w.partNamed(w.key); p != nil { // a system prompt may be a plain string
-			p.text += w.size
-		}
+	if w.wanted >= 0 {
+		w.set(w.wanted, string(decode(w.scalar)))
+	}
+	if p := w.partNamed(w.key); p != nil && len(w.open) == 1 { // a system prompt may be a plain string
+		p.text += w.size
 	}
 	switch {
-	case in.tokenIDs && len(w.scalar) > 0 && w.scalar[0] >= '0' && w.scalar[0] <= '9':
+	case in.tokenIDs && len(w.scalar) > 0 && isDigit(w.scalar[0]):
 		w.tokenIDs++
-	case string(w.key) == `"data"`:
+	case w.key == keyData:
 		in.data += w.size
-	case string(w.key) == `"result"`:
+	case w.key == keyResult:
 		in.result += w.size
-	case string(w.key) == `"type"`:
+	case w.key == keyType:
 		in.isText = string(w.scalar) == `"text"`
 		in.isImage = string(w.scalar) == `"image_generation_call"`
 		w.text += w.size
-	case !isEncoded(w.key, w.scalar):
+	case w.key == keyEncoded, w.key == keyURL && bytes.HasPrefix(w.scalar, []byte(`"data:`)):
+	default:
 		w.text += w.size
 	}
-	w.key, w.scalar, w.size = w.key[:0], w.scalar[:0], 0
+	w.key, w.wanted, w.scalar, w.size = keyOther, -1, w.scalar[:0], 0
 }
 
 // leave notes the end of an object or an array.
 func (w *walk) leave() {
-	closed := w.open[len(w.open)-1]
+	closed := &w.open[len(w.open)-1]
 	w.open = w.open[:len(w.open)-1]
 	if closed.isText {
 		w.text += closed.data
@@ -131,56 +292,25 @@ func (w *walk) leave() {
 	}
 }
 
-// readString reads up to a string's closing quote. It appends the start of the
-// string to start, with quotes and escapes, and counts each escape as one byte.
-func readString(r *bufio.Reader, start []byte) (_ []byte, size int) {
-	start = append(start, '"')
-	for escaped := false; ; {
-		chunk, err := r.ReadSlice('"')
-		if err != nil && !errors.Is(err, bufio.ErrBufferFull) {
-			return start[:0], 0
-		}
-		start = append(start, chunk[:min(len(chunk), maxField-len(start))]...)
-		size += len(chunk)
-		for len(chunk) > 0 {
-			if escaped {
-				size--
-				if chunk[0] == 'u' {
-					size -= len("0000")
-				}
-				chunk, escaped = chunk[1:], false
-				continue
-			}
-			_, chunk, escaped = bytes.Cut(chunk, []byte(`\`))
-			if !escaped && err == nil { // the chunk ended in a quote that is not escaped
-				return start, max(size-len(`"`), 0)
-			}
-		}
+// decode returns the text of a string or a number, and nothing for any other scalar.
+func decode(scalar []byte) []byte {
+	digits, plain := true, true
+	for _, c := range scalar {
+		digits = digits && isDigit(c)
+		plain = plain && c >= ' ' && c <= '~' && c != '\\'
 	}
-}
-
-// keep notes a member of the outermost object, if it is a wanted string or number.
-func (s *summary) keep(key, scalar []byte, names []string) {
-	var name string
-	if json.Unmarshal(key, &name) != nil || !slices.Contains(names, name) {
-		return
+	switch last := len(scalar) - 1; {
+	case digits:
+		return scalar
+	case plain && last > 0 && scalar[0] == '"' && scalar[last] == '"':
+		return scalar[1:last]
 	}
 	var text string
 	var number json.Number
 	if json.Unmarshal(scalar, &text) != nil && json.Unmarshal(scalar, &number) == nil {
 		text = number.String()
 	}
-	s.fields[name] = text
+	return []byte(text)
 }
 
-// isEncoded reports whether a string holds a file or ciphertext, whose length
-// says little of its tokens.
-func isEncoded(key, scalar []byte) bool {
-	switch string(key) {
-	case `"file_data"`, `"encrypted_content"`, `"signature"`:
-		return true
-	case `"url"`, `"image_url"`:
-		return bytes.HasPrefix(scalar, []byte(`"data:`))
-	}
-	return false
-}
+func isDigit(c byte) bool { return c-'0' <= 9 }

@@ -33,7 +33,7 @@ func OpenAI() transport.Host {
 	return transport.Host{
 		Key: func(req *http.Request) string {
 			body := prompt(req)
-			return keyOf(body.model(req), token(req), req.Header.Get("Openai-Organization"), req.Header.Get("Openai-Project"))
+			return keyOf(body.model(req), token(req), headerOf(req, "Openai-Organization"), headerOf(req, "Openai-Project"))
 		},
 		Estimate: estimateOpenAI,
 		Classify: classifyOpenAI,
@@ -41,14 +41,17 @@ func OpenAI() transport.Host {
 }
 
 func estimateOpenAI(req *http.Request) map[string]int {
-	bounds := []string{"max_tokens", "max_completion_tokens", "max_output_tokens"}
-	body := prompt(req, bounds...)
+	body := prompt(req)
 	tokens, ok := body.inputTokens(req, body.text)
 	if !ok {
 		return nil
 	}
-	for _, name := range bounds {
-		if n, err := strconv.ParseInt(body.fields[name], 10, 32); err == nil {
+	for _, name := range outputBounds {
+		bound := body.field(name)
+		if bound == "" {
+			continue // ParseInt would allocate an error
+		}
+		if n, err := strconv.ParseInt(bound, 10, 32); err == nil {
 			tokens = max(tokens, int(n))
 		}
 	}
@@ -96,14 +99,14 @@ func Anthropic() transport.Host {
 }
 
 func anthropicKey(req *http.Request) string {
-	body := prompt(req, "speed")
+	body := prompt(req)
 	// Stores hold caps under these keys, so a call that has no workspace and no fast
 	// mode must get nothing added to its key.
-	whose := []string{token(req) + req.Header.Get("X-Api-Key")}
-	if workspace := req.Header.Get("Anthropic-Workspace-Id"); workspace != "" {
+	whose := append(make([]string, 0, 3), token(req)+headerOf(req, "X-Api-Key"))
+	if workspace := headerOf(req, "Anthropic-Workspace-Id"); workspace != "" {
 		whose = append(whose, "workspace "+workspace)
 	}
-	if body.fields["speed"] == "fast" {
+	if body.field("speed") == "fast" {
 		whose = append(whose, "fast")
 	}
 	return keyOf(body.model(req), whose...)

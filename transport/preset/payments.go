@@ -86,5 +86,5 @@ func classifySquare(a *transport.Answer, v transport.Verdict) transport.Verdict 
 }
 
 func hasSquareKey(req *http.Request) bool {
-	return summarize(req, "idempotency_key").fields["idempotency_key"] != ""
+	return fieldOf(req, "idempotency_key") != ""
 }

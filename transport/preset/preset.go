@@ -19,30 +19,12 @@
 package preset
 
 import (
-	"crypto/sha256"
-	"encoding/hex"
+	"bytes"
 	"encoding/json"
-	"net/http"
-	"strings"
 	"time"
 
 	"github.com/sluice/sluice/transport"
 )
-
-// keyOf returns the key for a named allowance of the given credentials. Users'
-// KeyLimit funcs see keys, so the credentials are hashed. The hash has no seed, since
-// every process that shares a Store must arrive at the same key.
-func keyOf(name string, credentials ...string) string {
-	sum := sha256.Sum256([]byte(strings.Join(credentials, "\n")))
-	return name + " " + hex.EncodeToString(sum[:12])
-}
-
-// token returns the Authorization header less its scheme, which clients spell
-// differently for one credential.
-func token(req *http.Request) string {
-	value := req.Header.Get("Authorization")
-	return value[strings.IndexByte(value, ' ')+1:]
-}
 
 // status returns the answer's status, or 0 if the attempt got none.
 func status(a *transport.Answer) int {
@@ -56,6 +38,20 @@ func status(a *transport.Answer) int {
 // JSON, or is too long to peek at, gives the zero T, and so the default verdict.
 func peekJSON[T any](a *transport.Answer) (body T) {
 	_ = json.Unmarshal(a.Peek(), &body)
+	return body
+}
+
+// peekErrors returns the body of a GraphQL answer that has errors and no data, and otherwise
+// the zero T. With data, some of a mutation may have run.
+func peekErrors[T any](a *transport.Answer) (body T) {
+	text := a.Peek()
+	if !bytes.Contains(text, []byte(`"errors"`)) {
+		return body // most answers, which are spared the decoding
+	}
+	var outcome struct{ Data *json.RawMessage }
+	if json.Unmarshal(text, &outcome) == nil && outcome.Data == nil {
+		_ = json.Unmarshal(text, &body)
+	}
 	return body
 }
 

@@ -32,7 +32,7 @@ func Shopify() transport.Host {
 			if isShopifyGraphQL(req) {
 				api = "graphql"
 			}
-			return keyOf(api, req.Header.Get("X-Shopify-Access-Token"), token(req))
+			return keyOf(api, headerOf(req, "X-Shopify-Access-Token"), token(req))
 		},
 		Classify: classifyShopify,
 	}
@@ -47,8 +47,7 @@ func classifyShopify(a *transport.Answer, v transport.Verdict) transport.Verdict
 		return v
 	}
 	type problem struct{ Extensions struct{ Code string } }
-	body := peekJSON[struct {
-		Data       any
+	body := peekErrors[struct {
 		Errors     []problem
 		Extensions struct {
 			Cost struct {
@@ -57,9 +56,8 @@ func classifyShopify(a *transport.Answer, v transport.Verdict) transport.Verdict
 			}
 		}
 	}](a)
-	// With data, or another error, some of a mutation may have run.
-	if body.Data != nil || len(body.Errors) == 0 ||
-		slices.ContainsFunc(body.Errors, func(p problem) bool { return p.Extensions.Code != "THROTTLED" }) {
+	// With another error, some of a mutation may have run.
+	if len(body.Errors) == 0 || slices.ContainsFunc(body.Errors, func(p problem) bool { return p.Extensions.Code != "THROTTLED" }) {
 		return v
 	}
 	cost := body.Extensions.Cost

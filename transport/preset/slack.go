@@ -1,7 +1,6 @@
 package preset
 
 import (
-	"cmp"
 	"net/http"
 	"strings"
 
@@ -35,9 +34,17 @@ func slackKey(req *http.Request) string {
 	}
 	secret := token(req)
 	if secret == "" {
-		secret = cmp.Or(summarize(req, "token").fields["token"], req.URL.Query().Get("token"))
+		secret = parameter(req, "token")
 	}
 	return keyOf(method, secret)
+}
+
+// parameter returns an argument of a call, from its body or else its query.
+func parameter(req *http.Request, name string) string {
+	if value := fieldOf(req, name); value != "" {
+		return value
+	}
+	return req.URL.Query().Get(name)
 }
 
 func slackMethod(req *http.Request) (string, bool) { return strings.CutPrefix(req.URL.Path, "/api/") }

@@ -50,7 +50,7 @@ func (c *slackChannels) classify(a *transport.Answer, v transport.Verdict) trans
 	if a.Request.URL.Path != "/api/chat.postMessage" || !throttled && a.Attempt == 1 {
 		return v
 	}
-	channel := cmp.Or(summarize(a.Request, "channel").fields["channel"], a.Request.URL.Query().Get("channel"))
+	channel := parameter(a.Request, "channel")
 	if channel == "" {
 		return v
 	}

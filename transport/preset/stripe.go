@@ -85,11 +85,14 @@ func stripe(calls, newAccounts int) transport.Host {
 func perSecond(n int) throttle.Limit { return throttle.Leaky(n, time.Second) }
 
 func stripeKey(name string, req *http.Request) string {
-	secret, _, basic := req.BasicAuth()
-	if !basic {
-		secret = token(req)
+	scheme, secret := authorization(req)
+	if strings.EqualFold(scheme, "Basic ") {
+		user, _, ok := req.BasicAuth()
+		if ok {
+			secret = user
+		}
 	}
-	return keyOf(name, secret, req.Header.Get("Stripe-Account")+req.Header.Get("Stripe-Context"))
+	return keyOf(name, secret, headerOf(req, "Stripe-Account")+headerOf(req, "Stripe-Context"))
 }
 
 func classifyStripe(a *transport.Answer, v transport.Verdict) transport.Verdict {

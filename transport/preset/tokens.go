@@ -4,6 +4,8 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+
+	"github.com/sluice/sluice/internal/memo"
 )
 
 const (
@@ -13,9 +15,11 @@ const (
 	unreadTokens = 4096
 )
 
-// cacheOrder lists the parts of an Anthropic prompt in the order in which they are
-// cached, whatever their order in the body.
-var cacheOrder = [...]string{`"tools"`, `"system"`, `"messages"`}
+// outputBounds are the names under which OpenAI takes a bound on a call's output.
+var outputBounds = []string{"max_tokens", "max_completion_tokens", "max_output_tokens"}
+
+// promptFields are all that a model's key or estimate depends on.
+var promptFields = append([]string{"model", "speed"}, outputBounds...)
 
 // A part is the tools, the system prompt or the messages. Its sizes are bytes of text.
 type part struct {
@@ -24,13 +28,11 @@ type part struct {
 	last   int // its last item
 }
 
-func (s *summary) partNamed(key []byte) *part {
-	for i, name := range cacheOrder {
-		if string(key) == name {
-			return &s.parts[i]
-		}
+func (s *summary) partNamed(key keyword) *part {
+	if key < keyTools {
+		return nil
 	}
-	return nil
+	return &s.parts[key-keyTools]
 }
 
 // uncachedText returns the size of the text that cannot be read from Anthropic's cache.
@@ -49,13 +51,15 @@ func (s *summary) uncachedText() int {
 	return s.text
 }
 
-// prompt summarizes a request for its model and the named fields. A call that only
-// counts tokens names a model too, but spends nothing of that model's allowance.
-func prompt(req *http.Request, names ...string) summary {
-	if onlyCounts(req) {
-		return summary{}
-	}
-	return summarize(req, append([]string{"model"}, names...)...)
+// prompt summarizes a request for its model, once for both Key and Estimate. A call that
+// only counts tokens names a model too, but spends nothing of that model's allowance.
+func prompt(req *http.Request) *summary {
+	return memo.Of(req, func(req *http.Request) *summary {
+		if onlyCounts(req) {
+			return new(summary)
+		}
+		return new(summarize(req, promptFields))
+	})
 }
 
 func onlyCounts(req *http.Request) bool {
@@ -77,13 +81,13 @@ func onlyStores(req *http.Request) bool {
 // runsModel reports whether a request may spend a model's tokens.
 func (s *summary) runsModel(req *http.Request) bool {
 	hasBody := req.Body != nil && req.Body != http.NoBody
-	return s.fields["model"] != "" || hasBody && !onlyCounts(req) && !onlyStores(req)
+	return s.field("model") != "" || hasBody && !onlyCounts(req) && !onlyStores(req)
 }
 
 // model returns the name of the allowance that a request spends: its model's,
 // unreadModel, or "" if it names none.
 func (s *summary) model(req *http.Request) string {
-	name := s.fields["model"]
+	name := s.field("model")
 	if name == "" && !s.complete && s.runsModel(req) {
 		return unreadModel
 	}
@@ -101,12 +105,12 @@ func (s *summary) inputTokens(req *http.Request, text int) (int, bool) {
 		return max(tokensIn(text), s.tokenIDs, 1), true
 	}
 	length := int(min(req.ContentLength, maxBody))
-	switch kind, _ := mediaType(req); {
-	case kind == multipartForm && s.fields["model"] != "": // images and audio count nothing
+	switch {
+	case hasType(req, multipartForm) && s.field("model") != "": // images and audio count nothing
 		return 0, true
-	case kind == multipartForm:
+	case hasType(req, multipartForm):
 		return unreadTokens, true
-	case req.Header.Get("Content-Encoding") != "": // text compresses to about a byte a token
+	case headerOf(req, "Content-Encoding") != "": // text compresses to about a byte a token
 		return max(length, unreadTokens), true
 	}
 	return max(tokensIn(max(length, s.text)), s.tokenIDs, unreadTokens), true
