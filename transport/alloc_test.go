@@ -54,6 +54,9 @@ func TestCallInsideItsLimitAllocatesLittleOrNothing(t *testing.T) {
 					}
 				}
 			}
+			for range 4 {
+				batch() // a quota's history grows until it reaches its bound
+			}
 			assert.LessOrEqual(t, testing.AllocsPerRun(3, batch)/calls, tc.most)
 		})
 	}
