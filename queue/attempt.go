@@ -39,8 +39,8 @@ type attempt struct {
 	mayHangUp  bool // as in waiter
 }
 
-// Until an answer has something to teach, only one in each watchEvery is watched, after
-// a burst. So traffic of over 10,000 calls a second is sampled.
+// A success that is not reported is timed only if it is watched. Until an answer has something
+// to teach, one in each watchEvery is, after a burst. That spares Queue.Do a second lock.
 const (
 	watchEvery = 100 * time.Microsecond
 	watchBurst = 256 * watchEvery
@@ -83,7 +83,7 @@ func (q *hostQueue) release(now, due meter.Time, w *waiter, p *path, granted gra
 	a.history = w.history
 	a.endpoint, a.mayHangUp = w.endpoint, w.mayHangUp
 	if q.hasGuesses() {
-		a.id = q.identify(w.request, p.route())
+		a.id = w.identity(p)
 	}
 	q.charge(now, max(due, w.Arrival), p, w.Retry, a)
 	for _, g := range p {

@@ -67,15 +67,16 @@ func WithKey(ctx context.Context, key string) context.Context {
 
 // options are what a context says about a call. They do not change once shared.
 type options struct {
-	priority int8
-	hasCost  bool
-	hasKey   bool
-	imagined bool // the call is only forecast, and so cannot test a guess
-	tenant   string
-	key      string
-	charge   meter.Charge
-	maxWait  time.Duration
-	receipt  *Receipt
+	priority     int8
+	hasCost      bool
+	hasKey       bool
+	imagined     bool // the call is only forecast, and so cannot test a guess
+	hasRouteCost bool // in a waiter's copy, the charge has its route's cost
+	tenant       string
+	key          string
+	charge       meter.Charge
+	maxWait      time.Duration
+	receipt      *Receipt
 }
 
 type optionsKey struct{}

@@ -105,7 +105,7 @@ func (w *waiter) limitsBehindBreaker(now meter.Time, p *path) *gate {
 	if g == nil || g.guesses.door == nil && !g.guesses.outage.IsSet() {
 		return nil
 	}
-	return q.peekGuessGate(q.limitsOn(now, w.aimsFor(now, p), q.identify(w.request, p.route()), p[routeLevel]))
+	return q.peekGuessGate(q.limitsOn(now, w.aimsFor(now, p), w.identity(p), p[routeLevel]))
 }
 
 // foresee returns when an imagined waiter can be expected to leave, or why it would be refused.

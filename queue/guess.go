@@ -48,6 +48,40 @@ func (q *hostQueue) identify(request any, route *Route) Identity {
 	return id
 }
 
+// identify sets the identity of the call's attempt, unless that is known. It needs no lock.
+func (c *Call) identify() {
+	if a := &c.attempt; !a.identified {
+		a.id, a.identified = c.queue.identify(c.Request, c.route), true
+	}
+}
+
+// An identifiedRequest is a waiter's request once its identity has been needed. Dispatch
+// asks for that each time that it looks at the waiter.
+type identifiedRequest struct {
+	request any
+	route   *Route // under which it has this identity
+	id      Identity
+}
+
+// identity returns the identity of w, whose path is p.
+func (w *waiter) identity(p *path) Identity {
+	known, ok := w.request.(*identifiedRequest)
+	if !ok || known.route != p.route() {
+		request := w.protocolRequest()
+		known = &identifiedRequest{request, p.route(), p.queue().identify(request, p.route())}
+		w.request = known
+	}
+	return known.id
+}
+
+// protocolRequest returns the Request of w's call.
+func (w *waiter) protocolRequest() any {
+	if known, ok := w.request.(*identifiedRequest); ok {
+		return known.request
+	}
+	return w.request
+}
+
 func (id Identity) call() scope.Call {
 	return scope.Call{Credential: id.Credential, Endpoint: id.Endpoint, Resource: id.Resource, Family: id.Family}
 }
@@ -159,7 +193,7 @@ func (q *hostQueue) addGuessGate(now meter.Time, w *waiter, p *path) {
 	p[guessLevel] = nil
 	var key guessKey
 	if q.hasGuesses() {
-		key = q.guessesOn(now, w.aimsFor(now, p), q.identify(w.request, p.route()), w.historyAt(now), p[routeLevel])
+		key = q.guessesOn(now, w.aimsFor(now, p), w.identity(p), w.historyAt(now), p[routeLevel])
 	}
 	key.ramp = key == guessKey{} && q.takesRamp(now, w, p)
 	if key == (guessKey{}) {

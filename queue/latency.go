@@ -59,6 +59,12 @@ func (l *latency) add(now meter.Time, d time.Duration, o *Outcome) {
 	}
 	l.gap += (min(now-l.sampledAt, 2*l.gap+halfLife) - l.gap) / 4
 	l.sampledAt, l.samples = now, min(l.samples+1, memory)
-	l.dev += ((d - l.mean).Abs() - l.dev) / time.Duration(l.samples)
-	l.mean += (d - l.mean) / time.Duration(l.samples)
+	share := func(change time.Duration) time.Duration {
+		if l.samples == memory {
+			return change / memory // a constant needs no division
+		}
+		return change / time.Duration(l.samples)
+	}
+	l.dev += share((d - l.mean).Abs() - l.dev)
+	l.mean += share(d - l.mean)
 }

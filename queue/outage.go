@@ -49,28 +49,27 @@ type failures struct {
 	inOutage bool       // the latest failure was part of one
 }
 
-// learnHealth acts on an outcome, and returns the events for it. Their Kind is empty if
-// there is nothing to tell.
-func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome) (failed, changed Event) {
+// learnHealth acts on an outcome, adds its events to a list, and reports whether an outage has begun.
+func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome, events *eventList) (wentDown bool) {
 	q, a := c.queue, &c.attempt
 	c.failures.inOutage = false
-	q.hasAnswered = q.hasAnswered || o.Err == nil
 	if q.health != nil && now >= q.health.Expires() && q.gate.waits == nil {
 		q.health = nil
 	}
 	switch {
 	case o.Result == ResultDone || o.Result == ResultThrottled:
-		return failed, q.passedHealth(now, a, o)
+		q.passedHealth(now, a, events)
+		return false
 	case o.Slow || errors.Is(o.Err, errNoAnswer) || q.wasCutShort(ctx, now, a, o):
-		return failed, changed // it is a throttle, or the caller's own doing
+		return false // it is a throttle, or the caller's own doing
 	}
 	q.counts.Failed++
-	failed = Event{Kind: EventFailed, Status: o.Status, Err: o.plainErr()}
+	events.add(&Event{Kind: EventFailed, Status: o.Status, Err: o.plainErr()})
 	if q.policy.NoLearning {
-		return failed, changed
+		return false
 	}
 	if q.callerGaveUp(ctx, now, o) && q.expectsTimeout(now, a) {
-		return failed, changed
+		return false
 	}
 
 	if q.health == nil {
@@ -94,9 +93,9 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome) (fai
 	})
 	f.history = f.history.Failed(a.testsOutage)
 	if opened.Happened {
-		changed = Event{Kind: EventDown, Scope: opened.Scope.String(), Status: o.Status, Err: failed.Err}
+		events.add(&Event{Kind: EventDown, Scope: opened.Scope.String(), Status: o.Status, Err: o.plainErr()})
 	}
-	return failed, changed
+	return opened.Happened
 }
 
 // failsAlone reports whether a call's failures are enough to hold it, though they are too few for
@@ -114,17 +113,13 @@ func (c *Call) failsAlone(o *Outcome) bool {
 }
 
 // passedHealth records that the downstream dealt with an attempt, if only to throttle it.
-func (q *hostQueue) passedHealth(now meter.Time, a *attempt, o *Outcome) Event {
-	if o.Result == ResultDone {
-		q.usual.add(now, now-a.sentAt, o)
-		q.passedAt = max(q.passedAt, a.sentAt)
-	}
+func (q *hostQueue) passedHealth(now meter.Time, a *attempt, events *eventList) {
 	if q.health == nil || !a.identified {
-		return Event{}
+		return
 	}
 	closed := q.health.Passed(now, a.sentAt, a.id.call(), func(d outage.Door) { q.guessGates[guessKey{outage: d}].move(now) })
 	if !closed.Happened {
-		return Event{}
+		return
 	}
 	q.heldAloneAt = 0
 	// The outage's timeouts would make the calls that it has held look too late for an answer.
@@ -132,7 +127,7 @@ func (q *hostQueue) passedHealth(now meter.Time, a *attempt, o *Outcome) Event {
 	if q.gate.waiting() > 0 {
 		q.review(now) // or calls that have no time for the ramp would wait in its line
 	}
-	return Event{Kind: EventUp, Scope: closed.Scope.String(), Wait: closed.Age}
+	events.add(&Event{Kind: EventUp, Scope: closed.Scope.String(), Wait: closed.Age})
 }
 
 // failedToDial reports whether an attempt ended for want of a connection. A protocol may not
@@ -254,7 +249,7 @@ func (w *waiter) blameOutage(now meter.Time, p *path, why *Error) {
 	q, g := p.queue(), p[guessLevel]
 	if g.downSince() == meter.Never {
 		// It may have been due to go as the next test.
-		why.down = q.health != nil && q.health.IsTest(now, outage.Call{Call: q.identify(w.request, p.route()).call(), TimeLeft: meter.Never})
+		why.down = q.health != nil && q.health.IsTest(now, outage.Call{Call: w.identity(p).call(), TimeLeft: meter.Never})
 		return
 	}
 	w.heldBy, w.heldWidth = byOutage, g.widthOf(byOutage)

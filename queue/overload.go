@@ -56,9 +56,6 @@ func (a *attempt) loadResult(now meter.Time, o *Outcome, ended error) concurrenc
 
 // learnConcurrency takes an attempt's result. It reports whether that has cut or lifted the limit.
 func (q *hostQueue) learnConcurrency(now meter.Time, a *attempt, result concurrency.Result) (changed bool) {
-	if result == concurrency.Succeeded {
-		q.baseline.Add(now, now-a.sentAt)
-	}
 	if q.overload == nil && result.IsLoss() && !q.policy.NoLearning {
 		q.overload = new(concurrency.Controller)
 	}

@@ -21,18 +21,19 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 	}
 	c.unreported, c.acted = false, c.acted || o.acted()
 	isPlain := o.Result == ResultDone && !o.Slow && len(quotas) == 0
-	if isPlain && !c.Watched() {
-		return // there is nothing to learn, so the lock is spared
+	if isPlain && !q.learning.Load() && c.reportIfUneventful() {
+		return
 	}
 	var refund meter.Charge
 	if !o.acted() {
 		c.opts.receipt.cleared(true)
 		refund.Units = c.takeUnits()
 	}
-	if !a.identified && (!isPlain || q.learning.Load()) {
-		a.id, a.identified = q.identify(c.Request, c.route), true
+	c.identify()
+	var ended error
+	if o.Err != nil {
+		ended = ctx.Err()
 	}
-	ended := ctx.Err()
 
 	gr, now := q.lock()
 	a.endProbe(true)
@@ -42,45 +43,82 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 	if a.grants.capped && !o.acted() {
 		q.store.unbill(a)
 	}
-	events := c.learn(ctx, now, quotas, ended)
+	var events eventList
+	c.learn(ctx, now, quotas, ended, &events)
 	delivered := q.flush(now)
 	gr.unlock(now)
 
-	for i := range events {
-		if events[i].Kind != "" {
-			c.emit(ctx, events[i])
-		}
+	for _, event := range events {
+		c.emit(ctx, event)
 	}
 	delivered.wait(ctx)
 }
 
-// learn gives the outcome to each kind of guess, and returns their events, whose Kind is
-// empty if there is nothing to tell. ended is the context's error.
-func (c *Call) learn(ctx context.Context, now meter.Time, quotas []throttle.Quota, ended error) [4]Event {
+// reportIfUneventful is Report for a plain success on a queue that has no guesses, which
+// needs only to be timed. It returns false, and does nothing, if the queue has one by now.
+func (c *Call) reportIfUneventful() bool {
 	o, a, q := &c.outcome, &c.attempt, c.queue
-	a.timeAnswer(now, o)
+	if a.isTest || a.mayHangUp || q.store != nil {
+		return false
+	}
+	gr, now := q.lock()
+	isUneventful := !q.hasGuesses()
+	if isUneventful {
+		q.timeAnswer(now, a, o)
+	}
+	gr.unlock(now)
+	return isUneventful
+}
+
+// timeAnswer records what is kept of every answer, whatever the queue has learned.
+func (q *hostQueue) timeAnswer(now meter.Time, a *attempt, o *Outcome) {
+	a.timeRoom(now, o)
+	q.hasAnswered = q.hasAnswered || o.Err == nil
+	if o.Result == ResultDone {
+		q.usual.add(now, now-a.sentAt, o)
+		q.baseline.Add(now, now-a.sentAt)
+		q.passedAt = max(q.passedAt, a.sentAt)
+	}
+}
+
+// An eventList holds the events that wait for a lock to be released.
+type eventList []Event
+
+// add appends an event, unless its Kind is empty.
+func (l *eventList) add(event *Event) {
+	if event.Kind != "" {
+		*l = append(*l, *event)
+	}
+}
+
+// learn gives the outcome to each kind of guess, and adds their events to a list.
+// ended is the context's error, if no answer came.
+func (c *Call) learn(ctx context.Context, now meter.Time, quotas []throttle.Quota, ended error, events *eventList) {
+	o, a, q := &c.outcome, &c.attempt, c.queue
+	q.timeAnswer(now, a, o)
 	quotaTightened := q.learnQuotas(now, a, o, quotas)
 	throttled, held := q.learnThrottles(now, a, o)
+	events.add(&throttled)
 	if o.Slow && o.movesLine {
 		c.movedAt = now
 	}
-	failed, changed := c.learnHealth(ctx, now, o)
+	wentDown := c.learnHealth(ctx, now, o, events)
 	if a.mayHangUp {
-		q.noteEnding(o.Err != nil && ended != nil)
+		q.noteEnding(ended != nil)
 	}
-	var limited Event
 	limitChanged := q.learnConcurrency(now, a, a.loadResult(now, o, ended))
 	if limitChanged {
-		limited = q.concurrencyEvent(now)
+		events.add(new(q.concurrencyEvent(now)))
 	}
-	q.learning.Store(q.hasGuesses())
+	if q.learning.Load() != q.hasGuesses() { // a store would slow every core that reads the flag
+		q.learning.Store(q.hasGuesses())
+	}
 
 	// A ramp follows a pause's test, and the waiters with no time for that have to skip it.
 	// After an outage they keep to the ramp, or they would swamp a downstream that was overloaded.
 	pauseEnded := a.isTest && !a.testsOutage && o.Result == ResultDone && q.throttles != nil
-	if (quotaTightened || held || changed.Kind == EventDown || limitChanged || pauseEnded) && q.gate.waiting() > 0 {
+	if (quotaTightened || held || wentDown || limitChanged || pauseEnded) && q.gate.waiting() > 0 {
 		q.review(now)
 	}
 	q.markGuessGates(now, a)
-	return [...]Event{throttled, failed, changed, limited}
 }

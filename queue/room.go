@@ -29,7 +29,8 @@ func (q *hostQueue) findEndpoint(now meter.Time, w *waiter, p *path) {
 	if w.deadline == meter.Never || p[routeLevel] != nil {
 		return
 	}
-	w.endpoint = uint32(q.identify(w.request, nil).Endpoint) //nolint:gosec // half of a hash is enough
+	// The identity is not kept, since most waiters need it for nothing else.
+	w.endpoint = uint32(q.identify(w.protocolRequest(), nil).Endpoint) //nolint:gosec // half of a hash is enough
 	key := endpointKey(w.endpoint)
 	if w.endpoint != 0 && q.latencies.Get(now, key) == nil {
 		// The host's latency stands in until the first sample, and fades if none comes.
@@ -37,8 +38,8 @@ func (q *hostQueue) findEndpoint(now meter.Time, w *waiter, p *path) {
 	}
 }
 
-// timeAnswer updates the latency of a's route or queue, and that of its endpoint.
-func (a *attempt) timeAnswer(now meter.Time, o *Outcome) {
+// timeRoom updates the latency of a's route or queue, and that of its endpoint.
+func (a *attempt) timeRoom(now meter.Time, o *Outcome) {
 	own := a.route
 	if own == nil {
 		own = &a.queue.gate

@@ -209,7 +209,7 @@ func (s *storeSide) partKey(w *waiter, call storeclient.Call) string {
 	if partName == nil || !s.client.Capped(call) {
 		return ""
 	}
-	switch name := partName(w.request); {
+	switch name := partName(w.protocolRequest()); {
 	case name == "":
 		return ""
 	case s.isOverall():

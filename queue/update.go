@@ -88,8 +88,8 @@ func (e *Engine) reconfigure(now meter.Time, q *hostQueue, limit meter.Limit) {
 	q.joinGroup()
 	q.setPolicy(now, p, limit)
 	for i, d := range waiters {
-		waiters[i].route = p.match(d.request)
-		d.cost = d.opts.costOn(waiters[i].route)
+		waiters[i].route = p.match(d.protocolRequest())
+		d.setCost(waiters[i].route)
 	}
 	q.group.Load().readmit(now, waiters, queueLevel)
 }

@@ -25,6 +25,9 @@ func (c *Call) tryAdmit(ctx context.Context, slotsWatched bool) error {
 		return err
 	}
 	q, isRetry := c.queue, c.attempts > 0
+	if q.learning.Load() {
+		c.identify() // so that other calls do not wait for the hashing
+	}
 	gr, now := q.lock()
 	if q.evicted.Load() {
 		gr.unlock(now)
@@ -33,7 +36,7 @@ func (c *Call) tryAdmit(ctx context.Context, slotsWatched bool) error {
 	c.host = q.name
 	c.setPolicy(q.policy)
 	if isRetry {
-		c.attempt = attempt{history: c.failures.history}
+		c.attempt = attempt{history: c.failures.history, id: c.attempt.id, identified: c.attempt.identified}
 	} else {
 		// If it is retried, it is older than any waiter that came at this instant.
 		c.arrival, c.movedAt, c.seq = now, now, math.MinInt64+q.gate.sent
@@ -90,6 +93,7 @@ func (c *Call) admitToSuccessor(ctx context.Context) error {
 func (c *Call) setPolicy(p *Policy) {
 	if c.policy != p {
 		c.policy, c.route = p, p.match(c.Request)
+		c.attempt.identified = false
 	}
 }
 
@@ -113,7 +117,7 @@ func (c *Call) mayLeaveAtOnce(now meter.Time, p *path) bool {
 	}
 	var key guessKey
 	if q.hasGuesses() {
-		a.id = q.identify(c.Request, c.route)
+		c.identify()
 		key = q.guessesOn(now, meter.Never, a.id, a.history, p[routeLevel])
 	}
 	if key == (guessKey{}) {
@@ -170,10 +174,11 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 
 func (c *Call) newWaiter(ctx context.Context, now meter.Time) *waiter {
 	w := &waiter{
-		opts: c.opts, request: c.Request, cost: c.attempt.charge.Cost, deadline: c.queue.engine.deadline(ctx),
+		opts: c.opts, request: c.Request, deadline: c.queue.engine.deadline(ctx),
 		backingOff: c.notBefore > now, alarmAt: c.notBefore,
 		movedAt: c.movedAt, patience: c.patience(ctx), history: c.failures.history,
 	}
+	w.setCost(c.route)
 	w.Call, w.Arrival, w.Seq, w.Retry = w, c.arrival, c.seq, c.attempts > 0
 	w.mayHangUp = w.deadline == meter.Never && (ctx.Done() != nil || c.Cancel != nil)
 	return w

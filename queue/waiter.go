@@ -17,8 +17,7 @@ type waiter struct {
 	woken   chan struct{} // closed once ending is set
 	ending  *ending
 	opts    *options
-	request any
-	cost    int64
+	request any // its call's, or an *identifiedRequest
 
 	deadline   meter.Time // the context's
 	alarmAt    meter.Time // when its backoff ends, or else when its room or its time is up
@@ -53,7 +52,23 @@ func (w *waiter) wake(e *ending) {
 }
 
 // Charge returns what w will spend.
-func (w *waiter) Charge() meter.Charge { return meter.Charge{Cost: w.cost, Units: w.opts.charge.Units} }
+func (w *waiter) Charge() meter.Charge {
+	charge := w.opts.charge
+	if !w.opts.hasCost && !w.opts.hasRouteCost {
+		charge.Cost = 1
+	}
+	return charge
+}
+
+// setCost has w spend what it costs on a route, which may be nil. Few routes have a cost
+// of their own, so that goes in a copy of the options and takes no room in every waiter.
+func (w *waiter) setCost(r *Route) {
+	if cost := w.opts.costOn(r); cost != w.Charge().Cost {
+		opts := *w.opts
+		opts.charge.Cost, opts.hasRouteCost = cost, true
+		w.opts = &opts
+	}
+}
 
 func (w *waiter) queue() *hostQueue { return w.Resource(queueLevel.layer()).queue }
 

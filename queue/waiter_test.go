@@ -8,5 +8,5 @@ import (
 )
 
 func TestWaiterFitsItsSizeClass(t *testing.T) {
-	assert.LessOrEqual(t, unsafe.Sizeof(waiter{}), uintptr(160))
+	assert.LessOrEqual(t, unsafe.Sizeof(waiter{}), uintptr(144))
 }

@@ -36,7 +36,7 @@ func (t *Transport) Install(client *retryablehttp.Client) {
 	}
 	client.HTTPClient = &inner
 	if earlier, ok := inner.Transport.(*installed); ok {
-		inner.Transport = newInstalled(&sender{t: t, base: earlier.base}, earlier.retrier)
+		inner.Transport = newInstalled(t.newSender(earlier.base), earlier.retrier)
 		return
 	}
 	r := &retrier{

@@ -9,8 +9,9 @@ import (
 // transport under it. Through that wrapper, Sluice could not tell a failed token fetch
 // from a lost request, nor a harmless replay from a harmful one. Any other base is
 // returned as it is. After an error nothing has been sent, and req's body is closed.
-func authorize(base http.RoundTripper, req *http.Request) (http.RoundTripper, *http.Request, error) {
-	if !isOAuth2(base) {
+func (s *sender) authorize(req *http.Request) (http.RoundTripper, *http.Request, error) {
+	base := s.base
+	if !s.isOAuth2 {
 		return base, req, nil
 	}
 	wrapper := reflect.New(reflect.TypeOf(base).Elem()) // a copy, since other code may share the original
@@ -30,9 +31,6 @@ func authorize(base http.RoundTripper, req *http.Request) (http.RoundTripper, *h
 
 // isOAuth2 goes by name, so that programs which do not use that package do not compile it.
 func isOAuth2(base http.RoundTripper) bool {
-	if _, direct := base.(*http.Transport); direct {
-		return false
-	}
 	t := reflect.TypeOf(base)
 	return t.String() == "*oauth2.Transport" && t.Elem().PkgPath() == "golang.org/x/oauth2"
 }

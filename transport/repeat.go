@@ -45,10 +45,9 @@ func (c *subject) safe() bool {
 		return false
 	case isRead(req.Method), c.idempotent:
 		return true
-	case isConditional(req):
-		return false // a repeat would turn its own success into a 412
 	}
-	return req.Method == http.MethodPut || req.Method == http.MethodDelete || c.keyed()
+	// A repeat of a conditional write would turn its own success into a 412.
+	return (req.Method == http.MethodPut || req.Method == http.MethodDelete || c.keyed()) && !isConditional(req)
 }
 
 func (c *subject) keyed() bool {
@@ -58,17 +57,29 @@ func (c *subject) keyed() bool {
 	if name := c.host.IdempotencyHeader; name != "" {
 		return hasHeader(c.req, name)
 	}
-	return hasHeader(c.req, keyHeader) || hasHeader(c.req, xKeyHeader)
+	return hasAnyHeader(c.req, keyHeader, xKeyHeader)
 }
 
 func isConditional(req *http.Request) bool {
-	return hasHeader(req, "If-Match") || hasHeader(req, "If-None-Match") || hasHeader(req, "If-Unmodified-Since")
+	return hasAnyHeader(req, "If-Match", "If-None-Match", "If-Unmodified-Since")
 }
 
 func isRead(method string) bool {
 	switch method {
 	case "", http.MethodGet, http.MethodHead, http.MethodOptions, http.MethodTrace:
 		return true
+	}
+	return false
+}
+
+// hasAnyHeader is hasHeader for several names, in one pass over the headers.
+func hasAnyHeader(req *http.Request, names ...string) bool {
+	for key := range req.Header {
+		for _, name := range names {
+			if len(key) == len(name) && strings.EqualFold(key, name) && hasHeader(req, name) {
+				return true
+			}
+		}
 	}
 	return false
 }

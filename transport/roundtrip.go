@@ -13,6 +13,12 @@ import (
 type sender struct {
 	t    *Transport
 	base http.RoundTripper
+	// isOAuth2 is set if base is an oauth2.Transport.
+	isOAuth2 bool
+}
+
+func (t *Transport) newSender(base http.RoundTripper) *sender {
+	return &sender{t: t, base: base, isOAuth2: isOAuth2(base)}
 }
 
 // A call is one RoundTrip. It stays on the stack.
@@ -95,10 +101,7 @@ func (c *call) try(ctx context.Context) error {
 		return err
 	}
 	c.send(ctx, req, &c.last)
-	plainSuccess := c.last.err == nil && c.last.resp.StatusCode < http.StatusBadRequest && c.host.Classify == nil
-	if !plainSuccess || c.Watched() {
-		c.judge(ctx, &c.last)
-	}
+	c.judge(ctx, &c.last)
 	return nil
 }
 

@@ -49,7 +49,7 @@ type attempt struct {
 
 // send makes one attempt.
 func (c *call) send(ctx context.Context, req *http.Request, r *result) {
-	base, req, err := authorize(c.sender.base, req)
+	base, req, err := c.sender.authorize(req)
 	if err != nil {
 		r.err, c.body = err, nil
 		return
@@ -134,7 +134,7 @@ func (a *attempt) roundTrip(ctx context.Context, deadline time.Time, req *http.R
 	sent := req
 	switch {
 	case a.traced:
-		trace = newTracedRequest(ctx, guard, req, a.direct)
+		trace = newTracedRequest(ctx, guard, req, a)
 		sent = &trace.req
 	case a.once || a.timeout > 0:
 		sent = req.WithContext(ctx)

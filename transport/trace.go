@@ -24,7 +24,7 @@ import (
 // are fixed. A base can undo both by making its own copy, so gotConn also stops a
 // replay that is about to be written.
 type tracedRequest struct {
-	context.Context // the request's, with the hooks in it
+	context.Context // the request's
 
 	hooks      httptrace.ClientTrace
 	stop       context.CancelCauseFunc
@@ -72,17 +72,23 @@ var (
 )
 
 // newTracedRequest copies req. If stop is not nil, it must cancel ctx.
-func newTracedRequest(ctx context.Context, stop context.CancelCauseFunc, req *http.Request, direct bool) *tracedRequest {
-	t := &tracedRequest{stop: stop, direct: direct, bodiless: !hasBody(req), replays: replayable(req)}
+func newTracedRequest(ctx context.Context, stop context.CancelCauseFunc, req *http.Request, a *attempt) *tracedRequest {
+	t := &tracedRequest{Context: ctx, stop: stop, direct: a.direct, bodiless: !hasBody(req)}
 	t.hooks.GetConn = t.getConn
 	t.hooks.GotConn = t.gotConn
-	t.hooks.WroteHeaderField = t.wroteHeaderField
-	t.hooks.GotFirstResponseByte = t.settle
-	t.hooks.Got1xxResponse = t.gotInterim
-	if stop != nil && t.bodiless && direct {
+	// The other hooks look for replays. There are none if withholding GetBody is enough to prevent them.
+	if !a.once || a.guarded {
+		t.replays = replayable(req)
+		t.hooks.WroteHeaderField = t.wroteHeaderField
+		t.hooks.GotFirstResponseByte = t.settle
+		t.hooks.Got1xxResponse = t.gotInterim
+	}
+	if stop != nil && t.bodiless && t.direct {
 		t.hooks.WroteHeaders = t.wroteHeaders
 	}
-	t.Context = httptrace.WithClientTrace(ctx, &t.hooks)
+	if httptrace.ContextClientTrace(ctx) != nil {
+		t.Context = httptrace.WithClientTrace(ctx, &t.hooks) // which adds the caller's hooks to t's
+	}
 	t.req = *req.WithContext(t)
 	if t.bodiless {
 		t.noBody = req.Body
@@ -91,7 +97,7 @@ func newTracedRequest(ctx context.Context, stop context.CancelCauseFunc, req *ht
 	}
 	//nolint:staticcheck // Request.Cancel is deprecated, but Client.Timeout sets it
 	if stop != nil && t.bodiless {
-		if !direct {
+		if !t.direct {
 			t.halt = make(chan struct{})
 		}
 		t.req.Cancel = t.halt
@@ -138,7 +144,29 @@ func (t *tracedRequest) Value(key any) any {
 	if key == (tracedKey{}) {
 		return t
 	}
+	if key == clientTraceKey {
+		return &t.hooks
+	}
 	return t.Context.Value(key)
+}
+
+// clientTraceKey is the key under which net/http looks for a request's hooks. To answer
+// for it saves the context that httptrace.WithClientTrace would allocate.
+var clientTraceKey = func() any {
+	spy := &keySpy{Context: context.Background()}
+	httptrace.ContextClientTrace(spy)
+	return spy.key
+}()
+
+// A keySpy is a context that records the last key that it was asked for.
+type keySpy struct {
+	context.Context
+	key any
+}
+
+func (s *keySpy) Value(key any) any {
+	s.key = key
+	return nil
 }
 
 // settleOuter tells the Transports around this one that the next send is no replay.

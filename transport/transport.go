@@ -40,10 +40,10 @@ func New(cfg Config) (*Transport, error) {
 		return nil, err
 	}
 	t.engine = queue.NewEngine(engineConfig)
-	t.own = sender{t: t, base: cfg.Base}
 	if cfg.Base == nil {
-		t.own.base = http.DefaultTransport
+		cfg.Base = http.DefaultTransport
 	}
+	t.own = *t.newSender(cfg.Base)
 	return t, nil
 }
 
@@ -90,7 +90,7 @@ func (t *Transport) over(base http.RoundTripper) *sender {
 	} else if other, _ := base.(*Transport); other == t || base == nil {
 		base = t.own.base
 	}
-	return &sender{t: t, base: base}
+	return t.newSender(base)
 }
 
 // Update replaces Hosts, Total and MaxQueues, for calls that already wait too:

@@ -46,15 +46,27 @@ type Entry[C Call, R Resource] struct {
 	// first attempt, so it may be older than calls that joined before it.
 	Arrival meter.Time
 	Seq     int64
-	shift   meter.Time // from its Arrival to its place in a line, after a Swap
 
-	first link[C, R]              // in layer 0
-	more  *[Layers - 1]link[C, R] // in the other layers
+	first link[C, R] // in layer 0
+	more  *rare[C, R]
 
 	lineIndex int32
 	lineLayer uint8 // whose line it stands in, if lineIndex is set
 	counted   uint8 // a bit for each layer in whose backlog it counts
 	Retry     bool
+}
+
+// rare is the part of an Entry that most calls do without.
+type rare[C Call, R Resource] struct {
+	links [Layers - 1]link[C, R] // in the layers above 0
+	shift meter.Time             // from its Arrival to its place in a line, after a Swap
+}
+
+func (e *Entry[C, R]) makeRare() *rare[C, R] {
+	if e.more == nil {
+		e.more = new(rare[C, R])
+	}
+	return e.more
 }
 
 // A link makes an entry a member of a flow.
@@ -71,7 +83,7 @@ func (e *Entry[C, R]) linkAt(layer uint8) *link[C, R] {
 	case e.more == nil:
 		return nil
 	}
-	return &e.more[layer-1]
+	return &e.more.links[layer-1]
 }
 
 // Resource returns the resource of the Set that e is a member of in a layer, or the zero R.
@@ -82,7 +94,12 @@ func (e *Entry[C, R]) Resource(layer uint8) (r R) {
 	return r
 }
 
-func (e *Entry[C, R]) place() meter.Time { return e.Arrival + e.shift }
+func (e *Entry[C, R]) place() meter.Time {
+	if e.more == nil {
+		return e.Arrival
+	}
+	return e.Arrival + e.more.shift
+}
 
 // Before reports whether e has an earlier place in a line than f.
 func (e *Entry[C, R]) Before(f *Entry[C, R]) bool {
@@ -144,8 +161,8 @@ func (s *Set[C, R]) Join(e *Entry[C, R], class Class) {
 		f = &flow[C, R]{Class: class, set: s, served: b.virtual, isNew: true}
 		s.flows[class] = f
 	}
-	if s.layer > 0 && e.more == nil {
-		e.more = new([Layers - 1]link[C, R])
+	if s.layer > 0 {
+		e.makeRare()
 	}
 	l := e.linkAt(s.layer)
 	l.flow = f

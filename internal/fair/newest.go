@@ -21,7 +21,8 @@ func (e *Entry[C, R]) Swap(other *Entry[C, R]) {
 	mine, theirs := e.linkAt(e.lineLayer).flow.set, other.linkAt(other.lineLayer).flow.set
 	e.leaveLine()
 	other.leaveLine()
-	e.shift, other.shift = other.place()-e.Arrival, e.place()-other.Arrival
+	myPlace, theirPlace := e.place(), other.place()
+	e.makeRare().shift, other.makeRare().shift = theirPlace-e.Arrival, myPlace-other.Arrival
 	e.Seq, other.Seq = other.Seq, e.Seq
 	theirs.Enqueue(e)
 	mine.Enqueue(other)
