@@ -81,6 +81,9 @@ func (l *Ledger) Apply(now time.Time, req Request) Reply {
 		if o.counted {
 			put(&reply.Counts, i, o.Count)
 		}
+		if req.Member == "" {
+			reply.Usage = append(reply.Usage, o.usage())
+		}
 		o.close()
 		if usage := o.windows(); usage != nil {
 			put(&reply.Windows, i, usage)

@@ -83,10 +83,7 @@ func (o *openScope) slotPoll(within time.Duration) time.Duration {
 	if o.slots == nil {
 		return 0
 	}
-	free, held := o.limit.Slots(), o.slots.Leases[o.member].Slots
-	for _, l := range o.slots.Leases {
-		free -= l.Slots
-	}
+	free, held := o.limit.Slots()-o.slots.taken(), o.slots.Leases[o.member].Slots
 	var ahead int64
 	behind := false
 	for _, t := range o.Line {

@@ -41,7 +41,7 @@ type Request struct {
 	// of a failed request are sent again under the same Seq. A store must therefore
 	// apply settlements only if Seq is higher than it was when the store last applied
 	// settlements for this Member and Key.
-	// A request with no Member only reads tallies, and counts no process as a member.
+	// A request with no Member only reads, and counts no process as a member.
 	Member string
 	Seq    uint64
 	// Scopes holds the whole queue first, and then any of its routes and learned limits.
@@ -110,11 +110,11 @@ type Sent struct {
 	Amount int64
 }
 
-// A Usage is what a window holds. A process needs it to keep to the window in an outage.
+// A Usage is how much of a rate, or of an InFlight limit, is in use.
 type Usage struct {
-	Rule string // which of the scope's windows it is
+	Rule string // which of the scope's rules it is
 	Used int64
-	Rest time.Duration // until all of that has left the window
+	Rest time.Duration // until all of that has come back; 0 for an InFlight limit
 }
 
 // A Call asks for allowance from Scopes[0], Scopes[Scope] and Scopes[Learned] together.
@@ -155,7 +155,11 @@ type Reply struct {
 	// Request.Scopes. A count starts again from zero after a minute with no grant.
 	Counts map[int]int64
 	// Windows holds the usage of each scope that has windows, by its index in Request.Scopes.
+	// A process needs it to keep to those windows in an outage.
 	Windows map[int][]Usage
+	// Usage answers a request with no Member. For each scope it holds the usage of every rule
+	// that is not a cap, in the limit's order.
+	Usage [][]Usage
 	// Tallies holds the tallies of each scope that has caps, by its index in Request.Scopes.
 	Tallies map[int][]Tally
 	// Restored means that the store had lost part of a tally, and took it from Scope.Seen.

@@ -11,11 +11,14 @@ type leaky struct {
 	next Time   // when the next call may go
 	frac uint64 // and this many N-ths of a nanosecond, so that rounding never drifts
 	last Time   // when the latest charge was made
+
+	recent recent
 }
 
 func newLeaky(now Time, r *Rule, old counter) *leaky {
 	l := &leaky{rule: r}
 	if o, ok := old.(*leaky); ok {
+		l.recent = o.recent
 		if o.rule.N == r.N && o.rule.Per == r.Per {
 			l.next, l.frac, l.last = o.next, o.frac, o.last
 			return l
@@ -45,12 +48,18 @@ func (l *leaky) readyAt(now Time, ahead, _ int64) Time {
 	if ahead == 0 {
 		return l.next
 	}
-	after := *l
-	after.spend(now, now, ahead)
+	after := leaky{rule: l.rule, next: l.next, frac: l.frac}
+	after.advance(now, now, ahead)
 	return after.next
 }
 
 func (l *leaky) spend(now, since Time, n int64) {
+	l.recent.add(now, l.period(), n)
+	l.advance(now, since, n)
+}
+
+// advance delays the next call by n intervals.
+func (l *leaky) advance(now, since Time, n int64) {
 	if since > l.next {
 		l.next, l.frac = since, 0
 	}
@@ -59,9 +68,12 @@ func (l *leaky) spend(now, since Time, n int64) {
 }
 
 func (l *leaky) settle(now, at Time, delta int64) {
+	if delta > 0 || at >= l.recent[0].first {
+		l.recent.add(now, l.period(), delta)
+	}
 	switch {
 	case delta > 0:
-		l.spend(l.last, now, delta)
+		l.advance(l.last, now, delta)
 	case at >= l.last && l.next > now:
 		// Only an interval that is still running can be shortened, since a leaky rule
 		// does not save up idle time.

@@ -57,6 +57,8 @@ type State struct {
 	Next Time   `json:"next,omitempty"` // Leaky
 	Frac uint64 `json:"frac,omitempty"`
 	Last Time   `json:"last,omitempty"`
+	// Recent is what a Leaky rule has let go lately: first, last and amount.
+	Recent [2][3]int64 `json:"recent,omitzero"`
 
 	Level float64     `json:"level,omitempty"` // Token: Level at From
 	From  Time        `json:"from,omitempty"`
@@ -115,7 +117,7 @@ func (m *Meter) Save(now Time, states map[string]State) {
 		}
 		mr := metered[0]
 		metered = metered[1:]
-		s := State{Rest: now + Ticks(mr.restAt(now)-now), N: mr.N, Burst: mr.Burst}
+		s := State{Rest: now + Ticks(mr.unusedAt(now)-now), N: mr.N, Burst: mr.Burst}
 		delete(states, id)
 		if s.Rest > now {
 			mr.counter.(storedCounter).save(now, &s)
@@ -174,16 +176,30 @@ func (s State) Used() (n int64) {
 	return n
 }
 
-func (l *leaky) save(_ Time, s *State) { s.Next, s.Frac, s.Last = l.next, l.frac, l.last }
+func (l *leaky) save(_ Time, s *State) {
+	s.Next, s.Frac, s.Last = l.next, l.frac, l.last
+	for i, span := range l.recent {
+		s.Recent[i] = [3]int64{int64(span.first), int64(span.last), span.n}
+	}
+}
 
-func (l *leaky) load(_ Time, s State) { l.next, l.frac, l.last = s.Next, s.Frac, s.Last }
+func (l *leaky) load(now Time, s State) {
+	l.next, l.frac, l.last = s.Next, s.Frac, s.Last
+	if Ticks(l.next-now) == 0 { // the state was kept only for its recent use
+		l.next, l.frac, l.last = 0, 0, now
+	}
+	for i, span := range s.Recent {
+		l.recent[i] = entry{Time(span[0]), Time(span[1]), span[2]}
+	}
+}
 
-func (l *leaky) reserve(_, at Time, n int64) {
+func (l *leaky) reserve(now, at Time, n int64) {
+	l.recent.add(now, l.period(), n)
 	since := at
 	if at-l.next <= Tick-noise {
 		since = l.next // only rounding made it late, and that must not slow the pace
 	}
-	l.spend(max(at, l.last), since, n)
+	l.advance(max(at, l.last), since, n)
 }
 
 func (b *bucket) save(now Time, s *State) {

@@ -25,7 +25,28 @@ func compare(t *testing.T, seed uint64, spend Spend) {
 		require.NoError(t, err, "step %d", step)
 		require.Equal(t, want, forgive(got, want), "step %d: %v", step, req)
 		tr.note(req, want)
+		if step%5 == 0 {
+			compareUsage(t, tr.now, req, ledger, spend)
+		}
 	}
+}
+
+// compareUsage reads the scopes of a request that has just been applied. It reads a copy of
+// the ledger, so that later steps show whether reading changed the store.
+func compareUsage(t *testing.T, now time.Time, applied throttle.Request, ledger throttle.Ledger, spend Spend) {
+	t.Helper()
+	read := throttle.Request{Key: applied.Key}
+	for _, s := range applied.Scopes {
+		read.Scopes = append(read.Scopes, throttle.Scope{Route: s.Route, Limit: s.Limit})
+	}
+	saved, err := ledger.MarshalJSON()
+	require.NoError(t, err)
+	var twin throttle.Ledger
+	require.NoError(t, twin.UnmarshalJSON(saved))
+	want := twin.Apply(now, read)
+	got, err := spend(now, read)
+	require.NoError(t, err)
+	require.Equal(t, want.Usage, forgive(got, want).Usage, "reading %v", read)
 }
 
 // forgive returns got with rounding differences from want removed. A wait may differ by
@@ -40,6 +61,11 @@ func forgive(got, want throttle.Reply) throttle.Reply {
 	for i := range min(len(got.Decisions), len(want.Decisions)) {
 		if !got.Decisions[i].Granted {
 			near(&got.Decisions[i].Wait, want.Decisions[i].Wait)
+		}
+	}
+	for i := range min(len(got.Usage), len(want.Usage)) {
+		for j := range min(len(got.Usage[i]), len(want.Usage[i])) {
+			near(&got.Usage[i][j].Rest, want.Usage[i][j].Rest)
 		}
 	}
 	return got

@@ -26,6 +26,7 @@ type timeline struct {
 type step struct {
 	at        time.Duration
 	who       string // "a" if empty
+	reads     bool   // the request has no Member
 	seq       uint64 // the step's number if zero
 	host      *throttle.Limit
 	pause     time.Duration
@@ -55,8 +56,12 @@ func (tl timeline) play(t *testing.T, spend Spend) {
 		for _, at := range s.refund {
 			host.Settlements = append(host.Settlements, throttle.Settlement{At: start.Add(at), Delta: -1})
 		}
+		member := cmp.Or(s.who, "a")
+		if s.reads {
+			member = ""
+		}
 		reply, err := spend(start.Add(s.at), throttle.Request{
-			Key: "api.example.com", Member: cmp.Or(s.who, "a"), Seq: cmp.Or(s.seq, uint64(i+1)),
+			Key: "api.example.com", Member: member, Seq: cmp.Or(s.seq, uint64(i+1)),
 			Scopes: []throttle.Scope{host, {Route: "GET /slow", Limit: tl.route, Counted: tl.counted}}, Calls: s.calls,
 			RoundTrip: s.roundTrip, Notes: s.notes, NotesVersion: notesVersions[s.who],
 		})
@@ -105,6 +110,11 @@ func Describe(reply throttle.Reply, calls int) string {
 	for _, count := range reply.Counts {
 		parts = append(parts, fmt.Sprint("count ", count))
 	}
+	for i, scope := range reply.Usage {
+		for _, u := range scope {
+			parts = append(parts, fmt.Sprintf("%d used for %v%s", u.Used, u.Rest, where(i)))
+		}
+	}
 	for _, n := range reply.Notes {
 		parts = append(parts, fmt.Sprintf("%s is %s for %v, since %v", n.Name, n.Value, n.Life, n.Age))
 	}
@@ -143,5 +153,5 @@ func tokens(n int64, within time.Duration) []throttle.Call {
 }
 
 func timelines() []timeline {
-	return slices.Concat(rateTimelines(), turnTimelines(), priorityTimelines(), outageTimelines(), slotTimelines(), learnedTimelines(), capTimelines(), noteTimelines())
+	return slices.Concat(rateTimelines(), turnTimelines(), priorityTimelines(), outageTimelines(), slotTimelines(), learnedTimelines(), capTimelines(), noteTimelines(), usageTimelines())
 }

@@ -8,10 +8,12 @@
 --   settle(s, r, c, at, n)    corrects by n the charge made at the time at
 --   record(s, r, c, ago, n)   counts n, which left so long ago without being reserved
 --   rest(s, r, c)             until c has regained everything spent
+--   used(s, r, c)             how much of the rule is in use
 
 local max, min, floor = math.max, math.min, math.floor
 
 local FAR = 100 * 365 * 86400 * 1e6
+local MAX_AMOUNT = 2 ^ 46
 local MAX_PEAKS, SAME_LEVEL, EXACT_ENTRIES = 16, 1e-4, 1024
 
 local function ticks(wait)
@@ -20,33 +22,66 @@ local function ticks(wait)
 end
 
 -- The next call may go c.hold after c.last. As one number, that time would be
--- too large to keep a fraction of a microsecond.
+-- too large to keep a fraction of a microsecond. c.recent is as in internal/meter/usage.go.
 local leaky = {}
 
-function leaky.rest(s, _, c) return c.last - s.clock + c.hold end
+local function nextIn(s, c) return c.last - s.clock + c.hold end
+
+local function addRecent(s, r, c, n)
+  local span = c.recent[1]
+  if n > 0 and s.clock - span[1] >= ticks(r.per) then
+    span = {0, 0, 0}
+    c.recent = {span, c.recent[1]}
+  end
+  if span[3] == 0 then span[1] = s.clock end
+  if n > 0 then span[2] = s.clock end
+  span[3] = min(max(0, span[3] + n), MAX_AMOUNT)
+end
+
+function leaky.rest(s, r, c)
+  for _, span in ipairs(c.recent) do
+    if span[3] > 0 then return max(nextIn(s, c), span[2] - s.clock + ticks(r.per)) end
+  end
+  return nextIn(s, c)
+end
+
+function leaky.used(s, r, c)
+  local from, sum = s.clock - ticks(r.per), 0
+  for _, span in ipairs(c.recent) do
+    if span[1] > from then
+      sum = sum + span[3]
+    elseif span[2] > from then
+      sum = sum + span[3] * (span[2] - from) / (span[2] - span[1])
+    end
+  end
+  return max(sum, nextIn(s, c) * r.n / r.per)
+end
 
 local function holdFor(s, c, wait) c.hold = s.clock - c.last + wait end
 
 function leaky.open(s, r, c)
-  if not c then return {n = r.n, last = s.clock, hold = -1} end
+  if not c or ticks(nextIn(s, c)) == 0 then c = {n = r.n, last = s.clock, hold = -1, recent = c and c.recent} end
+  c.recent = c.recent or {{0, 0, 0}, {0, 0, 0}}
   if c.n ~= r.n then
-    holdFor(s, c, max(0, leaky.rest(s, r, c)) * c.n / r.n)
+    holdFor(s, c, max(0, nextIn(s, c)) * c.n / r.n)
     c.n = r.n
   end
   return c
 end
 
-function leaky.wait(s, r, c, ahead) return max(0, leaky.rest(s, r, c)) + ahead * r.per / r.n end
+function leaky.wait(s, r, c, ahead) return max(0, nextIn(s, c)) + ahead * r.per / r.n end
 
 function leaky.reserve(s, r, c, wait, n)
-  local since = leaky.rest(s, r, c)
+  addRecent(s, r, c, n)
+  local since = nextIn(s, c)
   if wait - since > 0.95 then since = wait end
   c.last = max(c.last, s.clock + wait)
   holdFor(s, c, since + n * r.per / r.n)
 end
 
 function leaky.settle(s, r, c, at, n)
-  local wait = leaky.rest(s, r, c)
+  if n > 0 or at >= c.recent[1][1] then addRecent(s, r, c, n) end
+  local wait = nextIn(s, c)
   if n > 0 or at >= c.last and wait > 0 then
     holdFor(s, c, max(0, max(0, wait) + n * r.per / r.n))
   end
@@ -77,6 +112,8 @@ function token.wait(s, r, c, ahead, n)
 end
 
 function token.rest(s, r, c) return token.wait(s, r, c, 0, r.burst) end
+
+function token.used(_, r, c) return r.burst - c.level end
 
 local function notePeak(s, c)
   local peaks = c.peaks
@@ -194,6 +231,8 @@ end
 function window.record(s, r, c, ago, n)
   if ago < r.per then window.reserve(s, r, c, -ago, n) end
 end
+
+function window.used(_, _, c) return c.used end
 
 function window.rest(s, r, c)
   if c.used == 0 then return 0 end

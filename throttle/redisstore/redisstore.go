@@ -98,6 +98,7 @@ func (s *Store) Spend(ctx context.Context, req throttle.Request) (throttle.Reply
 			reply := decode(numbers, listOf[[]any](parts[1]), req)
 			decodeWindows(&reply, parts[3].([]any))
 			decodeCounts(&reply, parts[4].([]any), req)
+			reply.Usage = decodeUsage(listOf[[]any](parts[5]), req)
 			reply.NotesVersion, reply.Notes = decodeNotes(parts[2].([]any))
 			return reply, nil
 		}

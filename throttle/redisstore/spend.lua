@@ -3,7 +3,6 @@
 
 local EARLY, GRANT_SPAN, CATCH_UP = 10000, 4000, 2000
 local MEMBER_LIFE, SETTLED_LIFE = 10e6, 300e6
-local MAX_AMOUNT = 2 ^ 46
 local GRANTED, REFUSED, CAPPED, NO_SLOT = 0, 1, 2, 3
 
 local function isOwnHigher(turn) return turn.member == member and priorityOf(turn) > priority end
@@ -200,6 +199,17 @@ local function join(turnWait)
   return members, hasShare and 0 or 1
 end
 
+-- usageOf returns how many of a scope's slots are taken, and then used and rest for each of its rates.
+local function usageOf(s)
+  local numbers = {0}
+  for _, lease in pairs(s.slots and s.slots.state.leases or {}) do numbers[1] = numbers[1] + lease.slots end
+  for _, r in ipairs(s.rateRules) do
+    table.insert(numbers, max(0, math.ceil(min(r.kind.used(s, r, r.counter), MAX_AMOUNT) - SAME_LEVEL)))
+    table.insert(numbers, ticks(r.kind.rest(s, r, r.counter)))
+  end
+  return numbers
+end
+
 local scopes, homes, moved = {}, {}, false
 for i = 1, number() do
   local s = load(KEYS[i + 4])
@@ -238,10 +248,11 @@ if settledSeq and seq > settledSeq then
   redis.call('SET', settledKey, seq)
   expireAt(settledKey, now + SETTLED_LIFE)
 end
-local tallies, windows, counts = {}, {}, {}
+local tallies, windows, counts, usage = {}, {}, {}, {}
 for _, s in ipairs(scopes) do
   for _, r in ipairs(s.capRules) do table.insert(tallies, describe(s, r)) end
   if s.counted then table.insert(counts, s.count or 0) end
+  if member == '' then table.insert(usage, usageOf(s)) end
   close(s)
   if s.slots then closeSlots(s.slots) end
   for _, r in ipairs(s.rateRules) do
@@ -250,4 +261,4 @@ for _, s in ipairs(scopes) do
 end
 if limited and member ~= '' then reply[2], reply[6] = join(reply[3]) end
 if saveNotes then saveNotes() end
-return {reply, tallies, notes, windows, counts}
+return {reply, tallies, notes, windows, counts, usage}

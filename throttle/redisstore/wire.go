@@ -194,6 +194,25 @@ func decodeWindows(reply *throttle.Reply, windows []any) {
 	}
 }
 
+// decodeUsage reads each scope as a list of the slots taken, and then used and rest for each rate.
+func decodeUsage(scopes [][]any, req throttle.Request) (all [][]throttle.Usage) {
+	for i, scope := range scopes {
+		numbers, limit := listOf[int64](scope), meter.Unbox(req.Scopes[i].Limit)
+		slots, rates := numbers[0], numbers[1:]
+		var usage []throttle.Usage
+		for j, id := range limit.IDs() {
+			switch rule := limit.Rules()[j]; {
+			case rule.IsRate():
+				usage, rates = append(usage, throttle.Usage{Rule: id, Used: rates[0], Rest: micros(rates[1])}), rates[2:]
+			case rule.Kind == meter.InFlight:
+				usage = append(usage, throttle.Usage{Rule: id, Used: slots})
+			}
+		}
+		all = append(all, usage)
+	}
+	return all
+}
+
 // decodeCounts reads the count of each counted scope, in order.
 func decodeCounts(reply *throttle.Reply, counts []any, req throttle.Request) {
 	if len(counts) > 0 {
