@@ -209,7 +209,7 @@ func (gr *group) park(now meter.Time, w *waiter, g *gate) {
 
 	// The call still counts at a wider gate if that, and not g, will hold it longest.
 	wait := g.expectedWait(now)
-	if _, by := g.readyAt(now, &query{own: w.Charge()}); by == bySlots || by == byInFlight || by == byConcurrency || by == byPause || by == byOutage {
+	if _, by := g.readyAt(now, &query{own: w.Charge()}); by == bySlots || by == byInFlight || by == byConcurrency || by == byPause || by == byManualPause || by == byOutage {
 		wait = meter.Never
 	}
 	p := w.path()

@@ -3,6 +3,7 @@ package queue
 import (
 	"cmp"
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -25,6 +26,7 @@ type Engine struct {
 	identify func(request any, route string) Identity
 	patience func(ctx context.Context, request any) Patience
 	ramps    bool
+	forHosts bool              // it is not a Queue's, so it has manual pauses and rosters
 	link     *storeclient.Link // nil without a store
 	news     chan Event        // about the store, for the next caller to pass to onEvent
 
@@ -35,6 +37,8 @@ type Engine struct {
 	slots    lazySlots
 	seq      atomic.Int64 // numbers the waiters
 	caps     capWatch
+	pauses   manualPauses
+	rosters  [len(rosterKeys)]roster
 
 	closed  atomic.Bool
 	busy    atomic.Int64 // waiters, and round trips to the store
@@ -42,7 +46,8 @@ type Engine struct {
 
 	updating sync.Mutex // held through an Update
 
-	mu        sync.Mutex // taken before any group's
+	mu        sync.Mutex                        // taken before any group's
+	all       heap.Heap[*hostQueue, inAnyOrder] // what queues holds, which takes too long to walk under mu
 	evictable heap.Heap[*hostQueue, byIdle]
 	bounded   int                   // queues that count against MaxQueues
 	overalls  map[string]*hostQueue // by host
@@ -55,6 +60,9 @@ type EngineConfig struct {
 	// Resolve returns the policy for a destination, and the name of the host that it
 	// counts as. Destinations with one name share their queues.
 	Resolve func(Destination) (name string, policy *Policy)
+	// Named lists the policies that each serve one host, whose name is their Pattern.
+	// Allowances lists their limits even before any call.
+	Named []*Policy
 	// CapNames, if set, returns the name under which a Store counts a capped host, and
 	// the other names under which it may once have. If name is a part of a host, such as
 	// one port, whole is the name of that host.
@@ -113,6 +121,7 @@ func NewEngine(cfg EngineConfig) *Engine {
 		epoch: time.Now(), onEvent: cfg.OnEvent, identify: cfg.Identify, patience: cfg.Patience, ramps: cfg.Ramps,
 		drained: make(chan struct{}, 1), evicted: map[string]Stats{}, overalls: map[string]*hostQueue{},
 	}
+	e.forHosts, e.pauses.byHost, e.pauses.watch.turn = true, map[string]manualPause{}, make(chan struct{}, 1)
 	if e.identify == nil {
 		e.identify = func(any, string) Identity { return Identity{} }
 	}
@@ -170,7 +179,7 @@ func (e *Engine) Shutdown(ctx context.Context) error {
 	e.eachQueue(func(q *hostQueue, gr *group, now meter.Time) {
 		for _, d := range gr.detachAll(&q.gate) {
 			p := q.path(now, d.route)
-			q.turnDown(d.waiter, p.refusal(ErrClosed, "Shutdown", ""))
+			q.turnDown(d.waiter, p.refusal(ErrClosed, SettingShutdown, ""))
 		}
 	})
 	return ctx.Err()
@@ -205,10 +214,10 @@ func (e *Engine) eachQueue(f func(*hostQueue, *group, meter.Time)) {
 	}
 }
 
-// allQueues needs e.mu, or it could miss a queue that is being renamed.
-func (e *Engine) allQueues() (all []*hostQueue) {
-	for _, q := range e.queues.Range {
-		all = append(all, q.(*hostQueue))
-	}
-	return all
-}
+// allQueues needs e.mu.
+func (e *Engine) allQueues() []*hostQueue { return slices.Clone(e.all) }
+
+type inAnyOrder struct{}
+
+func (inAnyOrder) Less(_, _ *hostQueue) bool { return false }
+func (inAnyOrder) Index(q *hostQueue) *int32 { return &q.allIndex }

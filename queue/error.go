@@ -96,7 +96,7 @@ func (e *Error) Is(target error) bool {
 func (e *Error) Unwrap() error { return e.Cause }
 
 // Timeout reports whether the context's deadline caused the refusal.
-func (e *Error) Timeout() bool { return e.Setting == settingDeadline }
+func (e *Error) Timeout() bool { return e.Setting == SettingDeadline }
 
 // RetryableError returns false, which stops the AWS SDK from retrying.
 func (e *Error) RetryableError() bool { return false }

@@ -26,6 +26,11 @@ const (
 	// EventConcurrency means that losses have set or lowered the LearnedConcurrency. If that
 	// is zero, the limit has been lifted.
 	EventConcurrency = "concurrency"
+	// EventPaused means that Pause has stopped calls to Host for Wait. A process that hears
+	// of it through the Store reports it with its next call.
+	EventPaused = "paused"
+	// EventResumed means that Resume has been called for Host, and is reported likewise.
+	EventResumed = "resumed"
 	// EventStoreDown means that the Store has failed with Err.
 	EventStoreDown = "store_down"
 	// EventStoreUp means that the Store answers again.
@@ -50,10 +55,7 @@ type Event struct {
 	// Attempt is how many attempts of this call have left.
 	Attempt int
 	Wait    time.Duration
-	// HeldBy says what a call waited for: one of the settings "Limit",
-	// "Route.Limit", "Overall", "Total.Limit", "InFlight", "MaxInFlight", "Total.MaxInFlight" and "Store",
-	// or "pause", "outage", "ramp", "backoff", "learned rate", "learned quota", "learned concurrency"
-	// or "spent cap". It is "room for the answer" if the call gave way to one with more time left.
+	// HeldBy says what a call waited for longest. It is one of the HeldBy constants, such as [HeldByLimit].
 	HeldBy string
 	// Scope says how wide an outage or a learned pause, rate or quota is: it holds the calls that have
 	// this one's "resource", "endpoint", "credential", "credential and resource",

@@ -66,6 +66,7 @@ func (e *Engine) evictIdle(now meter.Time, most int) {
 			counts.add(q.counters())
 			e.evicted[q.policy.Pattern] = counts
 			e.unenrol(q)
+			e.all.Remove(q)
 			e.leaveOverall(q.overall)
 			e.queues.Delete(queueID{q.name, q.key}.mapKey())
 		} else {

@@ -18,6 +18,7 @@ func (e *Engine) Forecast(ctx context.Context, c *Call) (time.Duration, error) {
 	if err != nil {
 		return 0, err
 	}
+	deliveries{e.checkPauses()}.wait(ctx)
 	c.opts = new(*optionsOf(ctx))
 	c.opts.imagined = true
 	var id queueID

@@ -57,14 +57,15 @@ type gate struct {
 	maxInFlight atomic.Int64
 	ramped      atomic.Int32 // how many of its waiters a ramp holds
 
-	level       level
-	needsProbe  bool     // no call has left since a pause
-	waits       *waitSet // nil while no call waits
-	pausedUntil meter.Time
-	probeUntil  meter.Time // until then, or until its answer, the first call after a pause goes alone
-	meter       meter.Meter
-	latency     latency
-	capacity    int
+	level        level
+	needsProbe   bool       // no call has left since a pause
+	waits        *waitSet   // nil while no call waits
+	stoppedUntil meter.Time // the end of a manual pause; at queueLevel
+	pausedUntil  meter.Time
+	probeUntil   meter.Time // until then, or until its answer, the first call after a pause goes alone
+	meter        meter.Meter
+	latency      latency
+	capacity     int
 
 	queue   *hostQueue         // nil at totalLevel
 	route   *Route             // at routeLevel
@@ -83,6 +84,8 @@ type waitSet struct {
 	borrowed []*waiter
 	// movedAt is when a waiter of each priority last left. Tests do not count.
 	movedAt [fair.Priorities]meter.Time
+	// turnAt is when a store last told each priority that it could pass.
+	turnAt [fair.Priorities]meter.Time
 
 	latest         [fair.Priorities]*waiter    // the last of each priority to join, while it waits
 	contestedUntil [fair.Priorities]meter.Time // see contestedFor

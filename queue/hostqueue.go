@@ -65,6 +65,7 @@ type hostQueue struct {
 	// Engine.mu guards these.
 	idleAt    meter.Time // it is not worth trying to evict before then
 	idleIndex int32
+	allIndex  int32
 	keys      int32 // for an Overall limit, how many queues are under it
 	bounded   bool  // it counts against MaxQueues
 }

@@ -24,7 +24,8 @@ const (
 // that is nil. Queues and transports may share one.
 //
 //	Error  the downstream is down, or the Store fails
-//	Warn   a call is refused, an answer says to slow down, concurrency is cut, or a lost cap is restored
+//	Warn   a call is refused, an answer says to slow down, concurrency is cut, a lost cap is restored,
+//	       or a host is paused or resumed
 //	Info   a call left or hung up after a second or more, a call will be retried, the downstream or
 //	       Store is back, or a concurrency limit is lifted
 //	Debug  an attempt failed, or a call left or hung up after a shorter wait
@@ -52,8 +53,9 @@ func Log(logger *slog.Logger) func(context.Context, Event) {
 		if !l.target().Enabled(ctx, level) {
 			return
 		}
-		isFirst := l.record(topicOf(&e, level), &e)
-		if isFirst {
+		// A Pause or a Resume is someone's decision, so none is suppressed.
+		isDue := e.Kind == EventPaused || e.Kind == EventResumed || l.record(topicOf(&e, level), &e)
+		if isDue {
 			l.write(ctx, &e)
 		}
 	}
@@ -155,7 +157,7 @@ func (l *eventLog) write(ctx context.Context, e *Event, more ...slog.Attr) {
 	}
 	wait := "wait"
 	switch e.Kind {
-	case EventThrottled:
+	case EventThrottled, EventPaused:
 		wait = "pause"
 	case EventUp:
 		wait = "outage"
@@ -189,6 +191,10 @@ func describe(e *Event) (slog.Level, string) {
 		return slog.LevelError, "sluice: downstream is down, so calls wait"
 	case EventUp:
 		return slog.LevelInfo, "sluice: downstream is back"
+	case EventPaused:
+		return slog.LevelWarn, "sluice: host is paused"
+	case EventResumed:
+		return slog.LevelWarn, "sluice: host is resumed"
 	case EventFailed:
 		return slog.LevelDebug, "sluice: attempt failed"
 	case EventCapRestored:

@@ -152,6 +152,7 @@ func (e *Engine) add(q *hostQueue, p *Policy, limit meter.Limit, force bool) err
 	e.setOverall(now, q, p)
 	q.setUp(now, p, limit)
 	e.enrol(q, p, limit)
+	e.all.Put(q)
 	e.queues.Store(queueID{q.name, q.key}.mapKey(), q)
 	return nil
 }

@@ -38,9 +38,6 @@ const (
 	lateTestWait = (lateTests + 1) * outage.MaxInterval
 )
 
-// settingMaxPause is the Setting of a refusal that the age of an outage caused.
-const settingMaxPause = "MaxPause"
-
 // failures is what one call has met, over all its attempts.
 type failures struct {
 	history  outage.History
@@ -216,7 +213,7 @@ func (w *waiter) outageWaitEnds(p *path) (ends meter.Time, setting string) {
 	if since == meter.Never {
 		return meter.Never, ""
 	}
-	ends, setting = meter.Add(since, q.policy.maxPause()), settingMaxPause
+	ends, setting = meter.Add(since, q.policy.maxPause()), SettingMaxPause
 	if w.Arrival >= ends && w.isLateTest(p) {
 		ends = w.Arrival + lateTestWait
 	}
@@ -225,11 +222,11 @@ func (w *waiter) outageWaitEnds(p *path) (ends meter.Time, setting string) {
 		ends = min(ends, max(since+defaultMaxWait, w.movedAt+badItemWait))
 	}
 	if at := w.Arrival + interactiveOutageWait; at < ends && w.patience == Interactive && q.policy.boundsStall(w.opts, Patient) {
-		ends, setting = at, "MaxWait"
+		ends, setting = at, SettingMaxWait
 	}
 	// A call that left with no time for its answer would have an unknown outcome, where ErrDown is a known one.
 	if at := w.deadline - min(q.usual.bound(), (w.deadline-w.Arrival)/2); at < ends && w.deadline != meter.Never {
-		ends, setting = at, settingDeadline
+		ends, setting = at, SettingDeadline
 	}
 	return ends, setting
 }
@@ -259,9 +256,9 @@ func (w *waiter) blameOutage(now meter.Time, p *path, why *Error) {
 		return
 	}
 	why.Setting, why.Value = setting, ""
-	if setting == settingMaxPause {
+	if setting == SettingMaxPause {
 		why.Value = q.policy.maxPause().String()
-	} else if setting != settingDeadline {
+	} else if setting != SettingDeadline {
 		why.Value = interactiveOutageWait.String() + " in a server's handler"
 	}
 }

@@ -27,6 +27,8 @@ type Policy struct {
 	// any number of hosts, whose queues may be evicted.
 	Pattern  string
 	Wildcard bool
+	// Fallback says that the user wrote no settings for the hosts that these serve.
+	Fallback bool
 
 	Limit, Overall        throttle.Limit
 	Capacity, MaxInFlight int

@@ -85,6 +85,7 @@ func New(cfg Config) (*Queue, error) {
 		return nil, err
 	}
 	q.engine = NewEngine(engineConfig)
+	q.engine.forHosts = false
 	q.only, err = q.engine.open(Destination{}, "", true)
 	if err != nil {
 		return nil, err
@@ -201,6 +202,11 @@ func (q *Queue) Update(cfg Config) error {
 // were waiting have left. If ctx ends first, it refuses the rest and returns
 // ctx's error. It neither cancels nor waits for calls that are running.
 func (q *Queue) Shutdown(ctx context.Context) error { return q.engine.Shutdown(ctx) }
+
+// Allowances returns what is left of each rule of the queue's Limit, and of its MaxInFlight.
+// With a Store the Limit's figures are those of all processes. If the store fails, they
+// are left out, and the error matches [ErrStore].
+func (q *Queue) Allowances(ctx context.Context) ([]Allowance, error) { return q.engine.Allowances(ctx) }
 
 // Stats returns a snapshot of the queue.
 func (q *Queue) Stats() Stats { return q.engine.Stats()[q.name] }

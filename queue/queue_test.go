@@ -189,7 +189,7 @@ func TestStatsAndEventsTellWhatHappened(t *testing.T) {
 		l.many(l.ctx, "a", 2)
 		refusal := l.refusal(l.ctx, t)
 		assert.Equal(t, queue.Stats{
-			Pattern: "mail", Queues: 1, Waiting: 1, InFlight: 1, Rate: 2, ExpectedWait: sec, Sent: 1, RefusedFull: 1,
+			Pattern: "mail", Queues: 1, Waiting: 1, InFlight: 1, Rate: 2, ExpectedWait: sec, HeldBy: queue.HeldByLimit, Sent: 1, RefusedFull: 1,
 		}, l.Stats())
 		l.at(time.Minute)
 		assert.Equal(t, []queue.Event{

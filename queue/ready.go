@@ -24,6 +24,7 @@ const (
 	bySlots
 	byTotalSlots
 	byInFlight
+	byManualPause
 	byPause
 	byPace
 	byQuota
@@ -39,11 +40,11 @@ const (
 // String returns the cause as Event.HeldBy has it.
 func (c cause) String() string {
 	return [...]string{
-		notHeld: "", byLimit: "Limit", byRouteLimit: "Route.Limit", byTotalLimit: "Total.Limit",
-		bySlots: "MaxInFlight", byTotalSlots: "Total.MaxInFlight", byPause: "pause",
-		byPace: "learned rate", byQuota: "learned quota", byBackoff: "backoff", byStore: "Store", byCap: "spent cap",
-		byRamp: "ramp", byOutage: "outage", byConcurrency: "learned concurrency", byRoom: "room for the answer",
-		byInFlight: "InFlight", byOverall: "Overall",
+		notHeld: "", byLimit: HeldByLimit, byRouteLimit: HeldByRouteLimit, byOverall: HeldByOverall, byTotalLimit: HeldByTotalLimit,
+		bySlots: HeldByMaxInFlight, byTotalSlots: HeldByTotalMaxInFlight, byInFlight: HeldByInFlight, byCap: HeldByCap,
+		byManualPause: HeldByManualPause, byPause: HeldByPause, byOutage: HeldByOutage, byRamp: HeldByRamp, byBackoff: HeldByBackoff,
+		byPace: HeldByLearnedRate, byQuota: HeldByLearnedQuota, byConcurrency: HeldByLearnedConcurrency,
+		byRoom: HeldByRoom, byStore: HeldByStore,
 	}[c]
 }
 
@@ -86,6 +87,11 @@ func (g *gate) readyAt(now meter.Time, ask *query) (meter.Time, cause) {
 	if g.guesses != nil {
 		return g.queue.guessReadyAt(now, g.guesses, ask)
 	}
+	if g.stoppedUntil > now {
+		// It is looked at first, so that it takes the blame whatever else holds the call.
+		later := g.meter.ReadyAt(now, ask.ahead, ask.own)
+		return max(later, g.pausedUntil, meter.Add(g.stoppedUntil, g.meter.Limit().Span(ask.ahead, ask.own))), byManualPause
+	}
 	if most := g.maxInFlight.Load(); most > 0 && !ask.forecast && g.inFlight()+ask.callsAhead >= most {
 		return meter.Never, g.slotsCause()
 	}
@@ -96,10 +102,13 @@ func (g *gate) readyAt(now meter.Time, ask *query) (meter.Time, cause) {
 	}
 	resumes := max(now, g.pausedUntil)
 	if g.level == routeLevel && ask.ahead.Cost > 0 {
-		resumes = max(resumes, g.queue.gate.pausedUntil) // the calls ahead wait for that too
+		resumes = max(resumes, g.queue.gate.pausedUntil, g.queue.gate.stoppedUntil) // the calls ahead wait for that too
 	}
 	if resumes > now {
 		at, by = max(at, meter.Add(resumes, g.meter.Limit().Span(ask.ahead, ask.own))), byPause
+		if g.level == routeLevel && resumes == g.queue.gate.stoppedUntil {
+			by = byManualPause
+		}
 	}
 
 	switch {
@@ -115,7 +124,7 @@ func (g *gate) readyAt(now meter.Time, ask *query) (meter.Time, cause) {
 // isOpen reports whether readyAt would let a charge pass now, with nothing ahead. It
 // is quicker for a gate that has only its limit to consult.
 func (g *gate) isOpen(now meter.Time, c *meter.Charge) bool {
-	if g.guesses == nil && g.maxInFlight.Load() == 0 && max(g.pausedUntil, g.probeUntil) <= now {
+	if g.guesses == nil && g.maxInFlight.Load() == 0 && max(g.stoppedUntil, g.pausedUntil, g.probeUntil) <= now {
 		return g.meter.Ready(now, c)
 	}
 	at, _ := g.readyAt(now, &query{own: *c})
@@ -180,8 +189,12 @@ func (w *waiter) wait(now meter.Time, p *path) wait {
 		}
 	}
 	w.setHolder(cmp.Or(longest.gate, p.root()).level)
+	switch {
+	case longestBy == byStore || longestBy == notHeld && p.queue().store != nil:
+		w.blameStore(now, p, longestBy)
 	// The last few moments of a long wait do not explain it.
-	if w.heldBy == notHeld || longestBy == byOutage || longest.until-now > now-w.Arrival {
+	case w.heldBy == notHeld || longestBy == byOutage || longestBy == byManualPause || longest.until-now > now-w.Arrival,
+		w.heldBy == byStore && longestBy == byInFlight: // each wait for a slot is short, since the store is polled
 		w.heldBy, w.heldWidth = longestBy, longest.gate.widthOf(longestBy)
 	}
 	return longest
@@ -237,7 +250,7 @@ func (w *waiter) forecastAt(now meter.Time, p *path, g *gate, ahead meter.Charge
 	ready, by := g.readyAt(now, &query{own: w.Charge(), ahead: ahead, forecast: true, testBy: w.testBy(now, p), provenOnly: w.opts.imagined})
 	if g.scope != nil {
 		if shared := g.queue.store.client.Forecast(now, g.scope, ahead, g.queue.store.call(w, p)); shared > ready {
-			return shared, byStore
+			return shared, g.sharedCause()
 		}
 	}
 	return ready, by

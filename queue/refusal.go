@@ -8,9 +8,6 @@ import (
 	"github.com/sluice/sluice/internal/meter"
 )
 
-// settingDeadline is the Setting of a refusal that the context's deadline caused.
-const settingDeadline = "context deadline"
-
 // refusal starts the error for a call on this path.
 func (p *path) refusal(reason error, setting, value string) *Error {
 	return &Error{Reason: reason, Setting: setting, Value: value, Host: p.queue().name, Route: p[routeLevel].routeName()}
@@ -27,11 +24,11 @@ func (p *path) barred(c meter.Charge) *Error {
 // misfit refuses a charge that could never pass. It returns nil for any other.
 func (p *path) misfit(c meter.Charge) *Error {
 	if c.Cost < 0 || c.Cost > meter.MaxAmount {
-		return p.refusal(ErrCost, "WithCost", strconv.FormatInt(c.Cost, 10))
+		return p.refusal(ErrCost, SettingWithCost, strconv.FormatInt(c.Cost, 10))
 	}
 	for _, u := range c.Units {
 		if u.N < 0 || u.N > meter.MaxAmount {
-			return p.refusal(ErrCost, "WithUnits", strconv.FormatInt(u.N, 10))
+			return p.refusal(ErrCost, SettingWithUnits, strconv.FormatInt(u.N, 10))
 		}
 	}
 	for _, g := range p[routeLevel:] {
@@ -44,9 +41,9 @@ func (p *path) misfit(c meter.Charge) *Error {
 
 // noRoom refuses a call because the gate full has no room for it.
 func (p *path) noRoom(now meter.Time, full *gate) *Error {
-	why := p.refusal(ErrFull, "Capacity", strconv.Itoa(full.capacity))
+	why := p.refusal(ErrFull, SettingCapacity, strconv.Itoa(full.capacity))
 	if full.level == totalLevel {
-		why.Setting = "Total.Capacity"
+		why.Setting = SettingTotalCapacity
 	}
 	var nextLeaves meter.Time
 	for _, g := range p {
@@ -62,15 +59,15 @@ func (p *path) noRoom(now meter.Time, full *gate) *Error {
 // tooLate refuses w, which could leave at the given time at best.
 func (w *waiter) tooLate(now meter.Time, p *path, at meter.Time) *Error {
 	wait := p.queue().policy.maxWait(w.opts)
-	why := p.refusal(ErrTooLate, "MaxWait", wait.String())
+	why := p.refusal(ErrTooLate, SettingMaxWait, wait.String())
 	if wait == NoWait {
 		why.Value = "NoWait"
 	}
 	if w.opts.maxWait != 0 {
-		why.Setting = "WithMaxWait"
+		why.Setting = SettingWithMaxWait
 	}
 	if last := w.lastChance(p); last < w.waitEnds(p) || at >= last && last != meter.Never && p.queue().policy.boundsStall(w.opts, w.patience) {
-		why.Setting, why.Value = settingDeadline, ""
+		why.Setting, why.Value = SettingDeadline, ""
 	}
 	if w.heldBy == byConcurrency {
 		at = meter.Never // an answer will free a slot long before the limit lapses

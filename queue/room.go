@@ -163,7 +163,7 @@ func (w *waiter) willYield(now, at meter.Time, p *path) bool {
 // outOfRoom refuses w for lack of room. A call could leave at the given time.
 func (w *waiter) outOfRoom(now meter.Time, p *path, at meter.Time) *Error {
 	w.heldBy, w.heldWidth = byRoom, 0
-	why := p.refusal(ErrTooLate, settingDeadline, "less "+w.room(now, p).Round(time.Millisecond).String()+" for the answer")
+	why := p.refusal(ErrTooLate, SettingDeadline, "less "+w.room(now, p).Round(time.Millisecond).String()+" for the answer")
 	why.HeldBy, why.RetryAfter = w.heldBy.String(), p.retryAfter(now, at)
 	w.blameOutage(now, p, why)
 	return why

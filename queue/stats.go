@@ -1,8 +1,10 @@
 package queue
 
 import (
+	"cmp"
 	"errors"
 	"maps"
+	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -21,9 +23,12 @@ type Stats struct {
 	Rate, LearnedRate float64
 	// LearnedConcurrency is how many calls an overloaded downstream is sent at once. Zero means no bound.
 	LearnedConcurrency int
-	// Paused is what is left of a pause. ExpectedWait is how long a call would
+	// Paused is what is left of a pause, manual or not. ExpectedWait is how long a call would
 	// wait behind all that wait now. Latency is the recent mean time to an answer.
 	Paused, ExpectedWait, Latency time.Duration
+	// HeldBy says what holds calls now. It is one of the HeldBy constants, or empty. With no call
+	// waiting, it names only a pause or an outage.
+	HeldBy string
 	// PausedScope says how wide that pause is, if it was learned. See [Event].Scope.
 	PausedScope string
 	// Down is the age of an outage that holds calls, or zero. DownScope says how wide it is.
@@ -43,25 +48,33 @@ type Stats struct {
 }
 
 // Stats returns a snapshot for each host, over all its keys. The counts of evicted
-// queues stand under their Policy's Pattern.
+// queues stand under their Policy's Pattern. A paused host has an entry even if it has no queue.
 func (e *Engine) Stats() map[string]Stats {
 	e.slots.watch()
 	e.mu.Lock()
 	queues := e.allQueues()
-	all := make(map[string]Stats, len(queues))
-	maps.Copy(all, e.evicted)
+	evicted := maps.Clone(e.evicted)
 	e.mu.Unlock()
-	for pattern, s := range all {
+	all := make(map[string]Stats, len(evicted))
+	for pattern, s := range evicted {
 		s.Pattern = pattern
 		all[pattern] = s
 	}
 	for _, q := range queues {
 		gr, now := q.lock()
-		s := all[q.name]
-		s.Pattern = q.policy.Pattern
-		s.add(q.stats(now))
-		all[q.name] = s
+		name, pattern, own := q.name, q.policy.Pattern, q.stats(now)
 		gr.unlock(now)
+		s := all[name]
+		s.Pattern = pattern
+		s.add(own)
+		all[name] = s
+	}
+	now := e.now()
+	for _, host := range e.pauses.inForce(now) {
+		if _, hasQueue := all[host]; !hasQueue {
+			left := e.pauses.until(host) - now
+			all[host] = Stats{Pattern: e.patternOf(host), HeldBy: HeldByManualPause, Paused: left, ExpectedWait: left}
+		}
 	}
 	return all
 }
@@ -83,7 +96,7 @@ func (q *hostQueue) stats(now meter.Time) Stats {
 	s.LearnedConcurrency = q.learnedConcurrency(now)
 	s.ExpectedWait = q.group.Load().root.expectedWait(now)
 	for g := range q.gates() {
-		s.add(Stats{Paused: g.pausedUntil - now, ExpectedWait: g.expectedWait(now), Latency: g.latency.mean})
+		s.add(Stats{Paused: max(g.pausedUntil, g.stoppedUntil) - now, ExpectedWait: g.expectedWait(now), Latency: g.latency.mean})
 	}
 	if t := q.throttles; t != nil {
 		s.add(Stats{LearnedRate: t.paces.Rate(now)})
@@ -101,7 +114,41 @@ func (q *hostQueue) stats(now meter.Time) Stats {
 	for _, g := range q.guessGates {
 		s.ExpectedWait = max(s.ExpectedWait, g.expectedWait(now))
 	}
+	by := q.waitersHeldBy()
+	switch {
+	case q.gate.stoppedUntil > now:
+		by = byManualPause
+	case by != notHeld:
+	case s.Down > 0:
+		by = byOutage
+	case s.Paused > 0:
+		by = byPause
+	}
+	s.HeldBy = by.String()
 	return s
+}
+
+// waitersHeldBy returns what holds the oldest of the calls at the front of q's lines. If they
+// all stand in wider lines or are backing off, the newest calls speak for them.
+func (q *hostQueue) waitersHeldBy() cause {
+	if q.gate.waiting() == 0 {
+		return notHeld
+	}
+	waiters := slices.Clone(q.gate.waits.latest[:])
+	for g := range q.gates() {
+		waiters = append(waiters, g.front())
+	}
+	for _, g := range q.guessGates {
+		waiters = append(waiters, g.front())
+	}
+	waiters = slices.DeleteFunc(waiters, func(w *waiter) bool { return w == nil || w.heldBy == notHeld })
+	if len(waiters) > 0 {
+		return slices.MinFunc(waiters, func(a, b *waiter) int { return cmp.Compare(a.Seq, b.Seq) }).heldBy
+	}
+	if front := q.group.Load().root.front(); front != nil {
+		return front.heldBy
+	}
+	return notHeld
 }
 
 func (s *Stats) countRefusal(why *Error) {
@@ -131,6 +178,9 @@ func (s *Stats) add(t Stats) {
 	}
 	if t.Down > s.Down {
 		s.Down, s.DownScope = t.Down, t.DownScope
+	}
+	if s.HeldBy == "" || t.HeldBy != "" && t.ExpectedWait > s.ExpectedWait {
+		s.HeldBy = t.HeldBy
 	}
 	s.ExpectedWait = max(s.ExpectedWait, t.ExpectedWait)
 	s.Latency, s.StoreDown = max(s.Latency, t.Latency), s.StoreDown || t.StoreDown

@@ -33,6 +33,7 @@ type storeSide struct {
 	claimsOn *storeSide // the Overall limit whose claimed includes that; may be nil
 	claimed  claim      // for an Overall limit, the sum of its keys' claims
 
+	enterAt     meter.Time // when the queue is next due an entry in the roster
 	heardAt     meter.Time // when the last round trip ended
 	listenUntil meter.Time // until then another process may lift a hold
 
@@ -56,27 +57,10 @@ func newStoreSide(q *hostQueue) *storeSide {
 // setKey works out the queue's key in the store, under its present settings.
 func (s *storeSide) setKey() {
 	q := s.queue
-	name, key := q.name, q.key
-	var former []string
-	var whole string
-	if capNames := q.engine.settings.Load().CapNames; capNames != nil && (q.policy.hasCap && !s.isOverall() || q.gate.meter.Limit().HasCap()) {
-		name, former, whole = capNames(name)
-	}
-	if q.policy.ignoresKey {
-		key = ""
-	}
-	keyOf := func(name string) string { return storeclient.Key(name, key) }
-	if s.isOverall() {
-		keyOf = storeclient.OverallKey
-	}
-	for i := range former {
-		former[i] = keyOf(former[i])
-	}
-	if whole != "" {
-		whole = keyOf(whole)
-	}
-	s.client.SetWiderKey(whole)
-	s.client.SetKey(keyOf(name), former)
+	key, former, wider := q.engine.storeKeys(q.listing())
+	s.client.SetWiderKey(wider)
+	s.client.SetKey(key, former)
+	s.enterAt = 0   // its name or its limit may have changed
 	s.updateClaim() // a total may have come or gone
 }
 
@@ -245,6 +229,9 @@ func (s *storeSide) readyAt(now meter.Time, g *gate, w *waiter, at meter.Time, b
 	switch {
 	case granted && g == s.ownGate(&p):
 		held = grantAt
+		if held > max(now, at) {
+			s.noteGrant(w, &p, held)
+		}
 	case !granted && now < patience:
 		switch {
 		case w.noWait || at == meter.Never:
@@ -260,7 +247,11 @@ func (s *storeSide) readyAt(now meter.Time, g *gate, w *waiter, at meter.Time, b
 		}
 		held = patience
 		if s.trip == nil || g != waitsForTrip {
-			held = min(held, max(s.client.TurnFor(scope, meter.Charge{}, call), s.heldByClaims(now, g, w, &p)))
+			turn := s.client.TurnFor(scope, meter.Charge{}, call)
+			held = min(held, max(turn, s.heldByClaims(now, g, w, &p)))
+			if turn > max(now, at) && !s.client.WaitsForSlot(scope) {
+				g.noteTurn(w, turn)
+			}
 		}
 	}
 	if held > at && !granted && s.trip == nil && s.client.WaitsForSlot(scope) {
@@ -307,7 +298,7 @@ func (s *storeSide) obtain(now meter.Time, w *waiter, p *path) bool {
 	case granted || now >= s.patience(w, p):
 		return true
 	case now < s.client.RetryAt():
-		why := p.refusal(ErrStore, "Store", "")
+		why := p.refusal(ErrStore, SettingStore, "")
 		why.Cause, why.RetryAfter = down, s.client.RetryAt()-now
 		s.queue.group.Load().refuse(w, why)
 	case down != nil:

@@ -28,6 +28,7 @@ type roundTrip struct {
 	request   *storeclient.Request
 	waiters   []*waiter // one for each of the request's calls, but for those asked for in advance
 	delivered delivery
+	ended     delivery // nil unless a caller waits for that
 }
 
 // start begins a round trip. None may be under way.
@@ -63,6 +64,7 @@ func (s *storeSide) launch() {
 func (s *storeSide) run(trip *roundTrip) {
 	q, link := s.queue, s.queue.engine.link
 	permit, err := link.Acquire()
+	pausesRead := q.engine.checkPauses()
 	gr, now := q.lock()
 	s.compose(now, trip)
 	gr.unlock(now)
@@ -82,6 +84,7 @@ func (s *storeSide) run(trip *roundTrip) {
 	inTime := stopTimeout()
 	if inTime {
 		permit.Release(false)
+		deliveries{pausesRead}.wait(context.Background())
 		s.finish(trip, reply, err)
 	} else if err == nil {
 		gr, now := q.lock()
@@ -204,6 +207,8 @@ func (s *storeSide) finish(trip *roundTrip, reply throttle.Reply, err error) {
 	defer gr.unlock(now)
 	s.trip, s.heardAt = nil, now
 	trip.delivered.end()
+	trip.ended.end()
+	s.blameTrip(now, trip)
 
 	result := s.client.Receive(now, trip.request, reply, err)
 	s.updateClaim()
@@ -212,6 +217,7 @@ func (s *storeSide) finish(trip *roundTrip, reply throttle.Reply, err error) {
 	if err == nil {
 		s.announceIf(reply.Restored, EventCapRestored, nil)
 		s.watchCaps(now, reply)
+		s.enterInRoster(now)
 		s.apply(now, trip, reply, result)
 	} else {
 		s.delivered.end()
@@ -269,10 +275,7 @@ func (s *storeSide) refusal(now meter.Time, w *waiter, d throttle.Decision, by *
 	w.heldWidth = 0
 	switch guesses := p[guessLevel]; {
 	case by == guesses.storeScope():
-		w.heldBy = byQuota
-		if by.Counted {
-			w.heldBy = byPace
-		}
+		w.heldBy = guesses.sharedCause()
 		w.heldWidth = guesses.widthOf(w.heldBy)
 	case d.Capped:
 		w.heldBy = byCap
@@ -286,6 +289,7 @@ func (s *storeSide) refusal(now meter.Time, w *waiter, d throttle.Decision, by *
 	why := w.tooLate(now, &p, meter.Add(now, d.Wait))
 	if d.Capped {
 		why.Setting, why.Value = g.limitCause().String(), ""
+		why.HeldBy, why.Scope = HeldByCap, "" // even in an outage
 	}
 	return why
 }

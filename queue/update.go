@@ -121,6 +121,7 @@ func (q *hostQueue) setPolicy(now meter.Time, p *Policy, limit meter.Limit) {
 		}
 	}
 	q.policy, q.routes = p, routes
+	q.gate.stoppedUntil = q.engine.pauses.until(q.name)
 	if q.store != nil {
 		q.store.setKey()
 	}

@@ -158,6 +158,9 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 	if w.ending.attempt.grants.own != 0 {
 		q.store.callerAwake()
 	}
+	if err != nil && w.heldBy == byManualPause && q.store != nil {
+		q.store.awaitHandBack(ctx)
+	}
 	if err != nil {
 		return c.stayed(ctx, err, e.now()-now, w.heldBy)
 	}

@@ -29,6 +29,7 @@ func newDirectory(hosts map[string]Host, hasStore bool) (*directory, error) {
 	if _, err := d.add("*", Host{}, hasStore); err != nil {
 		return nil, err
 	}
+	d.others.Fallback = true
 	seen := map[string]string{}
 	for _, key := range slices.Sorted(maps.Keys(hosts)) {
 		pattern, err := d.add(key, hosts[key], hasStore)
@@ -65,6 +66,11 @@ func (d *directory) add(key string, h Host, hasStore bool) (string, error) {
 		d.names[name] = p
 	}
 	return p.Pattern, nil
+}
+
+// named returns the policies that each serve one host.
+func (d *directory) named() []*queue.Policy {
+	return slices.AppendSeq(slices.Collect(maps.Values(d.names)), maps.Values(d.ports))
 }
 
 // parseKey returns the canonical name and port of a key of Config.Hosts.

@@ -24,7 +24,8 @@ import (
 
 // A Transport paces and retries requests. It is safe for concurrent use, and has
 // no goroutine or timer while nobody waits, but for one timer that guards caps against
-// a store that loses data. Share one among all the clients that spend the same allowances.
+// a store that loses data, and one that listens to the store while a host is paused.
+// Share one among all the clients that spend the same allowances.
 type Transport struct {
 	own      sender
 	engine   *queue.Engine
@@ -65,7 +66,7 @@ func (t *Transport) engineConfig(cfg Config) (queue.EngineConfig, error) {
 		return queue.EngineConfig{}, err
 	}
 	return queue.EngineConfig{
-		Resolve: hosts.resolve, CapNames: hosts.capNames, PartName: hosts.partName, Total: total, MaxQueues: cfg.MaxQueues,
+		Resolve: hosts.resolve, Named: hosts.named(), CapNames: hosts.capNames, PartName: hosts.partName, Total: total, MaxQueues: cfg.MaxQueues,
 		Identify: identify, Patience: patience, Ramps: true, Store: cfg.Store, OnEvent: cfg.OnEvent,
 	}, nil
 }
@@ -113,7 +114,23 @@ func (t *Transport) Update(cfg Config) error {
 // returns ctx's error. It neither cancels nor waits for what has been sent.
 func (t *Transport) Shutdown(ctx context.Context) error { return t.engine.Shutdown(ctx) }
 
-// Stats returns a snapshot for each host that has a queue. When a queue is
+// Allowances returns what is left of each limit, cap and learned quota, sorted by host, key
+// and route. It spends nothing. It visits every queue, so it is for a scrape or a
+// status page, and not for each request.
+//
+// It lists every host that Config.Hosts names. Of the keys, and the hosts under wildcards, it
+// lists the 200 that are most spent, those with caps first. A key that ctx has from [WithKey]
+// is always listed.
+//
+// With a Store, the figures for limits and caps are those of all processes, even if this one
+// has made no call. The list then also has the 200 keys and wildcard hosts that any process
+// has most lately begun to use. If the store fails, what it keeps is left out, and the
+// rest comes with an error that matches [queue.ErrStore].
+func (t *Transport) Allowances(ctx context.Context) ([]queue.Allowance, error) {
+	return t.engine.Allowances(ctx)
+}
+
+// Stats returns a snapshot for each host that has a queue or is paused. When a queue is
 // evicted its counts move to the entry for its Pattern, so none is lost.
 func (t *Transport) Stats() map[string]queue.Stats {
 	return t.engine.Stats()

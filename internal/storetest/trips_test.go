@@ -44,7 +44,7 @@ func TestWaitingBehindOtherKeysIsNoOutage(t *testing.T) {
 			r.workers.Go(func() { assert.NoError(t, pod{Transport: tr}.get(transport.WithKey(t.Context(), fmt.Sprint(i)), "/")) })
 		}
 		r.workers.Wait()
-		assert.Equal(t, 3*sec, r.now())
+		assert.InEpsilon(t, 3*sec, r.now(), 0.01, "a request for each key, and a few for pauses and the roster")
 	})
 }
 

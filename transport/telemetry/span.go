@@ -26,7 +26,7 @@ func annotate(ctx context.Context, e *queue.Event) {
 	switch e.Kind {
 	case queue.EventSent:
 		name = "sluice.waited"
-	case queue.EventThrottled:
+	case queue.EventThrottled, queue.EventPaused:
 		wait = "sluice.pause.duration"
 	case queue.EventUp:
 		wait = "sluice.outage.age"

@@ -1,0 +1,94 @@
+package storeclient
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/throttle"
+)
+
+// A Use is how much of one rule the whole fleet has used, and how long it is until none is.
+type Use struct {
+	Amount int64
+	Rest   time.Duration
+}
+
+var errNoUsage = errors.New("the reply has no Usage")
+
+// ReadUse returns the use of each rule of each scope, and spends nothing. A cap's includes
+// what the former keys have counted, as it will once a call has been made under key.
+func (l *Link) ReadUse(ctx context.Context, key string, formerKeys []string, scopes []throttle.Scope) ([][]Use, error) {
+	reply, err := l.ask(ctx, throttle.Request{Key: key, Scopes: scopes})
+	if err != nil {
+		return nil, err
+	}
+	if len(reply.Usage) != len(scopes) {
+		return nil, errNoUsage
+	}
+	for _, formerKey := range formerKeys {
+		former, err := l.ask(ctx, throttle.Request{Key: formerKey, Scopes: scopes})
+		if err != nil {
+			return nil, err
+		}
+		for i, tallies := range former.Tallies {
+			for _, t := range tallies {
+				addInherited(reply.Tallies[i], inherit(t, formerKey, key))
+			}
+		}
+	}
+	all := make([][]Use, len(scopes))
+	for i, scope := range scopes {
+		all[i] = useOf(meter.Unbox(scope.Limit), reply.Now, reply.Usage[i], reply.Tallies[i])
+	}
+	return all, nil
+}
+
+// addInherited adds to the tally of heir's cap the parts of heir that it has not counted yet.
+func addInherited(tallies []throttle.Tally, heir throttle.Tally) {
+	for i := range tallies {
+		t := &tallies[i]
+		if t.Rule != heir.Rule || !t.Start.Equal(heir.Start) {
+			continue
+		}
+		if t.Inherited == nil {
+			t.Inherited = map[string]int64{}
+		}
+		for key, n := range heir.Inherited {
+			t.Used += max(0, n-t.Inherited[key])
+			t.Inherited[key] = max(n, t.Inherited[key])
+		}
+	}
+}
+
+// useOf returns the use of each of a limit's rules, from a reply's part for its scope.
+func useOf(limit meter.Limit, now time.Time, usage []throttle.Usage, tallies []throttle.Tally) []Use {
+	all := make([]Use, len(limit.Rules()))
+	for i, id := range limit.IDs() {
+		if j := slices.IndexFunc(usage, func(u throttle.Usage) bool { return u.Rule == id }); j >= 0 {
+			all[i] = Use{usage[j].Used, usage[j].Rest}
+		}
+		if j := slices.IndexFunc(tallies, func(t throttle.Tally) bool { return t.Rule == id }); j >= 0 {
+			_, end := limit.Rules()[i].Period(now)
+			all[i] = Use{tallies[j].Used, end.Sub(now)}
+		}
+	}
+	return all
+}
+
+// CapsSpent returns the largest part of any of the scope's caps that the last reply showed
+// to be used. s may be nil.
+func (s *Scope) CapsSpent() (most float64) {
+	if s == nil || s.caps == nil {
+		return 0
+	}
+	ids := s.Limit.IDs()
+	for _, t := range s.caps.seen {
+		if i := slices.Index(ids, t.Rule); i >= 0 {
+			most = max(most, float64(t.Used)/float64(s.Limit.Rules()[i].N))
+		}
+	}
+	return most
+}
