@@ -23,7 +23,7 @@ import (
 type Engine struct {
 	epoch    time.Time // times count from here
 	onEvent  func(context.Context, Event)
-	identify func(request any, route string) Identity
+	identify func(request any, route string, keyed bool) Identity
 	patience func(ctx context.Context, request any) Patience
 	ramps    bool
 	forHosts bool              // it is not a Queue's, so it has manual pauses and rosters
@@ -76,8 +76,9 @@ type EngineConfig struct {
 	MaxQueues int
 
 	// Update does not change these. Identify and Patience may be called under a queue's
-	// lock, and may be nil. Ramps lets a crowd of calls to a cold host go by stages.
-	Identify func(request any, route string) Identity
+	// lock, and may be nil. A keyed call's key is its credential, so Identify need not find
+	// one. Ramps lets a crowd of calls to a cold host go by stages.
+	Identify func(request any, route string, keyed bool) Identity
 	Patience func(ctx context.Context, request any) Patience
 	Ramps    bool
 	Store    throttle.Store
@@ -123,7 +124,7 @@ func NewEngine(cfg EngineConfig) *Engine {
 	}
 	e.forHosts, e.pauses.byHost, e.pauses.watch.turn = true, map[string]manualPause{}, make(chan struct{}, 1)
 	if e.identify == nil {
-		e.identify = func(any, string) Identity { return Identity{} }
+		e.identify = func(any, string, bool) Identity { return Identity{} }
 	}
 	if cfg.Store != nil {
 		e.link, e.news = storeclient.NewLink(cfg.Store), make(chan Event, maxNews)

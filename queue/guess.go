@@ -40,7 +40,7 @@ type guessKey struct {
 // identify returns a call's identity. On a host with keys, the key is the credential.
 // A billed call is never repeated, and so makes a poor test. identify needs no lock.
 func (q *hostQueue) identify(request any, route *Route) Identity {
-	id := q.engine.identify(request, route.name())
+	id := q.engine.identify(request, route.name(), q.key != "")
 	if q.key != "" {
 		id.Credential = 0
 	}

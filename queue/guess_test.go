@@ -40,7 +40,7 @@ func playEngine(t *testing.T, p *queue.Policy, script func(t *testing.T, l *time
 	play(t, queue.Config{}, func(t *testing.T, l *timeline) {
 		e := queue.NewEngine(queue.EngineConfig{
 			Resolve:  func(queue.Destination) (string, *queue.Policy) { return "host", p },
-			Identify: func(r any, _ string) queue.Identity { return r.(request).id },
+			Identify: func(r any, _ string, _ bool) queue.Identity { return r.(request).id },
 			Patience: func(_ context.Context, r any) queue.Patience { return r.(request).patience },
 			Ramps:    true,
 		})

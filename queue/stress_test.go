@@ -92,7 +92,7 @@ func (s *stress) config() EngineConfig {
 	require.NoError(s.t, total.Prepare(false))
 	return EngineConfig{
 		Resolve:  func(to Destination) (string, *Policy) { return to.Host, p },
-		Identify: func(request any, _ string) Identity { return request.(*stressRequest).id },
+		Identify: func(request any, _ string, _ bool) Identity { return request.(*stressRequest).id },
 		Total:    total, Ramps: true, Store: s.store, MaxQueues: oneOf(r, 0, 2),
 	}
 }

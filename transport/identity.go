@@ -18,7 +18,7 @@ const maxPathBytes = 8 << 10
 // path. The endpoint is its route, or else its method and path with the ids blanked.
 // The hashes are the same in every process and release, since stores keep them.
 // Only the credential can be zero, which means that there is none.
-func identify(request any, route string) queue.Identity {
+func identify(request any, route string, keyed bool) queue.Identity {
 	req := asHTTP(request)
 	method := cmp.Or(req.Method, http.MethodGet)
 	// RawPath is set if the path has an escaped slash, which does not end a segment.
@@ -26,9 +26,11 @@ func identify(request any, route string) queue.Identity {
 	path = path[:min(len(path), maxPathBytes)]
 
 	id := queue.Identity{
-		Credential: header.Credential(req.Header, req.URL.RawQuery),
-		Resource:   digest.Add(digest.Of(method), path),
-		Safe:       seemsSafe(method, req),
+		Resource: digest.Add(digest.Of(method), path),
+		Safe:     seemsSafe(method, req),
+	}
+	if !keyed {
+		id.Credential = header.Credential(req.Header, req.URL.RawQuery)
 	}
 	rpc, isRPC := request.(bridge.Request)
 	if isRPC {

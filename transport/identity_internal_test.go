@@ -22,15 +22,15 @@ func typicalRequest() *http.Request {
 
 // Stores keep these hashes, so the figures here must never change.
 func TestIdentityIsTheSameInEveryProcessAndRelease(t *testing.T) {
-	id := identify(typicalRequest(), "")
+	id := identify(typicalRequest(), "", false)
 	id.Family = 0 // no store keeps it
 	assert.Equal(t, queue.Identity{Credential: 0xc638ae79bfd167c, Endpoint: 0xed74b70a6f510710, Resource: 0x38ae2221c64ce1ea, Safe: true}, id)
-	assert.Equal(t, uint64(0x9664365d2fc3305e), identify(typicalRequest(), "POST /v1/").Endpoint)
+	assert.Equal(t, uint64(0x9664365d2fc3305e), identify(typicalRequest(), "POST /v1/", false).Endpoint)
 }
 
 func TestIdentityTellsResourcesAndEndpointsApart(t *testing.T) {
 	of := func(method, target, route string) queue.Identity {
-		return identify(httptest.NewRequest(method, target, nil), route)
+		return identify(httptest.NewRequest(method, target, nil), route, false)
 	}
 	first := of("GET", "/v1/orders/1", "")
 	assert.Zero(t, first.Credential)
@@ -41,7 +41,7 @@ func TestIdentityTellsResourcesAndEndpointsApart(t *testing.T) {
 	assert.Equal(t, first.Endpoint, of("GET", "/v1/orders/a%2Fb", "").Endpoint)
 	assert.NotEqual(t, first.Endpoint, of("GET", "/v1/exports/1", "").Endpoint)
 	assert.Equal(t, of("GET", "/a", "/").Endpoint, of("PUT", "/b", "/").Endpoint)
-	assert.Equal(t, of("GET", "/", ""), identify(&http.Request{URL: new(url.URL)}, ""))
+	assert.Equal(t, of("GET", "/", ""), identify(&http.Request{URL: new(url.URL)}, "", false))
 }
 
 func TestOnlyACallThatCanBeRepeatedSeemsSafe(t *testing.T) {
@@ -51,19 +51,19 @@ func TestOnlyACallThatCanBeRepeatedSeemsSafe(t *testing.T) {
 	} {
 		req := httptest.NewRequest(call[0], "/", nil)
 		req.Header.Set(call[1], "x")
-		assert.Equal(t, want, identify(req, "").Safe, call)
+		assert.Equal(t, want, identify(req, "", false).Safe, call)
 	}
 }
 
 func TestIdentifyAllocatesNothing(t *testing.T) {
 	req := typicalRequest()
 	req.Header.Set("X-A-Name-That-Is-Far-Longer-Than-Any-That-Is-Read-Whole-Api-Key", "k")
-	assert.Zero(t, testing.AllocsPerRun(10, func() { identify(req, "") }))
+	assert.Zero(t, testing.AllocsPerRun(10, func() { identify(req, "", false) }))
 }
 
 func BenchmarkIdentify(b *testing.B) {
 	req := typicalRequest()
 	for b.Loop() {
-		identify(req, "")
+		identify(req, "", false)
 	}
 }

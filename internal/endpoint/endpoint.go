@@ -20,6 +20,10 @@ const blank = "/"
 func Hash(method, path string) uint64 {
 	sum := digest.Of(method)
 	for segment := range strings.SplitSeq(strings.Trim(path, "/"), "/") {
+		if isWord(segment) {
+			sum = digest.Add(sum, segment)
+			continue
+		}
 		name, verb := cutVerb(segment)
 		if isID(name) {
 			name = blank
@@ -39,7 +43,7 @@ func Family(path string) uint64 {
 	path = strings.Trim(path, "/")
 	var sum uint64
 	for segment := range strings.SplitSeq(path, "/") {
-		if isID(segment) {
+		if !isWord(segment) && isID(segment) {
 			continue
 		}
 		sum = digest.Add(sum, segment)
@@ -57,6 +61,19 @@ func cutVerb(segment string) (name, verb string) {
 		return segment, ""
 	}
 	return segment[:i], segment[i:]
+}
+
+// isWord reports whether s is all in lower case and not all hex, as most segments are.
+// Such a segment is no id and has no verb.
+func isWord(s string) bool {
+	var highest byte
+	for i := range len(s) {
+		if !isLower(s[i]) {
+			return false
+		}
+		highest = max(highest, s[i])
+	}
+	return highest > 'f'
 }
 
 func isID(segment string) bool {
@@ -126,11 +143,17 @@ func isVersion(s string) bool {
 		return false
 	}
 	const longest = len("1p1.10")
-	stage := strings.TrimLeft(s[1:], "0123456789.p")
-	if len(s)-1-len(stage) > longest {
+	number, end := 1, len(s)
+	for number < end && (isDigit(s[number]) || s[number] == '.' || s[number] == 'p') {
+		number++
+	}
+	if number-1 > longest {
 		return false
 	}
-	switch strings.TrimRight(stage, "0123456789") {
+	for end > number && isDigit(s[end-1]) {
+		end--
+	}
+	switch s[number:end] {
 	case "", "alpha", "beta", "rc":
 		return true
 	}

@@ -96,6 +96,10 @@ func date(s string) (time.Time, bool) {
 	if len(s) < shortest {
 		return time.Time{}, false
 	}
+	if len(s) == len("2006-01-02T15:04:05Z") && s[10] == 'T' && s[len(s)-1] == 'Z' {
+		t, err := time.Parse(time.RFC3339, s) // Anthropic sends four on each answer, and only this layout is quick
+		return t, err == nil
+	}
 	s, offset := cutZone(s)
 	var layout string
 	switch {

@@ -47,7 +47,7 @@ func credentialPairs(lines []string, separator string) (sum uint64) {
 // credentialPart returns the hash of a named value, or zero if it is no credential.
 // The name counts too, or account 1 of tenant 2 would be account 2 of tenant 1.
 func credentialPart(key, value string) uint64 {
-	if value == "" {
+	if value == "" || !mayNameCredential(key) {
 		return 0
 	}
 	if sameName(key, "Authorization") {

@@ -28,6 +28,40 @@ var (
 	)
 )
 
+// mayNameCredential is a quick test, by a name's last three letters, that rules out the usual headers.
+func mayNameCredential(name string) bool {
+	tail, ok := tailOf(name)
+	return !ok || credentialTails[tail]
+}
+
+// credentialTails marks the tails of all that namesCredential accepts.
+var credentialTails = func() (tails [1 << 10]bool) {
+	for _, nouns := range credentialNouns {
+		for _, noun := range nouns {
+			for _, name := range [...]string{noun, noun + "id", "sid"} {
+				tail, _ := tailOf(name)
+				tails[tail] = true
+			}
+		}
+	}
+	return tails
+}()
+
+// tailOf returns a hash of a name's last three bytes, and false unless they are all letters.
+func tailOf(name string) (tail int, ok bool) {
+	if len(name) < 3 {
+		return 0, false
+	}
+	for _, c := range []byte(name[len(name)-3:]) {
+		letter := (c | 0x20) - 'a'
+		if letter >= 26 {
+			return 0, false
+		}
+		tail = tail*26 + int(letter)
+	}
+	return tail % (1 << 10), true
+}
+
 // namesCredential reports whether a plain name suggests a token, key, session, tenant or account.
 func namesCredential(plain string) bool {
 	stem, found := credentialNouns.cut(plain)

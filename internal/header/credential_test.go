@@ -90,3 +90,16 @@ func TestCookiesAndAQueryAreReadUpToTheBoundAndNoFurther(t *testing.T) {
 		assert.Equal(t, read, Credential(headers("Cookie: "+pair), "") != 0)
 	}
 }
+
+func TestTheQuickTestRulesOutUsualHeadersAndNoCredential(t *testing.T) {
+	for _, nouns := range credentialNouns {
+		for _, noun := range nouns {
+			for _, name := range []string{noun, "X-" + strings.ToUpper(noun), noun + "Id", noun + "_id", noun + "[]", "sid"} {
+				assert.True(t, mayNameCredential(name), name)
+			}
+		}
+	}
+	for _, name := range []string{"Accept", "Accept-Encoding", "Content-Type", "Content-Length", "User-Agent"} {
+		assert.False(t, mayNameCredential(name), name)
+	}
+}

@@ -50,8 +50,26 @@ func cutNumber(s string) (n, step float64, rest string) {
 	return n, 1 / scale, s[i:]
 }
 
+// integer reads a number that is only digits, as most are, and that a float64 holds exactly.
+func integer(s string) (n int64, ok bool) {
+	const mostDigits = 15
+	if s == "" || len(s) > mostDigits {
+		return 0, false
+	}
+	for i := range len(s) {
+		if !isDigit(s[i]) {
+			return 0, false
+		}
+		n = n*10 + int64(s[i]-'0')
+	}
+	return n, true
+}
+
 // count reads a whole amount, rounding down.
 func count(s string) (int64, bool) {
+	if n, ok := integer(s); ok {
+		return min(n, meter.MaxAmount), true
+	}
 	n, step, rest := cutNumber(s)
 	return int64(min(n, float64(meter.MaxAmount))), step > 0 && rest == ""
 }
@@ -97,6 +115,12 @@ var units = [...]struct {
 
 // cutUnit takes a unit of time, or the start of one, from the front of s.
 func cutUnit(s string) (unit time.Duration, rest string) {
+	switch s { // as OpenAI ends the resets on each of its answers
+	case "s":
+		return time.Second, ""
+	case "ms":
+		return time.Millisecond, ""
+	}
 	s = trim(s)
 	n := 0
 	for n < len(s) && s[n] >= 'A' {

@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/sluice/sluice/internal/digest"
@@ -66,25 +67,17 @@ func (c *countNames) add(key string) {
 
 // readByPattern reads the quota whose count is the header named key, if it is one.
 func (r *reader) readByPattern(into []throttle.Quota, h http.Header, key string) []throttle.Quota {
-	// The name is put in lower case between two hyphens, so that every word has one on each side.
-	var room [maxPatternBytes + 2]byte
-	lower := append(room[:0], '-')
-	for i := range len(key) {
-		lower = append(lower, key[i]|0x20)
-	}
-	lower = append(lower, '-')
-
-	t, isQuota := traitsOf(lower)
-	at := indexWord(lower, countWord) - 1
-	if !isQuota || at < 0 {
+	count := countNamed(key)
+	if !count.isQuota {
 		return into
 	}
-	r.traits, r.id, r.before = t, digest.Of(key), len(into)
+	at := count.wordAt
+	r.traits, r.id, r.before = count.traits, count.id, len(into)
 	r.lines = [roles][]string{remaining: h[key]}
 	prefix, suffix := key[:at], key[at+len(countWord):]
 	for other, lines := range h {
 		end := len(other) - len(suffix)
-		if end <= at || !strings.EqualFold(other[:at], prefix) || !strings.EqualFold(other[end:], suffix) {
+		if end <= at || !sameName(other[:at], prefix) || !sameName(other[end:], suffix) {
 			continue
 		}
 		for _, p := range partners {
@@ -99,6 +92,43 @@ func (r *reader) readByPattern(into []throttle.Quota, h http.Header, key string)
 		}
 	}
 	return r.readApart(into)
+}
+
+// A countName is what the name of a remaining count implies.
+type countName struct {
+	key     string
+	isQuota bool
+	traits  traits
+	id      uint64
+	wordAt  int // where "Remaining" starts in key
+}
+
+// knownNames saves searching a name for twenty words, on each answer that a provider sends.
+// The first name to come keeps a slot, since two that took turns would allocate on every answer.
+var knownNames [256]atomic.Pointer[countName]
+
+func countNamed(key string) countName {
+	id := digest.Of(key)
+	slot := &knownNames[id%uint64(len(knownNames))]
+	known := slot.Load()
+	if known != nil && known.key == key {
+		return *known
+	}
+	// The name is put in lower case between two hyphens, so that every word has one on each side.
+	var room [maxPatternBytes + 2]byte
+	lower := append(room[:0], '-')
+	for i := range len(key) {
+		lower = append(lower, key[i]|0x20)
+	}
+	lower = append(lower, '-')
+
+	c := countName{key: key, id: id, wordAt: indexWord(lower, countWord) - 1}
+	c.traits, c.isQuota = traitsOf(lower)
+	c.isQuota = c.isQuota && c.wordAt >= 0
+	if known == nil {
+		slot.Store(new(c))
+	}
+	return c
 }
 
 // traitsOf returns what a name implies, and whether it is a quota's at all.

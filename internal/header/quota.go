@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/internal/digest"
+	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/throttle"
 )
 
@@ -106,6 +107,32 @@ func (r *reader) members(of role) members { return members{lines: r.lines[of]} }
 // readApart reads a spelling with a header for each figure. Several remaining
 // counts are several quotas, listed in the same order in each header.
 func (r *reader) readApart(into []throttle.Quota) []throttle.Quota {
+	if q, ok := r.readPlain(); ok {
+		return r.append(into, &q)
+	}
+	return r.readLists(into)
+}
+
+// readPlain is readApart for the usual answer, in which each header is one bare value. It
+// reports false for any other. A test holds it to what readLists gives.
+func (r *reader) readPlain() (q throttle.Quota, ok bool) {
+	l := &r.lines
+	if len(l[remaining]) != 1 || len(l[limit]) != 1 || len(l[reset]) != 1 || len(l[name]) > 1 ||
+		l[resetAfter] != nil || l[policy] != nil || l[periodSeconds] != nil || l[periodMillis] != nil {
+		return q, false
+	}
+	left, okLeft := integer(l[remaining][0])
+	size, okSize := integer(l[limit][0])
+	called := firstLine(l[name], maxBytes)
+	if !okLeft || !okSize || size == 0 || !isPlain(l[reset][0]) || !isPlain(called) {
+		return q, false
+	}
+	q.Name, q.Limit, q.Remaining = hash(called), min(size, meter.MaxAmount), min(left, meter.MaxAmount)
+	r.readReset(&q, l[reset][0])
+	return q, true
+}
+
+func (r *reader) readLists(into []throttle.Quota) []throttle.Quota {
 	counts, limits, resets := r.members(remaining), r.members(limit), r.members(resetAfter)
 	if resets.lines == nil {
 		resets = r.members(reset)

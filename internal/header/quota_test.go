@@ -335,6 +335,25 @@ func FuzzStructuredList(f *testing.F) {
 	})
 }
 
+func TestAPlainAnswerIsReadAsAListOfOne(t *testing.T) {
+	values := []string{"", "0", "7", "007", "1735689660", "999999999999999", "1.5", "6ms", "-1", "core", "1, 2", "5;w=60", `"3"`, "2025-01-01T00:01:00Z"}
+	n, plain := len(values), 0
+	for i := range n * n * n * n {
+		r := reader{clock: clock{now: ourNow}}
+		for role, digits := remaining, i; digits > 0; role, digits = role+1, digits/n {
+			if role == resetAfter {
+				role = name
+			}
+			r.lines[role] = []string{values[digits%n]}
+		}
+		if q, ok := r.readPlain(); ok {
+			plain++
+			require.Equal(t, r.readLists(nil), r.append(nil, &q), r.lines)
+		}
+	}
+	assert.Greater(t, plain, 1000)
+}
+
 func BenchmarkQuotas(b *testing.B) {
 	for _, name := range []string{"none", "draft 6", "draft 7", "Cloudflare", "GitHub", "OpenAI", "Anthropic", "Sentry"} {
 		b.Run(name, func(b *testing.B) {
