@@ -92,6 +92,11 @@ type peekedBody struct {
 	stopped bool  // the caller has begun to read
 }
 
+const chunkSize = 4 << 10
+
+// chunks holds buffers for fill. GraphQL's presets peek at every answer.
+var chunks = sync.Pool{New: func() any { return new([chunkSize]byte) }}
+
 // readAhead replaces resp's body with one whose start is being read, unless that is done.
 func readAhead(resp *http.Response) *peekedBody {
 	if b, ok := resp.Body.(*peekedBody); ok {
@@ -99,14 +104,18 @@ func readAhead(resp *http.Response) *peekedBody {
 	}
 	b := &peekedBody{body: resp.Body, began: time.Now(), done: make(chan struct{})}
 	resp.Body = b
-	go b.fill()
+	go b.fill(resp.ContentLength)
 	return b
 }
 
-// fill reads one byte past maxKept, which shows that there is more.
-func (b *peekedBody) fill() {
+// fill reads one byte past maxKept, which shows that there is more. length is the body's, or -1.
+func (b *peekedBody) fill(length int64) {
 	defer close(b.done)
-	chunk := make([]byte, 4<<10)
+	chunk := chunks.Get().(*[chunkSize]byte)
+	defer chunks.Put(chunk)
+	b.mu.Lock()
+	b.ahead.Grow(int(min(max(length, 0), maxKept+1)))
+	b.mu.Unlock()
 	for room := maxKept + 1; room > 0; {
 		n, err := b.body.Read(chunk[:min(room, len(chunk))])
 		b.mu.Lock()
