@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-var pickedCells = flag.String("cells", "", "in the job and learn-bare scenarios, run the cells whose names match this regular expression, and print the figures of each")
+var pickedCells = flag.String("cells", "", "in the job and learn scenarios, run the cells whose names match this regular expression, and print the figures of each")
 
 func init() {
 	register("job-headers", "Nothing configured; a batch job against five real limiters",

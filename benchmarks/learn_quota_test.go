@@ -22,6 +22,7 @@ func init() {
 // These rows are named, since guards refer to them.
 const (
 	late429s      = "429s for calls sent after the first answer"
+	backlog429s   = "429s for calls sent after it, where the backlog is over 90 s"
 	overShortest  = "Time over the shortest possible"
 	overUnlimited = "Time over that with no limiter"
 )
@@ -117,7 +118,7 @@ const mostQuickCalls = 2500
 // once for all spellings.
 func quotaRuns(t *testing.T, tab *table, cells []quotaCell, note func(who string, c quotaCell, seen quotatest.Result, took time.Duration, failed int)) {
 	cells = slices.DeleteFunc(cells, func(c quotaCell) bool {
-		return tab.quick() && c.calls > mostQuickCalls || tab.skipsNext()
+		return leavesOut(t, c.String()) || tab.quick() && c.calls > mostQuickCalls || tab.skipsNext()
 	})
 	for len(cells) > 0 {
 		first := cells[0]
@@ -134,6 +135,7 @@ func quotaRuns(t *testing.T, tab *table, cells []quotaCell, note func(who string
 		for _, c := range cells[:n] {
 			seen, took, failed := c.run(t, &sluiceAlone[0])
 			note(sluice, c, seen, took, failed)
+			printCell(sluice, c.String(), "%4d 429s, %d failed, %v for %d calls", seen.Throttled, failed, took.Round(10*ms), c.calls)
 		}
 		cells = cells[n:]
 	}
@@ -146,6 +148,7 @@ func publishedQuota(t *testing.T, tab *table) {
 func vagueQuota(t *testing.T, tab *table) { spendQuotas(t, tab, quotaCells(quotaCell.vague)) }
 
 func spendQuotas(t *testing.T, tab *table, cells []quotaCell) {
+	brief, long := tab.row(late429s, count, atMost(0)), tab.row(backlog429s, count, atMost(1))
 	shortest := map[string]time.Duration{}
 	quotaRuns(t, tab, cells, func(who string, c quotaCell, seen quotatest.Result, took time.Duration, failed int) {
 		key := fmt.Sprint(c.Shape, c.Seed)
@@ -153,7 +156,11 @@ func spendQuotas(t *testing.T, tab *table, cells []quotaCell) {
 			_, shortest[key], _ = c.run(t, nil)
 		}
 		cell := c.String()
-		tab.row(late429s, count, atMost(0)).add(who, cell, float64(seen.Throttled))
+		if shortest[key] > 90*time.Second {
+			long.add(who, cell, float64(seen.Throttled))
+		} else {
+			brief.add(who, cell, float64(seen.Throttled))
+		}
 		tab.row("429s for calls sent before it", count, lowerIsBetter).add(who, cell, float64(seen.Early))
 		tab.row(overShortest, percent, atMost(0.05)).add(who, cell, took.Seconds()/shortest[key].Seconds()-1)
 		tab.row("Calls that failed", count, atMost(0)).add(who, cell, float64(failed))

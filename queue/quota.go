@@ -13,14 +13,14 @@ func sourceOf(id Identity) quota.Source {
 	return quota.Source{Credential: id.Credential, Endpoint: id.Endpoint, Resource: id.Resource}
 }
 
-// quotaReadyAt returns when a call fits its quotas. If that is later than ask.testBy,
-// a quota that has not proved to be enforced is to be tested instead.
+// quotaReadyAt returns when a call fits its quotas. A quota that has not proved to be
+// enforced is tested before it holds the call past ask.testBy, or holds a backlog for long.
 func quotaReadyAt(now meter.Time, b *quota.Binding, ask *query) meter.Time {
 	if ask.provenOnly {
 		return b.ProvenAt(now, ask.ahead, ask.own)
 	}
 	at := b.ReadyAt(now, ask.ahead, ask.own)
-	if ask.testBy != 0 && at > now && at >= ask.testBy && b.Challenge(now, ask.testBy, ask.ahead, ask.own) {
+	if ask.testBy != 0 && at > now && b.Hold(now, ask.testBy, ask.ahead, ask.own) {
 		return b.ReadyAt(now, ask.ahead, ask.own)
 	}
 	return at

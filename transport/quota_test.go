@@ -103,6 +103,18 @@ func quotaRun(t *testing.T, cfg quotatest.Config, n, workers int) (took time.Dur
 }
 
 func TestPublishedQuotaIsSpentWithNo429(t *testing.T) {
+	for _, shape := range quotatest.Shapes {
+		cfg := quotatest.Config{Shape: shape, Size: 32, Period: 20 * time.Second, Latency: 40 * time.Millisecond, Skew: -200300 * time.Millisecond}
+		for _, cfg.Spelling = range quotatest.Spellings {
+			if timeless := cfg.Spelling.Name == "Shopify" || cfg.Spelling.Name == "Azure"; !timeless || shape.IsBucket() {
+				_, result := quotaRun(t, cfg, 150, 10) // five windows, with 80 s between the first and the last
+				assert.Zero(t, result.Throttled+result.Early, "%s, %s", shape, cfg.Spelling.Name)
+			}
+		}
+	}
+}
+
+func TestBacklogOfMinutesSpendsAPublishedQuotaWithOne429(t *testing.T) {
 	const calls, workers = 330, 10
 	for _, shape := range quotatest.Shapes {
 		cfg := quotatest.Config{Shape: shape, Size: 32, Period: 20 * time.Second, Latency: 40 * time.Millisecond, Skew: -200300 * time.Millisecond, Ideal: true}
@@ -111,13 +123,12 @@ func TestPublishedQuotaIsSpentWithNo429(t *testing.T) {
 		for _, cfg.Spelling = range quotatest.Spellings {
 			name := string(shape) + ", " + cfg.Spelling.Name
 			took, result := quotaRun(t, cfg, calls, workers)
+			assert.LessOrEqual(t, result.Throttled+result.Early, 1, name)
 			if timeless := cfg.Spelling.Name == "Shopify" || cfg.Spelling.Name == "Azure"; timeless && !shape.IsBucket() {
 				// Nothing tells the window's length, so it has to be found by trial.
-				assert.LessOrEqual(t, result.Throttled, 1, name)
 				assert.Less(t, took, shortest+cfg.Period*5/4, name)
 				continue
 			}
-			assert.Zero(t, result.Throttled+result.Early, name)
 			assert.LessOrEqual(t, took.Seconds(), 1.05*shortest.Seconds(), name)
 			if shape.IsBucket() {
 				assert.Less(t, result.Silence, 3*time.Second, name)
@@ -278,7 +289,7 @@ func TestTokenQuotaBindsWithOrWithoutAnEstimate(t *testing.T) {
 			took := quotaBatch(t, quotaTransport(t, server, transport.Host{}), 300, 20, func(req *http.Request) {
 				*req = *req.WithContext(queue.WithUnits(req.Context(), "tokens", estimate))
 			})
-			assert.Zero(t, server.Result().Throttled, estimate)
+			assert.LessOrEqual(t, server.Result().Throttled, 1, "estimate %d: a backlog of minutes may test the quota", estimate)
 			assert.Less(t, took, 252*time.Second, "estimate %d: the bucket allows 242 s", estimate)
 		})
 	}

@@ -26,6 +26,41 @@ const (
 // A quota that is not enforced is often spent, so any stray throttle would seem to be its doing.
 const throttlesToEnforce = 3
 
+// longHold is the most that a guess may delay calls before it is worth a 429 to test it.
+const longHold = 90 * time.Second
+
+// A delay is how long a quota has held calls of one backlog, in all. Each call of a worker
+// pool may wait only briefly, and its job still take many times as long as it need.
+type delay struct {
+	total       time.Duration // before from
+	from, until meter.Time    // the latest hold
+}
+
+// note records that calls are held from now until the given time. If none has been held
+// for as long as quiet, they are a new backlog.
+func (d *delay) note(now, until meter.Time, quiet time.Duration) {
+	d.total += min(now, d.until) - d.from
+	if now-d.until > quiet {
+		d.total = 0
+	}
+	d.from, d.until = now, until
+}
+
+// isLong reports whether the delay will have reached longHold when the latest hold ends.
+func (d *delay) isLong() bool { return d.until-d.from >= longHold-d.total }
+
+// A trial is the tests of a quota: calls that go although it seems to have no room for them.
+type trial struct {
+	isOn        bool
+	first, last meter.Time // just after the first and last of the latest run of tests left, or zero
+	rounds      int        // round trips in which tests passed
+	empty       int        // the last so many of those showed nothing left
+	roundAt     meter.Time // when the last of those ended
+}
+
+// emptyRounds is how many rounds of a growing overdraft, all with nothing left, no enforced quota survives.
+const emptyRounds = 6
+
 // A standstill is a run of accepted calls that all showed the same count.
 type standstill struct {
 	left  float64
@@ -34,22 +69,30 @@ type standstill struct {
 	begun bool
 }
 
-// Challenge is for a call that ReadyAt puts off until by or later, when it would be refused
-// or has waited too long. It reports whether the cause is only a guess: an unproven quota, or
-// one that b's sources may not really share. If so, that quota from now on lets one call at a
-// time go as a test when it would otherwise hold one, and puts no call off in a forecast,
-// until an answer settles the matter.
-func (b *Binding) Challenge(now, by meter.Time, ahead, own meter.Charge) bool {
-	isCause := func(q *quota) bool { return b.readyAt(q, now, ahead, own) >= max(by, now+1) }
-	if slices.ContainsFunc(b.quotas, func(q *quota) bool { return !b.doubts(q) && isCause(q) }) {
+// Hold is for a call that ReadyAt puts off. A guess may not put it off until by, nor go on
+// to delay a backlog for longHold in all. The guess is an unproven quota, or one that b's
+// sources may not really share. That quota is then put on trial: it lets tests go, and puts
+// no call off in a forecast, until an answer settles the matter. Hold reports whether
+// ReadyAt may now give an earlier time.
+func (b *Binding) Hold(now, by meter.Time, ahead, own meter.Charge) bool {
+	if !slices.ContainsFunc(b.quotas, b.doubts) {
 		return false
 	}
-	guess := false
-	for _, q := range b.quotas {
-		q.challenged = q.challenged || isCause(q)
-		guess = guess || b.tests(q)
+	isLate := func(at meter.Time) bool { return at >= max(by, now+1) }
+	if slices.ContainsFunc(b.quotas, func(q *quota) bool { return !b.doubts(q) && isLate(b.readyAt(q, now, ahead, own)) }) {
+		return false
 	}
-	return guess
+	onTrial := false
+	for _, q := range b.quotas {
+		at := b.readyAt(q, now, ahead, own)
+		if at > now && ahead.Cost == 0 && q.proof == unproven {
+			q.delay.note(now, at, q.memory())
+			q.trial.isOn = q.trial.isOn || q.delay.isLong()
+		}
+		q.trial.isOn = q.trial.isOn || isLate(at)
+		onTrial = onTrial || b.tests(q)
+	}
+	return onTrial
 }
 
 // doubts reports whether it is a guess that q would throttle b's calls.
@@ -58,18 +101,46 @@ func (b *Binding) doubts(q *quota) bool {
 }
 
 // tests reports whether b's calls go as tests of q.
-func (b *Binding) tests(q *quota) bool { return q.challenged && b.doubts(q) }
+func (b *Binding) tests(q *quota) bool { return q.trial.isOn && b.doubts(q) }
 
-// testAt returns when the next test may go. A test may have overtaken a call that is still
-// in flight, and taken its place in the quota, so the next waits for those answers too.
-func (q *quota) testAt(now meter.Time) meter.Time {
-	if q.inFlight() == 0 || q.testedAt == 0 {
+// testAt returns when the next test of that amount may go. Tests overdraw the quota by one
+// call, which an honest quota answers with one throttle. A bucket may hide more than one call
+// from us, so the overdraft grows by another for every two round trips that it survives.
+func (q *quota) testAt(now meter.Time, amount float64) meter.Time {
+	t := &q.trial
+	if q.inFlight() == 0 || t.last == 0 {
 		return now
 	}
-	return max(now, q.testedAt+q.tracker.timing.patience())
+	overdraft := amount * float64(1+t.rounds/2)
+	return max(now, min(q.coveredAt(now, q.needs(amount)-overdraft), t.last+q.tracker.timing.patience()))
 }
 
-func (q *quota) isTest(a *Answer) bool { return q.testedAt > 0 && a.SentAt == q.testedAt-1 }
+// sendTest notes the departure of a test.
+func (q *quota) sendTest(now meter.Time) {
+	t := &q.trial
+	if t.last != q.lastSent+1 {
+		t.first = now + 1
+	}
+	t.last, q.lastSent = now+1, now
+}
+
+func (q *quota) isTest(a *Answer) bool {
+	return q.trial.first <= a.SentAt+1 && a.SentAt+1 <= q.trial.last
+}
+
+// passTest notes a test that was accepted.
+func (q *quota) passTest(now meter.Time, a *Answer, r *throttle.Quota) {
+	q.passedTest, q.provedFor, q.spansResources = true, 0, false
+	t := &q.trial
+	isEmpty := float64(r.Remaining) < q.amount(a.Charge)
+	if a.SentAt < t.roundAt || !isEmpty && q.rate == 0 {
+		return // a test that found room in a window came after its reset, and overdrew nothing
+	}
+	t.rounds, t.empty, t.roundAt = t.rounds+1, t.empty+1, now
+	if !isEmpty {
+		t.empty = 0
+	}
+}
 
 // judge notes what an answer proves of q, before q takes its reading. It returns whether
 // calls that wait should be looked at again.
@@ -77,7 +148,7 @@ func (q *quota) judge(now meter.Time, src *source, a *Answer, reports []throttle
 	test, r := q.isTest(a), q.among(reports)
 	switch {
 	case a.Result == Throttled && q.mayHaveThrottled(now, a, reports):
-		q.throttles++
+		q.throttles, q.trial.empty = q.throttles+1, 0
 		isPlain := a.Hint > 0 || test && r != nil
 		if !isPlain && q.throttles < throttlesToEnforce {
 			return false
@@ -86,9 +157,10 @@ func (q *quota) judge(now meter.Time, src *source, a *Answer, reports []throttle
 	case a.Result == Accepted && r != nil:
 		q.throttles = 0
 		if test && q.proof == unproven {
-			q.passedTest, q.provedFor, q.spansResources = true, 0, false
+			q.passTest(now, a, r)
 		}
-		if q.overdrawn(now, a, r, test) && q.proof != unenforced {
+		isOverdrawn := q.overdrawn(now, a, r, test) || q.trial.empty >= emptyRounds
+		if isOverdrawn && q.proof != unenforced {
 			q.proof, review = unenforced, true
 		}
 	}
@@ -114,15 +186,15 @@ func (q *quota) mayHaveThrottled(now meter.Time, a *Answer, reports []throttle.Q
 // enforce takes a throttle that q caused, and reports whether that is news. Unless counts have
 // shown that resources share q, the throttle proves it only for the call's own resource.
 func (q *quota) enforce(src *source, a *Answer) (review bool) {
-	isShared := src.apart < 0 || len(q.endpoints) > 1 && !src.binding.tentative
+	isShared := src.apart < 0 || q.isWide() || len(q.endpoints) > 1 && !src.binding.tentative
 	isSecond := q.provedFor != 0 && q.provedFor != a.Source.Resource && src.apart <= 0
 	q.spansResources = q.spansResources || isShared || isSecond
 	q.provedFor = a.Source.Resource
 	if q.hasOthers && !q.spansResources {
 		return false
 	}
-	review = q.proof != enforced || q.challenged
-	q.proof, q.challenged = enforced, false
+	review = q.proof != enforced || q.trial.isOn
+	q.proof, q.delay, q.trial = enforced, delay{}, trial{first: q.trial.first, last: q.trial.last}
 	if q.isTest(a) && q.sources > 1 {
 		q.holdsNewcomers = q.holdsNewcomers || src.isNew && q.isWide()
 		src.score = max(src.score, sureScore)

@@ -32,8 +32,8 @@ type quota struct {
 	endpoints       []uint64   // the first few that have reported it
 
 	proof      proof
-	challenged bool       // see Binding.Challenge
-	testedAt   meter.Time // just after the last test left, or zero
+	delay      delay
+	trial      trial
 	standstill standstill
 	throttles  int  // in a row
 	passedTest bool // a test has been accepted
@@ -145,7 +145,7 @@ func (q *quota) undeclared() bool { return q.unit != Calls && q.typical == 0 }
 func (q *quota) readyAt(now meter.Time, amount float64, testing bool) meter.Time {
 	at := q.fitsAt(now, amount)
 	if testing {
-		at = min(at, q.testAt(now))
+		at = min(at, q.testAt(now, amount))
 	}
 	return max(at, now)
 }
@@ -233,9 +233,6 @@ func (q *quota) probeAt(need float64, p plan) meter.Time {
 	return at
 }
 
-// longHold is how far off a reset must be for a 429 to be worth risking sooner.
-const longHold = 90 * time.Second
-
 // refillAt returns when need would be free if q were a bucket, and its reset the time when
 // it is full. That is worth a probe while no reading has ruled it out, and the reset is far off.
 func (q *quota) refillAt(need float64) meter.Time {
@@ -277,11 +274,12 @@ func (q *quota) resetAt(need float64, byHistory meter.Time) meter.Time {
 
 // send notes a departure, before it joins the flight.
 func (q *quota) send(now meter.Time, amount float64, testing bool) {
-	need, free := q.needs(amount), q.free(now)
+	q.delay.until = min(q.delay.until, now)
 	if testing && amount > 0 && q.readyAt(now, amount, false) > now {
-		q.testedAt, q.lastSent = now+1, now
+		q.sendTest(now)
 		return
 	}
+	need, free := q.needs(amount), q.free(now)
 	if free >= q.size && q.rate > 0 {
 		q.stock, q.stockAt, q.fullAt = q.size+q.flying(), now, now
 	}

@@ -47,7 +47,7 @@ func (r *rig) wait(s Source) time.Duration {
 }
 
 func (r *rig) challenge(s Source) bool {
-	return r.Find(s).Challenge(r.now, r.now+longHold, meter.Charge{}, oneCall)
+	return r.Find(s).Hold(r.now, r.now+longHold, meter.Charge{}, oneCall)
 }
 
 var (

@@ -104,7 +104,7 @@ func TestNoReadingsStallOrSwellTheTracker(t *testing.T) {
 				require.GreaterOrEqual(t, q.ReadyAt(now, meter.Charge{Cost: 1000}, c), now)
 				require.Less(t, q.Weight(c), 1e15)
 				if rapid.Bool().Draw(t, "challenge") {
-					q.Challenge(now, now, meter.Charge{}, c)
+					q.Hold(now, now, meter.Charge{}, c)
 				}
 			}
 			require.Less(t, b.Rate(now), 1e30)

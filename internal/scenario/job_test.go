@@ -225,7 +225,8 @@ func TestAJobKeepsToAQuotaWhateverItsHeadersAreCalled(t *testing.T) {
 		"IETF draft 12":     draft12,
 	} {
 		window := limit{algorithm: fixedWindow, size: 50, period: 30 * time.Second}
-		finish(t, unconfigured, throttledAtMost(0), job{name: name, limit: window, dialect: d, target: "POST /v1/items/", workers: 10, calls: 425})
+		finish(t, unconfigured, throttledAtMost(0), job{name: name, limit: window, dialect: d, target: "POST /v1/items/", workers: 10, calls: 175})
+		finish(t, unconfigured, throttledAtMost(1), job{name: name + ", a backlog of minutes", limit: window, dialect: d, target: "POST /v1/items/", workers: 10, calls: 425})
 	}
 }
 

@@ -25,7 +25,7 @@ func TestAJobOverPathsWithNamesKeepsToItsQuota(t *testing.T) {
 			r.pool(workers, 3*time.Minute, repository)
 
 			calls := r.wait()
-			assert.Empty(t, rejections(calls), "429s")
+			assert.Len(t, rejections(calls), 1, "A backlog of minutes tests the quota once.")
 			atLeast(t, "calls", len(calls), 6*200)
 			for _, c := range calls {
 				assert.True(t, c.served(), "%v", c)

@@ -3,6 +3,7 @@ package scenario
 import (
 	"context"
 	"net/http"
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -87,16 +88,58 @@ func TestAQuotaThatProvedEnforcedIsNotTestedAgain(t *testing.T) {
 	}
 }
 
-func TestAQuotaThatHoldsCallsBrieflyIsNotTested(t *testing.T) {
+func TestBacklogsThatAQuotaDelaysBrieflyDoNotTestIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := newRun(unconfigured(t), Conditions{})
 		r.provide(limit{algorithm: fixedWindow, size: 50, period: time.Minute, hint: true, headers: gitHubHeaders}.rule())
-		r.pool(10, 5*time.Minute, mixed(limited, 1, 1))
+		for job := range 5 {
+			r.sleepUntil(time.Duration(job) * 5 * time.Minute)
+			r.pool(10, 30*time.Second, mixed(limited, 1, 1))
+		}
 
 		f := measured(t, r)
 		atMost(t, "429s", f.Throttled, 0)
 		atMost(t, "calls that failed", f.Failed, 0)
 	})
+}
+
+// poolQuotas hold no call of a pool of 30 for as long as 90 s.
+var poolQuotas = map[string]limit{
+	"a window":         {algorithm: fixedWindow, size: 50, period: time.Minute, headers: gitHubHeaders},
+	"a short window":   {algorithm: fixedWindow, size: 32, period: 2 * time.Second, headers: draft6Headers},
+	"a sliding window": {algorithm: slidingWindow, size: 40, period: 10 * time.Second, headers: draft7Headers},
+	"a slow bucket":    {algorithm: bucket, size: 60, period: time.Minute, headers: draft6Headers},
+	"a fast bucket":    {algorithm: bucket, size: 100, period: 8 * time.Second, headers: draft6Headers},
+}
+
+func TestAStandingBacklogTestsAnHonestQuotaOnce(t *testing.T) {
+	for name, quota := range poolQuotas {
+		inBubble(t, name, func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{Latency: 500 * time.Millisecond})
+			r.provide(quota.rule())
+			r.pool(30, 4*time.Minute, mixed(limited, 1, 1))
+
+			f := measured(t, r)
+			assert.Equal(t, 1, f.Throttled)
+			atMost(t, "calls that failed", f.Failed, 0)
+		})
+	}
+}
+
+func TestAQuotaThatIsNotEnforcedStopsSlowingAPool(t *testing.T) {
+	for name, quota := range poolQuotas {
+		inBubble(t, name, func(t *testing.T) {
+			const settled = 140 * time.Second // a quota holds calls only for a part of each window
+			r := newRun(unconfigured(t), Conditions{Latency: 500 * time.Millisecond})
+			quota.unenforced = true
+			r.provide(quota.rule())
+			r.pool(30, settled+5*time.Second, mixed(limited, 1, 1))
+
+			late := slices.DeleteFunc(r.wait(), func(c *call) bool { return c.start < settled })
+			assert.Greater(t, len(late), 250, "A plain client makes 300 calls in that time.")
+			assert.False(t, slices.ContainsFunc(late, func(c *call) bool { return c.wait() > 0 }), "A call was held.")
+		})
+	}
 }
 
 func TestAClassifiersAfterWinsOverTheHeaders(t *testing.T) {
