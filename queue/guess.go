@@ -236,6 +236,9 @@ func (q *hostQueue) currentPath(now meter.Time, w *waiter) path {
 	}
 	if g := p[guessLevel]; g != nil {
 		g.join(q.group.Load(), w, true)
+		if b := g.guesses.quota; b != nil {
+			w.movedAt = max(w.movedAt, b.LastSent()) // that line may have moved while w waited elsewhere
+		}
 	}
 	if p[guessLevel].downSince() != meter.Never {
 		q.group.Load().setExpiry(now, w, &p) // an outage can shorten a wait

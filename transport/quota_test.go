@@ -217,40 +217,75 @@ func (c *quotaCounter) RoundTrip(req *http.Request) (*http.Response, error) {
 	return quotaBase(func(*http.Request) (int, []string) { return status, lines }).RoundTrip(req)
 }
 
+// slidingCounter counts this window's calls and a fading share of the last window's, as httprate does.
+// Its windows begin a third of a second after the clock's, and its resets are rounded down.
+func slidingCounter(size int, period time.Duration) *quotaCounter {
+	const offset = time.Second / 3
+	counts := map[time.Time]float64{}
+	return &quotaCounter{rule: func(now time.Time) (bool, []string) {
+		start := now.Add(-offset).Truncate(period).Add(offset)
+		used := int(math.Round(counts[start] + counts[start.Add(-period)]*(1-now.Sub(start).Seconds()/period.Seconds())))
+		if used >= size {
+			return false, quotaLines(size, 0, start.Add(period).Unix())
+		}
+		counts[start]++
+		return true, quotaLines(size, size-used-1, start.Add(period).Unix())
+	}}
+}
+
+// roundedWindow allows ten calls in a second that begins with a call. Its resets are rounded down.
+func roundedWindow() *quotaCounter {
+	var end time.Time
+	var left int
+	return &quotaCounter{rule: func(now time.Time) (bool, []string) {
+		if !now.Before(end) {
+			end, left = now.Add(time.Second), 10
+		}
+		left--
+		return left >= 0, quotaLines(10, max(left, 0), end.Unix())
+	}}
+}
+
 func TestSlidingWindowCounterIsPacedEvenly(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const size, period = 100, 10 * time.Second
-		counts := map[time.Time]float64{}
-		server := &quotaCounter{rule: func(now time.Time) (bool, []string) {
-			start := now.Truncate(period)
-			used := int(math.Round(counts[start] + counts[start.Add(-period)]*(1-now.Sub(start).Seconds()/period.Seconds())))
-			if used >= size {
-				return false, quotaLines(size, 0, start.Add(period).Unix())
-			}
-			counts[start]++
-			return true, quotaLines(size, size-used-1, start.Add(period).Unix())
-		}}
+		server := slidingCounter(size, period)
 		took := quotaBatch(t, quotaTransport(t, server, transport.Host{}), 30*size, 10)
 		assert.LessOrEqual(t, server.throttled, 3)
 		assert.Less(t, took, 32*period)
 	})
 }
 
+func TestSmallSlidingWindowCounterLosesNoCallToRounding(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		server := slidingCounter(10, time.Second)
+		took := quotaBatch(t, quotaTransport(t, server, transport.Host{}), 800, 1)
+		assert.LessOrEqual(t, server.throttled, 3)
+		assert.Less(t, took, 83*time.Second, "At nine calls in a window it takes 89 s.")
+	})
+}
+
 func TestWindowWhoseEndIsRoundedDownIsNotWaitedOutTwice(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var end time.Time
-		var left int
-		server := &quotaCounter{rule: func(now time.Time) (bool, []string) {
-			if !now.Before(end) {
-				end, left = now.Add(time.Second), 10
-			}
-			left--
-			return left >= 0, quotaLines(10, max(left, 0), end.Unix())
-		}}
+		server := roundedWindow()
 		took := quotaBatch(t, quotaTransport(t, server, transport.Host{}), 1000, 5)
 		assert.LessOrEqual(t, server.throttled, 2)
 		assert.Less(t, took, 108*time.Second)
 	})
+}
+
+func TestProcessesThatRaceForAShortWindowAllGetAShare(t *testing.T) {
+	for name, server := range map[string]*quotaCounter{"a window": roundedWindow(), "a sliding-window counter": slidingCounter(10, time.Second)} {
+		synctest.Test(t, func(t *testing.T) {
+			var total int64
+			for _, served := range quotaProcesses(t, server, 4, 3, 100*time.Second) {
+				assert.Greater(t, served, int64(100), name)
+				total += served
+			}
+			assert.Greater(t, total, int64(800), name)
+			assert.Less(t, server.throttled, 120, name)
+		})
+	}
 }
 
 func TestProcessesShareABucketEvenlyByItsCountAlone(t *testing.T) {

@@ -108,6 +108,15 @@ func (b *Binding) Reach() (credentials, endpoints bool) {
 	return credentials, endpoints
 }
 
+// LastSent returns a time since which each of b's quotas has let a call go.
+func (b *Binding) LastSent() meter.Time {
+	at := meter.Never
+	for _, q := range b.quotas {
+		at = min(at, q.lastSent)
+	}
+	return at
+}
+
 // Weight returns the largest fraction of any of the quotas that c takes.
 func (b *Binding) Weight(c meter.Charge) (w float64) {
 	for _, q := range b.quotas {

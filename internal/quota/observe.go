@@ -46,13 +46,6 @@ func (q *quota) read(now meter.Time, a *Answer, r *throttle.Quota) reading {
 	s.seq, s.spent = q.tracker.seq, a.spent()
 	if q.endsSooner(r.Clock, r.Reset) {
 		s.due = min(s.due, q.window.seenAt+q.resets.longest)
-	} else if q.resets.late > 0 && r.Clock != 0 && q.window.period > 0 && !s.spent {
-		// Others spent this window before we noticed it, so come earlier for the next.
-		s.due = min(s.due, max(s.due-time.Second, s.counted+q.resets.longest-time.Second/3))
-	}
-	if !s.spent && q.throttles > 1 && q.rivals.signs >= enoughSigns && r.Grain == time.Second && q.resets.longest <= shortPeriod {
-		// Whole seconds would bring each probe to the same spent part of a short window.
-		s.due += time.Duration(q.throttles%3) * time.Second / 3
 	}
 	return s
 }
@@ -77,6 +70,9 @@ func (q *quota) see(now meter.Time, a *Answer, r *throttle.Quota) {
 		s = q.read(now, a, r)
 	}
 	q.noteRivals(now, a, &s)
+	if now < q.rivals.seenUntil {
+		q.race.note(now, &s, q.size)
+	}
 	*r = q.resets.correct(r)
 	q.notePeriod(r, &s)
 	amount, probe := q.land(now, a, a.spent())
@@ -97,10 +93,14 @@ func (q *quota) see(now meter.Time, a *Answer, r *throttle.Quota) {
 			q.count.rolling = a.spent()
 		}
 	}
+	carried := q.carried(now)
 	q.noteCount(a, &s)
 	q.noteRefill(now, a, r, &s, amount)
 
 	stock := q.count.lowest().at(now, q.rate)
+	if q.window.slides() && s.spent && now >= q.rivals.seenUntil {
+		stock = q.withFraction(stock, carried)
+	}
 	if a.SentAt < q.fullAt {
 		// A bucket that has been full since the call left has spilt some of its refill.
 		stock = min(stock, q.stock+q.rate*(now-q.stockAt).Seconds())

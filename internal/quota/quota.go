@@ -66,6 +66,7 @@ type quota struct {
 	slope   slope
 	window  window
 	rivals  rivals
+	race    race
 	supply  supply
 	history history
 	search  search
@@ -152,8 +153,9 @@ func (q *quota) readyAt(now meter.Time, amount float64, testing bool) meter.Time
 
 // fitsAt returns when there is reason to think that a call of that amount fits.
 func (q *quota) fitsAt(now meter.Time, amount float64) meter.Time {
-	if q.spacedByCount() {
-		return q.spacedAt(amount)
+	spaced, isSpaced := q.spacedAt(now, amount)
+	if isSpaced {
+		return spaced
 	}
 	at := q.freeAt(now, q.needs(amount))
 	low := q.count.lowest()
@@ -164,7 +166,7 @@ func (q *quota) fitsAt(now meter.Time, amount float64) meter.Time {
 		// The calls of others return too, and a client with a smaller margin would starve us.
 		at = min(at, q.lastSent+longestGap)
 	}
-	return max(at, q.spreadAt(now), q.yieldAt(now))
+	return max(at, q.spreadAt(now))
 }
 
 // freeAt returns when need is free, or is worth a probe.

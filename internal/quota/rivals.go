@@ -8,18 +8,16 @@ import (
 )
 
 // Other clients may spend a quota too, and race us for its last calls. A throttle for a call
-// that should have fitted teaches us to leave a margin. That is not enough where nothing tells
-// when quota returns, since no client can then know its share. There the count alone sets the
-// gap between calls, which halves with each call that is left. Clients that see the same count
-// keep the same gap, so they share evenly, and the count settles where they take what returns.
+// that should have fitted teaches us to leave a margin. Where the headers are too vague for
+// that, the count sets the gap between calls instead (spacing.go).
 type rivals struct {
 	margin   float64 // this much is left unspent
 	raisedAt meter.Time
-	raises   int
 
-	signs  int // of other clients, where nothing tells when quota returns
-	signAt meter.Time
-	full   int // readings in a row that showed no use but their own call
+	signs     int // of other clients, such as throttles that we cannot account for
+	signAt    meter.Time
+	seenUntil meter.Time // a marginTime after the count last fell by more than our calls took
+	full      int        // readings in a row that showed no use but their own call
 }
 
 const (
@@ -28,8 +26,6 @@ const (
 	marginTime  = time.Minute
 	longestGap  = 20 * time.Second // between calls, while some of a quota that others spend may be free
 
-	emptyGap    = 16 * time.Second // between calls when nothing is left
-	halvings    = 14               // of that gap over a whole quota, at least
 	enoughSigns = 3
 	fullRun     = 8 // readings of a quota that is whole, after which other clients are taken to have gone
 	signsLast   = time.Hour
@@ -57,14 +53,17 @@ func (q *quota) noteRivals(now meter.Time, a *Answer, s *reading) {
 	if now-r.signAt > signsLast || r.full >= fullRun {
 		r.signs = 0
 	}
+	hasFallen := q.count.n > 0 && s.left < low.left-taken-q.declared()
+	if hasFallen {
+		r.seenUntil = now + marginTime
+	}
 	switch {
 	case q.inFlight() > 0:
 		return // our own calls may explain it
 	case !s.spent && q.supply.spent == 0:
 		// It was spent before we came. A long first gap shows how much it can hold.
 		r.signs, q.lastGap = r.signs+enoughSigns, emptyGap
-	case !s.spent && a.Mark.seq != 0 && (q.throttles == 1 || low.hinted && s.sent >= low.due),
-		q.count.n > 0 && s.left < low.left-taken:
+	case !s.spent && a.Mark.seq != 0 && (q.throttles == 1 || low.hinted && s.sent >= low.due), hasFallen:
 		r.signs++
 	default:
 		return
@@ -85,50 +84,16 @@ func (q *quota) spreadAt(now meter.Time) meter.Time {
 	return q.lastSent + time.Duration(float64(low.due-q.lastSent)/(2*(low.left+1)))
 }
 
-// yieldAt returns when the next call may go while we race others for a short period's quota. A
-// count is then too old to spend at once, so calls are spaced: the less is left, the wider.
-func (q *quota) yieldAt(now meter.Time) meter.Time {
-	const small = 50 // a larger quota loses little to a race
-	r := &q.rivals
-	isRacing := r.signs >= 2*enoughSigns && r.raises >= 2*enoughSigns && now-r.raisedAt <= marginTime
-	if !isRacing || q.unit != Calls || q.size > small || q.history.period > shortPeriod {
-		return 0
-	}
-	left := max(q.count.lowest().left-q.declared(), 1)
-	return q.lastSent + time.Duration(float64(time.Second)/(left+1))
-}
-
 // lostRace widens the margin after a throttle for a call that should have fitted.
 func (q *quota) lostRace(now meter.Time, a *Answer) {
 	r, amount := &q.rivals, q.amount(a.Charge)
 	r.signs, r.signAt = r.signs+1, now
 	if a.SentAt >= r.raisedAt {
 		r.margin, r.raisedAt = 1.5*r.margin, now // what the last mistake taught was not enough
-		r.raises++
 	}
 	most := q.size / 5 // what a window leaves unspent is lost, but a bucket loses nothing
 	if q.rate > 0 && !q.window.slides() || q.search.run > 0 {
 		most = q.size / 2
 	}
 	r.margin = min(r.margin+amount, max(r.margin/1.5, math.Floor(most)))
-}
-
-// spacedByCount reports whether the count sets the gap between calls.
-func (q *quota) spacedByCount() bool {
-	return q.unit == Calls && !q.resets.timed && q.rivals.signs >= enoughSigns
-}
-
-// spacedAt returns when the next call may go, if the count sets the gap.
-func (q *quota) spacedAt(amount float64) meter.Time {
-	left := max(q.count.lowest().left-q.declared()-amount+1, 0)
-	if q.limit > 0 {
-		left *= max(halvings/q.size, 1)
-	}
-	// Throttles in a row mean a window that has yet to end.
-	doublings := float64(min(max(q.throttles-1, 0), 2))
-	// Gaps vary by the last digits of the time, or clients would fall into step at unequal shares.
-	jitter := float64(q.lastSent%1009)/1009 - 0.5
-	gap := time.Duration(float64(emptyGap) * math.Exp2(doublings-left+jitter))
-	// A bucket that refills fast would overflow during a sudden long gap.
-	return q.lastSent + min(gap, max(4*q.lastGap, time.Second))
 }

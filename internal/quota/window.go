@@ -43,6 +43,27 @@ func (w *window) rate(size float64) float64 {
 	return min(w.last, size) / w.period.Seconds()
 }
 
+// A count hides a fraction of a call. A bucket keeps what we leave of that, but a sliding-window
+// counter loses it in every window: a tenth of a quota of ten. So while nobody else spends the
+// counter, what earlier counts showed of the fraction is carried forward.
+
+// carried returns the stock by the earlier counts alone. Until a whole window is used it lags a
+// little, so that a count soon shows a call to spare, and with that how large the fraction is.
+func (q *quota) carried(now meter.Time) float64 {
+	rate := q.rate
+	if q.window.last < q.size {
+		rate *= 0.97
+	}
+	return q.stock + rate*(now-q.stockAt).Seconds()
+}
+
+// withFraction adds the hidden fraction to a stock that goes by the latest count. That count
+// is dated as late as it can have been taken, and a small part of that caution is taken back too.
+func (q *quota) withFraction(stock, carried float64) float64 {
+	stock += q.rate * q.tracker.timing.spread().Seconds() / 8
+	return min(max(stock, carried), stock+1)
+}
+
 // noteWindow takes a reading from a call that took amount. gained says that it proved a gain.
 func (q *quota) noteWindow(now meter.Time, r *throttle.Quota, s *reading, amount float64, gained bool) {
 	w, reset := &q.window, r.Reset-q.resets.late
