@@ -76,6 +76,7 @@ func (h *history) add(at meter.Time, amount float64) {
 		n := max(h.expired(at-h.period/2), len(h.entries)-4*historyEntries)
 		h.dropped = h.totalBefore(n)
 		h.entries = slices.Delete(h.entries, 0, n)
+		h.entries = slices.Grow(h.entries, min(3*len(h.entries), historyEntries/2)) // so that few calls allocate
 	}
 	h.entries, h.opened = append(h.entries, entry{at, h.total() + amount}), at
 }

@@ -150,7 +150,9 @@ func (q *quota) noteCount(a *Answer, s *reading) {
 func (q *quota) noteRefill(now meter.Time, a *Answer, r *throttle.Quota, s *reading, amount float64) {
 	if r.Grain > 0 && s.left < q.size {
 		held := q.slope.holds()
-		q.slope.note(r, q.size, amount, now-a.SentAt)
+		// A count of tokens may move only by whole calls.
+		hidden := max(s.slack, 1, min(q.amount(a.Charge), q.size/50))
+		q.slope.note(r, q.size, amount, hidden, now-a.SentAt)
 		if held && !q.slope.holds() {
 			q.supply.forget()
 		}

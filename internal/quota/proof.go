@@ -111,7 +111,7 @@ func (q *quota) testAt(now meter.Time, amount float64) meter.Time {
 	if q.inFlight() == 0 || t.last == 0 {
 		return now
 	}
-	overdraft := amount * float64(1+t.rounds/2)
+	overdraft := amount * float64((t.rounds+1)/2) // the next test waits for the first one's answer
 	return max(now, min(q.coveredAt(now, q.needs(amount)-overdraft), t.last+q.tracker.timing.patience()))
 }
 

@@ -30,15 +30,16 @@ func (s *slope) disbelieve() {
 	}
 }
 
-// note takes a reading of a quota of that size, from a call that took own.
-func (s *slope) note(r *throttle.Quota, size, own float64, trip time.Duration) {
+// note takes a reading of a quota of that size, from a call that took own. What is
+// left may be up to hidden more than the count.
+func (s *slope) note(r *throttle.Quota, size, own, hidden float64, trip time.Duration) {
 	// The reset may be rounded either way, and a Date is rounded and late too.
 	var blur, late time.Duration
 	if r.Clock != 0 {
 		blur, late = time.Second, trip
 	}
 	used := size - float64(r.Remaining)
-	least := (used - float64(max(r.Slack, 1))) / (max(r.Reset, 0) + r.Grain + late).Seconds()
+	least := (used - hidden) / (max(r.Reset, 0) + r.Grain + late).Seconds()
 	most := math.Inf(1)
 	if shortest := r.Reset - r.Grain - blur; shortest > 0 {
 		most = used / shortest.Seconds()
