@@ -3,8 +3,6 @@ package telemetry
 import (
 	"context"
 	"errors"
-	"maps"
-	"slices"
 
 	"go.opentelemetry.io/otel/metric"
 
@@ -91,13 +89,10 @@ func (t *Telemetry) registerGauges(meter metric.Meter) error {
 }
 
 func (t *Telemetry) readGauges() map[*series][len(gauges)]float64 {
-	t.mu.Lock()
-	sources := slices.Collect(maps.Keys(t.sources))
-	t.mu.Unlock()
 	all := map[*series][len(gauges)]float64{}
 	var stats queue.Stats // declared once, as it escapes
-	for _, source := range sources {
-		for _, stats = range (*source)() {
+	for _, source := range t.watched() {
+		for _, stats = range source.stats() {
 			s := t.hostOf(stats.Pattern).series
 			values := all[s]
 			for i, g := range gauges {

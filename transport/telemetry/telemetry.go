@@ -13,6 +13,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 
 	"go.opentelemetry.io/otel"
@@ -45,7 +47,11 @@ type Telemetry struct {
 	sources map[*source]struct{}
 }
 
-type source func() map[string]queue.Stats
+// A source is a Transport or a Queue that is being watched.
+type source struct {
+	stats      func() map[string]queue.Stats
+	allowances func(context.Context) ([]queue.Allowance, error)
+}
 
 // New returns a Telemetry, or the provider's error if it rejects an instrument.
 func New(cfg Config) (*Telemetry, error) {
@@ -56,7 +62,7 @@ func New(cfg Config) (*Telemetry, error) {
 	t := &Telemetry{next: cfg.Next, sources: map[*source]struct{}{}}
 	// Gauges are read first, so that a pattern which they find has its counters, at zero,
 	// in the same collection.
-	if err := errors.Join(t.registerGauges(meter), t.registerCounts(meter)); err != nil {
+	if err := errors.Join(t.registerGauges(meter), t.registerAllowances(meter), t.registerCounts(meter)); err != nil {
 		return nil, fmt.Errorf("sluice: telemetry: %w", err)
 	}
 	return t, nil
@@ -82,12 +88,16 @@ func (t *Telemetry) OnEvent(ctx context.Context, e queue.Event) {
 	}
 }
 
-// Watch reads tr's Stats at each collection, for the gauges, until stop is called.
-func (t *Telemetry) Watch(tr *transport.Transport) (stop func()) { return t.watch(tr.Stats) }
+// Watch reads tr's Stats and Allowances at each collection, for the gauges, until stop is
+// called. With a Store, a collection therefore reads from that.
+func (t *Telemetry) Watch(tr *transport.Transport) (stop func()) {
+	return t.watch(source{tr.Stats, tr.Allowances})
+}
 
 // WatchQueue is [Telemetry.Watch] for a Queue. Its Name serves as the host's pattern.
 func (t *Telemetry) WatchQueue(q *queue.Queue) (stop func()) {
-	return t.watch(func() map[string]queue.Stats { return map[string]queue.Stats{"": q.Stats()} })
+	stats := func() map[string]queue.Stats { return map[string]queue.Stats{"": q.Stats()} }
+	return t.watch(source{stats, q.Allowances})
 }
 
 func (t *Telemetry) watch(s source) (stop func()) {
@@ -99,4 +109,10 @@ func (t *Telemetry) watch(s source) (stop func()) {
 		defer t.mu.Unlock()
 		delete(t.sources, &s)
 	}
+}
+
+func (t *Telemetry) watched() []*source {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.Collect(maps.Keys(t.sources))
 }

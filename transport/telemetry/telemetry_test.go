@@ -27,6 +27,7 @@ import (
 
 	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/throttle/memstore"
 	"github.com/sluice/sluice/transport"
 	"github.com/sluice/sluice/transport/telemetry"
 	"github.com/sluice/sluice/transport/transporttest"
@@ -285,6 +286,9 @@ func TestManualNamesWhatIsScraped(t *testing.T) {
 		q, err := queue.New(queue.Config{})
 		require.NoError(t, err)
 		r.WatchQueue(q)
+		budget, err := queue.New(queue.Config{Name: "budget", Limit: throttle.Daily(5, time.UTC).Of("tokens"), Store: memstore.New()})
+		require.NoError(t, err)
+		r.WatchQueue(budget)
 		overload(t, q)
 		names := func(text string) map[string]bool {
 			set := map[string]bool{}
