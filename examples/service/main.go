@@ -1,11 +1,12 @@
 // Service runs Sluice as a long-lived program would: with its settings in a file
-// that SIGHUP reloads, with logs, and with Prometheus metrics. It calls a provider
-// inside the process, so it needs no network. From the repository's root:
+// that SIGHUP reloads, with logs, Prometheus metrics and a status page. It calls
+// a provider inside the process, so it needs no network. From the repository's root:
 //
 //	go run ./examples/service
 //
-// It logs its pid and the URL of its metrics. Edit examples/service/sluice.yaml,
-// then run kill -HUP with that pid. A bad file is logged, and changes nothing.
+// It logs its pid and the URLs of its metrics and its status page. Edit
+// examples/service/sluice.yaml, then run kill -HUP with that pid. A bad file is
+// logged, and changes nothing.
 package main
 
 import (
@@ -30,13 +31,14 @@ import (
 	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/transport"
 	"github.com/sluice/sluice/transport/configfile"
+	"github.com/sluice/sluice/transport/statuspage"
 	"github.com/sluice/sluice/transport/telemetry"
 	"github.com/sluice/sluice/transport/transporttest"
 )
 
 func main() {
 	path := flag.String("config", "examples/service/sluice.yaml", "the settings `file`")
-	addr := flag.String("listen", "127.0.0.1:0", "the `address` at which to serve /metrics; port 0 picks a free one")
+	addr := flag.String("listen", "127.0.0.1:0", "the `address` at which to serve /metrics and /debug/sluice; port 0 picks a free one")
 	flag.Parse()
 	logger := slog.New(slog.NewTextHandler(os.Stderr, nil))
 
@@ -64,10 +66,12 @@ func run(ctx context.Context, path, addr string, logger *slog.Logger) error {
 	}
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", metrics)
+	mux.Handle("GET /debug/sluice", statuspage.Handler(t))
 	server, failed := &http.Server{Handler: mux, ReadHeaderTimeout: 10 * time.Second}, make(chan error, 1)
 	go func() { failed <- server.Serve(listener) }()
 	defer func() { _ = server.Close() }()
-	logger.Info("serving", "pid", os.Getpid(), "metrics", "http://"+listener.Addr().String()+"/metrics")
+	origin := "http://" + listener.Addr().String()
+	logger.Info("serving", "pid", os.Getpid(), "metrics", origin+"/metrics", "status", origin+"/debug/sluice")
 
 	var calls sync.WaitGroup
 	defer calls.Wait()

@@ -61,8 +61,8 @@ func TestHangupReloadsGoodSettingsOnly(t *testing.T) {
 	log, done := &journal{}, make(chan error, 1)
 	go func() { done <- run(ctx, path, "127.0.0.1:0", slog.New(slog.NewTextHandler(log, nil))) }()
 
-	url := await(t, log.String, `http://127\.0\.0\.1:\d+/metrics`)
-	scrape := func() string {
+	read := func(path string) string {
+		url := await(t, log.String, `http://127\.0\.0\.1:\d+`+path)
 		resp, err := http.Get(url)
 		require.NoError(t, err)
 		defer resp.Body.Close()
@@ -70,6 +70,7 @@ func TestHangupReloadsGoodSettingsOnly(t *testing.T) {
 		require.NoError(t, err)
 		return string(page)
 	}
+	scrape := func() string { return read("/metrics") }
 	reloadWith := func(limit string) {
 		require.NoError(t, os.WriteFile(path, []byte(strings.Replace(string(shipped), "limit: 10/s", limit, 1)), 0o600))
 		require.NoError(t, syscall.Kill(os.Getpid(), syscall.SIGHUP))
@@ -77,6 +78,7 @@ func TestHangupReloadsGoodSettingsOnly(t *testing.T) {
 	const rate = `sluice_rate_configured_per_second{sluice_host_pattern="search.example.com"} `
 	await(t, scrape, rate+"10\n")
 	await(t, scrape, `sluice_wait_duration_seconds_count{sluice_held_by="Limit"`)
+	await(t, func() string { return read("/debug/sluice") }, `(?s)search.example.com.*Held by Limit.*leaky 10/s`)
 
 	reloadWith("limt: 40/s")
 	await(t, log.String, `kept the old settings.*sluice.yaml:5: unknown key`)

@@ -1,4 +1,4 @@
-// Package testserver runs real nginx, HAProxy and Redis servers for tests and benchmarks.
+// Package testserver runs real nginx, HAProxy and Redis servers, and Chromium, for tests and benchmarks.
 //
 // Each server listens on loopback, keeps its files in a temporary directory,
 // needs no privileges, and ends with the test that started it. If its program
