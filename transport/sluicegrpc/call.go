@@ -27,9 +27,8 @@ type call struct {
 	result queue.Result // of that attempt
 }
 
-func (c *call) prepare(to queue.Destination, r *request) {
-	r.host = to.Host
-	c.To, c.Request, c.request = to, r, r
+func (c *call) prepare(r *request) {
+	c.To.Scheme, c.To.Host, c.Request, c.request = scheme, r.target.host, r, r
 }
 
 // host returns the settings for the attempt in hand.
@@ -37,9 +36,6 @@ func (c *call) host() *transport.Host {
 	policy, _ := c.Policy()
 	return policy.Protocol.(*transport.Host)
 }
-
-// wantsSuccess reports whether anything would read a successful answer.
-func (c *call) wantsSuccess() bool { return c.Watched() || c.host().Classify != nil }
 
 // report tells the engine what an attempt came to. It returns the attempt's error if
 // the fault is this program's, as with a closed connection or bad metadata. That is no

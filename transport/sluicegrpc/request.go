@@ -7,7 +7,7 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
-	"sync"
+	"sync/atomic"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
@@ -21,29 +21,29 @@ import (
 // A request is a gRPC call as package transport sees it. It is a bridge.Request.
 type request struct {
 	ctx     context.Context
-	host    string
+	target  *target
 	method  string // "/package.Service/Method"
 	message any    // nil if the client streams
 
 	// Most calls never need their HTTP form, and it costs more than all the rest of a call.
-	once sync.Once
-	http *http.Request
+	http atomic.Pointer[http.Request]
 }
 
 // HTTP returns the call as a POST. Its GetBody gives the message as JSON.
 func (r *request) HTTP() *http.Request {
-	r.once.Do(func() {
-		md, _ := metadata.FromOutgoingContext(r.ctx)
-		req := http.Request{
-			Method: http.MethodPost, URL: &url.URL{Scheme: "https", Host: r.host, Path: r.path()}, Host: r.host,
-			Proto: "HTTP/2.0", ProtoMajor: 2, Header: headerOf(md),
-		}
-		if _, ok := r.message.(proto.Message); ok {
-			req.GetBody = r.messageAsJSON
-		}
-		r.http = req.WithContext(r.ctx)
-	})
-	return r.http
+	if made := r.http.Load(); made != nil {
+		return made
+	}
+	md, _ := metadata.FromOutgoingContext(r.ctx)
+	req := http.Request{
+		Method: http.MethodPost, URL: &url.URL{Scheme: scheme, Host: r.target.host, Path: r.path()}, Host: r.target.host,
+		Proto: "HTTP/2.0", ProtoMajor: 2, Header: headerOf(md),
+	}
+	if _, ok := r.message.(proto.Message); ok {
+		req.GetBody = r.messageAsJSON
+	}
+	r.http.Store(req.WithContext(r.ctx))
+	return r.http.Load()
 }
 
 // path returns the method with its leading slash, which servers do not insist on.

@@ -55,16 +55,19 @@ type client struct {
 	latest atomic.Pointer[target] // mostly there is only one, and parsing it would take longer than a call
 }
 
+// scheme is that of every call, since gRPC's default port is 443 with or without TLS.
+const scheme = "https"
+
 // A target is a connection's target as the program wrote it, and the host that it names.
 type target struct{ text, host string }
 
-func (c *client) destination(cc *grpc.ClientConn) queue.Destination {
+func (c *client) targetOf(cc *grpc.ClientConn) *target {
 	t := c.latest.Load()
 	if t == nil || t.text != cc.Target() {
 		t = &target{cc.Target(), hostOf(cc.CanonicalTarget())}
 		c.latest.Store(t)
 	}
-	return queue.Destination{Scheme: "https", Host: t.host} // gRPC's default port is 443 too
+	return t
 }
 
 // hostOf returns the host that a canonical target names. As in gRPC's own :authority,
@@ -76,7 +79,8 @@ func hostOf(canonical string) string {
 		return endpoint
 	}
 	endpoint := resolver.Target{URL: *u}.Endpoint()
-	switch host, port, err := net.SplitHostPort(endpoint); {
+	host, port, err := net.SplitHostPort(endpoint)
+	switch {
 	case u.Scheme == "unix" || u.Scheme == "unix-abstract":
 		return "localhost"
 	case err == nil && host == "":

@@ -57,7 +57,7 @@ type attempt struct {
 }
 
 func (c *client) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	s := &stream{request: request{ctx: ctx, method: method}, client: c, cc: cc, desc: desc, streamer: streamer}
+	s := &stream{request: request{ctx: ctx, target: c.targetOf(cc), method: method}, client: c, cc: cc, desc: desc, streamer: streamer}
 	s.opts, s.onFinish = takeOnFinish(opts)
 	s.changed.L = &s.mu
 	if !desc.ClientStreams {

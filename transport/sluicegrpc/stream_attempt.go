@@ -29,7 +29,7 @@ type streamCall struct {
 // run lasts as long as the stream.
 func (s *stream) run() {
 	c := &streamCall{stream: s}
-	c.prepare(s.client.destination(s.cc), &s.request)
+	c.prepare(&s.request)
 	err := status.Error(codes.Internal, "sluice: the stream's goroutine was stopped")
 	defer func() {
 		panicked := recover()

@@ -2,6 +2,7 @@ package sluicegrpc
 
 import (
 	"context"
+	"sync"
 	"time"
 
 	"google.golang.org/grpc"
@@ -10,31 +11,30 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// A unaryCall is the part of a unary call that has to be on the heap, in one allocation.
-type unaryCall struct {
-	request
-	header, trailer metadata.MD // of the attempt in hand
-	finished        bool        // grpc-go has seen that attempt's options, and ended it
-	room            [4]grpc.CallOption
-}
-
 func (c *client) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 	opts, onFinish := takeOnFinish(opts)
-	u := &unaryCall{request: request{ctx: ctx, method: method, message: req}}
+	u := unaryStates.Get().(*unaryState)
+	u.ctx, u.target, u.method, u.message = ctx, c.targetOf(cc), method, req
 	var call call
-	call.prepare(c.destination(cc), &u.request)
-	defer call.Finish()
+	call.prepare(&u.request)
+	defer func() {
+		call.Finish()
+		// A receipt keeps the request, and a Host's func may have kept its HTTP form.
+		if !call.Tracked() && u.http.Load() == nil {
+			u.release()
+		}
+	}()
 
 	err := c.engine.Run(ctx, &call.Call, func() error {
-		wantsSuccess := call.wantsSuccess()
-		r := u.attempt(call.host().AttemptTimeout, func(ctx context.Context) error {
-			return invoke(ctx, method, req, reply, cc, u.options(opts, wantsSuccess)...)
-		})
-		if r.err == nil && !wantsSuccess {
+		host := call.host()
+		wantsSuccess := call.Watched() || host.Classify != nil
+		all := u.options(opts, wantsSuccess)
+		err := within(ctx, host.AttemptTimeout, func(ctx context.Context) error { return invoke(ctx, method, req, reply, cc, all...) })
+		if err == nil && !wantsSuccess {
 			call.err = nil
 			return nil
 		}
-		return call.report(ctx, &r)
+		return call.report(ctx, u.result(err))
 	}, nil)
 	if err != nil || call.err != nil {
 		err = call.finalError(ctx, err)
@@ -45,33 +45,58 @@ func (c *client) unary(ctx context.Context, method string, req, reply any, cc *g
 	return err
 }
 
-// options returns the caller's options, and those that collect an attempt's result.
-// grpc-go has to copy the headers, so they are asked for only if they will be read.
-func (u *unaryCall) options(opts []grpc.CallOption, wantsHeader bool) []grpc.CallOption {
-	all := append(append(u.room[:0], opts...), grpc.Trailer(&u.trailer), grpc.OnFinish(u.finish))
+// within makes an attempt that lasts timeout at most, unless that is zero.
+func within(ctx context.Context, timeout time.Duration, attempt func(context.Context) error) error {
+	if timeout == 0 {
+		return attempt(ctx)
+	}
+	end := time.Now().Add(timeout)
+	ctx, cancel := context.WithDeadline(ctx, end)
+	defer cancel()
+	err := attempt(ctx)
+	if status.Code(err) == codes.DeadlineExceeded && !time.Now().Before(end) {
+		return attemptTimedOut(timeout)
+	}
+	return err
+}
+
+// A unaryState is the part of a unary call that has to be on the heap.
+type unaryState struct {
+	request
+
+	// grpc-go sets these for the attempt in hand, through call options.
+	header, trailer metadata.MD
+	finished        bool
+
+	onFinish grpc.CallOption
+	room     [4]grpc.CallOption
+}
+
+// unaryStates are reused, since making one takes as long as the queue does for a call inside its limit.
+var unaryStates = sync.Pool{New: func() any {
+	u := new(unaryState)
+	u.onFinish = grpc.OnFinish(func(error) { u.finished = true })
+	return u
+}}
+
+// options begins an attempt. It returns the caller's options, and those that collect the
+// result. grpc-go has to copy the headers, so they are asked for only if they will be read.
+func (u *unaryState) options(opts []grpc.CallOption, wantsHeader bool) []grpc.CallOption {
+	u.header, u.trailer, u.finished = nil, nil, false
+	all := append(append(u.room[:0], opts...), grpc.Trailer(&u.trailer), u.onFinish)
 	if wantsHeader {
 		all = append(all, grpc.Header(&u.header))
 	}
 	return all
 }
 
-func (u *unaryCall) finish(error) { u.finished = true }
+// result returns what an attempt came to. grpc-go sets the trailer, if only to an empty
+// one, for every attempt that it opened a stream for.
+func (u *unaryState) result(err error) *result {
+	return &result{err: err, header: u.header, trailer: u.trailer, unsent: u.finished && u.trailer == nil}
+}
 
-// attempt calls invoke once, within timeout unless that is zero.
-func (u *unaryCall) attempt(timeout time.Duration, invoke func(context.Context) error) result {
-	u.header, u.trailer, u.finished = nil, nil, false
-	ctx := u.ctx
-	var end time.Time
-	if timeout > 0 {
-		end = time.Now().Add(timeout)
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, end)
-		defer cancel()
-	}
-	err := invoke(ctx)
-	if timeout > 0 && status.Code(err) == codes.DeadlineExceeded && !time.Now().Before(end) {
-		err = attemptTimedOut(timeout)
-	}
-	// grpc-go sets the trailer, if only to an empty one, for every call that it opened a stream for.
-	return result{err: err, header: u.header, trailer: u.trailer, unsent: u.finished && u.trailer == nil}
+func (u *unaryState) release() {
+	*u = unaryState{onFinish: u.onFinish}
+	unaryStates.Put(u)
 }
