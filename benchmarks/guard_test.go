@@ -20,6 +20,9 @@ const firstCell = math.MaxInt
 // Calls at one virtual instant run in any order, and backoff is random, so figures vary a little.
 // The strides pick cells whose figures stay well clear of their targets. job-four-bare meets none of its own yet.
 var guards = []guard{
+	{"grpc-charge", 1, nil},
+	{"grpc-job", 12, []string{"Nothing configured: allowance used"}},
+	{"grpc-streams", 16, nil},
 	{"job-bare", 33, nil},
 	{"job-crowd-healthy", 3, nil},
 	{"job-crowd-limited", 17, []string{"Bare: 429s in 100 calls"}},
