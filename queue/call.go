@@ -13,6 +13,7 @@ import (
 type Call struct {
 	To Destination
 	// Request is the protocol's own request, for the funcs of Policy and EngineConfig.
+	// The engine is done with it after Finish, unless the call is [Call.Tracked].
 	Request any
 	// Cancel ends a wait as the context does. It may be nil.
 	Cancel <-chan struct{}

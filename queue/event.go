@@ -41,7 +41,7 @@ const (
 )
 
 // An Event is something that a queue did. The OnEvent hook gets it on the calling
-// goroutine, with that call's context and no lock held, so it may be called from
+// goroutine, or a gRPC stream's own, with that call's context and no lock held, so it may be called from
 // many goroutines at once, and a slow hook slows the call. An Event holds no URL,
 // header value, key or tenant.
 type Event struct {
@@ -61,7 +61,7 @@ type Event struct {
 	// this one's "resource", "endpoint", "credential", "credential and resource",
 	// "credential and endpoint" or "host". It is empty for any other hold.
 	Scope string
-	// Status is an HTTP status, or 0 if there was none.
+	// Status is an HTTP status, or 0 if there was none. For gRPC it is the one that means the same.
 	Status      int
 	LearnedRate float64
 	// LearnedConcurrency is how many calls may be in flight from now on.

@@ -20,6 +20,8 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/throttle/memstore"
 	"github.com/sluice/sluice/transport"
 )
 
@@ -273,5 +275,25 @@ func TestAPanicInAHostsFuncReachesTheCaller(t *testing.T) {
 	forEachKind(t, setup{host: h}, echo, func(t *testing.T, r *rig, call kind) {
 		assert.PanicsWithValue(t, "oops", func() { _, _ = call(t.Context(), r, charge) })
 		assert.Zero(t, r.inFlight())
+	})
+}
+
+func TestAFleetsStreamsShareAnInFlightLimit(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := setup{host: transport.Host{Limit: throttle.InFlight(1)}, config: transport.Config{Store: memstore.New()}}
+		// The first stream outlasts a lease, and so has to renew it.
+		first, second := newRig(t, s, greet(after(time.Minute, echo))), newRig(t, s, echo)
+		var calls sync.WaitGroup
+		for _, r := range []*rig{first, second} {
+			calls.Go(func() {
+				_, err := kinds["server stream"](t.Context(), r, charge)
+				assert.NoError(t, err)
+				assert.NoError(t, r.transport.Shutdown(t.Context()))
+			})
+			time.Sleep(sec)
+		}
+		calls.Wait()
+		require.Len(t, second.arrived(), 1)
+		assert.InDelta(t, 61, second.arrived()[0].Seconds(), 1)
 	})
 }
