@@ -38,7 +38,7 @@ func newPolicy(h Host, hasStore bool) (*queue.Policy, error) {
 
 // withMemo lets a preset read a request's body once, for both its key and its estimate.
 func withMemo(request any) any {
-	req := request.(*http.Request)
+	req := asHTTP(request)
 	if !hasBody(req) {
 		return req
 	}

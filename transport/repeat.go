@@ -24,10 +24,7 @@ type subject struct {
 
 // mayRepeat applies the rules that no verdict can overrule.
 func (c *subject) mayRepeat(r *result) bool {
-	switch req := c.req; {
-	case hasBody(req) && req.GetBody == nil:
-		return false
-	case hasHeader(req, "DPoP") && (r.acted || r.resp != nil):
+	if hasHeader(c.req, "DPoP") && (r.acted || r.resp != nil) {
 		return false // the server has seen this single-use proof
 	}
 	return !r.acted || c.safe()

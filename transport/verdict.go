@@ -73,6 +73,7 @@ func (c *call) judge(ctx context.Context, r *result) {
 		v.Retry = serverSays(r.resp.Header, v.Retry)
 	}
 	c.decide(r, v, c.Attempts(), &o)
+	o.Retry = o.Retry && (!hasBody(c.req) || c.req.GetBody != nil) // a body that was streamed is gone
 	if o.Retry && c.hook != nil {
 		plan := c.hook(ctx, c.host, c.AttemptsUsed(), r.resp, r.err)
 		o.Retry, o.MaxAttempts, o.Backoff, c.prepareRetry = plan.retry, plan.maxAttempts, plan.backoff, plan.prepare

@@ -29,6 +29,10 @@ type request struct {
 	http atomic.Pointer[http.Request]
 }
 
+// unreadBody shows that a call has a body, which a Host's funcs may read only through GetBody.
+// Without one, a preset would take a stream that it cannot read to be free.
+var unreadBody = io.NopCloser(io.MultiReader())
+
 // HTTP returns the call as a POST. Its GetBody gives the message as JSON.
 func (r *request) HTTP() *http.Request {
 	if made := r.http.Load(); made != nil {
@@ -38,6 +42,7 @@ func (r *request) HTTP() *http.Request {
 	req := http.Request{
 		Method: http.MethodPost, URL: &url.URL{Scheme: scheme, Host: r.target.host, Path: r.path()}, Host: r.target.host,
 		Proto: "HTTP/2.0", ProtoMajor: 2, Header: headerOf(md),
+		Body: unreadBody, ContentLength: -1,
 	}
 	if _, ok := r.message.(proto.Message); ok {
 		req.GetBody = r.messageAsJSON

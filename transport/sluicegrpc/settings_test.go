@@ -22,12 +22,14 @@ import (
 	"google.golang.org/grpc/resolver"
 	"google.golang.org/grpc/resolver/manual"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/throttle"
 	"github.com/sluice/sluice/throttle/filestore"
 	"github.com/sluice/sluice/transport"
 	"github.com/sluice/sluice/transport/configfile"
+	"github.com/sluice/sluice/transport/preset"
 	"github.com/sluice/sluice/transport/sluicegrpc"
 	"github.com/sluice/sluice/transport/transporttest"
 )
@@ -116,6 +118,52 @@ func TestEstimateReadsTheMessageAsJSON(t *testing.T) {
 			assert.Equal(t, []time.Duration{0, 2 * sec}, r.arrived(), name)
 		})
 	}
+}
+
+func TestEveryPresetPassesEveryKindOfCall(t *testing.T) {
+	presets := []transport.Host{
+		preset.Adyen(), preset.Anthropic(), preset.GitHub(), preset.Nginx(), preset.OpenAI(),
+		preset.PayPal(), preset.Shopify(), preset.Slack(), preset.Square(), preset.Stripe(),
+	}
+	for i, h := range presets {
+		for name, call := range kinds {
+			play(t, setup{host: h}, first(1, fail(exhaustedFor(sec))), func(t *testing.T, r *rig) {
+				_, err := call(as(t.Context(), "ann"), r, charge)
+				require.NoError(t, err, "preset %d, %s", i, name)
+			})
+		}
+	}
+}
+
+func TestAPresetCountsTheTokensOfAMessageAndOfAStreamThatItCannotRead(t *testing.T) {
+	h := preset.OpenAI()
+	h.Limit = throttle.Leaky(1024, sec).Of("tokens")
+	prompt, err := structpb.NewStruct(map[string]any{"model": "m", "max_tokens": 2048})
+	require.NoError(t, err)
+	play(t, setup{host: h}, fail(status.Error(codes.NotFound, "no")), func(t *testing.T, r *rig) {
+		for range 2 {
+			require.Error(t, r.Invoke(t.Context(), charge, prompt, new(structpb.Struct)))
+		}
+		for range 2 {
+			_, err := kinds["client stream"](t.Context(), r, charge)
+			require.Error(t, err)
+		}
+		assert.Equal(t, []time.Duration{0, 2 * sec, 2 * sec, 6 * sec}, r.arrived())
+	})
+}
+
+func TestAnOperatorCanPauseAndSeeAGRPCHost(t *testing.T) {
+	forEachKind(t, setup{host: transport.Host{Limit: throttle.Window(10, time.Hour)}}, echo, func(t *testing.T, r *rig, call kind) {
+		require.NoError(t, r.transport.Pause(t.Context(), host, 5*sec))
+		_, err := call(t.Context(), r, charge)
+		require.NoError(t, err)
+		assert.Equal(t, []time.Duration{5 * sec}, r.arrived())
+		allowances, err := r.transport.Allowances(t.Context())
+		require.NoError(t, err)
+		require.Len(t, allowances, 1)
+		assert.Equal(t, host, allowances[0].Host)
+		assert.Equal(t, 9, allowances[0].Remaining)
+	})
 }
 
 func TestACapInAStoreCountsOnlyWhatMayHaveBeenActedOn(t *testing.T) {
