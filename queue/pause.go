@@ -187,6 +187,8 @@ func (e *Engine) applyPauses() {
 			return
 		}
 		q.markAll()
-		q.review(now)
+		if q.gate.stoppedUntil > before {
+			q.review(now)
+		}
 	})
 }

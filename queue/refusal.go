@@ -74,6 +74,11 @@ func (w *waiter) tooLate(now meter.Time, p *path, at meter.Time) *Error {
 	}
 	why.HeldBy, why.Scope, why.RetryAfter = w.heldBy.String(), w.heldWidth.String(), p.retryAfter(now, at)
 	w.blameOutage(now, p, why)
+	if p[queueLevel].stoppedUntil > now { // a host is often paused because something else is wrong too
+		w.heldBy, w.heldWidth = byManualPause, 0
+		why.HeldBy, why.Scope = HeldByManualPause, ""
+		why.RetryAfter = max(why.RetryAfter, p[queueLevel].stoppedUntil-now)
+	}
 	return why
 }
 

@@ -73,6 +73,35 @@ func TestManualPause(t *testing.T) {
 		calls.Wait()
 		assert.Equal(t, times{0, 61 * sec}, r.departures())
 	})
+	bubble(t, "it is blamed for a wait that a Resume ends, though a limit then holds the call a little longer", func(t *testing.T) {
+		r := hostRig(t, transport.Host{Limit: throttle.Leaky(1, sec), MaxWait: queue.Forever})
+		require.NoError(t, r.Pause(t.Context(), "api.test", time.Hour))
+		var calls sync.WaitGroup
+		for range 3 {
+			calls.Go(func() {
+				ctx, receipt := queue.Track(t.Context())
+				assert.NoError(t, r.fetch(ctx, api))
+				assert.Equal(t, queue.HeldByManualPause, receipt.HeldBy())
+			})
+		}
+		time.Sleep(time.Minute)
+		require.NoError(t, r.Resume(t.Context(), "api.test"))
+		calls.Wait()
+	})
+	bubble(t, "it stops the tests of an outage, and is named in its place", func(t *testing.T) {
+		r := hostRig(t, transport.Host{MaxAttempts: 1}, status(200), status(502))
+		for r.Stats()["api.test"].Down == 0 {
+			require.NoError(t, r.fetch(t.Context(), api))
+			time.Sleep(100 * ms)
+		}
+		sent := r.departures()
+		require.NoError(t, r.Pause(t.Context(), "api.test", time.Hour))
+		for range 30 {
+			assert.True(t, r.isStopped(api))
+			time.Sleep(sec)
+		}
+		assert.Equal(t, sent, r.departures())
+	})
 	bubble(t, "it holds a retry", func(t *testing.T) {
 		r := hostRig(t, transport.Host{}, status(503), status(200))
 		time.AfterFunc(ms, func() { assert.NoError(t, r.Pause(t.Context(), "api.test", 30*sec)) })

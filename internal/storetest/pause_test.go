@@ -5,15 +5,20 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"path/filepath"
 	"sync"
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sluice/sluice/internal/testserver"
 	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/throttle/filestore"
+	"github.com/sluice/sluice/throttle/redisstore"
 	"github.com/sluice/sluice/transport"
 	"github.com/sluice/sluice/transport/transporttest"
 )
@@ -133,6 +138,71 @@ func TestNewAndIdleProcessesSendAndSpendNothingDuringAPause(t *testing.T) {
 		assertPaused(t, err)
 		assert.Len(t, idle.provider.Arrivals(), 1)
 		assert.Equal(t, map[string]int{"pay.test|||monthly 100 UTC": 99, "pay.test|||window 10/h": 9}, operator.left(t.Context()))
+	})
+}
+
+func TestPausesAndAllowancesGoThroughRealStores(t *testing.T) {
+	for name, open := range map[string]func(*testing.T) throttle.Store{
+		"Redis": func(t *testing.T) throttle.Store {
+			client := redis.NewClient(&redis.Options{Addr: testserver.StartRedis(t).Addr})
+			t.Cleanup(func() { assert.NoError(t, client.Close()) })
+			return redisstore.New(client, redisstore.Options{Timeout: time.Minute})
+		},
+		"a file": func(t *testing.T) throttle.Store {
+			store, err := filestore.Open(filepath.Join(t.TempDir(), "allowance"))
+			require.NoError(t, err)
+			return store
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			store := open(t)
+			// run is one short life of a program.
+			run := func(work func(*server)) {
+				s := &server{line: &process{rig: &rig{t: t}}}
+				var err error
+				s.Transport, err = transport.New(transport.Config{Store: store, Base: transporttest.New(transporttest.Config{}), Hosts: payHost(transport.Host{
+					Limit: throttle.Window(10, time.Hour), Key: transport.KeyByHeader("Account"),
+				})})
+				require.NoError(t, err)
+				work(s)
+				require.NoError(t, s.Shutdown(t.Context()))
+			}
+			run(func(s *server) { assert.NoError(t, s.get(t.Context(), "a", payURL)) })
+			run(func(s *server) { assert.NoError(t, s.Pause(t.Context(), "pay.test", queue.Forever)) })
+			run(func(s *server) { assertPaused(t, s.get(t.Context(), "a", payURL)) })
+			run(func(s *server) { assert.NoError(t, s.Resume(t.Context(), "pay.test")) })
+			run(func(s *server) { assert.NoError(t, s.get(t.Context(), "a", payURL)) })
+			run(func(s *server) {
+				assert.Equal(t, map[string]int{"pay.test|ca978112||window 10/h": 8}, s.left(t.Context()))
+			})
+		})
+	}
+}
+
+func TestOperatorsAndCallersMayAllActAtOnce(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.setRTT(4 * ms)
+		hosts := payHost(transport.Host{Limit: throttle.Token(50, sec, 5), Overall: throttle.Monthly(1000, time.UTC), MaxWait: queue.Forever})
+		fleet := []*server{r.server(hosts), r.server(hosts)}
+		for _, s := range fleet {
+			for _, act := range []func(i int) error{
+				func(i int) error { return s.get(t.Context(), fmt.Sprint(i%3), payURL) },
+				func(int) error { return s.Pause(t.Context(), "pay.test", 300*ms) },
+				func(int) error { return s.Resume(t.Context(), "pay.test") },
+				func(int) error { return s.Update(transport.Config{Hosts: hosts}) },
+				func(int) error { _, err := s.Allowances(t.Context()); return err },
+			} {
+				r.workers.Go(func() {
+					for i := range 10 {
+						assert.NoError(t, act(i))
+						time.Sleep(20 * ms)
+					}
+				})
+			}
+		}
+		r.workers.Wait()
+		time.Sleep(sec)
+		assert.Equal(t, 980, fleet[0].left(t.Context())["pay.test|||monthly 1000 UTC"])
 	})
 }
 
