@@ -185,11 +185,13 @@ func TestForecastKnowsWhatOtherProcessesHaveSpent(t *testing.T) {
 		cfg := transport.Config{Store: memstore.New(), Hosts: hosts{
 			"capped.test": {Routes: routes{"GET /costly": {Limit: throttle.Daily(100, time.UTC).Of("tokens")}}},
 			"window.test": {Limit: throttle.Window(1, time.Minute)},
+			"bucket.test": {Limit: throttle.Token(10, sec, 100).Of("tokens")},
 			"paused.test": {NoLearning: true, MaxAttempts: 1},
 		}}
-		other, fresh := newRig(t, cfg, ok200, ok200, retryAfter("30")), newRig(t, cfg)
+		other, fresh := newRig(t, cfg, ok200, ok200, ok200, retryAfter("30")), newRig(t, cfg)
 		other.do(tokens(t.Context(), 70), "GET https://capped.test/costly")
 		other.do(t.Context(), "GET https://window.test/")
+		other.do(tokens(t.Context(), 90), "GET https://bucket.test/")
 		other.do(t.Context(), "GET https://paused.test/")
 		require.NoError(t, other.Shutdown(t.Context()))
 
@@ -197,8 +199,20 @@ func TestForecastKnowsWhatOtherProcessesHaveSpent(t *testing.T) {
 		refusal := fresh.foreseenRefusal(tokens(t.Context(), 31), "GET https://capped.test/costly", queue.ErrCapSpent)
 		assert.Equal(t, 24*time.Hour, refusal.RetryAfter)
 		assert.InDelta(t, time.Minute, fresh.forecast(t.Context(), "GET https://window.test/"), float64(sec))
+		assert.InDelta(t, 4*sec, fresh.forecast(tokens(t.Context(), 50), "GET https://bucket.test/"), float64(ms))
 		assert.Equal(t, 30*sec, fresh.forecast(t.Context(), "GET https://paused.test/"))
 		fresh.foreseenRefusal(within(t, sec), "GET https://paused.test/", queue.ErrTooLate)
+	})
+}
+
+func TestForecastKnowsOfAPauseThatAnotherProcessOrdered(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cfg := transport.Config{Store: memstore.New(), Hosts: hosts{"api.test": {}}}
+		other, fresh := newRig(t, cfg), newRig(t, cfg)
+		require.NoError(t, other.Pause(t.Context(), "api.test", time.Hour))
+		assert.InDelta(t, time.Hour, fresh.forecast(queue.WithMaxWait(t.Context(), queue.Forever), "GET /"), float64(sec))
+		assert.Equal(t, queue.HeldByManualPause, fresh.foreseenRefusal(t.Context(), "GET /", queue.ErrTooLate).HeldBy)
+		require.NoError(t, errors.Join(other.Shutdown(t.Context()), fresh.Shutdown(t.Context())))
 	})
 }
 

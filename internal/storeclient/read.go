@@ -2,7 +2,6 @@ package storeclient
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -12,45 +11,53 @@ import (
 // A Read asks what the whole fleet has spent. It changes nothing in the store or in the
 // Client, and its failure is no outage.
 type Read struct {
-	link *Link
-	body throttle.Request
-	down error // set if the store is known to be down, and is not to be asked yet
+	link       *Link
+	key        string
+	formerKeys []string
+	scopes     []throttle.Scope
+	down       error // set if the store is known to be down, and is not to be asked yet
 }
 
 // A State is what a store holds for one scope. The zero State holds no call.
 type State struct {
 	Paused time.Duration // for how much longer
 
-	limit   meter.Limit
-	now     time.Time // the store's
-	tallies []throttle.Tally
-	usage   []throttle.Usage
+	rules []meter.Rule
+	uses  []Use // one for each rule
 }
 
 // NewRead returns a Read of the whole queue, and then of the given routes.
 func (c *Client) NewRead(now meter.Time, routes ...*Scope) *Read {
-	r := &Read{link: c.link, body: throttle.Request{Key: c.key}}
+	r := &Read{link: c.link, key: c.key}
 	if now < c.RetryAt() {
 		r.down = c.Down()
 	}
 	for _, s := range append([]*Scope{&c.Queue}, routes...) {
-		r.body.Scopes = append(r.body.Scopes, throttle.Scope{Route: s.Route, Limit: meter.Box[throttle.Limit](s.Limit)})
+		r.scopes = append(r.scopes, throttle.Scope{Route: s.Route, Limit: meter.Box[throttle.Limit](s.Limit)})
+		if s.Limit.HasCap() && !s.HasTallies() {
+			r.formerKeys = c.formerKeys // only a call makes the cap inherit their counts
+		}
 	}
 	return r
 }
 
 // Send makes the round trip, and returns a State for each scope. After an error they are zero.
 func (r *Read) Send(ctx context.Context) ([]State, error) {
-	states := make([]State, len(r.body.Scopes))
+	states := make([]State, len(r.scopes))
 	if r.down != nil {
 		return states, r.down
 	}
-	reply, err := r.link.ask(ctx, r.body)
+	reply, err := r.link.read(ctx, r.key, r.formerKeys, r.scopes)
 	if err != nil {
 		return states, err
 	}
-	for i, s := range r.body.Scopes {
-		states[i] = State{limit: meter.Unbox(s.Limit), now: reply.Now, tallies: reply.Tallies[i], usage: reply.Windows[i]}
+	for i, s := range r.scopes {
+		var usage []throttle.Usage
+		if i < len(reply.Usage) {
+			usage = reply.Usage[i]
+		}
+		limit := meter.Unbox(s.Limit)
+		states[i] = State{rules: limit.Rules(), uses: useOf(limit, reply.Now, usage, reply.Tallies[i])}
 	}
 	for i, paused := range reply.Paused {
 		states[i].Paused = paused
@@ -92,20 +99,21 @@ func (l *Link) ask(ctx context.Context, req throttle.Request) (throttle.Reply, e
 	}
 }
 
+// excess returns by how much own would overfill a rule, once ahead has gone.
+func (s State) excess(rule int, ahead, own meter.Charge) int64 {
+	r := s.rules[rule]
+	if own.Of(r.Unit) == 0 {
+		return 0
+	}
+	return s.uses[rule].Amount + max(0, ahead.Of(r.Unit)) + own.Of(r.Unit) - r.Size()
+}
+
 // CapWait returns how long it is until the caps that have no room for own, once ahead has
 // gone, start afresh. It is 0 if all have room.
 func (s State) CapWait(ahead, own meter.Charge) (wait time.Duration) {
-	ids := s.limit.IDs()
-	for _, t := range s.tallies {
-		i := slices.Index(ids, t.Rule)
-		if i < 0 {
-			continue
-		}
-		rule := s.limit.Rules()[i]
-		amount := own.Of(rule.Unit)
-		if amount > 0 && t.Used+max(0, ahead.Of(rule.Unit))+amount > rule.N {
-			_, end := rule.Period(s.now)
-			wait = max(wait, end.Sub(s.now))
+	for i, rule := range s.rules {
+		if rule.IsCap() && s.excess(i, ahead, own) > 0 {
+			wait = max(wait, s.uses[i].Rest)
 		}
 	}
 	return wait
@@ -114,16 +122,10 @@ func (s State) CapWait(ahead, own meter.Charge) (wait time.Duration) {
 // RateWait estimates how long it is until the rates have room for own, once ahead has gone.
 // It takes what is in use to come back evenly, as it does in a bucket.
 func (s State) RateWait(ahead, own meter.Charge) (wait time.Duration) {
-	ids := s.limit.IDs()
-	for _, u := range s.usage {
-		i := slices.Index(ids, u.Rule)
-		if i < 0 || u.Used <= 0 {
-			continue
-		}
-		rule := s.limit.Rules()[i]
-		excess := u.Used + ahead.Of(rule.Unit) + own.Of(rule.Unit) - rule.Most()
-		if own.Of(rule.Unit) > 0 && excess > 0 {
-			wait = max(wait, meter.Seconds(u.Rest.Seconds()*float64(min(excess, u.Used))/float64(u.Used)))
+	for i, use := range s.uses {
+		needed := min(s.excess(i, ahead, own), use.Amount)
+		if s.rules[i].IsRate() && needed > 0 {
+			wait = max(wait, meter.Seconds(use.Rest.Seconds()*float64(needed)/float64(use.Amount)))
 		}
 	}
 	return wait

@@ -21,17 +21,30 @@ var errNoUsage = errors.New("the reply has no Usage")
 // ReadUse returns the use of each rule of each scope, and spends nothing. A cap's includes
 // what the former keys have counted, as it will once a call has been made under key.
 func (l *Link) ReadUse(ctx context.Context, key string, formerKeys []string, scopes []throttle.Scope) ([][]Use, error) {
-	reply, err := l.ask(ctx, throttle.Request{Key: key, Scopes: scopes})
+	reply, err := l.read(ctx, key, formerKeys, scopes)
 	if err != nil {
 		return nil, err
 	}
 	if len(reply.Usage) != len(scopes) {
 		return nil, errNoUsage
 	}
+	all := make([][]Use, len(scopes))
+	for i, scope := range scopes {
+		all[i] = useOf(meter.Unbox(scope.Limit), reply.Now, reply.Usage[i], reply.Tallies[i])
+	}
+	return all, nil
+}
+
+// read returns the store's reply for key, with what the former keys have counted added to its tallies.
+func (l *Link) read(ctx context.Context, key string, formerKeys []string, scopes []throttle.Scope) (throttle.Reply, error) {
+	reply, err := l.ask(ctx, throttle.Request{Key: key, Scopes: scopes})
+	if err != nil {
+		return reply, err
+	}
 	for _, formerKey := range formerKeys {
 		former, err := l.ask(ctx, throttle.Request{Key: formerKey, Scopes: scopes})
 		if err != nil {
-			return nil, err
+			return reply, err
 		}
 		for i, tallies := range former.Tallies {
 			for _, t := range tallies {
@@ -39,11 +52,7 @@ func (l *Link) ReadUse(ctx context.Context, key string, formerKeys []string, sco
 			}
 		}
 	}
-	all := make([][]Use, len(scopes))
-	for i, scope := range scopes {
-		all[i] = useOf(meter.Unbox(scope.Limit), reply.Now, reply.Usage[i], reply.Tallies[i])
-	}
-	return all, nil
+	return reply, nil
 }
 
 // addInherited adds to the tally of heir's cap the parts of heir that it has not counted yet.
