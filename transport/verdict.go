@@ -61,14 +61,16 @@ const (
 // judge turns an attempt's result into an outcome, and reports that.
 func (c *call) judge(ctx context.Context, r *result) {
 	var (
-		o      = queue.Outcome{Err: r.err}
-		room   [header.MaxQuotas]throttle.Quota
-		quotas []throttle.Quota
+		o       = queue.Outcome{Err: r.err}
+		room    [header.MaxQuotas]throttle.Quota
+		quotas  []throttle.Quota
+		hasHint bool
 	)
 	if r.resp != nil {
-		o.Status, quotas = r.resp.StatusCode, header.Quotas(r.resp.Header, time.Now, room[:0])
+		o.Status = r.resp.StatusCode
+		quotas, hasHint = header.Read(r.resp.Header, time.Now, room[:0])
 	}
-	v := c.defaultVerdict(ctx, r)
+	v := c.defaultVerdict(ctx, r, hasHint)
 	if o.Status >= http.StatusBadRequest {
 		v.Retry = serverSays(r.resp.Header, v.Retry)
 	}
@@ -113,7 +115,7 @@ func (c *subject) throttledScope() Scope {
 	return SlowQueue
 }
 
-func (c *call) defaultVerdict(ctx context.Context, r *result) Verdict {
+func (c *call) defaultVerdict(ctx context.Context, r *result, hasHint bool) Verdict {
 	if r.err != nil {
 		// The policy spots permanent errors only inside a *url.Error.
 		transient, _ := retryablehttp.DefaultRetryPolicy(ctx, nil, &url.Error{Err: r.err})
@@ -122,7 +124,7 @@ func (c *call) defaultVerdict(ctx context.Context, r *result) Verdict {
 	status := r.resp.StatusCode
 	if status < http.StatusBadRequest {
 		var v Verdict
-		if c.host.Classify != nil { // only a classifier has a use for a success's hint
+		if hasHint && c.host.Classify != nil { // only a classifier has a use for a success's hint
 			v.After, _ = header.RetryAfter(r.resp.Header, time.Now)
 		}
 		return v

@@ -1,7 +1,6 @@
 package header
 
 import (
-	"net/http"
 	"strings"
 	"time"
 )
@@ -9,9 +8,9 @@ import (
 // A clock turns the times in one answer into waits. It tells the time by the
 // answer's Date, since the server's clock may be minutes from ours.
 type clock struct {
-	header http.Header
-	now    func() time.Time
-	unix   time.Duration // zero until it is needed
+	date []string // the answer's Date
+	now  func() time.Time
+	unix time.Duration // zero until it is needed
 }
 
 // A moment is a time that an answer names.
@@ -62,7 +61,7 @@ func sinceEpoch(t time.Time) time.Duration {
 // tell returns the answer's Unix time.
 func (c *clock) tell() time.Duration {
 	if c.unix == 0 {
-		t, ok := date(trim(firstLine(c.header["Date"], maxBytes)))
+		t, ok := date(trim(firstLine(c.date, maxBytes)))
 		if !ok {
 			t = c.now()
 		}

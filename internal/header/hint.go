@@ -33,36 +33,22 @@ var hints = [...]struct {
 // else now. Of several values the longest wins. A value that is unreadable,
 // negative or gone by is no hint.
 func RetryAfter(h http.Header, now func() time.Time) (time.Duration, bool) {
-	c := clock{header: h, now: now}
-	return c.hint()
+	c := clock{date: h["Date"], now: now}
+	return c.hint(h)
 }
 
 // Wait reads a wait that an answer gives in its body, such as 64.57 or "45.8s".
 // It returns zero for a value that is unreadable, negative or gone by.
 func Wait(value string, h http.Header, now time.Time) time.Duration {
-	c := clock{header: h, now: func() time.Time { return now }}
+	c := clock{date: h["Date"], now: func() time.Time { return now }}
 	t, _ := c.read(value, time.Second)
 	return max(t.wait, 0)
 }
 
-// mayBeHint is a quick test that rules out nearly every other header.
-func mayBeHint(name string) bool { return len(name) < 64 && hintLengths>>len(name)&1 != 0 }
-
-// hintLengths has a bit for the length of each hint's name.
-var hintLengths = func() (lengths uint64) {
-	for _, hint := range hints {
-		lengths |= 1 << len(hint.name)
-	}
-	return lengths
-}()
-
-func (c *clock) hint() (time.Duration, bool) {
+func (c *clock) hint(h http.Header) (time.Duration, bool) {
 	var waits [len(hints)]time.Duration
 	finest := len(hints)
-	for name, lines := range c.header {
-		if !mayBeHint(name) {
-			continue
-		}
+	for name, lines := range h {
 		for i := range hints {
 			if !sameName(name, hints[i].name) {
 				continue

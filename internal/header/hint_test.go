@@ -91,6 +91,17 @@ func TestFinestReadableHintWins(t *testing.T) {
 	}
 }
 
+func TestReadNoticesEveryHintAndNothingElse(t *testing.T) {
+	for _, hint := range hints {
+		for _, name := range []string{hint.name, strings.ToLower(hint.name)} {
+			_, hasHint := Read(http.Header{name: {"1"}, "Age": {"5"}}, ourNow, nil)
+			assert.True(t, hasHint, name)
+		}
+	}
+	_, hasHint := Read(answer(samples["GitHub"].lines...), ourNow, nil)
+	assert.False(t, hasHint)
+}
+
 func FuzzRetryAfter(f *testing.F) {
 	for _, seed := range []string{"7", "1m30.5s", "1735689607", "Wed, 01 Jan 2025 00:00:07 GMT", "2025-01-01T00:01+01:00", "Sunday, 06-Nov-94 08:49:37 GMT", "0e99"} {
 		f.Add(seed, dateLine[len("Date: "):])

@@ -27,17 +27,42 @@ type sheet struct {
 // It skips placeholders such as -1, and all of an answer that a cache served.
 // It calls now only for an instant in an answer that has no Date.
 func Quotas(h http.Header, now func() time.Time, into []throttle.Quota) []throttle.Quota {
+	into, _ = Read(h, now, into)
+	return into
+}
+
+// Read is Quotas, and also reports whether h has a header that [RetryAfter] reads. A pass
+// over the headers is much of what a call costs, so Read makes only one.
+func Read(h http.Header, now func() time.Time, into []throttle.Quota) (quotas []throttle.Quota, hasHint bool) {
 	var (
 		s       sheet
 		found   uint8
 		spelled uint32     // a bit for each spelling whose remaining count is there
 		tooLong uint32     // a bit for each spelling that has a header past the bounds
 		others  countNames // remaining counts that no spelling has
+
+		date, age []string
+		fromCache bool
 	)
 	for key, lines := range h {
+		switch key {
+		case "Date":
+			date = lines
+			continue
+		case "Age":
+			age = lines
+			continue
+		case "X-From-Cache": // as caching RoundTrippers mark their answers
+			fromCache = lines != nil
+			continue
+		}
 		known := false
 		for _, f := range fields[slot(key)] {
-			if int(found)+1 < len(s.lines) && sameName(key, f.name) {
+			switch {
+			case !sameName(key, f.name):
+			case f.isHint:
+				hasHint = true
+			case int(found)+1 < len(s.lines):
 				known = true
 				found++
 				s.at[f.spelling][f.role], s.lines[found] = found, lines
@@ -54,10 +79,10 @@ func Quotas(h http.Header, now func() time.Time, into []throttle.Quota) []thrott
 		}
 	}
 	spelled &^= tooLong
-	if spelled == 0 && others.n == 0 || cached(h) {
-		return into
+	if spelled == 0 && others.n == 0 || cached(age, fromCache) {
+		return into, hasHint
 	}
-	r := reader{clock: clock{header: h, now: now}}
+	r := reader{clock: clock{date: date, now: now}}
 	for ; spelled != 0; spelled &= spelled - 1 {
 		i := bits.TrailingZeros32(spelled)
 		r.traits, r.id, r.before = spellings[i].traits, uint64(i)<<32, len(into)
@@ -76,7 +101,7 @@ func Quotas(h http.Header, now func() time.Time, into []throttle.Quota) []thrott
 	for _, key := range others.names[:others.n] {
 		into = r.readByPattern(into, h, key)
 	}
-	return into
+	return into, hasHint
 }
 
 // sameName compares header names. A fake or a middleware may have written a
@@ -85,12 +110,12 @@ func sameName(a, b string) bool {
 	return len(a) == len(b) && (a == b || a[len(a)-1]|0x20 == b[len(b)-1]|0x20 && strings.EqualFold(a, b))
 }
 
-func cached(h http.Header) bool {
-	if age := h["Age"]; len(age) > 0 {
+func cached(age []string, fromCache bool) bool {
+	if len(age) > 0 {
 		n, _ := count(firstLine(age, maxBytes))
 		return n > 0
 	}
-	return h["X-From-Cache"] != nil // as caching RoundTrippers mark their answers
+	return fromCache
 }
 
 // A reader reads one spelling at a time.

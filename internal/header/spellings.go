@@ -100,11 +100,12 @@ func bucket(pattern string, unit string, nearest int64) spelling {
 	return spelling{headers: trio(pattern), traits: traits{unit: unit, refills: true, nearest: nearest}}
 }
 
-// A field is a header that some spelling uses.
+// A field is a header that some spelling uses, or else a hint.
 type field struct {
 	name     string // in canonical form
 	spelling uint8
 	role     role
+	isHint   bool
 }
 
 // fields indexes the table by a name's length and outer letters, which rule out
@@ -113,9 +114,12 @@ var fields = func() (index [256][]field) {
 	for i := range spellings {
 		for r, names := range spellings[i].headers {
 			for _, n := range names {
-				index[slot(n)] = append(index[slot(n)], field{http.CanonicalHeaderKey(n), uint8(i), role(r)})
+				index[slot(n)] = append(index[slot(n)], field{name: http.CanonicalHeaderKey(n), spelling: uint8(i), role: role(r)})
 			}
 		}
+	}
+	for _, hint := range hints {
+		index[slot(hint.name)] = append(index[slot(hint.name)], field{name: hint.name, isHint: true})
 	}
 	return index
 }()
