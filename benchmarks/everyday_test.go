@@ -59,6 +59,18 @@ var (
 		},
 		chat("OpenAI 1 KB", 0.5, 1<<10),
 		chat("OpenAI 200 KB", 0.33, 200<<10),
+		{name: "Anthropic 1 KB", host: preset.Anthropic(), target: "POST /v1/messages", body: chat("", 0, 1<<10).body, direct: true},
+		{name: "Slack", host: preset.Slack(), target: "POST /api/chat.postMessage", body: "channel=C0123456&text=Deployed", direct: true},
+		{
+			name: "Square", host: preset.Square(), target: "POST /v2/payments", direct: true,
+			body: `{"amount_money":{"amount":2000,"currency":"USD"},"idempotency_key":"5f1d7a52-93c4","source_id":"cnon:card"}`,
+		},
+		{name: "Shopify", host: lifted(preset.Shopify(), ampleToken), target: "GET /admin/api/2025-01/orders/{id}.json"},
+		{
+			name: "GitHub GraphQL", host: lifted(preset.GitHub(), windowLimit), target: "POST /graphql", direct: true,
+			body:    `{"query":"query{repository(owner:\"golang\",name:\"go\"){issues(first:10){nodes{title}}}}"}`,
+			headers: gitHubHeaders, countdown: "X-Ratelimit-Remaining",
+		},
 	}
 )
 
