@@ -2,7 +2,9 @@ package transport
 
 import (
 	"errors"
+	"io"
 	"net/http"
+	"sync"
 	"time"
 
 	"github.com/sluice/sluice/queue"
@@ -25,14 +27,38 @@ import (
 // With a Store, Forecast reads what the whole fleet has spent. That takes a round trip, or
 // two under an Overall limit, and ends early if the request's context does.
 //
-// Forecast neither reads nor closes req.Body. A Host's Key and Estimate see the body through
-// req.GetBody, which [http.NewRequest] sets for a body in memory. Without that, they see
-// a body that cannot be read.
+// The request can still be sent afterwards. If a Host's Key or Estimate reads a body that
+// has no GetBody, Forecast keeps it as RoundTrip would, and puts that copy in req.Body. So
+// no other goroutine may use req meanwhile.
 func (t *Transport) Forecast(req *http.Request) (time.Duration, error) {
 	if req == nil || req.URL == nil {
 		return 0, errNoURL
 	}
-	return t.engine.Forecast(req.Context(), &queue.Call{To: queue.Destination{Scheme: req.URL.Scheme, Host: req.URL.Host}, Request: req})
+	to := queue.Destination{Scheme: req.URL.Scheme, Host: req.URL.Host}
+	return t.engine.Forecast(req.Context(), &queue.Call{To: to, Request: withReadableBody(req)})
+}
+
+// withReadableBody returns req, or a copy that has a GetBody if req's body can be kept.
+// The first call of that GetBody replaces the body of req.
+func withReadableBody(req *http.Request) *http.Request {
+	if !needsCopy(req) {
+		return req
+	}
+	keep := sync.OnceValue(func() *bodyCopy {
+		kept := newBodyCopy(req.Context(), req, int(req.ContentLength))
+		req.Body = kept.open()
+		kept.release()
+		return kept
+	})
+	readable := *req
+	readable.GetBody = func() (io.ReadCloser, error) {
+		body, err := keep().openWhole()
+		if err == nil {
+			req.GetBody = keep().openWhole // so that the next forecast, or the call, makes no further copy
+		}
+		return body, err
+	}
+	return &readable
 }
 
 var errNoURL = errors.New("sluice: the request has no URL")

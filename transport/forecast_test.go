@@ -251,15 +251,44 @@ func TestForecastEstimatesFromTheBodyAndLeavesItToBeSent(t *testing.T) {
 		for range 8 {
 			r.send(post(strings.NewReader(body)))
 		}
-		inMemory, stream := post(strings.NewReader(body)), post(io.MultiReader(strings.NewReader(body)))
-		for req, want := range map[*http.Request]time.Duration{inMemory: 4 * sec, stream: 0} {
-			wait, err := r.Forecast(req)
-			require.NoError(t, err)
-			assert.Equal(t, want, wait)
+		// A proxy's request has a length and no GetBody. A stream has neither, and so spends another allowance.
+		inMemory, proxied, stream := post(strings.NewReader(body)), post(io.MultiReader(strings.NewReader(body))), post(io.MultiReader(strings.NewReader(body)))
+		proxied.ContentLength = int64(len(body))
+		for range 2 {
+			for req, want := range map[*http.Request]time.Duration{inMemory: 4 * sec, proxied: 4 * sec, stream: 0} {
+				wait, err := r.Forecast(req)
+				require.NoError(t, err)
+				assert.Equal(t, want, wait)
+			}
 		}
-		r.send(inMemory).answered(t, 200, 4*sec)
+		r.send(proxied).answered(t, 200, 4*sec)
+		r.send(inMemory)
 		r.send(stream)
-		assert.Equal(t, []string{body, body}, []string{r.attempts[8].body, r.attempts[9].body})
+		require.Len(t, r.attempts, 11)
+		for _, a := range r.attempts {
+			assert.JSONEq(t, body, a.body)
+		}
+	})
+}
+
+func TestForecastLosesNothingOfABodyThatStalls(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := hostRig(t, preset.OpenAI())
+		body, w := io.Pipe()
+		go func() {
+			fmt.Fprint(w, "first ")
+			time.Sleep(time.Minute)
+			fmt.Fprint(w, "second")
+			assert.NoError(t, w.Close())
+		}()
+		req, err := http.NewRequestWithContext(t.Context(), http.MethodPost, api, body)
+		require.NoError(t, err)
+		req.ContentLength = int64(len("first second"))
+		_, err = r.Forecast(req)
+		require.NoError(t, err)
+		assert.Equal(t, sec, r.now())
+		r.send(req).answered(t, 200, time.Minute)
+		assert.Equal(t, "first second", r.attempts[0].body)
 	})
 }
 

@@ -43,14 +43,16 @@ func isNopCloser(body io.ReadCloser) bool {
 	return t == writerToNopCloser || t == plainNopCloser
 }
 
+// needsCopy reports whether a request's body can be read twice only from a copy, and is small enough for one.
+func needsCopy(req *http.Request) bool {
+	return hasBody(req) && req.GetBody == nil && req.ContentLength > 0 && req.ContentLength <= maxBodyCopy
+}
+
 // keepBody gives the call a request that has GetBody, if its body can be kept.
 func (c *call) keepBody(ctx context.Context) error {
 	req := c.req
-	if !hasBody(req) || req.GetBody != nil {
-		return nil
-	}
 	size := req.ContentLength
-	if size <= 0 || size > maxBodyCopy || !c.sender.t.reserveCopy(size) {
+	if !needsCopy(req) || !c.sender.t.reserveCopy(size) {
 		return nil
 	}
 	c.copied = size
