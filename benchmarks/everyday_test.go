@@ -74,11 +74,19 @@ var (
 	}
 )
 
+// noStack is the part of a direct POST's time that every stack pays alike.
+var noStack = entry{
+	"Of each direct POST, net/http's Transport and the base alone",
+	everydayCall{target: "POST /v1/charges", body: chargeForm, direct: true}.through(
+		func(_ testing.TB, base http.RoundTripper) http.RoundTripper { return base }),
+}
+
 func init() {
 	register("speed-everyday", "Everyday calls inside their limits, beside the peers' plain stacks", func(t *testing.T, tab *table) {
 		for _, c := range everydayCalls {
 			c.race().report(t, tab)
 		}
+		tab.row(noStack.name, seconds, lowerIsBetter).add(sluice, "", timeEach(t, loads[0], []entry{noStack})[0].seconds)
 	})
 }
 
@@ -86,6 +94,7 @@ func BenchmarkEveryday(b *testing.B) {
 	for _, c := range everydayCalls {
 		b.Run(c.name, c.race().benchmark)
 	}
+	b.Run("POST with no stack", race{rivals: []entry{noStack}}.benchmark)
 }
 
 // lifted replaces each of a preset's limits with one that no machine reaches.

@@ -33,7 +33,7 @@ func (q *hostQueue) enter(now meter.Time, w *waiter, p *path) *Error {
 	case !w.noWait:
 		gr.makeRoom(now, w, &joined)
 		if q.gate.waits.HasBelow(w.opts.class().Priority) {
-			q.reviewIfTight(now)
+			q.reviewIfTight(now, &joined)
 		}
 	case q.store != nil && joined.isOpen(now, w.Charge()) && w.waitsForTrip(): // a round trip is not a wait
 	default:
@@ -196,10 +196,10 @@ func (q *hostQueue) review(now meter.Time) {
 	gr.readmit(now, gr.detachAll(&q.gate), q.gate.level)
 }
 
-// reviewIfTight is review for news that is common, and mostly harmless.
-func (q *hostQueue) reviewIfTight(now meter.Time) {
-	for g := range q.gates() {
-		if g.waiting() > 0 && g.expectedWait(now) >= q.group.Load().waiters.First().alarmAt-now {
+// reviewIfTight is review for news that is common, and mostly harmless. It concerns the gates of p alone.
+func (q *hostQueue) reviewIfTight(now meter.Time, p *path) {
+	for _, g := range p[routeLevel : queueLevel+1] {
+		if g != nil && g.waiting() > 0 && g.expectedWait(now) >= q.group.Load().waiters.First().alarmAt-now {
 			q.review(now)
 			return
 		}

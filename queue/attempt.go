@@ -118,7 +118,13 @@ func (a *attempt) settle(now meter.Time, delta meter.Charge) {
 			o.store.client.Settle(nil, a.grants.overall, delta)
 		}
 	}
-	q.markAll()
+	if q.store != nil {
+		q.markAll() // the store's forecast for any route may have changed
+		return
+	}
+	for _, g := range [...]*gate{a.route, &q.gate, q.overallGate()} {
+		g.mark()
+	}
 }
 
 // undo gives back the whole charge of an attempt that will not be sent after all.
@@ -135,6 +141,7 @@ func (a *attempt) undo(now meter.Time, isRetry bool) {
 	if a.grants.leased {
 		q.store.freed(now, a.flight())
 	}
+	q.markAll()
 	q.counts.Sent--
 	if isRetry {
 		q.counts.Retries--

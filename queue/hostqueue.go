@@ -38,8 +38,6 @@ type hostQueue struct {
 
 	lastSent  meter.Time
 	watchedTo meter.Time // see watchEvery
-	budget    retry.Budget
-	counts    Stats // Sent is a correction to gate.sent
 
 	ramp            ramp.Ramp
 	traffic         pace.Traffic
@@ -58,6 +56,9 @@ type hostQueue struct {
 	overload    *concurrency.Controller // nil while no loss is remembered
 	latencies   scope.Table[*latency]   // of the endpoints whose calls have waited with a deadline
 
+	// Most calls touch none of the rest, which comes last so that they load fewer cache lines.
+	budget     retry.Budget
+	counts     Stats // Sent is a correction to gate.sent
 	upkeep     alarm
 	reviewDue  bool
 	nextReview meter.Time

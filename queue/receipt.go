@@ -139,12 +139,13 @@ func (a *attempt) correct(class fair.Class, unit string, actual int64) {
 	}
 	q := a.queue
 	a.settle(now, meter.Charge{}.With(unit, actual-a.charge.Of(unit)))
-	for _, g := range q.path(now, q.policy.sameRoute(route)) {
+	p := q.path(now, q.policy.sameRoute(route))
+	for _, g := range p {
 		if g != nil && g.waits != nil {
 			g.waits.Correct(class, a.charge, a.charge.With(unit, actual))
 		}
 	}
-	q.reviewIfTight(now)
+	q.reviewIfTight(now, &p)
 	delivered := q.flush(now)
 	gr.unlock(now)
 	delivered.wait(context.Background())

@@ -70,17 +70,19 @@ func TestKeepingAWriteFromBeingReplayedAllocatesLittle(t *testing.T) {
 	for name, tc := range map[string]struct {
 		base   http.RoundTripper
 		header []string
+		billed bool
 		most   float64
 	}{
-		"keyed":                {answer, keyed, 0},
-		"straight to net/http": {direct, nil, 1},
-		"through another base": {answer, nil, 10},
+		"keyed":                {answer, keyed, false, 0},
+		"straight to net/http": {direct, nil, false, 1},
+		"billed, and traced":   {direct, nil, true, 3},
+		"through another base": {answer, nil, false, 9},
 	} {
 		req := request(t.Context(), "POST test://api.test/", tc.header...)
 		allocs := func(rt http.RoundTripper) float64 {
 			return testing.AllocsPerRun(100, func() { _, _ = rt.RoundTrip(req) }) //nolint:bodyclose // it is NoBody
 		}
-		added := allocs(mustNew(t, transport.Config{Base: tc.base})) - allocs(tc.base)
+		added := allocs(mustNew(t, transport.Config{Base: tc.base, Hosts: hosts{"*": {Billed: tc.billed}}})) - allocs(tc.base)
 		assert.LessOrEqual(t, added, tc.most, name)
 	}
 }

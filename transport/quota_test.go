@@ -519,3 +519,24 @@ func TestLearnedQuotaShowsInStatsAndCanBeTurnedOff(t *testing.T) {
 		})
 	}
 }
+
+func TestAQuotaIsHeardHoweverFastCallsGo(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const beforeItIsSpent = 1000
+		var calls int
+		tr := mustNew(t, transport.Config{Base: reply(func(*http.Request) (*http.Response, error) {
+			resp := &http.Response{StatusCode: http.StatusOK, Body: http.NoBody}
+			calls++
+			if calls == beforeItIsSpent {
+				resp.Header = headers("X-RateLimit-Limit", "1000", "X-RateLimit-Remaining", "0", "X-RateLimit-Reset", "5")
+			}
+			return resp, nil
+		})})
+		began := time.Now()
+		for range beforeItIsSpent + 1 {
+			_, err := tr.RoundTrip(request(t.Context(), "GET "+api)) //nolint:bodyclose // it is NoBody
+			require.NoError(t, err)
+		}
+		assert.GreaterOrEqual(t, time.Since(began), 4*sec)
+	})
+}
