@@ -19,8 +19,11 @@ func TestAWaiterIsNotIdentifiedAgainEachTimeThatItIsLookedAt(t *testing.T) {
 		require.NoError(t, policy.Prepare(false))
 		var identified atomic.Int64
 		engine := queue.NewEngine(queue.EngineConfig{
-			Resolve:  func(queue.Destination) (string, *queue.Policy) { return "host", policy },
-			Identify: func(IDARGS) queue.Identity { identified.Add(1); return queue.Identity{Endpoint: 1, Resource: 1} },
+			Resolve: func(queue.Destination) (string, *queue.Policy) { return "host", policy },
+			Identify: func(any, string, bool) queue.Identity {
+				identified.Add(1)
+				return queue.Identity{Endpoint: 1, Resource: 1}
+			},
 		})
 		try := func(result queue.Result) {
 			var call queue.Call
