@@ -165,8 +165,10 @@ func (c everydayCall) race() race {
 	if c.isFree {
 		r.allocs = atMost(0)
 	}
+	plain := c
+	plain.tracked = false // the peers have no receipts to pay for
 	r.rivals = rivals(func(peer contender) workload {
-		return c.through(func(tb testing.TB, base http.RoundTripper) http.RoundTripper {
+		return plain.through(func(tb testing.TB, base http.RoundTripper) http.RoundTripper {
 			return peer.build(tb, setup{base: base, rate: ample, burst: ample})
 		})
 	})
@@ -192,8 +194,7 @@ func (c everydayCall) through(build func(testing.TB, http.RoundTripper) http.Rou
 				state.turn++
 				req := requests[state.turn%len(requests)].rewind()
 				if c.tracked {
-					tracked, _ := queue.Track(ctx)
-					*req = *req.WithContext(tracked)
+					track(req)
 				}
 				resp, err := rt.RoundTrip(req)
 				for err == nil {
@@ -203,6 +204,14 @@ func (c everydayCall) through(build func(testing.TB, http.RoundTripper) http.Rou
 			}
 		}
 	}
+}
+
+// track gives req a receipt. It is a func of its own so that the copy of req stays on the stack.
+//
+//go:noinline
+func track(req *http.Request) {
+	ctx, _ := queue.Track(req.Context())
+	*req = *req.WithContext(ctx)
 }
 
 // A reusedRequest can be sent again as if it were new.
