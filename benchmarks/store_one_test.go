@@ -201,10 +201,10 @@ func farStore(t *testing.T, tab *table) {
 
 func sharedLearning(t *testing.T, tab *table) {
 	const span = 10 * time.Minute
-	headers := func(h http.Header, q transporttest.Quota) {
-		h.Set("X-Ratelimit-Limit", strconv.Itoa(q.Limit))
-		h.Set("X-Ratelimit-Remaining", strconv.Itoa(q.Remaining))
-		h.Set("X-Ratelimit-Reset", strconv.Itoa(int((q.Reset+time.Second-1)/time.Second)))
+	unavailable := http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusServiceUnavailable) })
+	tokens := func(rate int) []transporttest.Rule {
+		cost := func(*http.Request) int { return 100 }
+		return []transporttest.Rule{{Limit: transporttest.FixedWindow(1000*rate, 10*time.Second), Cost: cost, Headers: transporttest.QuotaHeaders("tokens")}}
 	}
 	for _, rate := range []int{10, 40} {
 		for _, c := range []struct {
@@ -215,8 +215,11 @@ func sharedLearning(t *testing.T, tab *table) {
 			{"bucket", "", transporttest.Config{Limit: transporttest.Bucket(rate, time.Second, rate)}},
 			{"window of 1 s", "", transporttest.Config{Limit: transporttest.FixedWindow(rate, time.Second)}},
 			{"window of 1 s, hints", "", transporttest.Config{Limit: transporttest.FixedWindow(rate, time.Second), RetryAfter: true}},
-			{"window of 10 s, headers", "", transporttest.Config{Limit: transporttest.FixedWindow(10*rate, 10*time.Second), Headers: headers}},
-			{"window of 10 s", "A long window and no headers: ", transporttest.Config{Limit: transporttest.FixedWindow(10*rate, 10*time.Second)}},
+			{"window of 10 s, headers", "", transporttest.Config{Limit: transporttest.FixedWindow(10*rate, 10*time.Second), Headers: transporttest.QuotaHeaders("")}},
+			{"window of 10 s, tokens in headers", "", transporttest.Config{Rules: tokens(rate)}},
+			{"window of 10 s", "", transporttest.Config{Limit: transporttest.FixedWindow(10*rate, 10*time.Second)}},
+			{"window of 1 min", "A window of a minute and no headers: ", transporttest.Config{Limit: transporttest.FixedWindow(60*rate, time.Minute)}},
+			{"bucket", "503 in place of 429: ", transporttest.Config{Limit: transporttest.Bucket(rate, time.Second, rate), Refusal: unavailable}},
 		} {
 			synctest.Test(t, func(t *testing.T) {
 				c.Latency = around(50*ms, 0.2, 1)

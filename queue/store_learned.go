@@ -20,6 +20,7 @@ import (
 const (
 	paceNote     = "pace"
 	throttleNote = "throttle" // one for each process
+	passNote     = "pass"
 	quotaNote    = "quota"
 
 	// learnedPrefix, before a note's name, names the store's scope for that limit. No route's pattern starts so.
@@ -27,10 +28,10 @@ const (
 
 	// learnedLife lets an hourly job start from what the last run learned.
 	learnedLife = 2 * time.Hour
-	// throttleLife lets every process that is sending hear of a throttle.
-	throttleLife = 10 * time.Second
-	// apartFor is how long processes learn a limit apart, once it has proved unfit to share.
-	apartFor = 10 * time.Minute
+	// busyLife is for a pace that failures started. Those may have been a bad spell, and not a limit.
+	busyLife = 5 * time.Minute
+	// throttleLife lets every process that is sending hear of a throttle or a pass, though a spent window holds it.
+	throttleLife = time.Minute
 	// maxLearned bounds a queue's shared paces, and its shared quotas. A store keeps no more notes than that.
 	maxLearned = 256
 )
@@ -43,8 +44,7 @@ type learned struct {
 
 type sharedPace struct {
 	pace.Fleet
-	apartUntil meter.Time // until then each process learns this limit by itself
-	scope      storeclient.Scope
+	scope storeclient.Scope
 }
 
 type sharedQuota struct {
@@ -107,11 +107,7 @@ func (q *hostQueue) sharedPace(call scope.Call, p *pace.Pace) *sharedPace {
 	if q.store == nil || p == nil {
 		return nil
 	}
-	shared := q.store.learned.paces[call.Key(p.Width())]
-	if shared == nil || q.engine.now() < shared.apartUntil {
-		return nil
-	}
-	return shared
+	return q.store.learned.paces[call.Key(p.Width())]
 }
 
 // paceSent records a departure with the paces.
@@ -162,31 +158,40 @@ func (q *hostQueue) paceThrottled(now meter.Time, o pace.Outcome) (slower bool) 
 	}
 	s, key := q.store, o.Key(p.Width())
 	shared := s.sharePace(key)
-	switch {
-	case now < shared.apartUntil || s.client.Down() != nil:
+	if s.client.Down() != nil {
 		return slower
-	case summary.IsWindowed():
-		s.note(noteName(paceNote, key), summary, now+apartFor)
-		s.learnApart(now, key, apartFor)
-		return true
 	}
 	news, isNews := shared.Throttled(now, p, o)
 	if isNews {
 		s.note(noteName(throttleNote, key)+"/"+q.engine.link.Member(), news, now+throttleLife)
 	}
+	life := learnedLife
+	if summary.Busy {
+		life = busyLife
+	}
 	if isNews || p != before {
-		s.note(noteName(paceNote, key), summary, now+learnedLife)
+		s.note(noteName(paceNote, key), summary, now+life)
 	}
 	return slower
 }
 
-// learnApart stops sharing a pace for a while. A copy that holds the whole fleet's rate is of no more use.
-func (s *storeSide) learnApart(now meter.Time, key scope.Key, length time.Duration) {
-	shared := s.sharePace(key)
-	if now >= shared.apartUntil && shared.IsShared(now) {
-		s.queue.makeThrottles().paces.Forget(key)
+// pacePassed records a call that was not throttled with the paces. It tells the other
+// processes if that ends a run of throttles.
+func (q *hostQueue) pacePassed(now meter.Time, o pace.Outcome) {
+	paces := &q.throttles.paces
+	paces.Answered(now, o)
+	if q.store == nil {
+		return
 	}
-	shared.Fleet, shared.apartUntil = pace.Fleet{}, now+length
+	p := paces.Find(now, o.Call)
+	shared := q.sharedPace(o.Call, p)
+	if shared == nil {
+		return
+	}
+	news, isNews := shared.Passed(now, p, o)
+	if isNews && q.store.client.Down() == nil {
+		q.store.note(noteName(passNote, o.Key(p.Width())), news, now+throttleLife)
+	}
 }
 
 func (s *storeSide) sharePace(key scope.Key) *sharedPace {
@@ -220,7 +225,7 @@ func (s *storeSide) countPaces(now meter.Time, counts []storeclient.Count) {
 	t := s.queue.throttles
 	for _, count := range counts {
 		_, key, _, _ := parseNoteName(strings.TrimPrefix(count.Scope.Route, learnedPrefix))
-		if t == nil || s.learned.paces[key] == nil || now < s.learned.paces[key].apartUntil {
+		if t == nil || s.learned.paces[key] == nil {
 			continue
 		}
 		if p := t.paces.Get(now, key); p != nil {
@@ -237,12 +242,22 @@ func (s *storeSide) hearThrottle(now meter.Time, key scope.Key, process string, 
 	}
 	news.Hint = min(news.Hint, s.queue.policy.maxPause())
 	shared, p := s.sharePace(key), s.queue.makeThrottles().paces.Get(now, key)
-	if now < shared.apartUntil {
-		return
-	}
 	shared.Hear(now, p, process, news, note.Age)
 	if p != nil {
 		shared.Pool(p)
+	}
+}
+
+// hearPass takes another process's news that a call has passed.
+func (s *storeSide) hearPass(now meter.Time, key scope.Key, note throttle.Note) {
+	var news pace.Pass
+	shared, t := s.learned.paces[key], s.queue.throttles
+	if shared == nil || t == nil || json.Unmarshal([]byte(note.Value), &news) != nil {
+		return
+	}
+	p := t.paces.Get(now, key)
+	if p != nil {
+		shared.HearPass(now, p, news, note.Age)
 	}
 }
 
@@ -250,13 +265,6 @@ func (s *storeSide) hearThrottle(now meter.Time, key scope.Key, process string, 
 func (s *storeSide) adoptPace(now meter.Time, key scope.Key, note throttle.Note) (isNew bool) {
 	var summary pace.Summary
 	if json.Unmarshal([]byte(note.Value), &summary) != nil {
-		return false
-	}
-	if summary.IsWindowed() {
-		s.learnApart(now, key, min(note.Life, apartFor))
-		return true
-	}
-	if now < s.sharePace(key).apartUntil {
 		return false
 	}
 	t := s.queue.makeThrottles()
@@ -279,6 +287,9 @@ func (q *hostQueue) shareQuota(now meter.Time, id Identity, b *quota.Binding) {
 	}
 	key := id.call().Key(quotaWidth(b))
 	known := q.store.learned.quotas[key]
+	if known != nil && summary == (quota.Summary{}) {
+		summary = known.Summary // a quota of tokens must not displace one of calls
+	}
 	if known != nil && known.Size == summary.Size {
 		// A process that came late in a period has seen only a part of it.
 		summary.Period, summary.Enforced = max(summary.Period, known.Period), summary.Enforced || known.Enforced

@@ -60,9 +60,11 @@ func (s *storeSide) adopt(now meter.Time, notes []throttle.Note) (slower bool) {
 	}
 	// A pace's note already allows for the throttles, so those come first.
 	for _, note := range notes {
-		kind, key, process, ok := parseNoteName(note.Name)
-		if ok && kind == throttleNote {
+		switch kind, key, process, ok := parseNoteName(note.Name); {
+		case ok && kind == throttleNote:
 			s.hearThrottle(now, key, process, note)
+		case ok && kind == passNote:
+			s.hearPass(now, key, note)
 		}
 	}
 	for _, note := range notes {

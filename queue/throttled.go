@@ -127,7 +127,7 @@ func (q *hostQueue) wasBusy(now meter.Time, a *attempt, o *Outcome) {
 	t.holds.Unsent(now, a.sentAt, a.id.call(), q.markDoor) // as a test it has shown nothing
 	outcome := a.paceOutcome(o, 0, scope.AnyEverything, hold.Finding{})
 	outcome.Busy, outcome.Stated = true, false
-	t.paces.Answered(now, outcome)
+	q.paceThrottled(now, outcome)
 }
 
 // blamePace tells the pace of g, which may be nil or have none, that a call there was refused.
@@ -197,7 +197,7 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 		found := t.holds.Answered(now, hold.Outcome{Call: a.id.call(), SentAt: a.sentAt}, moveDoor)
 		q.shareHolds(found.Changes)
 		// A call that timed out was not throttled either.
-		t.paces.Answered(now, pace.Outcome{Call: a.id.call(), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, IsRetry: a.isRetry})
+		q.pacePassed(now, pace.Outcome{Call: a.id.call(), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, IsRetry: a.isRetry})
 		if o.Err == nil {
 			q.endSpreads(now, a)
 		}

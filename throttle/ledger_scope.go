@@ -25,7 +25,7 @@ type scopeState struct {
 	Rates  map[string]meter.State `json:"rates,omitempty"`
 	Caps   map[string]*capRecord  `json:"caps,omitempty"`
 
-	// Count is the cost granted in a counted scope. It is forgotten at CountedTo.
+	// Count is the cost granted in a counted scope, less refunds. It is forgotten at CountedTo.
 	Count     int64      `json:"count,omitempty"`
 	CountedTo meter.Time `json:"countedTo,omitempty"`
 }
@@ -203,6 +203,9 @@ func (o *openScope) settle(s Settlement) {
 	at := meter.Time(s.At.UnixMicro()) * meter.Tick
 	if !s.CapsOnly {
 		o.meter.SettleReserved(o.Clock, at+o.Shift, s.Unit, s.Delta)
+	}
+	if o.Count > 0 && !s.CapsOnly && s.Unit == "" && s.Delta < 0 {
+		o.Count = max(0, o.Count+s.Delta)
 	}
 	for _, c := range o.caps {
 		if c.Unit == s.Unit && (s.Delta > 0 || c.refunds(at)) {

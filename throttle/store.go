@@ -151,8 +151,8 @@ type Reply struct {
 	// NoShare means that this process must not divide by Members in an outage. It is new
 	// to the key, and the others do not know of it yet.
 	NoShare bool
-	// Counts holds the cost that has been granted in each counted scope, by its index in
-	// Request.Scopes. A count starts again from zero after a minute with no grant.
+	// Counts holds the cost that has been granted in each counted scope, less refunds, by its
+	// index in Request.Scopes. A count starts again from zero after a minute with no grant.
 	Counts map[int]int64
 	// Windows holds the usage of each scope that has windows, by its index in Request.Scopes.
 	// A process needs it to keep to those windows in an outage.

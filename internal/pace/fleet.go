@@ -12,6 +12,10 @@ import (
 // counts those calls, and passes on each process's throttles. So every copy hears of all the
 // traffic, as one process's Pace would, and the copy that has just cut the rate tells the others.
 //
+// A spent window refuses every process, and each would test it by itself. So a run of throttles
+// with no pass among them holds every copy, ever longer. The store then spaces the tests, and
+// the news of the first stops the rest. The process whose call passes tells the others.
+//
 // The zero Fleet has heard nothing.
 type Fleet struct {
 	count     int64      // the store's, at countedAt
@@ -23,6 +27,9 @@ type Fleet struct {
 	guesses   map[string]float64 // by process, or "" for this one
 	throttled int64              // the cost of this process's throttles
 	heard     map[string]int64   // the same for each other process, as last heard
+
+	run      int        // the fleet's throttles since a call last passed
+	runBegan meter.Time // when the first of those calls left
 }
 
 const (
@@ -30,8 +37,12 @@ const (
 	aloneAfter = 30 * time.Second
 	// countLag is how far ahead of its departure a store may count a call.
 	countLag = 30 * time.Millisecond
+	// guessLife is how long a process's guess describes its traffic.
+	guessLife = 10 * time.Second
 	// minGuess tells a process that has had nothing accepted from one that has no guess.
 	minGuess = 0.01
+	// shutAfter is the run of throttles that holds the fleet, and longestShut the longest between two tests.
+	shutAfter, longestShut = 4, 7 * time.Second
 	// maxReplayed bounds the work of one piece of news, and maxHeard the processes that are remembered.
 	maxReplayed, maxHeard = 64, 256
 )
@@ -49,6 +60,8 @@ type Summary struct {
 	Who      []uint64 `json:"who,omitempty"`
 	What     []uint64 `json:"what,omitempty"`
 	Everyone bool     `json:"everyone,omitempty"`
+
+	Busy bool `json:"busy,omitempty"` // it was started by Busy outcomes
 }
 
 // A Throttle tells other processes of this one's latest. It is a stored format.
@@ -60,20 +73,20 @@ type Throttle struct {
 	Place int64         `json:"place"` // the store's count as the call left
 	Trip  time.Duration `json:"trip"`
 	Hint  time.Duration `json:"hint,omitempty"`
+	Busy  bool          `json:"busy,omitempty"`
+}
+
+// A Pass tells other processes of the first call to pass after a throttle. It is a stored format.
+type Pass struct {
+	Place int64         `json:"place"` // as in Throttle
+	Trip  time.Duration `json:"trip"`
 }
 
 // Summary returns p's, and false if p is not worth sharing.
 func (p *Pace) Summary() (Summary, bool) {
 	who, what := p.members.Parts()
-	return Summary{p.rate, p.spread(), p.unit, p.period, p.fastest, p.window, who, what, p.isStated}, p.rate > 0 && !p.isBusy
+	return Summary{p.rate, p.spread(), p.unit, p.period, p.fastest, p.window, who, what, p.isStated, p.isBusy}, p.rate > 0
 }
-
-// IsWindowed reports whether the provider seems to count over long windows. Copies of a Pace
-// cannot follow such a limit: each process tests a spent window by itself, and none knows when it opened.
-func (s Summary) IsWindowed() bool { return s.Window >= leastWindow }
-
-// Forget drops the Pace of a scope.
-func (s *Set) Forget(key scope.Key) { s.paces.Delete(key) }
 
 // Adopt copies a Pace that another process has summed up so long ago.
 func (s *Set) Adopt(now meter.Time, key scope.Key, sum Summary, age time.Duration) {
@@ -96,7 +109,7 @@ func (s *Set) Adopt(now meter.Time, key scope.Key, sum Summary, age time.Duratio
 	p.sent = max(p.sent, 1) // so that it ignores the throttles of calls that it did not pace
 	p.expires = max(p.expires, now+aloneAfter)
 	p.members.AddParts(sum.Who, sum.What)
-	p.isStated = p.isStated || sum.Everyone
+	p.isStated, p.isBusy = p.isStated || sum.Everyone, p.isBusy || sum.Busy
 	s.expires = max(s.expires, p.expires)
 }
 
@@ -110,9 +123,13 @@ func (f *Fleet) IsShared(now meter.Time) bool { return f.othersAt > 0 && now < f
 func (f *Fleet) Counted(now meter.Time, p *Pace, count, own int64) {
 	from, others := f.countedAt, min(count-f.count-own, maxCost)
 	f.count, f.countedAt, f.rate = count, now, p.rate
-	if from == 0 || others < 0 { // the count has only just begun, or has begun again
+	if from == 0 || count < -others { // the count has only just begun, or has begun again
 		return
 	}
+	if others < 0 { // grants that were taken for calls have been handed back, so later calls stand in for them
+		f.count, others = count-others, 0
+	}
+	own = max(own, 0)
 	f.traffic.Add(now, own+others)
 	if others > 0 {
 		f.othersAt = now
@@ -124,7 +141,7 @@ func (f *Fleet) Counted(now meter.Time, p *Pace, count, own int64) {
 	// The rate climbs only while the fleet keeps up with it. Turns were given out at a
 	// lower rate, and until those have passed nothing has tested the higher one.
 	idle := max(0, now-from-p.interval(float64(own+others)+2*p.unit)-countLag)
-	p.unheard = 2 * others
+	p.unheard = 2*others + int64(len(f.heard))*int64(p.unit)
 	p.sent, p.at = p.sent+others, max(p.at, from+idle)
 	steps := min(others, maxReplayed)
 	for i := range steps {
@@ -164,6 +181,9 @@ func (f *Fleet) Recent() Traffic { return f.traffic }
 
 // Throttled returns the news of one of this process's throttles, and false if it is no news.
 func (f *Fleet) Throttled(now meter.Time, p *Pace, o Outcome) (Throttle, bool) {
+	if o.Busy && !p.isBusy {
+		return Throttle{}, false
+	}
 	if o.Stamp.pace != p {
 		if p.basis != guessed {
 			return Throttle{}, false
@@ -174,7 +194,57 @@ func (f *Fleet) Throttled(now meter.Time, p *Pace, o Outcome) (Throttle, bool) {
 		return news, true
 	}
 	f.throttled += min(o.Cost, maxCost)
-	return Throttle{Total: f.throttled, Place: f.count - (p.sent - o.Stamp.sent), Trip: now - o.SentAt, Hint: o.Hint}, true
+	f.extendRun(p, o)
+	return Throttle{Total: f.throttled, Place: f.place(p, o.Stamp), Trip: now - o.SentAt, Hint: o.Hint, Busy: o.Busy}, true
+}
+
+// place returns what the store's count was as a call left, and stamp undoes that.
+func (f *Fleet) place(p *Pace, s Stamp) int64 { return f.count - (p.sent - s.sent) }
+
+func (f *Fleet) stamp(p *Pace, place int64) Stamp {
+	return Stamp{p, min(max(p.sent-(f.count-place), 1), p.sent), p.span.idle}
+}
+
+// extendRun takes any process's throttle, and holds p's calls if the provider seems to be shut.
+func (f *Fleet) extendRun(p *Pace, o Outcome) {
+	if o.Stamp.sent < p.episode.newest {
+		return // a later call has passed
+	}
+	if f.run == 0 {
+		f.runBegan = o.SentAt
+	}
+	f.run++
+	if f.run >= shutAfter && o.Hint == 0 && !o.Busy && f.IsShared(o.SentAt) && p.rate > 0 {
+		p.next = max(p.next, o.SentAt+min((o.SentAt-f.runBegan)/2, longestShut))
+	}
+}
+
+// Passed returns the news of a call that was not throttled, and false if it is no news.
+func (f *Fleet) Passed(now meter.Time, p *Pace, o Outcome) (Pass, bool) {
+	if o.Stamp.pace != p || !f.endRun(now, p, o) {
+		return Pass{}, false
+	}
+	return Pass{f.place(p, o.Stamp), now - o.SentAt}, f.IsShared(now)
+}
+
+// endRun takes any process's pass, and reports whether it ends a run of throttles.
+func (f *Fleet) endRun(now meter.Time, p *Pace, o Outcome) bool {
+	if f.run == 0 || o.Stamp.sent <= p.span.edge {
+		return false
+	}
+	if f.run >= shutAfter && p.rate > 0 {
+		p.next = min(p.next, now+p.interval(p.unit))
+	}
+	f.run = 0
+	return true
+}
+
+// HearPass takes the news of another process's pass, which is so old.
+func (f *Fleet) HearPass(now meter.Time, p *Pace, pass Pass, age time.Duration) {
+	o := Outcome{Stamp: f.stamp(p, pass.Place), SentAt: now - age - max(pass.Trip, 0), Cost: int64(p.unit)}
+	if f.endRun(now, p, o) {
+		p.pass(o)
+	}
 }
 
 func (f *Fleet) guess(process string, rate float64) {
@@ -203,7 +273,9 @@ func (f *Fleet) Pool(p *Pace) {
 // Hear takes the news of another process's throttles, which is so old. p may be nil.
 func (f *Fleet) Hear(now meter.Time, p *Pace, process string, t Throttle, age time.Duration) {
 	if t.Guess > 0 {
-		f.guess(process, t.Guess)
+		if age < guessLife {
+			f.guess(process, t.Guess)
+		}
 		return
 	}
 	if len(f.heard) >= maxHeard || f.heard == nil {
@@ -219,11 +291,12 @@ func (f *Fleet) Hear(now meter.Time, p *Pace, process string, t Throttle, age ti
 		calls = int(min(max((t.Total-before)/cost, 1), maxReplayed))
 	}
 	o := Outcome{
-		Stamp:  Stamp{p, min(max(p.sent-(f.count-t.Place), 1), p.sent), p.span.idle},
-		SentAt: now - age - max(t.Trip, 0), Cost: cost, Throttled: true,
+		Stamp:  f.stamp(p, t.Place),
+		SentAt: now - age - max(t.Trip, 0), Cost: cost, Throttled: true, Busy: t.Busy,
 		Hint: max(t.Hint, 0), Ceiling: p.ceiling, Recent: f.traffic, Widest: scope.AnyEverything,
 	}
 	for range calls {
 		p.throttle(now-age, o)
+		f.extendRun(p, o)
 	}
 }

@@ -15,18 +15,24 @@ type Summary struct {
 
 // Spent returns the Summary of a quota that s's calls have used up, and false if there is
 // none. It leaves out a quota for each resource, since those are countless.
-func (t *Tracker) Spent(s Source) (Summary, bool) {
+//
+// A quota of tokens has the zero Summary, which says only that there is one. A store knows
+// no more than what calls declare, and that may be far from what the provider counts.
+func (t *Tracker) Spent(s Source) (sum Summary, spent bool) {
 	src := t.accounts[s.Credential].find(s.Endpoint)
 	if src == nil || src.byResource {
 		return Summary{}, false
 	}
 	for _, q := range src.binding.list() {
-		if q.unit != Calls || !q.binds() || q.lastLeft >= 1 {
-			continue
+		switch {
+		case !q.binds():
+		case q.unit != Calls:
+			spent = spent || q.lastLeft < q.size/10
+		case q.lastLeft < 1:
+			return Summary{q.limit, q.history.period, q.limit > 0 && (q.proof == enforced || q.throttles > 0)}, true
 		}
-		return Summary{q.limit, q.history.period, q.limit > 0 && (q.proof == enforced || q.throttles > 0)}, true
 	}
-	return Summary{}, false
+	return Summary{}, spent
 }
 
 // Matches reports whether b's calls spend a quota like the one that a Summary describes.

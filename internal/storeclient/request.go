@@ -100,7 +100,7 @@ type Result struct {
 	Turn              meter.Time      // when to ask again for the calls that were left undecided; 0 if none were
 }
 
-// A Count is the cost that the store has granted in a counted scope: in all, and in this reply.
+// A Count is the cost that the store has granted in a counted scope, less what was handed back: in all, and in this request.
 type Count struct {
 	Scope    *Scope
 	All, Own int64
@@ -112,6 +112,9 @@ func (r *Request) counts(reply throttle.Reply) (counts []Count) {
 			continue
 		}
 		count := Count{Scope: s, All: reply.Counts[i]}
+		for _, handedBack := range r.body.Scopes[i].Settlements {
+			count.Own += handedBack.Delta
+		}
 		for j, d := range reply.Decisions {
 			if d.Granted && r.calls[j].Learned == s {
 				count.Own += r.calls[j].Charge.Cost

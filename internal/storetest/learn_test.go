@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/http"
-	"strconv"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -17,11 +16,9 @@ import (
 	"github.com/sluice/sluice/transport/transporttest"
 )
 
-func quotaHeaders(h http.Header, q transporttest.Quota) {
-	h.Set("X-Ratelimit-Limit", strconv.Itoa(q.Limit))
-	h.Set("X-Ratelimit-Remaining", strconv.Itoa(q.Remaining))
-	h.Set("X-Ratelimit-Reset", strconv.Itoa(int((q.Reset+sec-1)/sec)))
-}
+var quotaHeaders = transporttest.QuotaHeaders("")
+
+var unavailable = http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusServiceUnavailable) })
 
 // job keeps so many callers busy in each process until the given time, and returns a count of the calls that fail.
 func (r *rig) job(until time.Duration, callers int, pods ...pod) *atomic.Int64 {
@@ -85,14 +82,38 @@ func TestTwelveProcessesLearnOneLimitTogether(t *testing.T) {
 	}
 }
 
-func TestALongWindowWithNoHeadersIsStillUsed(t *testing.T) {
+// Apart, each process would test a spent window by itself, and draw nine 429s from it.
+func TestTwelveProcessesFindALongWindowTogether(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
 		r.setRTT(ms)
-		provider := transporttest.New(transporttest.Config{Limit: transporttest.FixedWindow(200, 10*sec), Latency: slowly})
-		r.job(120*sec, 4, r.pods(6, transport.Config{Base: provider})...)
+		provider := transporttest.New(transporttest.Config{Limit: transporttest.FixedWindow(100, 10*sec), Latency: slowly})
+		failed := r.job(180*sec, 4, r.pods(12, transport.Config{Base: provider})...)
+		r.sleepUntil(20 * sec)
+		_, throttledBefore := served(provider)
 		r.workers.Wait()
-		accepted, _ := served(provider)
-		assert.Greater(t, accepted, 2400*7/10)
+		accepted, throttled := served(provider)
+		assert.Zero(t, failed.Load())
+		assert.Less(t, throttled-throttledBefore, 80)
+		assert.Greater(t, accepted, 1800*8/10)
+	})
+}
+
+// Only the first process has enough callers to see that the 503s are a limit. Apart, the rest would keep failing.
+func TestAFleetSharesAPaceThat503sStarted(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.setRTT(ms)
+		provider := transporttest.New(transporttest.Config{Limit: transporttest.Bucket(20, sec, 20), Latency: slowly, Refusal: unavailable})
+		pods := r.pods(12, transport.Config{Base: provider})
+		r.job(90*sec, 48, pods[0])
+		r.sleepUntil(sec)
+		failed := r.job(90*sec, 4, pods[1:]...)
+		r.sleepUntil(30 * sec)
+		_, throttledBefore := served(provider)
+		r.workers.Wait()
+		accepted, throttled := served(provider)
+		assert.Zero(t, failed.Load())
+		assert.Less(t, throttled-throttledBefore, 60)
+		assert.Greater(t, accepted, 1800*7/10)
 	})
 }
 
@@ -101,8 +122,11 @@ func TestAJobThatRestartsDoesNotMeetItsLimitAfresh(t *testing.T) {
 	for name, cfg := range map[string]transporttest.Config{
 		"a quota in headers":   {Limit: transporttest.FixedWindow(100, time.Minute), Headers: quotaHeaders},
 		"a quota that is long": {Limit: transporttest.FixedWindow(100, time.Hour), Headers: quotaHeaders},
-		"a sliding quota":      {Limit: transporttest.SlidingWindow(20, 10*sec), Headers: quotaHeaders, RetryAfter: true},
-		"bare 429s":            {Limit: transporttest.Bucket(20, sec, 5)},
+		"a quota of tokens": {Rules: []transporttest.Rule{{
+			Limit: transporttest.FixedWindow(1000, time.Minute), Cost: func(*http.Request) int { return 10 }, Headers: transporttest.QuotaHeaders("tokens"),
+		}}},
+		"a sliding quota": {Limit: transporttest.SlidingWindow(20, 10*sec), Headers: quotaHeaders, RetryAfter: true},
+		"bare 429s":       {Limit: transporttest.Bucket(20, sec, 5)},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inBubble(t, func(t *testing.T, r *rig) {

@@ -136,6 +136,7 @@ local function settle(s, at, unit, n, capsOnly)
   for _, r in ipairs(s.rateRules) do
     if r.unit == unit and not capsOnly then r.kind.settle(s, r, r.counter, at + s.shift, n) end
   end
+  if s.count and not capsOnly and unit == '' and n < 0 then s.count = max(0, s.count + n) end
   for _, r in ipairs(s.capRules) do
     local tally = r.tally
     if r.unit == unit and (n > 0 or max(tally.start, tally.restoredAt or 0) <= at and at < tally.stop) then
