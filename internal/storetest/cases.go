@@ -194,6 +194,7 @@ func learnedTimelines() []timeline {
 			{calls: learned(2), want: "2 go 0s; count 2"},
 			{who: "b", calls: slices.Concat(waiting(5), learned(2)), want: "6 go 0s; turn 990ms on route; count 3"},
 			{at: 59 * sec, calls: learned(1), want: "1 go 0s; count 4"},
+			{at: 59 * sec, handBack: []time.Duration{59 * sec}, want: "count 3"},
 			{at: 119 * sec, want: "count 0"},
 		}},
 	}

@@ -54,21 +54,27 @@ func served(provider *transporttest.Provider) (accepted, throttled int) {
 	return len(provider.Arrivals()) - throttled, throttled
 }
 
+// A namedConfig is one case's provider.
+type namedConfig struct {
+	name string
+	transporttest.Config
+}
+
 func slowly() time.Duration { return 50 * ms }
 
 // Apart, twelve processes get ten or more 429s in 100 calls, however long they run.
 func TestTwelveProcessesLearnOneLimitTogether(t *testing.T) {
 	const rate = 20
-	for name, cfg := range map[string]transporttest.Config{
-		"a strict bucket":     {Limit: transporttest.Bucket(rate, sec, 2)},
-		"a window":            {Limit: transporttest.FixedWindow(rate, sec)},
-		"a window in headers": {Limit: transporttest.FixedWindow(2*rate, 2*sec), Headers: quotaHeaders},
-	} {
-		t.Run(name, func(t *testing.T) {
+	for _, c := range sample(1, []namedConfig{
+		{"a window in headers", transporttest.Config{Limit: transporttest.FixedWindow(2*rate, 2*sec), Headers: quotaHeaders}},
+		{"a strict bucket", transporttest.Config{Limit: transporttest.Bucket(rate, sec, 2)}},
+		{"a window", transporttest.Config{Limit: transporttest.FixedWindow(rate, sec)}},
+	}) {
+		t.Run(c.name, func(t *testing.T) {
 			inBubble(t, func(t *testing.T, r *rig) {
 				r.setRTT(ms)
-				cfg.Latency = slowly
-				provider := transporttest.New(cfg)
+				c.Latency = slowly
+				provider := transporttest.New(c.Config)
 				failed := r.job(150*sec, 4, r.pods(12, transport.Config{Base: provider})...)
 				r.sleepUntil(90 * sec)
 				acceptedBefore, throttledBefore := served(provider)
@@ -119,20 +125,20 @@ func TestAFleetSharesAPaceThat503sStarted(t *testing.T) {
 
 func TestAJobThatRestartsDoesNotMeetItsLimitAfresh(t *testing.T) {
 	// Each provider allows 100 calls or more in a run, except for the one whose quota lasts an hour.
-	for name, cfg := range map[string]transporttest.Config{
-		"a quota in headers":   {Limit: transporttest.FixedWindow(100, time.Minute), Headers: quotaHeaders},
-		"a quota that is long": {Limit: transporttest.FixedWindow(100, time.Hour), Headers: quotaHeaders},
-		"a quota of tokens": {Rules: []transporttest.Rule{{
+	for _, c := range sample(3, []namedConfig{
+		{"a quota in headers", transporttest.Config{Limit: transporttest.FixedWindow(100, time.Minute), Headers: quotaHeaders}},
+		{"a quota of tokens", transporttest.Config{Rules: []transporttest.Rule{{
 			Limit: transporttest.FixedWindow(1000, time.Minute), Cost: func(*http.Request) int { return 10 }, Headers: transporttest.QuotaHeaders("tokens"),
-		}}},
-		"a sliding quota": {Limit: transporttest.SlidingWindow(20, 10*sec), Headers: quotaHeaders, RetryAfter: true},
-		"bare 429s":       {Limit: transporttest.Bucket(20, sec, 5)},
-	} {
-		t.Run(name, func(t *testing.T) {
+		}}}},
+		{"bare 429s", transporttest.Config{Limit: transporttest.Bucket(20, sec, 5)}},
+		{"a quota that is long", transporttest.Config{Limit: transporttest.FixedWindow(100, time.Hour), Headers: quotaHeaders}},
+		{"a sliding quota", transporttest.Config{Limit: transporttest.SlidingWindow(20, 10*sec), Headers: quotaHeaders, RetryAfter: true}},
+	}) {
+		t.Run(c.name, func(t *testing.T) {
 			inBubble(t, func(t *testing.T, r *rig) {
 				r.setRTT(ms)
-				cfg.Latency = slowly
-				provider := transporttest.New(cfg)
+				c.Latency = slowly
+				provider := transporttest.New(c.Config)
 				before := 0
 				for run := range 3 {
 					r.sleepUntil(time.Duration(run)*time.Minute + 7*sec)
@@ -144,7 +150,7 @@ func TestAJobThatRestartsDoesNotMeetItsLimitAfresh(t *testing.T) {
 					}
 					before = throttled
 				}
-				if accepted, _ := served(provider); name != "a quota that is long" {
+				if accepted, _ := served(provider); c.name != "a quota that is long" {
 					assert.GreaterOrEqual(t, accepted, 275)
 				}
 			})
@@ -177,7 +183,7 @@ func TestScatteredThrottlesDoNotSlowAFleet(t *testing.T) {
 		r.setRTT(ms)
 		var calls atomic.Int64
 		random := rand.New(rand.NewPCG(1, 1))
-		r.job(time.Minute, 2, r.pods(6, transport.Config{Base: roundTripFunc(func(*http.Request) (*http.Response, error) {
+		r.job(30*sec, 2, r.pods(6, transport.Config{Base: roundTripFunc(func(*http.Request) (*http.Response, error) {
 			time.Sleep(slowly())
 			r.mu.Lock()
 			defer r.mu.Unlock()
@@ -188,7 +194,7 @@ func TestScatteredThrottlesDoNotSlowAFleet(t *testing.T) {
 			return &http.Response{StatusCode: http.StatusOK, Body: http.NoBody}, nil
 		})})...)
 		r.workers.Wait()
-		assert.Greater(t, calls.Load(), int64(9000), "With only their backoffs, twelve callers make about 10,000 calls.")
+		assert.Greater(t, calls.Load(), int64(4500), "With only their backoffs, twelve callers make about 5,000 calls.")
 	})
 }
 

@@ -33,6 +33,7 @@ type step struct {
 	leave     bool
 	settle    map[time.Duration]int64 // tokens, by the time of their charge
 	refund    []time.Duration         // a call, by the time of its charge
+	handBack  []time.Duration         // the same, on the route
 	roundTrip time.Duration
 	sent      []throttle.Sent
 	noShare   bool // checked with members
@@ -56,13 +57,17 @@ func (tl timeline) play(t *testing.T, spend Spend) {
 		for _, at := range s.refund {
 			host.Settlements = append(host.Settlements, throttle.Settlement{At: start.Add(at), Delta: -1})
 		}
+		route := throttle.Scope{Route: "GET /slow", Limit: tl.route, Counted: tl.counted}
+		for _, at := range s.handBack {
+			route.Settlements = append(route.Settlements, throttle.Settlement{At: start.Add(at), Delta: -1})
+		}
 		member := cmp.Or(s.who, "a")
 		if s.reads {
 			member = ""
 		}
 		reply, err := spend(start.Add(s.at), throttle.Request{
 			Key: "api.example.com", Member: member, Seq: cmp.Or(s.seq, uint64(i+1)),
-			Scopes: []throttle.Scope{host, {Route: "GET /slow", Limit: tl.route, Counted: tl.counted}}, Calls: s.calls,
+			Scopes: []throttle.Scope{host, route}, Calls: s.calls,
 			RoundTrip: s.roundTrip, Notes: s.notes, NotesVersion: notesVersions[s.who],
 		})
 		notesVersions[s.who] = reply.NotesVersion
