@@ -104,8 +104,12 @@ func (q *hostQueue) evictableAt(now meter.Time, queues, most int) meter.Time {
 	if o := q.overall; o != nil && o.keys == 1 {
 		at = max(at, o.evictableAt(now, queues, most))
 	}
-	if queues < keptSpentQueues {
+	switch {
+	case queues < min(keptSpentQueues, most):
 		at = max(at, min(q.quotaSpentUntil, now+whileLearned))
+	case queues < keptSpentQueues && q.quotaSpentUntil > now && now-q.idleAt > time.Second:
+		// A guess is no reason to refuse a new queue, so q only goes behind the other idle ones.
+		at = max(at, now)
 	}
 	if queues < most {
 		at = max(at, min(learned, now+whileLearned))

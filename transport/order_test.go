@@ -184,6 +184,18 @@ func TestCallsHeldByOneHostsSlotsAreNoReasonToRefuseAnother(t *testing.T) {
 	})
 }
 
+func TestSpentQuotasDoNotKeepANewQueueOut(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cfg := only(transport.Host{Limit: throttle.Leaky(100, sec)})
+		cfg.MaxQueues = 2
+		r := newRig(t, cfg, status(200, "X-RateLimit-Limit", "100", "X-RateLimit-Remaining", "0", "X-RateLimit-Reset", "60"))
+		for _, key := range []string{"a", "b", "c", "d"} {
+			r.do(transport.WithKey(t.Context(), key), "GET /").answered(t, 200, r.now())
+			time.Sleep(2 * sec)
+		}
+	})
+}
+
 func TestSpentQuotaIsNotEvicted(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		cfg := only(transport.Host{Limit: throttle.Leaky(100, sec), MaxAttempts: 1})
