@@ -92,7 +92,7 @@ func (b *Binding) ProvenAt(now meter.Time, ahead, own meter.Charge) meter.Time {
 // readyAt is ReadyAt for one of b's quotas.
 func (b *Binding) readyAt(q *quota, now meter.Time, ahead, own meter.Charge) meter.Time {
 	amount := q.amount(own)
-	if amount <= 0 || !q.binds() {
+	if amount <= 0 || !q.binds() || ahead.Cost == 0 && q.isAmple(q.stock, amount) {
 		return now
 	}
 	return q.earliest(now, q.amount(ahead), amount, b.tests(q))

@@ -196,7 +196,7 @@ func (q *quota) enforce(src *source, a *Answer) (review bool) {
 	review = q.proof != enforced || q.trial.isOn
 	q.proof, q.delay, q.trial = enforced, delay{}, trial{first: q.trial.first, last: q.trial.last}
 	if q.isTest(a) && q.sources > 1 {
-		q.holdsNewcomers = q.holdsNewcomers || src.isNew && q.isWide()
+		q.holdsNewcomers = q.holdsNewcomers || src.answers == 0 && q.isWide()
 		src.score = max(src.score, sureScore)
 		src.replace(q, q)
 	}

@@ -31,7 +31,7 @@ type source struct {
 	binding  *Binding // nil until an answer reports a quota
 	flight   flight   // it is part of the flight of each quota in binding
 	lastUsed meter.Time
-	isNew    bool // it has had no answer
+	answers  uint
 
 	score int // see share.go
 
@@ -179,7 +179,7 @@ func (t *Tracker) record(now meter.Time, credential, target uint64) *source {
 		a.sources = append(a.sources, src)
 		t.sources++
 	}
-	*src = source{target: target, account: a, lastUsed: now, isNew: true}
+	*src = source{target: target, account: a, lastUsed: now}
 	inherited := a.inherited(target)
 	if inherited != nil && !inherited.tentative {
 		src.score = sureScore

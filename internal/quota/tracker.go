@@ -117,6 +117,14 @@ func (t *Tracker) Sent(now meter.Time, s Source, c meter.Charge) Mark {
 // another Binding, or have to wait much longer.
 func (t *Tracker) Answered(now meter.Time, a Answer, reports []throttle.Quota) (review bool) {
 	t.land(&a)
+	if t.skim(now, &a, reports) {
+		return false
+	}
+	return t.study(now, &a, reports)
+}
+
+// study learns all that it can from an answer. It returns what Answered does.
+func (t *Tracker) study(now meter.Time, a *Answer, reports []throttle.Quota) (review bool) {
 	src := t.source(now, a.Source)
 	var room [maxBound]throttle.Quota
 	live := room[:0]
@@ -131,19 +139,19 @@ func (t *Tracker) Answered(now meter.Time, a Answer, reports []throttle.Quota) (
 
 	before := src.binding
 	if len(live) > 0 {
-		src = t.compareResources(now, src, &a, &live[0])
+		src = t.compareResources(now, src, a, &live[0])
 	}
 	for i := range live {
-		t.assign(now, src, &a, &live[i])
+		t.assign(now, src, a, &live[i])
 	}
 	for _, q := range src.binding.list() {
 		r := q.among(live)
-		review = q.judge(now, src, &a, live) || review
+		review = q.judge(now, src, a, live) || review
 		if r != nil {
-			q.see(now, &a, r)
+			q.see(now, a, r)
 			q.lastSource, q.lastLeft = a.Source, float64(r.Remaining)
 		} else {
-			q.miss(now, &a, len(live) > 0)
+			q.miss(now, a, len(live) > 0)
 		}
 		if q.abandoned(now) {
 			src.replace(q, nil)
@@ -153,7 +161,7 @@ func (t *Tracker) Answered(now meter.Time, a Answer, reports []throttle.Quota) (
 	if len(live) > 0 {
 		t.noteLatest(src, a.Source)
 	}
-	src.isNew = false
+	src.answers++
 	return review || before != nil && src.binding != before
 }
 

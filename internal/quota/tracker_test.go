@@ -170,8 +170,8 @@ func TestOldCopyAmongLiveAnswersIsIgnored(t *testing.T) {
 	assert.Zero(t, b.Find(Source{}).ReadyAt(0, meter.Charge{}, oneCall))
 }
 
-// ampleCalls returns a func that passes one call through a quota that has room for it.
-func ampleCalls() func() {
+// ampleCall returns a func that passes one call through a quota that has room for it.
+func ampleCall() func() {
 	b, now, used := NewTracker(maxPause), meter.Time(0), int64(0)
 	return func() {
 		now, used = now+time.Millisecond, (used+1)%1000
@@ -182,8 +182,24 @@ func ampleCalls() func() {
 	}
 }
 
+// Most answers are only skimmed while a quota is ample, and that may not cost a 429 later.
+func TestALargeQuotaIsSpentExactlyAlthoughItsStartWasSkimmed(t *testing.T) {
+	const size = 1000
+	b, left := NewTracker(maxPause), int64(size)
+	for q := b.Find(Source{}); q == nil || q.ReadyAt(0, meter.Charge{}, oneCall) == 0; q = b.Find(Source{}) {
+		require.Positive(t, left, "a 429")
+		left--
+		if left == 900 {
+			left -= 300 // another client
+		}
+		exchange(b, 0, Source{}, windowReading(size, left, time.Minute))
+	}
+	assert.Zero(t, left)
+	assert.Less(t, b.timing.trips, size/2+50, "answers that were studied")
+}
+
 func TestAmpleQuotaAllocatesNothing(t *testing.T) {
-	call := ampleCalls()
+	call := ampleCall()
 	assert.Zero(t, testing.AllocsPerRun(1, func() {
 		for range 5000 {
 			call()
@@ -192,7 +208,7 @@ func TestAmpleQuotaAllocatesNothing(t *testing.T) {
 }
 
 func BenchmarkAmpleQuota(b *testing.B) {
-	call := ampleCalls()
+	call := ampleCall()
 	for b.Loop() {
 		call()
 	}
