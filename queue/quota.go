@@ -81,6 +81,18 @@ func (q *hostQueue) learnQuotas(now meter.Time, a *attempt, o *Outcome, quotas [
 		slower = slower || isFirst && q.ramp.IsOn(now) // the quota takes its calls over from the ramp
 		q.quotaSpentUntil = max(q.quotaSpentUntil, binding.ReadyAt(now, meter.Charge{}, meter.Charge{Cost: 1}))
 		q.shareQuota(now, a.id, binding)
+		if binding.Freed(now) {
+			q.markQuotaGates()
+		}
 	}
 	return slower
+}
+
+// markQuotaGates marks every gate that a quota may hold. There can be many, so it is only for news.
+func (q *hostQueue) markQuotaGates() {
+	for key, g := range q.guessGates {
+		if key.quota != nil {
+			g.mark()
+		}
+	}
 }

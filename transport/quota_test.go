@@ -19,6 +19,7 @@ import (
 
 	"github.com/sluice/sluice/internal/quotatest"
 	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/throttle"
 	"github.com/sluice/sluice/transport"
 )
 
@@ -394,6 +395,40 @@ func TestFarResetIsTestedOnceAndAgainAfterTenMinutes(t *testing.T) {
 		}
 		wg.Wait()
 		assert.EqualValues(t, 7, calls.Load())
+	})
+}
+
+func TestAnswerThatShowsRoomWakesEveryCallThatTheQuotaHolds(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		// The calls of each route wait apart, and an ordinary answer does not look at so many lines.
+		const routeCount = 20
+		path := func(i int) string { return fmt.Sprintf("/%c", 'a'+i) }
+		host := transport.Host{Routes: map[string]transport.Route{}}
+		for i := range routeCount + 1 {
+			host.Routes["GET "+path(i)] = transport.Route{Limit: throttle.Token(100, time.Second, 100)}
+		}
+		var left atomic.Int64
+		tr := quotaTransport(t, quotaBase(func(*http.Request) (int, []string) {
+			return 0, []string{fmt.Sprint("X-Ratelimit-Remaining-Tokens: ", left.Add(-10)), "X-Ratelimit-Limit-Tokens: 100000", "X-Ratelimit-Reset-Tokens: 60s"}
+		}), host)
+		taking := func(n int) func(*http.Request) {
+			return func(req *http.Request) { *req = *req.WithContext(queue.WithUnits(req.Context(), "tokens", n)) }
+		}
+		left.Store(50_000) // A reset that stays put while the count falls shows a window.
+		quotaWait(t, tr, path(0), taking(10))
+		left.Store(1350)
+		for i := range 5 * (routeCount + 1) {
+			quotaWait(t, tr, path(i%(routeCount+1)), taking(10))
+		}
+
+		var wg sync.WaitGroup
+		for i := range routeCount {
+			wg.Go(func() { assert.Equal(t, 5*time.Second, quotaWait(t, tr, path(i), taking(400)), i) })
+		}
+		time.Sleep(5 * time.Second)
+		left.Store(8500) // Some of the quota comes back early, and a small call finds that out.
+		quotaWait(t, tr, path(routeCount), taking(10))
+		wg.Wait()
 	})
 }
 

@@ -98,6 +98,33 @@ func (b *Binding) readyAt(q *quota, now meter.Time, ahead, own meter.Charge) met
 	return q.earliest(now, q.amount(ahead), amount, b.tests(q))
 }
 
+// A sleeper is the call that a quota has told to wait longest.
+type sleeper struct {
+	until  meter.Time
+	amount float64
+}
+
+func (b *Binding) noteSleeper(now meter.Time, own meter.Charge) {
+	for _, q := range b.quotas {
+		at := b.readyAt(q, now, meter.Charge{}, own)
+		if at > q.sleeper.until {
+			q.sleeper = sleeper{at, q.amount(own)}
+		}
+	}
+}
+
+// Freed is for after an answer. It reports, once, that a call which was given to Hold may go
+// sooner than it was told. That call may be of any Binding that has a quota in common with b.
+func (b *Binding) Freed(now meter.Time) (freed bool) {
+	for _, q := range b.quotas {
+		s := q.sleeper
+		if s.until > now && q.readyAt(now, s.amount, false)+q.tracker.timing.soon() < s.until {
+			q.sleeper, freed = sleeper{}, true
+		}
+	}
+	return freed
+}
+
 // Reach reports whether b's quotas have been seen to span credentials, and endpoints.
 func (b *Binding) Reach() (credentials, endpoints bool) {
 	for _, q := range b.quotas {

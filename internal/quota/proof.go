@@ -75,6 +75,9 @@ type standstill struct {
 // no call off in a forecast, until an answer settles the matter. Hold reports whether
 // ReadyAt may now give an earlier time.
 func (b *Binding) Hold(now, by meter.Time, ahead, own meter.Charge) bool {
+	if ahead.Cost == 0 {
+		b.noteSleeper(now, own)
+	}
 	if !slices.ContainsFunc(b.quotas, b.doubts) {
 		return false
 	}

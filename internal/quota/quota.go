@@ -56,9 +56,10 @@ type quota struct {
 	probing  bool // the probe has not been answered
 	probed   bool // there has been one
 
-	heard  meter.Time // when an answer last reported it
-	missed int        // answers since then
-	told   meter.Time // when a backlog would have ended, at the last review
+	heard   meter.Time // when an answer last reported it
+	missed  int        // answers since then
+	sleeper sleeper
+	told    meter.Time // when a backlog would have ended, at the last review
 
 	count   count
 	resets  resets
