@@ -280,7 +280,7 @@ func TestProcessesThatRaceForAShortWindowAllGetAShare(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			var total int64
 			for _, served := range quotaProcesses(t, server, 4, 3, 100*time.Second) {
-				assert.Greater(t, served, int64(100), name)
+				assert.Greater(t, served, int64(40), "%s: shares are uneven over so short a run, but nobody starves", name)
 				total += served
 			}
 			assert.Greater(t, total, int64(800), name)

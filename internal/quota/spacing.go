@@ -38,6 +38,7 @@ type race struct {
 func (r *race) note(now meter.Time, s *reading, size float64) {
 	const (
 		first       = 2.5
+		growth      = 1.2
 		step        = 0.016 // of the quota's rate, for each quota's worth of calls
 		mostPeriods = 3
 	)
@@ -52,8 +53,8 @@ func (r *race) note(now meter.Time, s *reading, size float64) {
 	r.ends = now + marginTime
 	if !s.spent && s.sent >= r.widenedAt {
 		// Throttles that come close together show a gap far too narrow, and cost calls their attempts.
-		growth := 1.2 + 0.5/float64(1+r.wins*r.wins)
-		r.gap, r.widenedAt, r.wins = min(r.gap*growth, mostPeriods*size), now, 0
+		extra := first / 2 / float64(1+r.wins*r.wins)
+		r.gap, r.widenedAt, r.wins = min(r.gap*growth+extra, mostPeriods*size), now, 0
 	}
 }
 
