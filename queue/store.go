@@ -34,6 +34,7 @@ type storeSide struct {
 	claimed  claim      // for an Overall limit, the sum of its keys' claims
 
 	enterAt     meter.Time // when the queue is next due an entry in the roster
+	entered     delivery   // of its last entry
 	heardAt     meter.Time // when the last round trip ended
 	listenUntil meter.Time // until then another process may lift a hold
 
@@ -425,8 +426,8 @@ func (s *storeSide) refuseNoWait(now meter.Time) {
 // A delivery is closed once the store has some reports, or has failed. It may be nil.
 type delivery chan struct{}
 
-// deliveries holds those of a queue and of its Overall limit.
-type deliveries [2]delivery
+// deliveries holds those of a queue, of its Overall limit, and of its entry in the roster.
+type deliveries [3]delivery
 
 // wait keeps a process that exits next from taking the reports with it. It must be
 // called with no lock held.
@@ -453,7 +454,7 @@ func (q *hostQueue) flush(now meter.Time) deliveries {
 	if q.store == nil {
 		return deliveries{}
 	}
-	return deliveries{q.store.flush(now), q.store.overall().flush(now)}
+	return deliveries{q.store.flush(now), q.store.overall().flush(now), q.store.entered}
 }
 
 // flush is hostQueue.flush for one storeSide, which may be nil.

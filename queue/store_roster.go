@@ -41,6 +41,7 @@ type roster struct {
 	mu      sync.Mutex // taken after any group's
 	room    *rate.Limiter
 	unsent  []throttle.Note
+	written delivery // of unsent
 	writing bool
 }
 
@@ -72,7 +73,10 @@ func (s *storeSide) enterInRoster(now meter.Time) {
 		return
 	}
 	s.enterAt = now + enterEvery
-	r.unsent = append(r.unsent, q.rosterNote(limits))
+	if r.written == nil {
+		r.written = make(delivery)
+	}
+	r.unsent, s.entered = append(r.unsent, q.rosterNote(limits)), r.written
 	if !r.writing {
 		r.writing = true
 		q.engine.busy.Add(1)
@@ -107,13 +111,14 @@ func (e *Engine) writeRoster(which int) {
 	r := &e.rosters[which]
 	for {
 		r.mu.Lock()
-		notes := r.unsent
-		r.unsent, r.writing = nil, len(notes) > 0
+		notes, written := r.unsent, r.written
+		r.unsent, r.written, r.writing = nil, nil, len(notes) > 0
 		r.mu.Unlock()
 		if len(notes) == 0 {
 			return
 		}
 		_ = e.link.WriteNotes(context.Background(), rosterKeys[which], notes) // the queues report the store's outages
+		written.end()
 	}
 }
 

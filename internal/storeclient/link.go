@@ -99,9 +99,12 @@ type Permit struct {
 	answers uint64 // the link's, when the Permit was given
 }
 
-// Release lets another request be sent.
+// Release lets another request be sent. It does nothing for the zero Permit.
 func (p Permit) Release(timedOut bool) {
 	l := p.link
+	if l == nil {
+		return
+	}
 	if !timedOut {
 		l.answers.Add(1)
 	} else if l.answers.Load() == p.answers {

@@ -69,12 +69,12 @@ func (c *Client) readNotes(req *Request, reply throttle.Reply) []throttle.Note {
 
 // ReadNotes returns all the notes under a key that is no queue's, oldest first. It blocks, and its failure is no outage.
 func (l *Link) ReadNotes(ctx context.Context, key string) ([]throttle.Note, error) {
-	reply, err := l.ask(ctx, throttle.Request{Key: key, Scopes: make([]throttle.Scope, 1)})
+	reply, err := l.askAtOnce(ctx, throttle.Request{Key: key, Scopes: make([]throttle.Scope, 1)})
 	return reply.Notes, err
 }
 
 // WriteNotes writes notes under such a key, likewise.
 func (l *Link) WriteNotes(ctx context.Context, key string, notes []throttle.Note) error {
-	_, err := l.ask(ctx, throttle.Request{Key: key, Member: l.member, Seq: l.seq.Add(1), Scopes: make([]throttle.Scope, 1), Notes: notes})
+	_, err := l.askAtOnce(ctx, throttle.Request{Key: key, Member: l.member, Seq: l.seq.Add(1), Scopes: make([]throttle.Scope, 1), Notes: notes})
 	return err
 }

@@ -67,13 +67,23 @@ func (r *Read) Send(ctx context.Context) ([]State, error) {
 
 // ask makes one request within the Link's bounds. It returns as soon as ctx ends.
 func (l *Link) ask(ctx context.Context, req throttle.Request) (throttle.Reply, error) {
+	return l.askWith(ctx, req, l.Acquire)
+}
+
+// askAtOnce is ask for the few requests that a process makes one at a time. They go ahead
+// of those that wait for a Permit, since granted calls may be waiting for their reply.
+func (l *Link) askAtOnce(ctx context.Context, req throttle.Request) (throttle.Reply, error) {
+	return l.askWith(ctx, req, func() (Permit, error) { return Permit{}, nil })
+}
+
+func (l *Link) askWith(ctx context.Context, req throttle.Request, acquire func() (Permit, error)) (throttle.Reply, error) {
 	type result struct {
 		reply throttle.Reply
 		err   error
 	}
 	done := make(chan result, 1)
 	go func() {
-		permit, err := l.Acquire()
+		permit, err := acquire()
 		if err != nil {
 			done <- result{err: err}
 			return

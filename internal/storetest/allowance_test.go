@@ -27,12 +27,13 @@ func TestAProcessThatHasMadeNoCallSeesTheFleetsAllowances(t *testing.T) {
 			},
 			"*.shop.test": {Limit: throttle.Window(7, time.Minute)},
 		}
+		r.setRTT(4 * ms)
 		for _, key := range []string{"a", "a", "bb"} {
 			s := r.server(hosts)
 			require.NoError(t, s.get(t.Context(), "", payURL))
 			require.NoError(t, s.get(t.Context(), key, "https://llm.test"))
 			require.NoError(t, s.get(t.Context(), "", "https://one.shop.test"))
-			require.NoError(t, s.Shutdown(t.Context()))
+			fail(errRefused, s.line) // the process exits, with no Shutdown
 		}
 		want := map[string]int{
 			"pay.test|||monthly 100 UTC":              97,

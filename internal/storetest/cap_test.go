@@ -468,7 +468,6 @@ func TestIdleProcessRestoresEveryKeyYetReadsFewWhileNoneIsLost(t *testing.T) {
 		}
 		idle := r.open(new(shop), h)
 		require.Equal(t, 2*keys, spend(idle))
-		r.sleepUntil(r.now()) // the keys are entered in the roster
 		before := r.requests.Load()
 		time.Sleep(21 * sec)
 		assert.EqualValues(t, 80, r.requests.Load()-before, "8 reads every 2 s")

@@ -35,14 +35,17 @@ func (s serialStore) Spend(ctx context.Context, req throttle.Request) (throttle.
 
 func TestWaitingBehindOtherKeysIsNoOutage(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
+		provider := transporttest.New(transporttest.Config{})
 		tr, err := transport.New(transport.Config{
-			Base: transporttest.New(transporttest.Config{}), Store: serialStore{&process{rig: r}, make(chan struct{}, 1)},
+			Base: provider, Store: serialStore{&process{rig: r}, make(chan struct{}, 1)},
 			Hosts: everyHost(transport.Host{Limit: throttle.Leaky(1, sec)}),
 		})
 		require.NoError(t, err)
 		for i := range 3000 {
 			r.workers.Go(func() { assert.NoError(t, pod{Transport: tr}.get(transport.WithKey(t.Context(), fmt.Sprint(i)), "/")) })
 		}
+		r.sleepUntil(2500 * ms)
+		assert.InEpsilon(t, 2500, len(provider.Arrivals()), 0.01, "granted calls do not wait for a read of pauses at the back of the line")
 		r.workers.Wait()
 		assert.InEpsilon(t, 3*sec, r.now(), 0.01, "a request for each key, and a few for pauses and the roster")
 	})
