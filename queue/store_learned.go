@@ -152,19 +152,19 @@ func (q *hostQueue) paceThrottled(now meter.Time, o pace.Outcome) (slower bool) 
 	if q.store == nil || p == nil {
 		return slower
 	}
-	summary, worthSharing := p.Summary()
-	if !worthSharing {
+	s, key := q.store, o.Key(p.Width())
+	if p.Rate() == 0 {
 		return slower
 	}
-	s, key := q.store, o.Key(p.Width())
 	shared := s.sharePace(key)
 	if s.client.Down() != nil {
 		return slower
 	}
 	news, isNews := shared.Throttled(now, p, o)
 	if isNews {
-		s.note(noteName(throttleNote, key)+"/"+q.engine.link.Member(), news, now+throttleLife)
+		s.noteThrottle(now, key, news)
 	}
+	summary := shared.Summary(p)
 	life := learnedLife
 	if summary.Busy {
 		life = busyLife
@@ -173,6 +173,10 @@ func (q *hostQueue) paceThrottled(now meter.Time, o pace.Outcome) (slower bool) 
 		s.note(noteName(paceNote, key), summary, now+life)
 	}
 	return slower
+}
+
+func (s *storeSide) noteThrottle(now meter.Time, key scope.Key, news pace.Throttle) {
+	s.note(noteName(throttleNote, key)+"/"+s.queue.engine.link.Member(), news, now+throttleLife)
 }
 
 // pacePassed records a call that was not throttled with the paces. It tells the other
@@ -244,7 +248,7 @@ func (s *storeSide) hearThrottle(now meter.Time, key scope.Key, process string, 
 	shared, p := s.sharePace(key), s.queue.makeThrottles().paces.Get(now, key)
 	shared.Hear(now, p, process, news, note.Age)
 	if p != nil {
-		shared.Pool(p)
+		shared.Pool(now, p)
 	}
 }
 
@@ -270,8 +274,16 @@ func (s *storeSide) adoptPace(now meter.Time, key scope.Key, note throttle.Note)
 	t := s.queue.makeThrottles()
 	isNew = t.paces.Get(now, key) == nil
 	t.paces.Adopt(now, key, summary, note.Age)
-	if p := t.paces.Get(now, key); p != nil {
-		s.sharePace(key).Pool(p)
+	p, shared := t.paces.Get(now, key), s.sharePace(key)
+	if p == nil {
+		return false
+	}
+	shared.Pool(now, p)
+	if isNew && summary.Partial {
+		news, isNews := shared.Join(now, p, s.queue.traffic, note.Age)
+		if isNews {
+			s.noteThrottle(now, key, news)
+		}
 	}
 	return isNew
 }

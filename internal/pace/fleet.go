@@ -24,12 +24,19 @@ type Fleet struct {
 	traffic   Traffic
 	rate      float64 // the Pace's, at countedAt
 
-	guesses   map[string]float64 // by process, or "" for this one
-	throttled int64              // the cost of this process's throttles
-	heard     map[string]int64   // the same for each other process, as last heard
+	guesses   map[string]part  // by process, or "" for this one
+	partial   *Pace            // one that began at the rate that a single process had accepted
+	throttled int64            // the cost of this process's throttles
+	heard     map[string]int64 // the same for each other process, as last heard
 
 	run      int        // the fleet's throttles since a call last passed
 	runBegan meter.Time // when the first of those calls left
+}
+
+// A part is one process's guess at its own part of the rate.
+type part struct {
+	rate float64
+	at   meter.Time
 }
 
 const (
@@ -62,6 +69,8 @@ type Summary struct {
 	Everyone bool     `json:"everyone,omitempty"`
 
 	Busy bool `json:"busy,omitempty"` // it was started by Busy outcomes
+	// Partial means that Rate is only what one process had accepted, and the others are to add theirs.
+	Partial bool `json:"partial,omitempty"`
 }
 
 // A Throttle tells other processes of this one's latest. It is a stored format.
@@ -82,10 +91,10 @@ type Pass struct {
 	Trip  time.Duration `json:"trip"`
 }
 
-// Summary returns p's, and false if p is not worth sharing.
-func (p *Pace) Summary() (Summary, bool) {
+// Summary returns p's.
+func (f *Fleet) Summary(p *Pace) Summary {
 	who, what := p.members.Parts()
-	return Summary{p.rate, p.spread(), p.unit, p.period, p.fastest, p.window, who, what, p.isStated, p.isBusy}, p.rate > 0
+	return Summary{p.rate, p.spread(), p.unit, p.period, p.fastest, p.window, who, what, p.isStated, p.isBusy, f.isPartial(p)}
 }
 
 // Adopt copies a Pace that another process has summed up so long ago.
@@ -185,13 +194,14 @@ func (f *Fleet) Throttled(now meter.Time, p *Pace, o Outcome) (Throttle, bool) {
 		return Throttle{}, false
 	}
 	if o.Stamp.pace != p {
-		if p.basis != guessed {
-			return Throttle{}, false
+		switch {
+		case p.basis == guessed:
+			return f.offer(now, p, 0.7*p.mean), true
+		case p.basis == measured && p.sent == 0 && f.partial != p: // regular throttles have just started it
+			f.partial = p
+			return f.offer(now, p, p.rate), true
 		}
-		news := Throttle{Guess: max(0.7*p.mean, minGuess)}
-		f.guess("", news.Guess)
-		f.Pool(p)
-		return news, true
+		return Throttle{}, false
 	}
 	f.throttled += min(o.Cost, maxCost)
 	f.extendRun(p, o)
@@ -247,35 +257,54 @@ func (f *Fleet) HearPass(now meter.Time, p *Pace, pass Pass, age time.Duration) 
 	}
 }
 
-func (f *Fleet) guess(process string, rate float64) {
-	if f.guesses == nil {
-		f.guesses = map[string]float64{}
+func (f *Fleet) isPartial(p *Pace) bool { return f.partial == p && p.failed == 0 }
+
+// Join adds this process's traffic to a copy that has just been made from a Partial
+// Summary, which is so old. It returns the news of that, and false if there is none.
+func (f *Fleet) Join(now meter.Time, p *Pace, own Traffic, age time.Duration) (Throttle, bool) {
+	if age >= guessLife {
+		return Throttle{}, false
 	}
-	if len(f.guesses) < maxHeard {
-		f.guesses[process] = rate
+	f.partial = p
+	sent, seconds := own.recent(now)
+	return f.offer(now, p, sent/seconds), true
+}
+
+// offer takes this process's guess, and returns the news of it.
+func (f *Fleet) offer(now meter.Time, p *Pace, rate float64) Throttle {
+	news := Throttle{Guess: max(rate, minGuess)}
+	f.guess("", part{news.Guess, now})
+	f.Pool(now, p)
+	return news
+}
+
+func (f *Fleet) guess(process string, guessed part) {
+	if f.guesses == nil || len(f.guesses) >= maxHeard {
+		f.guesses = map[string]part{}
 	}
+	f.guesses[process] = guessed
 }
 
 // Pool starts a Pace that has measured nothing from the sum of all processes' guesses. Each
 // has seen only its own part of the traffic.
-func (f *Fleet) Pool(p *Pace) {
+func (f *Fleet) Pool(now meter.Time, p *Pace) {
 	var sum float64
-	for _, rate := range f.guesses {
-		sum += rate
+	for _, g := range f.guesses {
+		if now-g.at < guessLife {
+			sum += g.rate
+		}
 	}
-	if p.failed > 0 || p.doubt < 1 {
+	if p.failed > 0 {
 		f.guesses = nil
-	} else if sum > p.rate {
-		p.restart(p.capped(sum), 1)
+	} else if sum > p.rate && (p.doubt >= 1 || f.isPartial(p)) {
+		p.restart(p.capped(sum), p.doubt)
 	}
 }
 
 // Hear takes the news of another process's throttles, which is so old. p may be nil.
 func (f *Fleet) Hear(now meter.Time, p *Pace, process string, t Throttle, age time.Duration) {
 	if t.Guess > 0 {
-		if age < guessLife {
-			f.guess(process, t.Guess)
-		}
+		f.guess(process, part{t.Guess, now - age})
 		return
 	}
 	if len(f.heard) >= maxHeard || f.heard == nil {

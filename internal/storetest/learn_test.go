@@ -178,23 +178,50 @@ func TestALearnedLimitSlowsNoOtherCallsInAnyProcess(t *testing.T) {
 	})
 }
 
+// throttledWhen returns a process whose provider throttles a call if refuses says so. It counts the rest in passed.
+func (r *rig) throttledWhen(passed *atomic.Int64, refuses func() bool) pod {
+	return r.pods(1, transport.Config{Base: roundTripFunc(func(*http.Request) (*http.Response, error) {
+		time.Sleep(slowly())
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		if refuses() {
+			return &http.Response{StatusCode: http.StatusTooManyRequests, Body: http.NoBody}, nil
+		}
+		passed.Add(1)
+		return &http.Response{StatusCode: http.StatusOK, Body: http.NoBody}, nil
+	})})[0]
+}
+
 func TestScatteredThrottlesDoNotSlowAFleet(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
 		r.setRTT(ms)
-		var calls atomic.Int64
-		random := rand.New(rand.NewPCG(1, 1))
-		r.job(30*sec, 2, r.pods(6, transport.Config{Base: roundTripFunc(func(*http.Request) (*http.Response, error) {
-			time.Sleep(slowly())
-			r.mu.Lock()
-			defer r.mu.Unlock()
-			if random.IntN(20) == 0 {
-				return &http.Response{StatusCode: http.StatusTooManyRequests, Body: http.NoBody}, nil
-			}
-			calls.Add(1)
-			return &http.Response{StatusCode: http.StatusOK, Body: http.NoBody}, nil
-		})})...)
+		var passed atomic.Int64
+		for seed := range uint64(6) {
+			random := rand.New(rand.NewPCG(seed, 1))
+			r.job(20*sec, 2, r.throttledWhen(&passed, func() bool { return random.IntN(20) == 0 }))
+		}
 		r.workers.Wait()
-		assert.Greater(t, calls.Load(), int64(4500), "With only their backoffs, twelve callers make about 5,000 calls.")
+		assert.Greater(t, passed.Load(), int64(3000), "With only their backoffs, twelve callers make about 3,400 calls.")
+	})
+}
+
+// Noise can look regular to one process by chance. Its rate is a sixth of the fleet's.
+func TestAPaceThatOneProcessStartsBeginsAtTheWholeFleetsRate(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.setRTT(ms)
+		var passed atomic.Int64
+		calls := 0
+		first := r.throttledWhen(&passed, func() bool { calls++; return calls%20 == 0 })
+		r.job(10*sec, 2, first)
+		for range 5 {
+			r.job(10*sec, 2, r.throttledWhen(&passed, func() bool { return false }))
+		}
+		learnedRate := func() float64 { return first.Stats()["api.example.com"].LearnedRate }
+		for learnedRate() == 0 && r.now() < 9*sec {
+			time.Sleep(10 * ms)
+		}
+		time.Sleep(200 * ms)
+		assert.InDelta(t, 220, learnedRate(), 50)
 	})
 }
 

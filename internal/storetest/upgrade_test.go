@@ -93,6 +93,8 @@ func (d *deployment) current() pod {
 		Limit: throttle.All(throttle.InFlight(50), d.limit), MaxAttempts: 1, Routes: map[string]transport.Route{"/orders/{id}": {Limit: d.route}},
 	})})
 	require.NoError(d.t, err)
+	// A last report would otherwise write the file while its directory is being removed.
+	d.t.Cleanup(func() { assert.NoError(d.t, tr.Shutdown(context.Background())) })
 	return pod{Transport: tr}
 }
 
