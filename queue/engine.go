@@ -3,6 +3,8 @@ package queue
 import (
 	"cmp"
 	"context"
+	"iter"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -210,8 +212,27 @@ func (e *Engine) eachQueue(f func(*hostQueue, *group, meter.Time)) {
 		defer gr.unlock(now)
 		f(q, gr, now)
 	}
-	for _, q := range queues {
+	for q := range e.walk(queues) {
 		visit(q)
+	}
+}
+
+// walk yields the queues, and now and then lets other goroutines run. Under a total every queue
+// has the same lock. A call that waited for that is woken on the walker's processor, and might
+// not run until the walker was preempted.
+func (e *Engine) walk(queues []*hostQueue) iter.Seq[*hostQueue] {
+	const restEvery = time.Millisecond
+	return func(yield func(*hostQueue) bool) {
+		restAt := e.now() + restEvery
+		for _, q := range queues {
+			if !yield(q) {
+				return
+			}
+			if e.now() >= restAt {
+				runtime.Gosched()
+				restAt = e.now() + restEvery
+			}
+		}
 	}
 }
 

@@ -60,7 +60,7 @@ func (e *Engine) Stats() map[string]Stats {
 		s.Pattern = pattern
 		all[pattern] = s
 	}
-	for _, q := range queues {
+	for q := range e.walk(queues) {
 		gr, now := q.lock()
 		name, pattern, own := q.name, q.policy.Pattern, q.stats(now)
 		gr.unlock(now)

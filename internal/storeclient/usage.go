@@ -41,6 +41,9 @@ func (l *Link) read(ctx context.Context, key string, formerKeys []string, scopes
 	if err != nil {
 		return reply, err
 	}
+	if allCharged(reply.Tallies) {
+		formerKeys = nil // the calls that charged them have brought over the former keys' counts
+	}
 	for _, formerKey := range formerKeys {
 		former, err := l.ask(ctx, throttle.Request{Key: formerKey, Scopes: scopes})
 		if err != nil {
@@ -53,6 +56,15 @@ func (l *Link) read(ctx context.Context, key string, formerKeys []string, scopes
 		}
 	}
 	return reply, nil
+}
+
+func allCharged(tallies map[int][]throttle.Tally) bool {
+	for _, scope := range tallies {
+		if slices.ContainsFunc(scope, func(t throttle.Tally) bool { return t.Charged == 0 }) {
+			return false
+		}
+	}
+	return true
 }
 
 // addInherited adds to the tally of heir's cap the parts of heir that it has not counted yet.
