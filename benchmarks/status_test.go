@@ -27,7 +27,7 @@ func statusAtScale(t *testing.T, tab *table) {
 	allowances := tab.row("Time for Allowances", seconds, under(1))
 	page := tab.row("Time for the page", seconds, under(1))
 	stall := tab.row("Slowest call meanwhile", seconds, atMost(0.010))
-	control := tab.row("Slowest call in as long a time with neither", seconds, lowerIsBetter)
+	control := tab.row("Slowest call beside a loop that only keeps a core busy", seconds, lowerIsBetter)
 
 	window := transport.Host{Limit: throttle.Window(1000, time.Hour)}
 	for _, cell := range []struct {
@@ -82,7 +82,7 @@ func statusAtScale(t *testing.T, tab *table) {
 			}))
 			allowances.add(sluice, cell.name, listed.Seconds())
 			page.add(sluice, cell.name, drawn.Seconds())
-			control.add(sluice, cell.name, slowestDuring(t, probe, func() { time.Sleep(listed + drawn) }))
+			control.add(sluice, cell.name, slowestDuring(t, probe, func() { keepBusy(listed + drawn) }))
 		}
 		open := 0
 		for _, s := range tr.Stats() {
@@ -90,6 +90,13 @@ func statusAtScale(t *testing.T, tab *table) {
 		}
 		require.GreaterOrEqual(t, open, queues, "queues were evicted")
 		require.NoError(t, tr.Shutdown(t.Context()))
+	}
+}
+
+// keepBusy uses a core for d. It takes no lock, and allocates nothing.
+func keepBusy(d time.Duration) {
+	for began := time.Now(); time.Since(began) < d; {
+		runtime.Gosched()
 	}
 }
 
