@@ -2,6 +2,7 @@ package queue_test
 
 import (
 	"context"
+	"fmt"
 	"testing"
 	"time"
 
@@ -62,4 +63,29 @@ func TestARetryKeepsItsPlaceItsMaxWaitAndItsReceipt(t *testing.T) {
 		assert.Equal(t, 3, receipt.Attempts())
 		assert.False(t, receipt.MaybeSent())
 	})
+}
+
+func TestAnInnerQueuesMarksMeanNothingToAnOuterOne(t *testing.T) {
+	for name, innerErr := range map[string]error{
+		"bare":              queue.Throttled(errBusy, sec),
+		"wrapped Throttled": fmt.Errorf("send: %w", queue.Throttled(errBusy, sec)),
+		"wrapped Failed":    fmt.Errorf("send: %w", queue.Failed(errBusy)),
+		"marked twice":      queue.Failed(queue.Throttled(errBusy, sec)),
+	} {
+		play(t, queue.Config{MaxAttempts: 5}, func(t *testing.T, l *timeline) {
+			mail, err := queue.New(queue.Config{})
+			require.NoError(t, err)
+			ctx, receipt := queue.Track(l.ctx)
+			charges := 0
+			err = l.Do(ctx, func(ctx context.Context) error {
+				charges++
+				return mail.Do(ctx, func(context.Context) error { return innerErr })
+			})
+			require.ErrorIs(t, err, errBusy, name)
+			require.EqualError(t, err, innerErr.Error(), name)
+			assert.Equal(t, 1, charges, name)
+			assert.True(t, receipt.MaybeSent(), name)
+			assert.Zero(t, l.Stats().Throttled, name)
+		})
+	}
 }

@@ -132,7 +132,7 @@ func (q *Queue) Do(ctx context.Context, call func(context.Context) error) error 
 // judge sets the outcome of a call that returned err, and returns the error for its caller.
 func judge(ctx context.Context, err error, o *Outcome) error {
 	m, isMarked := errors.AsType[*marked](err)
-	if isMarked {
+	if isMarked && m.result != ResultDone {
 		o.Result, o.Retry = m.result, true
 	} else if ctx.Err() != nil {
 		o.Result = ResultFailed
@@ -144,10 +144,23 @@ func judge(ctx context.Context, err error, o *Outcome) error {
 	case o.Result == ResultFailed && (isNetwork || ctx.Err() != nil):
 		o.Err = err // no answer came
 	}
-	if isMarked && err == error(m) { //nolint:errorlint // one that is wrapped is returned as it is
-		return m.err
+	if isMarked {
+		return unmark(err)
 	}
 	return err
+}
+
+// unmark returns err in a form that means nothing to an enclosing Do. That one's call may
+// have done other work, and must be neither repeated nor refunded for this one's sake.
+func unmark(err error) error {
+	m, isMarked := errors.AsType[*marked](err)
+	switch {
+	case !isMarked:
+		return err
+	case err == error(m): //nolint:errorlint // only an outermost mark can be taken off
+		return unmark(m.err)
+	}
+	return &marked{err: err, result: ResultDone}
 }
 
 // Throttled is for a call to return when its downstream has turned it away for
@@ -167,7 +180,7 @@ func Failed(err error) error {
 	return &marked{err: err, result: ResultFailed}
 }
 
-// A marked error tells Do what became of the attempt.
+// A marked error tells Do what became of the attempt. A mark of ResultDone hides those inside it.
 type marked struct {
 	err    error
 	result Result
