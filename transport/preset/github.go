@@ -21,7 +21,7 @@ const (
 
 // mutationStart matches the keyword where an operation can start: at the top of a
 // GraphQL document or after another definition, past any comments.
-var mutationStart = regexp.MustCompile(`(^|\})([\s,\x{FEFF}]|#.*\n)*mutation\b`)
+var mutationStart = regexp.MustCompile(`(^|\})([\s,\x{FEFF}]|#.*[\r\n])*mutation\b`)
 
 // GitHub is for api.github.com, REST and GraphQL. Each credential has its own
 // allowance.

@@ -128,6 +128,7 @@ func TestGitHubMutationCostsFivePoints(t *testing.T) {
 		"mutation($a: ID!) { a }":         5,
 		"\n# Add.\r\n  mutation M { a }":  5,
 		"fragment F on T { a } mutation{": 5,
+		"# Add.\rmutation { a }":          5,
 	} {
 		assert.Equal(t, want, points(graphQL(document)), document)
 	}
