@@ -1,9 +1,11 @@
 package sluicegrpc
 
 import (
+	"errors"
 	"math"
 	"net/http"
 	"strconv"
+	"strings"
 	"time"
 
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
@@ -14,6 +16,7 @@ import (
 	"github.com/sluice/sluice/internal/answer"
 	"github.com/sluice/sluice/internal/bridge"
 	"github.com/sluice/sluice/internal/header"
+	"github.com/sluice/sluice/queue"
 )
 
 // This file reads what an attempt came to, by the rules of gRPC.
@@ -25,13 +28,45 @@ type result struct {
 	err             error
 	header, trailer metadata.MD
 	unsent          bool // no stream was opened
+	aborted         bool // this side ended the attempt, for err
+}
+
+// isRefusal reports whether the error is from a queue in a later interceptor.
+func (r *result) isRefusal() bool {
+	_, refused := errors.AsType[*queue.Error](r.err)
+	return refused
+}
+
+// neverBegan reports whether this program kept the attempt from leaving, as with a closed
+// connection or bad metadata.
+func (r *result) neverBegan() bool {
+	if r.isRefusal() {
+		return r.header == nil && r.trailer == nil
+	}
+	code := status.Code(r.err)
+	return r.unsent && code != codes.Unavailable && code != codes.DeadlineExceeded
+}
+
+// isAboutEncoding reports whether s is grpc-go's error for a message that its codec turned
+// down, such as one with a string that is not UTF-8.
+func isAboutEncoding(s *status.Status) bool {
+	return s.Code() == codes.Internal &&
+		(strings.HasPrefix(s.Message(), "grpc: error while marshaling") || strings.HasPrefix(s.Message(), "grpc: failed to unmarshal"))
 }
 
 // read returns what r says. It also reports whether the server has forbidden a retry.
 func (r *result) read() (a bridge.Answer, forbidden bool) {
+	if r.unsent {
+		return bridge.Answer{Err: r.err, Transient: true, Rejected: true}, false
+	}
 	s := status.Convert(r.err)
 	a.Err, a.Status, a.Metadata = r.err, http.StatusOK, headerOf(r.header, r.trailer)
 	if r.err == nil {
+		return a, false
+	}
+	if r.aborted || r.isRefusal() || isAboutEncoding(s) {
+		// This says nothing of the server's health, and another attempt would fare no better.
+		a.Status = http.StatusBadRequest
 		return a, false
 	}
 	a.After, _ = header.RetryAfter(a.Metadata, time.Now)
@@ -53,9 +88,6 @@ func (r *result) read() (a bridge.Answer, forbidden bool) {
 		a.Status, a.Transient = http.StatusInternalServerError, true
 	default:
 		a.Status = http.StatusBadRequest // the server has dealt with the call, and said no
-	}
-	if r.unsent {
-		return bridge.Answer{Err: r.err, Transient: true, Rejected: true}, false
 	}
 	isLocal := len(r.trailer) == 0 && (s.Code() == codes.DeadlineExceeded || s.Code() == codes.Canceled)
 	if isLocal {

@@ -7,8 +7,6 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/sluice/sluice/internal/bridge"
 	"github.com/sluice/sluice/internal/header"
@@ -37,11 +35,10 @@ func (c *call) host() *transport.Host {
 	return policy.Protocol.(*transport.Host)
 }
 
-// report tells the engine what an attempt came to. It returns the attempt's error if
-// the fault is this program's, as with a closed connection or bad metadata. That is no
-// sign of an outage, so the engine should take the attempt as never made.
+// report tells the engine what an attempt came to. If the attempt never began, report
+// returns its error instead, so that the engine takes it as never made and as no sign of an outage.
 func (c *call) report(ctx context.Context, r *result) error {
-	if r.err != nil && r.isOwnFault() {
+	if r.err != nil && r.neverBegan() {
 		return r.err
 	}
 	var o queue.Outcome
@@ -58,12 +55,6 @@ func (c *call) report(ctx context.Context, r *result) error {
 		c.err, c.result = r.err, o.Result
 	}
 	return nil
-}
-
-func (r *result) isOwnFault() bool {
-	_, refused := errors.AsType[*queue.Error](r.err) // by a queue in a later interceptor
-	code := status.Code(r.err)
-	return refused || r.unsent && code != codes.Unavailable && code != codes.DeadlineExceeded
 }
 
 func (c *call) judge(r *result) queue.Outcome {

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/transport"
@@ -231,4 +232,26 @@ func TestOnFinishRunsOnceForACall(t *testing.T) {
 		require.Error(t, err)
 		assert.Equal(t, []codes.Code{codes.OK, codes.OK, codes.InvalidArgument}, ends)
 	})
+}
+
+func TestAMessageThatCannotBeEncodedIsNoFailureOfTheServer(t *testing.T) {
+	const notUTF8 = "\xff"
+	for name, call := range map[string]kind{
+		"unary": func(ctx context.Context, r *rig, method string, _ ...grpc.CallOption) (string, error) {
+			return "", r.Invoke(ctx, method, wrapperspb.String(notUTF8), new(wrapperspb.StringValue))
+		},
+		"server stream": streamed(serverStreams, notUTF8),
+		"both stream":   streamed(bothStream, "a", notUTF8),
+	} {
+		play(t, setup{}, echo, func(t *testing.T, r *rig) {
+			for range 30 {
+				_, err := call(t.Context(), r, lookUp)
+				require.ErrorContains(t, err, "invalid UTF-8", name)
+				assert.Zero(t, r.inFlight(), name)
+			}
+			require.NoError(t, r.call(t.Context(), lookUp), name)
+			assert.Zero(t, time.Since(r.start), name)
+			assert.Zero(t, r.transport.Stats()[host].Failed, name)
+		})
+	}
 }

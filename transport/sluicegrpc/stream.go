@@ -30,7 +30,8 @@ type stream struct {
 	desc     *grpc.StreamDesc
 	streamer grpc.Streamer
 	opts     []grpc.CallOption
-	onFinish func(error) // may be nil
+	onFinish func(error)        // may be nil
+	cancel   context.CancelFunc // ends the request's context, which lasts as long as the stream
 	started  sync.Once
 
 	mu      sync.Mutex
@@ -45,23 +46,37 @@ type stream struct {
 	panicked  any   // what users' code panicked with on the stream's goroutine
 }
 
-// An attempt is one opening of a stream. stream.mu guards its fields, but for the ClientStream.
+// An attempt is one opening of a stream. stream.mu guards its fields, but for the first two.
 type attempt struct {
 	grpc.ClientStream
+	cancel context.CancelFunc
+
 	caughtUp bool        // what earlier attempts sent has been sent on it
 	header   metadata.MD // nil until the server has sent headers
 	accepted bool        // the caller has had a message or the headers
 	ended    bool
-	err      error // its status, once it has ended
-	dropped  bool  // another attempt is due
+	err      error       // its status, once it has ended
+	finished bool        // grpc-go has reported its end
+	trailer  metadata.MD // as of that report; nil if no stream was opened
+	aborted  error       // why what earlier attempts sent could not be sent on it
+	dropped  bool        // another attempt is due
+}
+
+// result returns what an attempt that has ended came to. It needs stream.mu.
+func (a *attempt) result() result {
+	return result{err: cmp.Or(a.aborted, a.err), header: a.header, trailer: a.trailer, aborted: a.aborted != nil}
 }
 
 func (c *client) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	s := &stream{request: request{ctx: ctx, target: c.targetOf(cc), method: method}, client: c, cc: cc, desc: desc, streamer: streamer}
+	s := &stream{request: request{target: c.targetOf(cc), method: method}, client: c, cc: cc, desc: desc, streamer: streamer}
+	s.ctx, s.cancel = context.WithCancel(ctx)
 	s.opts, s.onFinish = takeOnFinish(opts)
 	s.changed.L = &s.mu
 	if !desc.ClientStreams {
 		// It queues once its one message is known, so that a Host's funcs can read that.
+		if s.onFinish != nil {
+			context.AfterFunc(s.ctx, func() { s.begin(nil) }) // onFinish is due even if no message comes
+		}
 		return s, nil
 	}
 	err := s.start(nil)
@@ -71,13 +86,17 @@ func (c *client) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.Cli
 	return s, nil
 }
 
-// start begins the attempt loop unless that has begun, and waits until an attempt is open.
-// If none can be, it returns the reason.
-func (s *stream) start(message any) error {
+// begin sets off the attempt loop, unless that has begun.
+func (s *stream) begin(message any) {
 	s.started.Do(func() {
 		s.message = message
 		go s.run()
 	})
+}
+
+// start calls begin, and waits until an attempt is open. If none can be, it returns the reason.
+func (s *stream) start(message any) error {
+	s.begin(message)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.await(func() bool { return s.latest != nil })
@@ -239,7 +258,7 @@ func (s *stream) received(a *attempt, err error) (again bool, _ error) {
 	s.end(a, err)
 	// By the time that the caller hears of the end, the slot is free and any throttle is known.
 	s.await(func() bool { return a.dropped })
-	if a.dropped || a.accepted || isEOF(err) {
+	if a.dropped || a.aborted == nil && (a.accepted || isEOF(err)) {
 		return a.dropped, err
 	}
 	return false, s.err
@@ -290,7 +309,7 @@ func (s *stream) Trailer() metadata.MD {
 }
 
 // Context returns the context of the last attempt, once it is known which that is. Until
-// then it returns the caller's, since an attempt's ends with that attempt.
+// then it returns one that ends with the stream, since an attempt's ends with that attempt.
 func (s *stream) Context() context.Context {
 	s.mu.Lock()
 	a, isLast := s.latest, s.committed || s.done

@@ -18,6 +18,14 @@ import (
 // has had a message or the headers. If the client streams, it is accepted as soon as headers
 // come, since the handler may by then be acting on some of the messages.
 
+// endGrace is how long grpc-go has to report the end of an attempt whose context has ended. Its
+// report comes after it has filled in the caller's options, and so is worth waiting for. None
+// comes if a later interceptor has dropped the options.
+const endGrace = 100 * time.Millisecond
+
+var errHiddenHeader = status.Error(codes.Internal,
+	"sluice: an interceptor's stream gave a message but no headers; chain it before sluicegrpc.DialOptions")
+
 // A streamCall is a stream's way through the engine.
 type streamCall struct {
 	call
@@ -34,6 +42,7 @@ func (s *stream) run() {
 	defer func() {
 		panicked := recover()
 		s.update(func() { s.done, s.err, s.panicked, s.kept = true, err, panicked, nil })
+		s.cancel()
 	}()
 	err = c.run()
 	if s.onFinish != nil {
@@ -51,14 +60,15 @@ func (c *streamCall) run() error {
 	if a == nil {
 		return c.finalError(s.ctx, err)
 	}
+	var r result
 	s.update(func() {
 		s.await(func() bool { return a.ended })
-		err = a.err
+		r = a.result()
 	})
-	if err != nil {
-		c.ReportLate(s.ctx, c.judge(&result{err: err, header: a.header, trailer: a.Trailer()}))
+	if r.err != nil {
+		c.ReportLate(s.ctx, c.judge(&r))
 	}
-	return err
+	return r.err
 }
 
 func (c *streamCall) endAttempt() {
@@ -72,7 +82,14 @@ func (c *streamCall) try() error {
 	s := c.stream
 	c.endAttempt()
 	ctx, cancel := context.WithCancel(s.ctx)
-	c.cancel = cancel
+	a := &attempt{cancel: cancel}
+	unwatch := context.AfterFunc(ctx, func() {
+		time.AfterFunc(endGrace, func() { s.update(func() { s.end(a, withStatus(ctx.Err())) }) })
+	})
+	c.cancel = func() {
+		unwatch()
+		cancel()
+	}
 	timedOut := func() bool { return false }
 	timeout := c.host().AttemptTimeout
 	if timeout > 0 {
@@ -80,7 +97,7 @@ func (c *streamCall) try() error {
 		timedOut = func() bool { return !timer.Stop() }
 	}
 
-	a, r := s.open(ctx)
+	r := s.open(ctx, a)
 	switch {
 	case timedOut() && (r.header != nil || status.Code(r.err) == codes.Canceled):
 		r.err = attemptTimedOut(timeout)
@@ -90,18 +107,22 @@ func (c *streamCall) try() error {
 	return c.report(s.ctx, &r)
 }
 
-// open opens an attempt, and waits until the server has sent headers or the attempt has ended.
-func (s *stream) open(ctx context.Context) (*attempt, result) {
-	a := new(attempt)
-	// OnFinish also tells of an end that the caller does not read, as when the connection is closed.
-	onFinish := grpc.OnFinish(func(err error) { s.update(func() { s.end(a, err) }) })
+// open opens a, and waits until the server has sent headers or a has ended.
+func (s *stream) open(ctx context.Context, a *attempt) result {
 	var trailer metadata.MD
+	// OnFinish also tells of an end that the caller does not read, as when the connection is closed.
+	onFinish := grpc.OnFinish(func(err error) {
+		s.update(func() {
+			a.finished, a.trailer = true, trailer
+			s.end(a, err)
+		})
+	})
 	cs, err := s.streamer(ctx, s.desc, s.cc, s.method, append(slices.Clip(s.opts), onFinish, grpc.Trailer(&trailer))...)
 	if err != nil {
 		r := result{err: err}
 		// A later interceptor may have failed after it had opened the stream and sent on it.
-		s.update(func() { r.unsent = a.ended && trailer == nil })
-		return a, r
+		s.update(func() { r.trailer, r.unsent = a.trailer, a.finished && a.trailer == nil })
+		return r
 	}
 	a.ClientStream = cs
 	s.update(func() {
@@ -114,25 +135,42 @@ func (s *stream) open(ctx context.Context) (*attempt, result) {
 
 	header, err := cs.Header()
 	if header != nil {
-		return a, result{header: header}
+		return result{header: header}
 	}
 	if err == nil {
 		err = cs.RecvMsg(new(emptypb.Empty)) // with no headers there is only a status to read
 	}
-	if isEOF(err) {
-		err = nil
+	if err == nil {
+		return result{err: errHiddenHeader, aborted: true}
 	}
-	return a, result{err: err, trailer: cs.Trailer()}
+	r := result{trailer: cs.Trailer()}
+	if !isEOF(err) {
+		r.err = err
+	}
+	s.update(func() {
+		if a.aborted != nil {
+			r = a.result()
+		}
+	})
+	return r
 }
 
 // catchUp sends on a what the caller sent on earlier attempts.
 func (s *stream) catchUp(a *attempt, kept []func(grpc.ClientStream) error) {
-	defer s.update(func() { a.caughtUp = true })
 	for _, op := range kept {
-		if op(a) != nil {
-			return // the attempt has ended, and its status tells why
+		err := op(a)
+		if isEOF(err) {
+			break // the attempt has ended, and its status tells why
+		}
+		if err != nil {
+			// A later interceptor may have left the stream open. The caller has been told that
+			// this message was sent, so the server must not get the rest without it.
+			s.update(func() { a.aborted = withStatus(err) })
+			a.cancel()
+			return
 		}
 	}
+	s.update(func() { a.caughtUp = true })
 }
 
 // awaitFirstMessage lets the caller read from an attempt that has headers, and waits until
@@ -150,12 +188,9 @@ func (c *streamCall) awaitFirstMessage(a *attempt, r *result) {
 		if a.accepted || s.ctx.Err() != nil {
 			c.open = a
 		} else {
-			r.err = a.err
+			*r = a.result()
 		}
 	})
-	if c.open == nil {
-		r.trailer = a.Trailer()
-	}
 }
 
 // drop makes way for a retry, unless the stream is committed.

@@ -297,3 +297,30 @@ func TestAFleetsStreamsShareAnInFlightLimit(t *testing.T) {
 		assert.InDelta(t, 61, second.arrived()[0].Seconds(), 1)
 	})
 }
+
+func TestAStreamsContextEndsWithTheStream(t *testing.T) {
+	for _, desc := range []*grpc.StreamDesc{serverStreams, clientStreams, bothStream} {
+		play(t, setup{}, after(sec, fail(status.Error(codes.NotFound, "no"))), func(t *testing.T, r *rig) {
+			s, err := r.NewStream(t.Context(), desc, charge)
+			require.NoError(t, err)
+			require.NoError(t, s.SendMsg(wrapperspb.String("a")))
+			ctx := s.Context()
+			assert.Equal(t, codes.NotFound, status.Code(s.RecvMsg(new(wrapperspb.StringValue))))
+			synctest.Wait()
+			assert.Error(t, ctx.Err())
+		})
+	}
+}
+
+func TestOnFinishRunsForAStreamThatIsGivenUpBeforeItsMessage(t *testing.T) {
+	play(t, setup{}, echo, func(t *testing.T, r *rig) {
+		ctx, cancel := context.WithCancel(t.Context())
+		var ends []codes.Code
+		_, err := r.NewStream(ctx, serverStreams, charge, grpc.OnFinish(func(err error) { ends = append(ends, status.Code(err)) }))
+		require.NoError(t, err)
+		cancel()
+		assert.Zero(t, r.inFlight())
+		assert.Equal(t, []codes.Code{codes.Canceled}, ends)
+		assert.Empty(t, r.arrived())
+	})
+}
