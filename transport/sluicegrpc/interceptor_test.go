@@ -2,6 +2,7 @@ package sluicegrpc_test
 
 import (
 	"context"
+	"sync"
 	"testing"
 	"time"
 
@@ -164,5 +165,24 @@ func TestAStreamWhoseHeadersAreHiddenLosesNoMessageInSilence(t *testing.T) {
 	play(t, setup{options: []grpc.DialOption{hide}}, echo, func(t *testing.T, r *rig) {
 		_, err := kinds["server stream"](t.Context(), r, charge)
 		assert.ErrorContains(t, err, "chain it before")
+	})
+}
+
+func TestAnInterceptorMayKeepACallsOptions(t *testing.T) {
+	// It answers from a cache, and refreshes that in the background.
+	var refreshes sync.WaitGroup
+	cache := grpc.WithChainUnaryInterceptor(func(ctx context.Context, method string, req, _ any, cc *grpc.ClientConn, next grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+		refreshes.Go(func() {
+			time.Sleep(sec)
+			assert.NoError(t, next(ctx, method, req, new(wrapperspb.StringValue), cc, opts...))
+		})
+		return nil
+	})
+	play(t, setup{options: []grpc.DialOption{cache}}, echo, func(t *testing.T, r *rig) {
+		for range 3 {
+			require.NoError(t, r.call(t.Context(), lookUp))
+		}
+		refreshes.Wait()
+		assert.Len(t, r.arrived(), 3)
 	})
 }

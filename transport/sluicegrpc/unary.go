@@ -2,7 +2,6 @@ package sluicegrpc
 
 import (
 	"context"
-	"sync"
 	"time"
 
 	"google.golang.org/grpc"
@@ -13,17 +12,10 @@ import (
 
 func (c *client) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 	opts, onFinish := takeOnFinish(opts)
-	u := unaryStates.Get().(*unaryState)
-	u.ctx, u.target, u.method, u.message = ctx, c.targetOf(cc), method, req
+	u := &unaryState{request: request{ctx: ctx, target: c.targetOf(cc), method: method, message: req}}
 	var call call
 	call.prepare(&u.request)
-	defer func() {
-		call.Finish()
-		// A receipt keeps the request, and a Host's func may have kept its HTTP form.
-		if !call.Tracked() && u.http.Load() == nil {
-			u.release()
-		}
-	}()
+	defer call.Finish()
 
 	err := c.engine.Run(ctx, &call.Call, func() error {
 		host := call.host()
@@ -60,7 +52,8 @@ func within(ctx context.Context, timeout time.Duration, attempt func(context.Con
 	return err
 }
 
-// A unaryState is the part of a unary call that has to be on the heap.
+// A unaryState is the part of a unary call that has to be on the heap. It is never reused,
+// since a later interceptor may keep the options that point into it.
 type unaryState struct {
 	request
 
@@ -68,22 +61,14 @@ type unaryState struct {
 	header, trailer metadata.MD
 	finished        bool
 
-	onFinish grpc.CallOption
-	room     [4]grpc.CallOption
+	room [3]grpc.CallOption
 }
-
-// unaryStates are reused, since making one takes as long as the queue does for a call inside its limit.
-var unaryStates = sync.Pool{New: func() any {
-	u := new(unaryState)
-	u.onFinish = grpc.OnFinish(func(error) { u.finished = true })
-	return u
-}}
 
 // options begins an attempt. It returns the caller's options, and those that collect the
 // result. grpc-go has to copy the headers, so they are asked for only if they will be read.
 func (u *unaryState) options(opts []grpc.CallOption, wantsHeader bool) []grpc.CallOption {
 	u.header, u.trailer, u.finished = nil, nil, false
-	all := append(append(u.room[:0], opts...), grpc.Trailer(&u.trailer), u.onFinish)
+	all := append(append(u.room[:0], opts...), grpc.Trailer(&u.trailer), grpc.OnFinish(func(error) { u.finished = true }))
 	if wantsHeader {
 		all = append(all, grpc.Header(&u.header))
 	}
@@ -94,9 +79,4 @@ func (u *unaryState) options(opts []grpc.CallOption, wantsHeader bool) []grpc.Ca
 // one, for every attempt that it opened a stream for.
 func (u *unaryState) result(err error) *result {
 	return &result{err: err, header: u.header, trailer: u.trailer, unsent: u.finished && u.trailer == nil}
-}
-
-func (u *unaryState) release() {
-	*u = unaryState{onFinish: u.onFinish}
-	unaryStates.Put(u)
 }
