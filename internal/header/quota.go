@@ -46,10 +46,10 @@ func Read(h http.Header, now func() time.Time, into []throttle.Quota) (quotas []
 	)
 	for key, lines := range h {
 		switch key {
-		case "Date":
+		case "Date", "date": // gRPC's metadata is in lower case
 			date = lines
 			continue
-		case "Age":
+		case "Age", "age":
 			age = lines
 			continue
 		case "X-From-Cache": // as caching RoundTrippers mark their answers

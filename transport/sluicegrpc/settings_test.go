@@ -283,3 +283,18 @@ func TestAClosedConnectionIsNoOutageAndCostsNothing(t *testing.T) {
 func TestANilTransportIsCaughtAtOnce(t *testing.T) {
 	assert.PanicsWithValue(t, "sluice: DialOptions was given a nil Transport; check the error from transport.New", func() { sluicegrpc.DialOptions(nil) })
 }
+
+func TestAQuotasResetIsReadByTheServersClock(t *testing.T) {
+	answer := func(n int, s grpc.ServerStream) error {
+		now := time.Now().Add(time.Minute).UTC() // its clock is fast
+		must(s.SetHeader(metadata.Pairs("date", now.Format(http.TimeFormat), "x-ratelimit-limit", "3",
+			"x-ratelimit-remaining", strconv.Itoa(2-(n-1)%3), "x-ratelimit-reset", now.Add(10*sec).Format(time.RFC3339))))
+		return echo(n, s)
+	}
+	play(t, setup{}, answer, func(t *testing.T, r *rig) {
+		for range 4 {
+			require.NoError(t, r.call(t.Context(), charge))
+		}
+		assert.InDelta(t, 11, r.arrived()[3].Seconds(), 1)
+	})
+}
