@@ -29,7 +29,7 @@ import (
 //
 // The request can still be sent afterwards. If a Host's Key or Estimate reads a body that
 // has no GetBody, Forecast keeps it as RoundTrip would, and puts that copy in req.Body. So
-// no other goroutine may use req meanwhile.
+// no other goroutine may use req meanwhile, and clones of a request need a GetBody.
 func (t *Transport) Forecast(req *http.Request) (time.Duration, error) {
 	if req == nil || req.URL == nil {
 		return 0, errNoURL
