@@ -2,6 +2,7 @@ package sluicegrpc
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -20,13 +21,17 @@ func (c *client) unary(ctx context.Context, method string, req, reply any, cc *g
 	err := c.engine.Run(ctx, &call.Call, func() error {
 		host := call.host()
 		wantsSuccess := call.Watched() || host.Classify != nil
-		all := u.options(opts, wantsSuccess)
+		attempt := &u.first
+		if call.Attempts() > 1 {
+			attempt = new(unaryAttempt)
+		}
+		all := attempt.options(opts, wantsSuccess)
 		err := within(ctx, host.AttemptTimeout, func(ctx context.Context) error { return invoke(ctx, method, req, reply, cc, all...) })
 		if err == nil && !wantsSuccess {
 			call.err = nil
 			return nil
 		}
-		return call.report(ctx, u.result(err))
+		return call.report(ctx, attempt.result(err))
 	}, nil)
 	if err != nil || call.err != nil {
 		err = call.finalError(ctx, err)
@@ -52,31 +57,38 @@ func within(ctx context.Context, timeout time.Duration, attempt func(context.Con
 	return err
 }
 
-// A unaryState is the part of a unary call that has to be on the heap. It is never reused,
-// since a later interceptor may keep the options that point into it.
+// A unaryState is the part of a unary call that has to be on the heap, in one allocation.
 type unaryState struct {
 	request
+	first unaryAttempt
+}
 
-	// grpc-go sets these for the attempt in hand, through call options.
+// A unaryAttempt collects an attempt's result, through call options. It is never reused,
+// since a later interceptor may keep those options and call grpc-go after it has returned.
+type unaryAttempt struct {
 	header, trailer metadata.MD
-	finished        bool
+	finished        atomic.Bool // grpc-go is done with header and trailer
 
 	room [3]grpc.CallOption
 }
 
-// options begins an attempt. It returns the caller's options, and those that collect the
-// result. grpc-go has to copy the headers, so they are asked for only if they will be read.
-func (u *unaryState) options(opts []grpc.CallOption, wantsHeader bool) []grpc.CallOption {
-	u.header, u.trailer, u.finished = nil, nil, false
-	all := append(append(u.room[:0], opts...), grpc.Trailer(&u.trailer), grpc.OnFinish(func(error) { u.finished = true }))
+// options returns the caller's options, and those that collect the result. grpc-go has to
+// copy the headers, so they are asked for only if they will be read.
+func (a *unaryAttempt) options(opts []grpc.CallOption, wantsHeader bool) []grpc.CallOption {
+	onFinish := grpc.OnFinish(func(error) { a.finished.Store(true) })
+	all := append(append(a.room[:0], opts...), grpc.Trailer(&a.trailer), onFinish)
 	if wantsHeader {
-		all = append(all, grpc.Header(&u.header))
+		all = append(all, grpc.Header(&a.header))
 	}
 	return all
 }
 
-// result returns what an attempt came to. grpc-go sets the trailer, if only to an empty
+// result returns what the attempt came to. grpc-go sets the trailer, if only to an empty
 // one, for every attempt that it opened a stream for.
-func (u *unaryState) result(err error) *result {
-	return &result{err: err, header: u.header, trailer: u.trailer, unsent: u.finished && u.trailer == nil}
+func (a *unaryAttempt) result(err error) *result {
+	r := result{err: err}
+	if a.finished.Load() {
+		r.header, r.trailer, r.unsent = a.header, a.trailer, a.trailer == nil
+	}
+	return &r
 }
