@@ -18,6 +18,11 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 			return // the Pace had no part in this call
 		}
 	}
+	if o.Stamp.isTest {
+		p.span.refused += o.Cost
+		p.answerTest(now, o)
+		return
+	}
 	fresh := o.Stamp.sent > e.cut
 	// The provider sees calls slightly out of order, so a few may have passed at the start.
 	continues := fresh && e.newest <= e.cut && 5*e.passed <= o.Stamp.sent-e.first && p.sent-e.cut <= int64(fewCalls*p.unit)+p.unheard
@@ -41,13 +46,14 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 	}
 
 	p.cut(o, fresh, continues)
-	if fresh && !continues {
-		p.noise.check(p.mean, p.start)
-	}
+	needsTest := fresh && !continues && p.noise.cutTo(p.start)
 	if fresh || p.sent == 0 {
 		// The provider has nothing saved, and calls reach it unevenly.
 		p.next = max(p.next, p.leftAt+p.interval(p.unit)+e.trip/5)
 		e.cut = p.sent
+	}
+	if needsTest {
+		p.beginTest(now, o)
 	}
 	p.planClimb(o)
 }
@@ -66,13 +72,6 @@ func (p *Pace) isNoise(now meter.Time, o Outcome, isNew bool) bool {
 		return true
 	}
 	p.noise.throttle()
-	if isNew && !p.noise.explains(now) && p.rate > 0 && p.basis != guessed {
-		if rate := p.noise.uncut(now, p); rate > 0 {
-			p.restart(rate, 0.5)
-			p.at, p.next, p.window = now, min(p.next, now), 0
-			p.period, p.fastest = 0, tripsToClimb*p.episode.trip
-		}
-	}
 	if !p.noise.explains(now) {
 		return false
 	}
@@ -95,8 +94,7 @@ func (p *Pace) beginEpisode(now meter.Time, o Outcome) {
 	p.episode = episode{
 		began: o.SentAt, first: o.Stamp.sent, afterLone: p.episode.throttles == 1, trip: min(now-o.SentAt, 5*time.Second),
 	}
-	sent, seconds := o.Recent.recent(now)
-	if recent := max(sent/seconds, p.unit); p.rate == 0 || p.heldAt < o.SentAt && p.rate > 2*recent {
+	if recent := max(perSecond(o.Recent.recent(now)), p.unit); p.rate == 0 || p.heldAt < o.SentAt && p.rate > 2*recent {
 		p.restart(p.capped(recent), 1) // the pace held nothing back, so its rate means nothing
 	}
 	isFirst := p.failed == 0
@@ -119,9 +117,13 @@ func (p *Pace) cut(o Outcome, fresh, continues bool) {
 			p.guess.accepted -= float64(o.Cost)
 		}
 		// Some of what passed came out of a burst allowance, so the guess is below it.
-		p.mean = max(p.guess.accepted, 0) / (p.guess.seconds + (o.SentAt - p.episode.began + o.Hint).Seconds())
-		p.restart(max(p.capped(0.7*p.mean), leastGuess*p.unit), 1)
-		p.noise.unpaced = p.mean
+		p.mean = perSecond(max(p.guess.accepted, 0), p.guess.over+o.SentAt-p.episode.began+o.Hint)
+		rate := max(0.7*p.mean, leastGuess*p.unit)
+		if hint := p.episode.hint; hint > 0 {
+			// A burst says little of a bucket's rate, but a short hint says how soon it regains a call.
+			rate = max(rate, min(0.7*p.unit/hint.Seconds(), 10*rate))
+		}
+		p.restart(max(p.capped(rate), leastGuess*p.unit), 1)
 	case p.failed == 0: // the first episode has no span before it
 	case fresh && !continues && p.isJitter(o):
 		p.restart(p.failed*(1-trim/2), trim)
@@ -178,9 +180,13 @@ func (p *Pace) planClimb(o Outcome) {
 		if p.isNearCeiling(p.rate) { // there is little to gain
 			p.period = mostProbe
 		}
+		// Under a few calls a second even mostProbe holds too few calls. The period grows more slowly
+		// than the interval, so that the slowest of several clients of one allowance gains on the rest.
+		interval := p.unit / p.rate
+		p.period = max(p.period, meter.Seconds(slowProbe.Seconds()*math.Sqrt(interval)))
 		// A probe that earns a hint also costs a pause.
 		p.period = max(p.period, 60*min(e.hint, time.Second))
-		p.fastest = max(p.fastest, 4*p.window)
+		p.fastest = max(p.fastest, 4*p.window, meter.Seconds(callsToClimb*interval))
 	}
 	// A guess lasts seconds, and a known rate minutes.
 	sure := min(meter.Seconds(3/(p.doubt*p.doubt)), 5*time.Minute)

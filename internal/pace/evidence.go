@@ -252,8 +252,12 @@ func (t *Traffic) Add(now meter.Time, cost int64) {
 	t.sent += min(cost, maxCost)
 }
 
-// recent returns the cost sent of late, and over how many seconds. A shorter burst
-// counts as one second's traffic, since that is the span of most limits.
-func (t *Traffic) recent(now meter.Time) (cost, seconds float64) {
-	return float64(t.sent - t.older.cost), max(now-t.older.at, time.Second).Seconds()
+// recent returns the cost sent of late, and over how long.
+func (t *Traffic) recent(now meter.Time) (cost float64, over time.Duration) {
+	return float64(t.sent - t.older.cost), now - t.older.at
+}
+
+// perSecond returns a rate. A shorter burst counts as one second's traffic, since that is the span of most limits.
+func perSecond(cost float64, over time.Duration) float64 {
+	return cost / max(over, time.Second).Seconds()
 }

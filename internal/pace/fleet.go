@@ -212,7 +212,7 @@ func (f *Fleet) Throttled(now meter.Time, p *Pace, o Outcome) (Throttle, bool) {
 func (f *Fleet) place(p *Pace, s Stamp) int64 { return f.count - (p.sent - s.sent) }
 
 func (f *Fleet) stamp(p *Pace, place int64) Stamp {
-	return Stamp{p, min(max(p.sent-(f.count-place), 1), p.sent), p.span.idle}
+	return Stamp{pace: p, sent: min(max(p.sent-(f.count-place), 1), p.sent), idle: p.span.idle}
 }
 
 // extendRun takes any process's throttle, and holds p's calls if the provider seems to be shut.
@@ -253,7 +253,7 @@ func (f *Fleet) endRun(now meter.Time, p *Pace, o Outcome) bool {
 func (f *Fleet) HearPass(now meter.Time, p *Pace, pass Pass, age time.Duration) {
 	o := Outcome{Stamp: f.stamp(p, pass.Place), SentAt: now - age - max(pass.Trip, 0), Cost: int64(p.unit)}
 	if f.endRun(now, p, o) {
-		p.pass(o)
+		p.pass(now, o)
 	}
 }
 
@@ -266,8 +266,7 @@ func (f *Fleet) Join(now meter.Time, p *Pace, own Traffic, age time.Duration) (T
 		return Throttle{}, false
 	}
 	f.partial = p
-	sent, seconds := own.recent(now)
-	return f.offer(now, p, sent/seconds), true
+	return f.offer(now, p, perSecond(own.recent(now))), true
 }
 
 // offer takes this process's guess, and returns the news of it.

@@ -10,21 +10,20 @@ import (
 // noise tells throttles that come whatever the rate from those of a limit.
 //
 // Under a limit, about the same rate is accepted from one episode to the next. Under noise
-// each cut lowers it again. So the cuts are undone after a short slide of scattered
-// throttles, or after a collapse in which throttles have stayed common. For a minute,
-// throttles are then ignored while their share of the answers does not grow.
+// each cut lowers it again. Other clients of the same allowance cause such a slide too, so it
+// is tested: just after a throttle, a few calls go at once. A limit is spent at that moment
+// and refuses them, and the cuts stand. Noise refuses only its usual share. The cuts are then
+// undone, and for a minute throttles are ignored while their share does not grow.
 type noise struct {
 	slide
-	peak float64 // the highest rate that has been accepted
-	seen float64 // the share of recent answers that were throttles
-	// A Pace that has cost calls is doubted sooner, and against the rate that was accepted before it.
-	isCostly bool
-	unpaced  float64
+	test
+	peak      float64 // the highest rate that an episode has cut to
+	failures  int     // of tests, in a row. Each makes the next wait for a deeper slide.
+	isDoubted bool    // tests come sooner, the first at any fall
 
 	until  meter.Time
 	share  float64 // of the answers, that noise may explain
 	excess float64 // of throttles, over that share
-	low    float64 // going faster has to gain more than this rate
 }
 
 // A slide follows the rates to which episodes have cut.
@@ -32,75 +31,151 @@ type slide struct {
 	from, to float64
 	lows     int // how many episodes have set a new low
 	level    int // how many in a row have not
+
+	// Runs of throttles over successes is the share of noise, and a spent window adds only one run.
+	runs, passed float64
+	inRun        bool
 }
 
-// add takes the rate of one more episode, and reports whether the slide is now a clear one.
-func (s *slide) add(rate float64) bool {
-	const episodes, depth = 4, 0.85
+// A test is a few calls that leave faster than the rate.
+type test struct {
+	began              meter.Time
+	unsent, unanswered int
+	passes             float64
+	regains            float64 // the calls a second that a limit might let through meanwhile
+}
+
+const (
+	// A slide is tested once it has set so many lows and fallen to that depth, or four times deeper.
+	slideLows, slideDepth = 5, 0.85
+
+	// leastPasses is how many calls of a test must pass, besides those that a limit might regain.
+	leastPasses = 4
+	// burstTests is how many tests in a row send their calls at once. A provider that allows
+	// no burst fails those at any rate, so under light noise later ones only go testSpeed times as fast.
+	burstTests, testSpeed = 3, 8
+
+	noiseLasts = time.Minute
+	// Noise may explain leastShare of the answers at least. Busy outcomes start a Pace only if
+	// they outnumber successes, so their noise is heavy.
+	leastShare, leastBusyShare = 1.0 / 6, 0.9
+)
+
+// add takes the rate of one more episode.
+func (s *slide) add(rate float64) {
 	switch {
-	case rate >= s.from || s.level >= episodes:
+	case rate >= s.from || s.level >= slideLows:
 		*s = slide{from: rate, to: rate}
 	case rate < s.to*(1-trim/2):
 		s.to, s.lows, s.level = rate, s.lows+1, 0
 	default:
 		s.level++
 	}
-	return s.lows >= episodes && s.to <= depth*s.from
 }
 
-const (
-	recentAnswers = 12
-	noiseLasts    = time.Minute
-)
+// usualShare returns the share of answers that are throttles, if those are noise.
+func (s *slide) usualShare() float64 { return min(s.runs/max(s.passed, 1), 0.75) }
 
 func (n *noise) isOn(now meter.Time) bool { return now < n.until }
-
-func (n *noise) throttle() {
-	n.seen += (1 - n.seen) / recentAnswers
-	n.excess += 1 - n.share
-}
-
-func (n *noise) pass() {
-	n.seen -= n.seen / recentAnswers
-	n.excess = max(n.excess-n.share, 0)
-}
 
 // explains reports whether the latest throttle is to be ignored.
 func (n *noise) explains(now meter.Time) bool { return n.isOn(now) && n.excess < highPressure }
 
-// uncut is told that an episode is about to begin. If p's cuts have proved useless, it
-// returns the rate from before them, and otherwise 0.
-func (n *noise) uncut(now meter.Time, p *Pace) (rate float64) {
-	const common = 0.25
-	collapse, margin := 1.0/50, 0.25
-	if p.isBusy { // the provider has not spoken of a limit, so less will do
-		collapse, margin = 0.5, 0.6
+func (n *noise) throttle() {
+	if !n.inRun {
+		n.runs++
 	}
-	// Noise is neither a flood, nor so rare that hundreds of calls pass in a row.
-	if p.pressure.isHigh() || float64(p.sent-p.episode.first) > probeCalls*p.unit {
-		n.slide = slide{}
-	}
-	best := max(n.peak, n.unpaced)
-	switch {
-	case n.isCostly && p.start < 0.75*best, n.seen > common && p.start < collapse*n.peak:
-		rate = n.peak
-		if n.isCostly {
-			rate = best
-		}
-		*n = noise{seen: n.seen, until: now + noiseLasts, share: n.seen + margin*(1-n.seen), low: math.Inf(1)}
-	case !n.isOn(now) && n.add(p.start):
-		rate = n.from
-		*n = noise{seen: n.seen, peak: n.peak, unpaced: n.unpaced, until: now + noiseLasts, share: 1.0 / 7, low: 1.1 * p.start}
-	}
-	return rate
+	n.inRun = true
+	n.excess += 1 - n.share
 }
 
-// check takes the rate that an episode has measured, and the one that it has cut to. If
-// going faster has gained nothing, the cuts had a real cause.
-func (n *noise) check(accepted, rate float64) {
-	n.peak = max(n.peak, min(accepted, rate))
-	n.excess = min(n.excess, highPressure)
-	if rate < n.low {
-		n.until = 0
+func (n *noise) pass() {
+	n.passed, n.inRun = n.passed+1, false
+	n.excess = max(n.excess-n.share, 0)
+}
+
+// cutTo takes the rate that an episode has cut to, and reports whether a test is due.
+func (n *noise) cutTo(rate float64) bool {
+	// More throttles have come than noise explains, so the test may have passed by luck.
+	n.share, n.excess = max(0.75*n.share, leastShare), min(n.excess, highPressure/2)
+	n.peak = max(n.peak, rate)
+	n.add(rate)
+	if n.isDoubted {
+		return n.lows > 0 && (n.failures < burstTests || n.to <= n.from/2)
 	}
+	deepEnough := n.from * math.Pow(slideDepth, math.Exp2(float64(min(n.failures, burstTests))))
+	return n.lows >= slideLows && n.to <= deepEnough || n.to <= deepEnough/4
+}
+
+// beginTest begins a test that is long enough for noise to pass.
+func (n *noise) beginTest(now meter.Time, regains float64) {
+	const margin = 0.7 // noise seldom lets so much less than its usual share through
+	calls := int(math.Ceil(leastPasses / (margin * (1 - n.usualShare()))))
+	n.test, n.lows = test{began: now, unsent: calls, unanswered: calls, regains: regains}, 0
+}
+
+// space takes the interval that the rate puts after a call that leaves. If the call is
+// part of a test, it returns a shorter one.
+func (n *noise) space(interval time.Duration) (_ time.Duration, isTest bool) {
+	if n.unsent == 0 {
+		return interval, false
+	}
+	n.unsent--
+	switch {
+	case n.unsent == 0:
+		return interval, true
+	case n.failures < burstTests || n.usualShare() > leastShare:
+		return 0, true
+	}
+	return interval / testSpeed, true
+}
+
+// answerTest takes the answer to a call that was part of a test. If that shows the throttles
+// to be noise, it returns the rate from before their cuts, and otherwise 0.
+func (n *noise) answerTest(now meter.Time, o Outcome) (uncut float64) {
+	if n.unanswered == 0 {
+		return 0
+	}
+	n.unanswered--
+	if !o.Throttled {
+		n.passes++
+	}
+	needed := leastPasses + math.Floor(n.regains*(o.SentAt-n.began).Seconds())
+	switch {
+	case n.passes >= needed:
+		passing := 1 - n.usualShare()
+		uncut = n.peak
+		*n = noise{isDoubted: n.isDoubted, until: now + noiseLasts, share: max(1-passing*passing, leastShare)}
+	case n.passes+float64(n.unanswered) < needed:
+		n.slide, n.test = slide{}, test{}
+		n.failures++
+	}
+	return uncut
+}
+
+// beginTest tests whether p's throttles, of which o is the latest, are noise.
+func (p *Pace) beginTest(now meter.Time, o Outcome) {
+	// Other clients may be spending the same allowance, so it can come back faster than the rate.
+	regains := 3 * p.start / p.unit
+	if p.ceiling > 0 {
+		regains = 0 // the configured limit keeps the test from outrunning anything
+	}
+	p.noise.beginTest(now, regains)
+	if o.Hint == 0 {
+		p.next = now
+	}
+}
+
+// answerTest takes the answer to a call that tested p's rate.
+func (p *Pace) answerTest(now meter.Time, o Outcome) {
+	uncut := p.noise.answerTest(now, o)
+	if uncut == 0 || p.rate == 0 {
+		return
+	}
+	if p.isBusy {
+		p.noise.share = max(p.noise.share, leastBusyShare)
+	}
+	p.restart(max(uncut, p.rate), 0.5)
+	p.at, p.window = now, 0
+	p.period, p.fastest = 0, tripsToClimb*p.episode.trip
 }

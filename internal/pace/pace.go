@@ -21,10 +21,11 @@ const (
 	probeCalls = 300
 	leastProbe = 6 * time.Second
 	mostProbe  = 30 * time.Second
+	slowProbe  = time.Minute // at one call a second
 
-	// tripsToClimb is the least number of round trips in which a climb gains its doubt.
-	// It bounds how far the calls in flight can overshoot.
-	tripsToClimb = 10
+	// A climb takes so many round trips and calls at least to gain its doubt. That bounds
+	// how far it can overshoot before a throttle comes back.
+	tripsToClimb, callsToClimb = 10, 20
 
 	// catchUpBelow is the interval below which a trimmed limit makes up for late timers.
 	// At longer ones little is lost, and the short gap that catching up makes is the
@@ -49,12 +50,13 @@ const (
 // trim at least. The rate then climbs until the next: slowly while it is well known, and
 // fast while it is in doubt. A rate that holds no call back lapses.
 //
-// If lone throttles keep coming whatever the rate, or belong to a part of the scope, the
-// scope is noisy. Then only high pressure counts as an episode.
+// Throttles that belong to a part of the scope cut nothing, nor do those that a test has
+// shown to be noise.
 type Pace struct {
 	width    scope.Width
 	members  scope.Members // only their calls are paced, unless the scope was stated
 	isStated bool
+	isLocal  bool // its calls have been throttled while others passed
 	isBusy   bool // it was started by Busy outcomes, and so takes those too
 	ceiling  float64
 	expires  meter.Time
@@ -92,7 +94,10 @@ type uncut struct {
 }
 
 // A guess is the traffic before a Pace began, less what of it has been throttled.
-type guess struct{ accepted, seconds float64 }
+type guess struct {
+	accepted float64
+	over     time.Duration
+}
 
 // An episode is a run of throttles with one cause. It takes in the calls that were in
 // flight at the cut, and goes on for as long as no call passes, as in a spent window.
@@ -116,12 +121,15 @@ func start(now meter.Time, w scope.Width, e *evidence, o Outcome) *Pace {
 	p.members = e.members.Clone()
 	p.episode = episode{began: o.SentAt, trip: min(now-o.SentAt, 5*time.Second)}
 	p.span.begin(o.SentAt)
+	if !o.Busy && o.Hint == 0 {
+		p.window = min(o.SentAt-e.began, time.Minute) // nothing has passed for so long
+	}
 	p.pressure = max(0, e.pressure-1)
 	if o.Busy {
-		p.pressure, p.noise.seen = highPressure, 0.5
+		p.pressure, p.noise.isDoubted = highPressure, true // the provider has not spoken of a limit
 	}
-	sent, seconds := e.before.recent(now)
-	p.guess = guess{sent - float64(e.refused-o.Cost), seconds}
+	sent, over := e.before.recent(now)
+	p.guess = guess{sent - float64(e.refused-o.Cost), over}
 	switch {
 	case o.Stated && o.Ceiling > 0:
 		p.basis = trimmed
@@ -129,6 +137,7 @@ func start(now meter.Time, w scope.Width, e *evidence, o Outcome) *Pace {
 	case !o.Stated && !o.Busy && !e.isPressed():
 		p.basis = measured
 		p.restart(e.acceptedRate()*p.unit, 8*trim)
+		p.noise.peak = p.rate
 	}
 	return p
 }
@@ -171,12 +180,12 @@ func (p *Pace) isSettled(now meter.Time) bool {
 	return p.rate > 0 && now < p.expires && p.spread() <= trim && p.span.accepted() >= p.unit/trim
 }
 
-// depart spaces the next call, and climbs.
-func (p *Pace) depart(now, since meter.Time, cost int64) {
+// depart spaces the next call, and climbs. It reports whether the call tests the rate.
+func (p *Pace) depart(now, since meter.Time, cost int64) (isTest bool) {
 	p.sent += cost
 	p.leftAt = now
 	if p.rate == 0 {
-		return
+		return false
 	}
 	gap := p.interval(p.unit)
 	if since-p.next <= gap/2 {
@@ -195,17 +204,22 @@ func (p *Pace) depart(now, since meter.Time, cost int64) {
 	// The rate climbs a little past the ceiling, so that a throttle there still ends a span.
 	if p.ceiling > 0 && p.rate >= 1.1*p.ceiling || p.rate >= unbounded*p.unit {
 		p.rate = 0
-		return
+		return false
 	}
 	if p.ceiling > 0 && gap >= catchUpBelow {
 		p.span.idle += now - since
 		since = now
 	}
-	p.next = max(p.next, since) + p.interval(float64(cost))
+	spacing, isTest := p.noise.space(p.interval(float64(cost)))
+	p.next = max(p.next, since) + spacing
 	p.expires = max(p.expires, p.next)
+	return isTest
 }
 
-func (p *Pace) pass(o Outcome) {
+func (p *Pace) pass(now meter.Time, o Outcome) {
+	if o.Stamp.isTest {
+		p.answerTest(now, o)
+	}
 	p.pressure.pass()
 	p.noise.pass()
 	if e := &p.episode; o.Stamp.sent > e.cut && o.SentAt < e.endedAt-time.Second {

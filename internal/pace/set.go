@@ -56,19 +56,26 @@ type Outcome struct {
 
 // A Stamp ties an answer to its departure. It is zero for a call that no Pace covered.
 type Stamp struct {
-	pace *Pace
-	sent int64         // Pace.sent, this call included
-	idle time.Duration // span.idle as the call left
+	pace   *Pace
+	sent   int64         // Pace.sent, this call included
+	idle   time.Duration // span.idle as the call left
+	isTest bool          // it left early, to test the rate
 }
 
-// Find returns the widest Pace that covers a call, or nil.
-func (s *Set) Find(now meter.Time, c scope.Call) *Pace {
-	for w := scope.Widths; w > 0; w-- {
-		if p := s.paces.Get(now, c.Key(w-1)); p != nil && p.covers(c) {
-			return p
+// Find returns the Pace that spaces a call, or nil. That is the widest to cover it, unless a
+// narrower one has a limit of its own. Those calls would otherwise drag the wider one down.
+func (s *Set) Find(now meter.Time, c scope.Call) (found *Pace) {
+	for w := range scope.Widths {
+		p := s.paces.Get(now, c.Key(w))
+		if p == nil || !p.covers(c) {
+			continue
+		}
+		found = p
+		if p.isLocal {
+			break
 		}
 	}
-	return nil
+	return found
 }
 
 // Sent records a departure. Had the timer been punctual, it would have been at since.
@@ -77,9 +84,9 @@ func (s *Set) Sent(now, since meter.Time, c scope.Call, cost int64) Stamp {
 	if p == nil {
 		return Stamp{}
 	}
-	p.depart(now, since, min(cost, maxCost))
+	isTest := p.depart(now, since, min(cost, maxCost))
 	s.expires = max(s.expires, p.expires)
-	return Stamp{p, p.sent, p.span.idle}
+	return Stamp{p, p.sent, p.span.idle, isTest}
 }
 
 // Answered records an outcome, and reports whether waiting calls may now leave later
@@ -98,7 +105,7 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 			}
 		}
 		if o.Stamp.pace != nil {
-			o.Stamp.pace.pass(o)
+			o.Stamp.pace.pass(now, o)
 		}
 		return false
 	}
@@ -145,10 +152,15 @@ func (s *Set) gather(now meter.Time, o Outcome) {
 
 // paceFor returns the Pace that is to hear of a throttle, which may be a new one, or nil.
 func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
+	spacing := s.Find(now, o.Call)
+	if spacing != nil && spacing.isLocal {
+		return spacing
+	}
 	for w := scope.Widths; w > 0; w-- {
 		key := o.Key(w - 1)
-		if p := s.paces.Get(now, key); p != nil && (p.covers(o.Call) || o.concerns(key.Width)) {
+		if p := s.paces.Get(now, key); p != nil && o.concerns(key.Width) {
 			p.members.Add(o.Call, key.Width)
+			p.isLocal = o.Local
 			return p
 		}
 		e := s.evidence.Get(now, key)
@@ -159,11 +171,11 @@ func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
 		}
 		o.Stated = stated
 		p := start(now, key.Width, e, o)
-		p.isStated = stated
+		p.isStated, p.isLocal = stated, o.Local
 		s.paces.Put(now, key, p)
 		return p
 	}
-	return nil
+	return spacing
 }
 
 // TakesBusy reports whether a Pace spaces a call on account of Busy outcomes.
@@ -195,4 +207,4 @@ func (s *Set) Expires() meter.Time { return s.expires }
 func (p *Pace) covers(c scope.Call) bool { return p.isStated || p.members.Has(c, p.width) }
 
 // Refused records that p has cost a call.
-func (p *Pace) Refused() { p.noise.isCostly = true }
+func (p *Pace) Refused() { p.noise.isDoubted = true }

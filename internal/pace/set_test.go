@@ -111,3 +111,20 @@ func TestBusyOutcomesLeaveAPaceOfThrottlesAlone(t *testing.T) {
 	c.run(2*time.Second, randomly(0.5))
 	assert.InEpsilon(t, 40, c.Rate(c.now), 0.1)
 }
+
+func TestHeavyNoiseIsFoundOutAndItsCutsAreUndone(t *testing.T) {
+	var c caller
+	passed, refused := c.run(time.Minute, randomly(0.3))
+	assert.Greater(t, passed+refused, 0.5*float64(time.Minute/latency))
+}
+
+func TestAPaceOutlivesTheTestsOfASpentWindow(t *testing.T) {
+	var c caller
+	c.run(time.Second, always)
+	never := func() bool { return false }
+	for c.Find(c.now, c.next()) == nil {
+		c.now += 2 * time.Second
+		c.run(latency, never)
+	}
+	assert.NotNil(t, c.Find(c.now+15*time.Second, c.next()))
+}
