@@ -27,7 +27,7 @@ const (
 	// Trouble that recurs is tested this often once bareTests have run out, and for this long.
 	// The interval divides no common window, so the tests fall in every part of one.
 	recurringTest = 7 * time.Second
-	recurringFor  = 5 * time.Minute
+	recurringFor  = 3 * time.Minute
 
 	// afterBan is how many calls leave at once when a confirmed breaker closes.
 	afterBan = 2
@@ -37,6 +37,9 @@ const (
 	outnumber = 4
 	// trustedAlarms is how many false alarms a breaker raises before it needs that lead.
 	trustedAlarms = 2
+	// lastChances is how many more tests a hold gets before the default wait runs out, once it is
+	// no longer trusted. Where most calls have trouble of their own, a few can all fail by chance.
+	lastChances = 40
 )
 
 // The tests of a confirmed breaker come when the trouble is this old, and then every
@@ -53,13 +56,14 @@ var (
 
 // A breaker is the evidence about one scope.
 type breaker struct {
-	doors   [4]Door
+	doors   []*Door // those that calls have come to
 	width   scope.Width
 	expires meter.Time
 
-	hasServed   bool // a call of the scope has passed since the breaker was made
-	unproven    bool // it is in Set.unproven
-	falseAlarms int
+	hasServed bool // a call of the scope has passed since the breaker was made
+	unproven  bool // it is in Set.unproven
+	// falseAlarms counts those of all the Set's breakers of this width, since a provider scopes its limits alike.
+	falseAlarms *int
 	members     scope.Members // those that have been throttled
 
 	ramp     ramp.Ramp // after it was last confirmed
@@ -82,17 +86,10 @@ type run struct {
 
 	testing    bool // a test has left, at testAt, and has not been answered
 	failedTest bool
+	lateTests  int // those that failed after the first minute
 	testAt     meter.Time
 	// nextTest is for strangers, and nextRetest for the rest.
 	nextTest, nextRetest meter.Time
-}
-
-func newBreaker(width scope.Width) *breaker {
-	b := &breaker{width: width}
-	for i := range b.doors {
-		b.doors[i] = Door{breaker: b, explained: i >= 2, unsafe: i%2 == 1}
-	}
-	return b
 }
 
 // Expires is for scope.Table.
@@ -104,6 +101,9 @@ func (b *breaker) throttle(now meter.Time, o Outcome, explained, isStranger bool
 	b.members.Add(o.Call, b.width)
 	if b.testing && o.SentAt >= b.testAt {
 		b.testing, b.failedTest = false, true
+		if o.SentAt-b.since >= time.Minute {
+			b.lateTests++
+		}
 	}
 	if b.lead == 0 && !explained {
 		b.run = run{since: o.SentAt}
@@ -125,7 +125,7 @@ func (b *breaker) throttle(now meter.Time, o Outcome, explained, isStranger bool
 	b.spread.Add(o.Call, b.width)
 
 	const twoParts = 2
-	enough := b.lead >= float64(outnumber+min(b.falseAlarms, outnumber)) || o.Hint > 0 && (b.falseAlarms < trustedAlarms || b.width == scope.OwnResource)
+	enough := b.lead >= float64(outnumber+min(*b.falseAlarms, outnumber)) || o.Hint > 0 && (*b.falseAlarms < trustedAlarms || b.width == scope.OwnResource)
 	switch {
 	case enough && b.spread.Spans(b.width, twoParts):
 		b.state = confirmed
@@ -137,6 +137,9 @@ func (b *breaker) throttle(now meter.Time, o Outcome, explained, isStranger bool
 // testAfter returns when the test is due that follows a call that left at sentAt.
 func (b *breaker) testAfter(sentAt meter.Time) meter.Time {
 	ages, age := bareTests, sentAt-b.since
+	if age >= time.Minute && *b.falseAlarms >= trustedAlarms && b.lateTests < lastChances {
+		return sentAt + 2*ShortTest
+	}
 	if b.hintEnds > 0 {
 		ages = hintedTests
 	}
@@ -169,7 +172,7 @@ func (b *breaker) pass(now, sentAt meter.Time) bool {
 		// The call left before the hint came, so it does not contradict it.
 	case isTest || sentAt > b.until:
 		if wasHolding && !b.failedTest && (b.hintEnds == 0 || now < b.hintEnds) {
-			b.falseAlarms++
+			*b.falseAlarms++
 		}
 		b.close(now)
 	case b.state == closed:
@@ -217,82 +220,3 @@ func (b *breaker) isProven(now meter.Time) bool {
 // holds reports whether a confirmed breaker holds calls. With no hint, a scope that has
 // never served a call while others pass is blocked for good, and waiting would not help.
 func (b *breaker) holds() bool { return b.hintEnds > 0 || b.hasServed || b.unproven }
-
-// A Door is the way through a breaker for one sort of call. Calls that wait at the same
-// Door may go at the same time.
-type Door struct {
-	breaker           *breaker
-	explained, unsafe bool
-}
-
-func (b *breaker) door(explained, safe bool) *Door {
-	i := 0
-	if explained {
-		i += 2
-	}
-	if !safe {
-		i++
-	}
-	return &b.doors[i]
-}
-
-func (b *breaker) wakeAll(wake func(*Door)) {
-	for i := range b.doors {
-		wake(&b.doors[i])
-	}
-}
-
-// Width returns how wide the hold is.
-func (d *Door) Width() scope.Width { return d.breaker.width }
-
-// Recurs reports whether the door has shut and opened before, and is likely to open again.
-// Its calls are then in a slow line, and not in a stall.
-func (d *Door) Recurs(now meter.Time) bool { return d.breaker.recurs(now) }
-
-// ReadyAt returns when a call may pass the door. A forecast assumes that a test that is
-// under way passes at once.
-func (d *Door) ReadyAt(now meter.Time, forecast bool) meter.Time {
-	b := d.breaker
-	switch {
-	case b.isFact(now):
-		return b.hintEnds
-	case b.state == closed && !forecast:
-		return b.ramp.ReadyAt(now, b.released)
-	case b.state == closed || b.state == confirmed && !b.holds():
-		return now
-	case b.testing && forecast:
-		return now
-	case b.testing:
-		// A throttle would have come back by then, so a slower test has been accepted.
-		return b.testAt + b.testTimeout()
-	case b.state == suspect:
-		return now
-	}
-
-	at := b.nextTest
-	if d.explained {
-		at = b.nextRetest
-	}
-	if b.hintEnds > 0 && (b.hintEnds <= at || b.width == scope.OwnResource) {
-		return b.hintEnds
-	}
-	// The best test that waits gets there first.
-	const headStart = time.Millisecond
-	if d.explained {
-		at += 2 * headStart
-	}
-	if d.unsafe {
-		at += headStart
-	}
-	return at
-}
-
-func (b *breaker) testTimeout() time.Duration {
-	switch {
-	case b.state == suspect:
-		return ShortTest
-	case b.width == scope.OwnResource:
-		return max(3*b.latency, probeTimeout)
-	}
-	return max(3*b.latency, ShortTest)
-}

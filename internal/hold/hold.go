@@ -35,6 +35,8 @@ type Set struct {
 	unproven []*breaker
 	holdsTo  meter.Time // the end of the longest hint
 	expires  meter.Time
+
+	falseAlarms [scope.Widths]int
 }
 
 // A Call is what a Set needs to know of a call.
@@ -109,6 +111,25 @@ func (p *path) isStranger(c scope.Call, w scope.Width) bool {
 	return p[w] == nil || !p[w].members.Has(c, w)
 }
 
+// ranks is one more than the highest rank.
+const ranks = 2 * int(scope.Widths)
+
+// rank says how poor a test a call is of its scope of width w. The best is safe, and has had
+// throttles in the fewest narrower scopes. One whose own resource has had any counts as unsafe.
+func (p *path) rank(c Call, w scope.Width) (rank int) {
+	isTried := false
+	for v, b := range p[:w] {
+		if b != nil && b.lead > 0 && w.Covers(scope.Width(v)) {
+			rank++
+			isTried = isTried || b.width == scope.OwnResource
+		}
+	}
+	if !c.Safe || isTried {
+		rank += ranks / 2
+	}
+	return rank
+}
+
 // Find returns the door that holds a call longest, or nil if the call may go.
 func (s *Set) Find(now meter.Time, c Call) *Door {
 	var longest *Door
@@ -117,10 +138,7 @@ func (s *Set) Find(now meter.Time, c Call) *Door {
 		if b == nil || !b.mayHold(now, c.TimeLeft) {
 			continue
 		}
-		// A call whose own resource has been throttled is as poor a test as an unsafe one.
-		own := p[scope.OwnResource]
-		isUntried := own == nil || own == b || own.lead == 0
-		door := b.door(!p.isStranger(c.Call, scope.Width(w)), c.Safe && isUntried)
+		door := b.door(p.isStranger(c.Call, scope.Width(w)), p.rank(c, scope.Width(w)))
 		if at := door.ReadyAt(now, false); at > until {
 			longest, until = door, at
 		}
@@ -231,7 +249,11 @@ func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (f
 }
 
 func (s *Set) add(now meter.Time, key scope.Key) *breaker {
-	b := newBreaker(key.Width)
+	falseAlarms := &s.falseAlarms[key.Width]
+	if key.Width == scope.OwnResource {
+		falseAlarms = new(int) // no scope is narrower, so its alarms say nothing of the others'
+	}
+	b := &breaker{width: key.Width, falseAlarms: falseAlarms}
 	s.breakers.Put(now, key, b)
 	return b
 }

@@ -127,3 +127,34 @@ func TestAResourceThatNeverPassesWhileOthersDoIsNotHeld(t *testing.T) {
 	assert.Equal(t, scope.OwnResource, found.Cause)
 	assert.Zero(t, l.wait(call(1, 1, 0)))
 }
+
+// testsOfALongHold returns how many calls test a host-wide hold in its first 90 s.
+func (l *timeline) testsOfALongHold() (tests uint64) {
+	for end := l.now + 90*time.Second; ; tests++ {
+		next := call(100+tests, 100+tests, 1)
+		l.now += l.wait(next)
+		if l.now >= end {
+			return tests
+		}
+		l.throttle(next, time.Hour)
+	}
+}
+
+func TestAHoldIsTestedMoreBeforeItRefusesIfOthersLikeItWereWrong(t *testing.T) {
+	var trusted, doubted timeline
+	for user := range uint64(trustedAlarms) {
+		doubted.throttle(call(user, 1, 1), time.Hour)
+		doubted.pass(call(9, 9, 1))
+	}
+	assert.LessOrEqual(t, trusted.testsOfALongHold(), uint64(10))
+	assert.Greater(t, doubted.testsOfALongHold(), uint64(lastChances))
+}
+
+func TestTheBestTestHasHadThrottlesInTheFewestScopes(t *testing.T) {
+	var l timeline
+	for user := range uint64(5) {
+		l.throttle(call(user, 1, user), 0)
+	}
+	l.now += l.wait(call(1, 1, 9)) / 2
+	assert.Less(t, l.wait(call(1, 1, 9)), l.wait(call(1, 1, 2)), "another user was throttled on that resource")
+}

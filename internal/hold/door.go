@@ -1,0 +1,86 @@
+package hold
+
+import (
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/scope"
+)
+
+// A Door is the way through a breaker for one sort of call. Calls that wait at the same
+// Door may go at the same time.
+type Door struct {
+	breaker    *breaker
+	isStranger bool
+	rank       int // how poor a test its calls are
+}
+
+func (b *breaker) door(isStranger bool, rank int) *Door {
+	want := Door{b, isStranger, rank}
+	for _, d := range b.doors {
+		if *d == want {
+			return d
+		}
+	}
+	b.doors = append(b.doors, new(want))
+	return b.doors[len(b.doors)-1]
+}
+
+func (b *breaker) wakeAll(wake func(*Door)) {
+	for _, d := range b.doors {
+		wake(d)
+	}
+}
+
+// Width returns how wide the hold is.
+func (d *Door) Width() scope.Width { return d.breaker.width }
+
+// Recurs reports whether the door has shut and opened before, and is likely to open again.
+// Its calls are then in a slow line, and not in a stall.
+func (d *Door) Recurs(now meter.Time) bool { return d.breaker.recurs(now) }
+
+// ReadyAt returns when a call may pass the door. A forecast assumes that a test that is
+// under way passes at once.
+func (d *Door) ReadyAt(now meter.Time, forecast bool) meter.Time {
+	b := d.breaker
+	switch {
+	case b.isFact(now):
+		return b.hintEnds
+	case b.state == closed && !forecast:
+		return b.ramp.ReadyAt(now, b.released)
+	case b.state == closed || b.state == confirmed && !b.holds():
+		return now
+	case b.testing && forecast:
+		return now
+	case b.testing:
+		// A throttle would have come back by then, so a slower test has been accepted.
+		return b.testAt + b.testTimeout()
+	case b.state == suspect:
+		return now
+	}
+
+	at := b.nextTest
+	if !d.isStranger {
+		at = b.nextRetest
+	}
+	if b.hintEnds > 0 && (b.hintEnds <= at || b.width == scope.OwnResource) {
+		return b.hintEnds
+	}
+	// The best test that waits gets there first.
+	const headStart = 100 * time.Microsecond
+	rank := d.rank
+	if !d.isStranger {
+		rank += ranks
+	}
+	return at + time.Duration(rank)*headStart
+}
+
+func (b *breaker) testTimeout() time.Duration {
+	switch {
+	case b.state == suspect:
+		return ShortTest
+	case b.width == scope.OwnResource:
+		return max(3*b.latency, probeTimeout)
+	}
+	return max(3*b.latency, ShortTest)
+}
