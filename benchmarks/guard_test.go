@@ -18,7 +18,7 @@ type guard struct {
 const firstCell = math.MaxInt
 
 // Calls at one virtual instant run in any order, and backoff is random, so figures vary a little.
-// The strides pick cells whose figures stay well clear of their targets. job-four-bare meets none of its own yet.
+// The strides pick cells whose figures stay well clear of their targets.
 var guards = []guard{
 	{"grpc-charge", 1, nil},
 	{"grpc-job", 12, []string{"Nothing configured: allowance used"}},

@@ -31,6 +31,7 @@ type Call struct {
 	movedAt   meter.Time // when its queue last moved
 	seq       int64
 	attempts  int // how many have left
+	lostRaces int // see forgiveLostRace
 	backoff   retry.State
 	notBefore meter.Time // for the next attempt
 	spreadTo  meter.Time // the same, for as long as no other call passes

@@ -267,7 +267,3 @@ func (w *waiter) blameOutage(now meter.Time, p *path, why *Error) {
 func (c *Call) mayHaveActed() bool {
 	return c.acted || c.Follows != nil || c.opts.receipt != nil && c.opts.receipt.MaybeSent()
 }
-
-// AttemptsUsed returns how many of the call's attempts count against MaxAttempts. The
-// tests of an outage do not, but it is at least 1, so that a MaxAttempts of 1 allows no repeat.
-func (c *Call) AttemptsUsed() int { return max(1, c.attempts-c.failures.tests) }

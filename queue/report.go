@@ -102,6 +102,7 @@ func (c *Call) learn(ctx context.Context, now meter.Time, quotas []throttle.Quot
 	if o.Slow && o.movesLine {
 		c.movedAt = now
 	}
+	c.forgiveLostRace(now, o)
 	wentDown := c.learnHealth(ctx, now, o, events)
 	if a.mayHangUp {
 		q.noteEnding(ended != nil)

@@ -20,6 +20,10 @@ const (
 	// slip is how far back in line a call goes each time that it is throttled again. At the
 	// front it would be the first to find each spent allowance, until it had no attempt left.
 	slip = 3 * time.Second
+	// maxLostRaces ends a call that can never pass, among others that can.
+	maxLostRaces = 5
+	// lostRaceWait is how long such a call waits while no other passes. It divides no common window.
+	lostRaceWait = 13 * time.Second
 )
 
 // planRetry returns how long the next attempt has to wait, and false if there is to be none.
@@ -48,12 +52,37 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 		return wait, c.failures.inOutage && !c.acted && wait <= longestRetryWait
 	}
 	if t := q.throttles; t != nil && o.isBareThrottle() && rules.Backoff == nil && patience != Interactive && !t.othersPass(now, &c.attempt) {
-		c.spreadTo = c.firstSent + rules.SpreadAge(c.AttemptsUsed(), min(waitEnds, deadline)-c.firstSent)
+		c.spreadTo = c.firstSent + rules.SpreadAge(c.AttemptsUsed(), min(waitEnds, deadline)-c.firstSent, t.shutFor)
+		if c.lostRaces > 0 {
+			c.spreadTo = now + min(lostRaceWait, (min(waitEnds, deadline)-now)/2)
+		}
 	}
 	if c.attempts > 1 && (o.Slow || o.Busy) && q.policy.boundsStall(c.opts, patience) && deadline == meter.Never {
 		c.arrival, c.seq = min(now, c.arrival+slip), q.engine.seq.Add(1)
 	}
 	return wait, !c.needsBudget(now, o) || q.budget.Take(now, q.gate.sent-q.counts.Retries)
+}
+
+// AttemptsUsed returns how many of the call's attempts count against MaxAttempts. The tests of an
+// outage do not, nor do lost races. It is at least 1, so that a MaxAttempts of 1 allows no repeat.
+func (c *Call) AttemptsUsed() int { return max(1, c.attempts-c.failures.tests-c.lostRaces) }
+
+// forgiveLostRace gives a call another attempt if its last shows only that other calls got to
+// a scarce allowance first: many are being throttled, though the downstream has served some.
+// A MaxAttempts or Backoff that is set allows no more than it says.
+func (c *Call) forgiveLostRace(now meter.Time, o *Outcome) {
+	q, t := c.queue, c.queue.throttles
+	if t == nil || c.AttemptsUsed() < retry.DefaultAttempts || c.lostRaces >= maxLostRaces {
+		return
+	}
+	hasDefaults := cmp.Or(o.MaxAttempts, c.policy.MaxAttempts) == 0 && c.policy.Backoff == nil
+	isThrottle := o.Slow || o.Busy && t.paces.TakesBusy(now, c.attempt.id.call())
+	hasServed := q.gate.done.Load() > q.counts.Throttled
+	if hasDefaults && isThrottle && hasServed && t.isContested() {
+		c.lostRaces++
+		c.backoff = retry.State{} // or it would sleep through the allowance's return
+		c.movedAt = max(c.movedAt, t.passedAt)
+	}
 }
 
 // retryRules returns the rules for the retry that follows o, and the backoff to go on with.

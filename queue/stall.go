@@ -48,10 +48,17 @@ func (p *Policy) boundsStall(o *options, patience Patience) bool {
 
 // lastMove returns when w's queue last moved.
 func (w *waiter) lastMove() meter.Time {
-	if g := w.Resource(w.holder.layer()); g != nil {
-		return max(w.movedAt, g.waits.movedAt[w.opts.class().Priority])
+	g := w.Resource(w.holder.layer())
+	if g == nil {
+		return w.movedAt
 	}
-	return w.movedAt
+	priority := w.opts.class().Priority
+	movedAt := max(w.movedAt, g.waits.movedAt[priority])
+	if g.guesses != nil && g.guesses.pace != nil {
+		// The calls under one pace wait at many gates if other guesses tell them apart.
+		movedAt = max(movedAt, g.queue.gate.waits.movedAt[priority])
+	}
+	return movedAt
 }
 
 // setHolder notes that the gate at a level is the one that holds w.

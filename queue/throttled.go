@@ -18,11 +18,17 @@ type throttles struct {
 	holds hold.Set
 	paces pace.Set
 
+	share    float64    // of the last recentCalls or so, that were throttled
 	passedAt meter.Time // when the latest call to pass left
+	// When the first call left that has been throttled since one passed, and the latest.
+	shutAt, throttledAt meter.Time
+	shutFor             time.Duration // the time between those two, when a call last passed after them
 	// spread holds the retries that wait longer than their backoff for as long as no call
 	// passes, each with the end of that backoff.
 	spread map[*waiter]meter.Time
 }
+
+const recentCalls = 16
 
 // makeThrottles returns q's throttles, and makes them if it has none.
 func (q *hostQueue) makeThrottles() *throttles {
@@ -43,6 +49,32 @@ func (t *throttles) isPressed(now meter.Time, a *attempt) bool {
 // othersPass reports whether a's throttle seems to be its own trouble.
 func (t *throttles) othersPass(now meter.Time, a *attempt) bool {
 	return t.passedAt > a.sentAt && !t.isPressed(now, a)
+}
+
+// isContested reports whether more than one of the last several calls has been throttled.
+func (t *throttles) isContested() bool { return t.share > 1.25/recentCalls }
+
+// weigh adds a's outcome, which is 1 for a throttle and 0 for a success, to the share.
+func (t *throttles) weigh(a *attempt, outcome float64) {
+	if !a.isRetry { // one bad call fails all its retries
+		t.share += (outcome - t.share) / recentCalls
+	}
+}
+
+func (t *throttles) noteThrottle(a *attempt) {
+	t.weigh(a, 1)
+	if t.throttledAt <= t.passedAt {
+		t.shutAt = a.sentAt
+	}
+	t.throttledAt = max(t.throttledAt, a.sentAt)
+}
+
+func (t *throttles) notePass(a *attempt) {
+	t.weigh(a, 0)
+	if t.passedAt < t.throttledAt && t.throttledAt < a.sentAt {
+		t.shutFor = t.throttledAt - t.shutAt
+	}
+	t.passedAt = max(t.passedAt, a.sentAt)
 }
 
 // learnThrottles takes any outcome. It returns what slowDown does, if that is a throttle.
@@ -79,7 +111,7 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 		return event, slower
 	}
 
-	q.makeThrottles()
+	q.makeThrottles().noteThrottle(a)
 	var found hold.Finding
 	if stated == nil || event.Wait == 0 {
 		found = q.throttles.holds.Answered(now, hold.Outcome{
@@ -124,6 +156,7 @@ func (q *hostQueue) failDoor(now meter.Time, d *hold.Door) {
 // downstream has not said to stop.
 func (q *hostQueue) wasBusy(now meter.Time, a *attempt, o *Outcome) {
 	t := q.makeThrottles()
+	t.weigh(a, 1)
 	t.holds.Unsent(now, a.sentAt, a.id.call(), q.markDoor) // as a test it has shown nothing
 	outcome := a.paceOutcome(o, 0, scope.AnyEverything, hold.Finding{})
 	outcome.Busy, outcome.Stated = true, false
@@ -211,7 +244,7 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 // that left before a retry took its place in line shows nothing.
 func (q *hostQueue) endSpreads(now meter.Time, a *attempt) {
 	t := q.throttles
-	t.passedAt = max(t.passedAt, a.sentAt)
+	t.notePass(a)
 	if len(t.spread) == 0 || t.isPressed(now, a) {
 		return
 	}

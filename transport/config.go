@@ -97,8 +97,9 @@ type Host struct {
 	// Idempotent reports whether a request is safe to repeat although neither
 	// its method nor a header shows it, as when its key is in the body.
 	Idempotent func(*http.Request) bool
-	// MaxAttempts bounds a call's attempts, the first included. Zero means 5. Unless it
-	// is 1, attempts that test an outage do not count.
+	// MaxAttempts bounds a call's attempts, the first included. Zero means 5, and up
+	// to 10 for a call that keeps losing the race for an allowance that others want too. Unless
+	// it is 1, attempts that test an outage do not count.
 	MaxAttempts int
 	// AttemptTimeout bounds each attempt until its response headers arrive. Zero
 	// means no bound.
