@@ -173,6 +173,7 @@ func (o *openScope) merge(seen []Tally) (restored bool) {
 	levelTwins(o.caps)
 	if restored {
 		o.Paused = max(o.Paused, o.Clock+restoreHold)
+		o.meter.Hold(o.Clock, o.Paused)
 	}
 	return restored
 }

@@ -275,6 +275,11 @@ func capTimelines() []timeline {
 			{calls: waiting(1), want: "1 capped 25h0m0s"},
 			{at: 24*hour + sec, calls: waiting(1), want: "1 capped 59m59s"},
 		}},
+		{name: "the pause after a restored cap saves up no burst", host: throttle.All(throttle.Daily(99, time.UTC), throttle.Token(1, sec, 5)), steps: []step{
+			{calls: waiting(5), want: "5 go 0s"},
+			{seen: []throttle.Tally{{Rule: "daily/0s/0/", Start: time.Date(2027, time.January, 15, 0, 0, 0, 0, time.UTC), Used: 9, Record: "lost", Charged: 9}}, want: "paused 3s"},
+			{at: 3 * sec, calls: hurried(2), want: "1 go 0s; 1 refused 1s"},
+		}},
 		{name: "a raised cap keeps what was spent", host: throttle.Daily(2, time.UTC), route: throttle.Daily(1, time.UTC), steps: []step{
 			{calls: slices.Concat(routed(2), waiting(1)), want: "1 go 0s; 1 capped 12h0m0s on route; 1 go 0s"},
 			{host: new(throttle.Daily(3, time.UTC)), calls: waiting(2), want: "1 go 0s; 1 capped 12h0m0s"},

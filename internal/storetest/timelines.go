@@ -36,6 +36,7 @@ type step struct {
 	handBack  []time.Duration         // the same, on the route
 	roundTrip time.Duration
 	sent      []throttle.Sent
+	seen      []throttle.Tally
 	noShare   bool // checked with members
 	slots     int64
 	notes     []throttle.Note
@@ -50,7 +51,7 @@ func (tl timeline) play(t *testing.T, spend Spend) {
 	notesVersions := map[string]int64{}
 	for i, s := range tl.steps {
 		tl.host = *cmp.Or(s.host, &tl.host)
-		host := throttle.Scope{Limit: tl.host, Pause: s.pause, Leave: s.leave, Sent: s.sent, Slots: s.slots}
+		host := throttle.Scope{Limit: tl.host, Pause: s.pause, Leave: s.leave, Sent: s.sent, Seen: s.seen, Slots: s.slots}
 		for at, delta := range s.settle {
 			host.Settlements = append(host.Settlements, throttle.Settlement{At: start.Add(at), Unit: "tokens", Delta: delta})
 		}

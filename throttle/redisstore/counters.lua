@@ -93,15 +93,19 @@ function leaky.record() end
 -- c.peaks has its highest levels since recent charges, as pairs of time and level.
 local token = {}
 
+function token.hold(s, r, c)
+  if s.paused > c.from then
+    c.level, c.from = max(c.level, min(1, c.level + (s.paused - c.from) * r.n / r.per)), s.paused
+  end
+end
+
 function token.open(s, r, c)
   c = c or {level = r.burst, from = s.clock, peaks = {}}
   if c.from < s.clock then
     c.level, c.from = min(c.burst, c.level + (s.clock - c.from) * c.n / r.per), s.clock
   end
   c.level, c.n, c.burst = min(c.level, r.burst), r.n, r.burst
-  if s.paused > c.from then
-    c.level, c.from = max(c.level, min(1, c.level + (s.paused - c.from) * r.n / r.per)), s.paused
-  end
+  token.hold(s, r, c)
   return c
 end
 

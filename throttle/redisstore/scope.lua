@@ -120,6 +120,9 @@ local function mergeSeen(s)
   if restored then
     s.pause = max(s.pause, RESTORE_HOLD)
     s.paused = s.clock + s.pause
+    for _, r in ipairs(s.rateRules) do
+      if r.kind == token then token.hold(s, r, r.counter) end
+    end
   end
   return restored
 end
