@@ -45,7 +45,7 @@ func statusAtScale(t *testing.T, tab *table) {
 	} {
 		cell.cfg.MaxQueues = 2 * queues
 		if cell.cfg.Base == nil {
-			cell.cfg.Base = roundTripFunc(emptyOK)
+			cell.cfg.Base = emptyOK
 		}
 		tr, err := transport.New(cell.cfg)
 		require.NoError(t, err)
