@@ -138,6 +138,13 @@ func TestBacklogOfMinutesSpendsAPublishedQuotaWithOne429(t *testing.T) {
 	}
 }
 
+func TestLargeWindowIsSpentWithNo429WhenAnswersOvertakeEachOther(t *testing.T) {
+	cfg := quotatest.Config{Shape: quotatest.Fixed, Spelling: quotatest.Named("OpenAI"), Size: 1000, Period: time.Second, Latency: 20 * time.Millisecond, Jitter: 0.2}
+	took, result := quotaRun(t, cfg, 4500, 200)
+	assert.Zero(t, result.Throttled)
+	assert.Less(t, took, 4500*time.Millisecond)
+}
+
 func TestBucketThatFillsWithinASecondIsFound(t *testing.T) {
 	for _, spelling := range []string{"draft 6", "GitHub", "Shopify"} {
 		cfg := quotatest.Config{Shape: quotatest.BucketFull, Spelling: quotatest.Named(spelling), Size: 10, Period: 250 * time.Millisecond, Latency: 150 * time.Millisecond}

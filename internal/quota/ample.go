@@ -42,7 +42,10 @@ func (t *Tracker) skim(now meter.Time, a *Answer, reports []throttle.Quota) bool
 		amount, _ := q.land(now, a, true)
 		low, left := q.count.lowest(), float64(reports[i].Remaining)
 		q.price.note(low.left-left, q.inFlight())
-		low.left, q.stock = min(low.left, left), min(q.stock, left)
+		if left < low.left {
+			low.left, low.seq, low.counted = left, t.seq, max(now-t.timing.lead, a.SentAt)
+		}
+		q.stock = min(q.stock, left)
 		q.window.current += amount
 		q.heard, q.lastSource, q.lastLeft = now, a.Source, left
 	}
