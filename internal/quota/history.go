@@ -24,7 +24,7 @@ type history struct {
 	dry     bool
 	dryBack float64 // how much had come back when it ran dry
 	trusted bool
-	upsets  float64 // having been wrong, it must stay whole for this many more periods
+	doubt   float64 // having been wrong, it must stay whole for this many more periods
 }
 
 // An entry is some calls that were counted by one time.
@@ -36,7 +36,7 @@ type entry struct {
 const (
 	// Calls within period/historyEntries of each other share an entry.
 	historyEntries = 256
-	maxUpsets      = 32
+	longDoubt      = 32 // periods
 	// No window is shorter than a second. A reset that always is says when a
 	// bucket gains its next call.
 	shortestWindow = 950 * time.Millisecond
@@ -81,29 +81,19 @@ func (h *history) add(at meter.Time, amount float64) {
 	h.entries, h.opened = append(h.entries, entry{at, h.total() + amount}), at
 }
 
-// check compares the history with the newest reading of a quota of that size, and the lowest.
-func (h *history) check(newest, lowest *reading, size, flying float64, stated bool) {
+// check compares the history with the newest reading of a quota of that size.
+func (h *history) check(newest *reading, size, flying float64, stated bool) {
 	back := h.back(newest.sent)
-	out := h.total() - back
-	h.whole = (stated || h.period >= shortestWindow) && size-newest.left <= out+flying
-	// Many calls in flight could hide another client, so they earn no trust.
-	plain := size-lowest.left <= out+min(flying, size/10)
+	h.whole = (stated || h.period >= shortestWindow) && size-newest.left <= h.total()-back+flying
 	if !h.whole {
-		h.distrust()
-	} else if h.dry && plain && back-h.dryBack >= (0.9+h.upsets)*size {
+		h.dry, h.trusted = false, false
+	} else if h.dry && back-h.dryBack >= (0.9+h.doubt)*size {
 		h.trusted = true
 	}
 }
 
-func (h *history) distrust() {
-	if h.trusted {
-		h.upsets = min(2*h.upsets+2, maxUpsets)
-	}
-	h.dry, h.trusted = false, false
-}
-
 // disbelieve takes a 429 as a sign of a client that is not always seen.
-func (h *history) disbelieve() { h.dry, h.trusted, h.upsets = false, false, maxUpsets }
+func (h *history) disbelieve() { h.dry, h.trusted, h.doubt = false, false, longDoubt }
 
 func (h *history) ranDry(now meter.Time) {
 	if !h.dry {

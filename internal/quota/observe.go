@@ -89,9 +89,6 @@ func (q *quota) see(now meter.Time, a *Answer, r *throttle.Quota) {
 	if probe {
 		// A fixed window that has just begun is nearly unused.
 		q.resets.partial = q.size-s.left > amount+q.inFlight()+q.size/4
-		if q.resets.partial && r.Reset+r.Grain >= q.history.period {
-			q.count.rolling = a.spent()
-		}
 	}
 	carried := q.carried(now)
 	q.noteCount(a, &s)
@@ -100,10 +97,6 @@ func (q *quota) see(now meter.Time, a *Answer, r *throttle.Quota) {
 	stock := q.count.lowest().at(now, q.rate)
 	if q.window.slides() && s.spent && now >= q.rivals.seenUntil {
 		stock = q.withFraction(stock, carried)
-	}
-	if a.SentAt < q.fullAt {
-		// A bucket that has been full since the call left has spilt some of its refill.
-		stock = min(stock, q.stock+q.rate*(now-q.stockAt).Seconds())
 	}
 	q.stock, q.stockAt = stock, now
 }
@@ -149,21 +142,15 @@ func (q *quota) noteCount(a *Answer, s *reading) {
 
 func (q *quota) noteRefill(now meter.Time, a *Answer, r *throttle.Quota, s *reading, amount float64) {
 	if r.Grain > 0 && s.left < q.size {
-		held := q.slope.holds()
 		// A count of tokens may move only by whole calls.
 		hidden := max(s.slack, 1, min(q.amount(a.Charge), q.size/50))
 		q.slope.note(r, q.size, amount, hidden, now-a.SentAt)
-		if held && !q.slope.holds() {
-			q.supply.forget()
-		}
 	}
 	gained := q.supply.note(s, q.count.lowest(), q.declared(), q.size, q.tracker.timing.mean)
 	q.noteWindow(now, r, s, amount, gained)
-	q.history.check(s, q.count.lowest(), q.size, q.declared(), r.Period > 0)
-	if q.search.out && q.search.trial == 0 {
-		gained = gained && q.early(s)
-	}
-	q.search.note(a.SentAt, gained)
+	q.history.check(s, q.size, q.declared(), r.Period > 0)
+	isLook := q.search.out && q.search.trial == 0
+	q.search.note(a.SentAt, gained && (!isLook || q.early(s)), gained)
 
 	if q.unit != Calls {
 		q.supply.forget() // it was measured in estimates

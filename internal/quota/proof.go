@@ -46,8 +46,15 @@ func (d *delay) note(now, until meter.Time, quiet time.Duration) {
 	d.from, d.until = now, until
 }
 
-// isLong reports whether the delay will have reached longHold when the latest hold ends.
-func (d *delay) isLong() bool { return d.until-d.from >= longHold-d.total }
+// isDelayLong reports whether the delay will be worth a test when the latest hold ends. A search
+// for the period gets a few windows more, since a test would spend the calls that it has reserved.
+func (q *quota) isDelayLong() bool {
+	d, most := &q.delay, longHold
+	if q.search.run <= 0 && q.plan().reserved > 0 {
+		most = 4 * longHold
+	}
+	return d.until-d.from >= most-d.total
+}
 
 // A trial is the tests of a quota: calls that go although it seems to have no room for them.
 type trial struct {
@@ -90,7 +97,7 @@ func (b *Binding) Hold(now, by meter.Time, ahead, own meter.Charge) bool {
 		at := b.readyAt(q, now, ahead, own)
 		if at > now && ahead.Cost == 0 && q.proof == unproven {
 			q.delay.note(now, at, q.memory())
-			q.trial.isOn = q.trial.isOn || q.delay.isLong()
+			q.trial.isOn = q.trial.isOn || q.isDelayLong()
 		}
 		q.trial.isOn = q.trial.isOn || isLate(at)
 		onTrial = onTrial || b.tests(q)

@@ -45,8 +45,7 @@ type quota struct {
 
 	stock   float64 // what is left at stockAt, at least, before the calls in flight
 	stockAt meter.Time
-	rate    float64    // how fast it surely refills; zero unless it is a bucket
-	fullAt  meter.Time // when a call last found it full
+	rate    float64 // how fast it surely refills; zero unless it is a bucket
 
 	flight   flight
 	lastSent meter.Time
@@ -159,11 +158,7 @@ func (q *quota) fitsAt(now meter.Time, amount float64) meter.Time {
 		return spaced
 	}
 	at := q.freeAt(now, q.needs(amount))
-	low := q.count.lowest()
-	switch {
-	case low.hinted && q.window.slides() && q.lastSent < low.due:
-		at = low.due // a hint promises room for one call
-	case q.rivals.signs >= enoughSigns && (q.window.slides() || low.left >= amount+q.declared()):
+	if q.rivals.signs >= enoughSigns && (q.window.slides() || q.count.lowest().left >= amount+q.declared()) {
 		// The calls of others return too, and a client with a smaller margin would starve us.
 		at = min(at, q.lastSent+longestGap)
 	}
@@ -253,10 +248,6 @@ func (q *quota) overdueAt() meter.Time { return meter.Add(q.heard, q.tracker.max
 func (q *quota) resetAt(need float64, byHistory meter.Time) meter.Time {
 	low, period := q.count.lowest(), q.history.period
 	at := low.due
-	if low.spent && low.due <= low.counted {
-		// The reset was due, and has not come. Ask again when some could have returned after it.
-		at = meter.Add(low.counted, meter.Seconds(2*period.Seconds()/q.size))
-	}
 	if q.resets.partial && q.unit == Calls {
 		// It may bring back just one call, and more may be wanted.
 		each := period.Seconds() / q.size
@@ -265,12 +256,8 @@ func (q *quota) resetAt(need float64, byHistory meter.Time) meter.Time {
 		}
 		at = meter.Add(at, meter.Seconds(max(need-low.left-1, 0)*each))
 	}
-	switch {
-	case period <= shortPeriod && (q.resets.blurred || period < 2*time.Second) && q.probed && q.search.period == 0:
+	if period <= shortPeriod && (q.resets.blurred || period < 2*time.Second) && q.probed && q.search.period == 0 {
 		return at // the reset may be a bucket's next call, and then the history means nothing
-	case byHistory == meter.Never && q.count.rolling && q.rate == 0 && low.due-low.counted >= period-2*time.Second:
-		// The reset is when all of it is back, but our oldest call returns sooner.
-		return min(at, q.history.next(low.counted))
 	}
 	return min(at, byHistory)
 }
@@ -284,7 +271,7 @@ func (q *quota) send(now meter.Time, amount float64, testing bool) {
 	}
 	need, free := q.needs(amount), q.free(now)
 	if free >= q.size && q.rate > 0 {
-		q.stock, q.stockAt, q.fullAt = q.size+q.flying(), now, now
+		q.stock, q.stockAt = q.size+q.flying(), now // a full bucket gains no more
 	}
 	if p := q.plan(); amount > 0 && free < need+amount+p.reserved {
 		q.history.ranDry(now)

@@ -60,9 +60,6 @@ func (s *slope) note(r *throttle.Quota, size, own, hidden float64, trip time.Dur
 		return
 	}
 	s.assumed = s.assumed || r.Refills && first
-	if s.assumed && r.Unit == "" {
-		s.least = max(s.least, min(own, used)/(max(r.Reset, 0)+r.Grain+late).Seconds())
-	}
 
 	// To fit is no proof until use and reset have risen or fallen together, by
 	// more than their rounding could account for.

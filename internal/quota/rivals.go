@@ -38,9 +38,6 @@ func (q *quota) fadeMargin(now meter.Time) {
 		share = max(share, 1/(4*q.size)) // the margin is lost in every window, or nobody else is spending
 	}
 	r.margin *= 1 - share
-	if q.window.slides() && r.signs >= 2*enoughSigns {
-		r.margin = max(r.margin, min(math.Floor(q.size/12), 5)) // leave room for the others' probes
-	}
 }
 
 // noteRivals looks for signs of other clients in a reading that q has yet to take.
@@ -58,7 +55,7 @@ func (q *quota) noteRivals(now meter.Time, a *Answer, s *reading) {
 		r.seenUntil = now + marginTime
 	}
 	switch {
-	case q.inFlight() > 0:
+	case q.inFlight() > 0 || q.isTest(a):
 		return // our own calls may explain it
 	case !s.spent && q.supply.spent == 0:
 		// It was spent before we came. A long first gap shows how much it can hold.

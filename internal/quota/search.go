@@ -40,8 +40,9 @@ const (
 	longPeriod = 40 * time.Second
 )
 
-// note takes an answer to a call that left at sent, and whether it proved a gain.
-func (s *search) note(sent meter.Time, gained bool) {
+// note takes an answer to a call that left at sent, whether it proved a gain of the kind that
+// it asked about, and whether it proved any.
+func (s *search) note(sent meter.Time, gained, gainedAny bool) {
 	if gained && s.passed <= time.Second {
 		s.since = sent // no long drought yet, so it may be a bucket
 	}
@@ -54,7 +55,7 @@ func (s *search) note(sent meter.Time, gained bool) {
 		s.run, s.lost = min(max(s.run, 0)+1, sureRun), false
 		s.since, s.missed = sent, 0
 	case s.trial == 0:
-		s.run, s.lost = s.run-1, true
+		s.run, s.lost = s.run-1, !gainedAny // a later look could not tell a bucket from a reset
 	case gained:
 		// Once may be luck: a window on the clock ends early for a client that came late.
 		if s.trial == s.passed {

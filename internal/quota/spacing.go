@@ -40,11 +40,12 @@ func (r *race) note(now meter.Time, s *reading, size float64) {
 		first       = 2.5
 		growth      = 1.2
 		step        = 0.016 // of the quota's rate, for each quota's worth of calls
+		widest      = 8     // gaps above this all narrow alike, or most of a crowd's calls would be throttled
 		mostPeriods = 3
 	)
 	switch {
 	case s.left > 0:
-		r.gap /= 1 + step*r.gap/size
+		r.gap /= 1 + step*min(r.gap, widest)/size
 		r.wins++
 		return
 	case !r.isOn(now):
