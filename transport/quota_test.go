@@ -296,6 +296,14 @@ func TestProcessesThatRaceForAShortWindowAllGetAShare(t *testing.T) {
 	}
 }
 
+func TestProcessesThatKnowAShortWindowsResetExactlyDoNotAllRushAtIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		server := quotatest.New(quotatest.Config{Shape: quotatest.Fixed, Spelling: quotatest.Named("OpenAI"), Size: 10, Period: time.Second, Latency: 50 * time.Millisecond, Jitter: 0.2})
+		quotaProcesses(t, server, 4, 3, 100*time.Second)
+		assert.Less(t, server.Result().Throttled, 90)
+	})
+}
+
 func TestProcessesShareABucketEvenlyByItsCountAlone(t *testing.T) {
 	for name, more := range map[string][]string{
 		"only the count":             nil,

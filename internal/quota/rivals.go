@@ -8,8 +8,8 @@ import (
 )
 
 // Other clients may spend a quota too, and race us for its last calls. A throttle for a call
-// that should have fitted teaches us to leave a margin. Where the headers are too vague for
-// that, the count sets the gap between calls instead (spacing.go).
+// that should have fitted teaches us to leave a margin. Where that is not enough,
+// the count sets the gap between calls instead (spacing.go).
 type rivals struct {
 	margin   float64 // this much is left unspent
 	raisedAt meter.Time

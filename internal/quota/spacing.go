@@ -8,7 +8,7 @@ import (
 )
 
 // A client that shares a quota cannot work out its share if the headers do not tell when quota
-// returns. They may give no time, or whole seconds for a period about as short. Then the count
+// returns, or if it returns so often that every client's count is out of date. Then the count
 // alone sets the gap between calls: the less is left, the wider. Clients that see the same count
 // keep the same gap, so they share evenly, and the count settles where they take what returns.
 // That holds whatever the way of counting.
@@ -63,8 +63,8 @@ func (r *race) isOn(now meter.Time) bool { return r.gap >= 1 && now < r.ends }
 
 // isRaced reports whether a race sets the gap between calls.
 func (q *quota) isRaced(now meter.Time) bool {
-	isVague := q.resets.grain >= time.Second && q.history.period <= shortPeriod
-	return q.race.isOn(now) && now < q.rivals.seenUntil && isVague && q.size <= mostRaced
+	isSmall := q.resets.timed && q.history.period <= shortPeriod && q.size <= mostRaced
+	return q.race.isOn(now) && now < q.rivals.seenUntil && isSmall
 }
 
 // spacedAt returns when the next call may go, and false unless the count sets the gap.
