@@ -88,6 +88,11 @@ func (q *hostQueue) learnQuotas(now meter.Time, a *attempt, o *Outcome, quotas [
 	return slower
 }
 
+// isLostToRivals reports whether other clients have taken the last of a quota that a spends.
+func (q *hostQueue) isLostToRivals(now meter.Time, a *attempt) bool {
+	return q.quotas != nil && q.quotas.Find(sourceOf(a.id)).IsLostToRivals(now, a.charge)
+}
+
 // markQuotaGates marks every gate that a quota may hold. There can be many, so it is only for news.
 func (q *hostQueue) markQuotaGates() {
 	for key, g := range q.guessGates {

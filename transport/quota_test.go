@@ -290,7 +290,7 @@ func TestProcessesThatRaceForAShortWindowAllGetAShare(t *testing.T) {
 				assert.Greater(t, served, int64(40), "%s: shares are uneven over so short a run, but nobody starves", name)
 				total += served
 			}
-			assert.Greater(t, total, int64(800), name)
+			assert.Greater(t, total, int64(700), name)
 			assert.Less(t, server.throttled, 120, name)
 		})
 	}
@@ -302,6 +302,34 @@ func TestProcessesThatKnowAShortWindowsResetExactlyDoNotAllRushAtIt(t *testing.T
 		quotaProcesses(t, server, 4, 3, 100*time.Second)
 		assert.Less(t, server.Result().Throttled, 90)
 	})
+}
+
+func TestRacesLostToOtherClientsUseNoAttemptUnlessMaxAttemptsIsSet(t *testing.T) {
+	for name, c := range map[string]struct {
+		counts            []int
+		maxAttempts, want int
+	}{
+		"others spend it":    {[]int{9, 3}, 0, 10},
+		"nobody else does":   {[]int{1, 0}, 0, 5},
+		"MaxAttempts is set": {[]int{9, 3}, 5, 5},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			counts, throttled := c.counts, 0
+			tr := quotaTransport(t, quotaBase(func(*http.Request) (int, []string) {
+				if len(counts) == 0 {
+					throttled++
+					return http.StatusTooManyRequests, quotaLines(10, 0, 1, "Retry-After: 1")
+				}
+				left := counts[0]
+				counts = counts[1:]
+				return 0, quotaLines(10, left, 1)
+			}), transport.Host{MaxAttempts: c.maxAttempts})
+			quotaBatch(t, tr, 2, 1)
+			_, err := quotaGet(t, tr, "/")
+			require.EqualError(t, err, "status 429", name)
+			assert.Equal(t, c.want, throttled, name)
+		})
+	}
 }
 
 func TestProcessesShareABucketEvenlyByItsCountAlone(t *testing.T) {

@@ -18,7 +18,8 @@ import (
 //
 // A bucket has to be proved (refill.go), so a window is never taken for one. A sliding-window
 // counter is paced like a bucket (window.go). Where the headers do not tell when quota returns,
-// reserved calls find out (search.go). Other clients make it leave room (rivals.go).
+// reserved calls find out (search.go). Other clients make it leave room (rivals.go),
+// or space its calls (spacing.go).
 type quota struct {
 	quotaID
 	tracker *Tracker

@@ -2,6 +2,7 @@ package quota
 
 import (
 	"math"
+	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -66,6 +67,11 @@ func (q *quota) noteRivals(now meter.Time, a *Answer, s *reading) {
 		return
 	}
 	r.signAt = now
+}
+
+// IsLostToRivals reports whether one of b's quotas is spent, and other clients have lately spent it too.
+func (b *Binding) IsLostToRivals(now meter.Time, c meter.Charge) bool {
+	return slices.ContainsFunc(b.list(), func(q *quota) bool { return now < q.rivals.seenUntil && q.lastLeft < q.amount(c) })
 }
 
 // spreadAt returns when the next call may go, so that what is left of a window lasts half of

@@ -39,13 +39,12 @@ func (r *race) note(now meter.Time, s *reading, size float64) {
 	const (
 		first       = 2.5
 		growth      = 1.2
-		step        = 0.016 // of the quota's rate, for each quota's worth of calls
-		widest      = 8     // gaps above this all narrow alike, or most of a crowd's calls would be throttled
+		step        = 0.016 // of the quota's rate, for each quota's worth of calls, if that is up to ten
 		mostPeriods = 3
 	)
 	switch {
 	case s.left > 0:
-		r.gap /= 1 + step*min(r.gap, widest)/size
+		r.gap /= 1 + step*r.gap/size*min(10/size, 1) // a larger quota loses less by keeping clear
 		r.wins++
 		return
 	case !r.isOn(now):

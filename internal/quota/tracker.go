@@ -6,8 +6,9 @@
 // and sources share a quota while their counts move together (share.go). A call may go when
 // the count covers it, or when enough has surely come back since. When nothing is sure, one
 // call goes as a probe at the first moment that should work, and its answer gives the new
-// count (quota.go). A quota is unproven at first. A throttle makes it enforced, and
-// calls that pass although it has no room make it unenforced (proof.go).
+// count (quota.go). A quota is unproven at first, and is tested before it costs a call or much
+// time. A throttle makes it enforced, and calls that pass although it has no room make it
+// unenforced (proof.go). While a quota is ample, most answers are only counted (ample.go).
 package quota
 
 import (
