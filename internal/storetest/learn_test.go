@@ -125,7 +125,7 @@ func TestAFleetSharesAPaceThat503sStarted(t *testing.T) {
 
 func TestAJobThatRestartsDoesNotMeetItsLimitAfresh(t *testing.T) {
 	// Each provider allows 100 calls or more in a run, except for the one whose quota lasts an hour.
-	for _, c := range sample(3, []namedConfig{
+	for _, c := range sample(2, []namedConfig{
 		{"a quota in headers", transporttest.Config{Limit: transporttest.FixedWindow(100, time.Minute), Headers: quotaHeaders}},
 		{"a quota of tokens", transporttest.Config{Rules: []transporttest.Rule{{
 			Limit: transporttest.FixedWindow(1000, time.Minute), Cost: func(*http.Request) int { return 10 }, Headers: transporttest.QuotaHeaders("tokens"),

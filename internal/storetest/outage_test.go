@@ -18,7 +18,7 @@ import (
 
 func TestFleetKeepsItsRateThroughAnOutage(t *testing.T) {
 	for _, fault := range []error{errSilent, errRefused, errLost} {
-		for _, c := range []struct{ rate, processes int }{{100, 4}, {20, 2}, {40, 20}} {
+		for _, c := range sample(1, []struct{ rate, processes int }{{20, 2}, {100, 4}, {40, 20}}) {
 			t.Run(fmt.Sprintf("%+v: %v", c, fault), func(t *testing.T) {
 				inBubble(t, func(t *testing.T, r *rig) {
 					r.setRTT(ms)

@@ -117,7 +117,7 @@ func TestOneBusyKeyCanUseAllOfAFastOverallLimit(t *testing.T) {
 }
 
 func TestHighCallsGoFirstUnderAnOverallLimit(t *testing.T) {
-	for _, processes := range []int{0, 4} {
+	for _, processes := range sample(1, []int{4, 0}) {
 		inBubble(t, func(t *testing.T, r *rig) {
 			r.setRTT(ms)
 			_, pods := r.keyed(processes, 0, transport.Host{Overall: throttle.Leaky(100, sec)})

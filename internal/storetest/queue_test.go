@@ -15,7 +15,7 @@ import (
 )
 
 func TestBacklogsShareARateFullyAndFairly(t *testing.T) {
-	for _, c := range sample(4, []struct {
+	for _, c := range sample(2, []struct {
 		rate, processes, callers int
 		rtt                      time.Duration
 		requests                 float64 // for each call

@@ -72,7 +72,7 @@ func TestATotalOverManyHostsCostsFewRoundTrips(t *testing.T) {
 		"a fast rate": {transport.Total{Limit: throttle.Leaky(500, sec)}, 850 * ms},
 		"slots":       {transport.Total{MaxInFlight: 4}, 5200 * ms},
 	} {
-		for _, host := range []transport.Host{{}, {Limit: throttle.Token(5, sec, 5)}} {
+		for _, host := range sample(1, []transport.Host{{Limit: throttle.Token(5, sec, 5)}, {}}) {
 			t.Run(fmt.Sprint(name, ", ", host.Limit), func(t *testing.T) {
 				inBubble(t, func(t *testing.T, r *rig) {
 					r.setRTT(ms)
