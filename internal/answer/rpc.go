@@ -10,10 +10,12 @@ import (
 // a 429. A handler can return that code at any point of its work, and the frameworks
 // themselves return it for a reply that is too large. So such a 429 alone proves nothing.
 
-// sizeErrors are in the messages with which grpc-go and connect-go turn down a large message.
+// sizeErrors are in the messages with which gRPC libraries turn down a large message.
 var sizeErrors = []string{
 	"larger than max", "message too large", // grpc-go
 	"larger than configured max", "exceeds sendMaxBytes", "http.MaxBytesReader limit", // connect-go
+	"gRPC message exceeds maximum size",                   // grpc-java
+	"message exceeds the maximum configured message size", // grpc-dotnet
 }
 
 // IsAboutSize reports whether the message of a ResourceExhausted says that a request or a

@@ -70,6 +70,7 @@ func (r *result) read() (a bridge.Answer, forbidden bool) {
 		return a, false
 	}
 	a.After, _ = header.RetryAfter(a.Metadata, time.Now)
+	hasRetryAfter := a.After > 0
 	wait, hasPushback, forbidden := pushback(r.trailer)
 	delay, hasDetail := readDetails(s)
 	a.After = max(a.After, wait, delay)
@@ -78,7 +79,8 @@ func (r *result) read() (a bridge.Answer, forbidden bool) {
 	case codes.ResourceExhausted:
 		// grpc-go also gives this code to a reply that is too large, after the handler has run.
 		a.Status, a.Throttled = http.StatusTooManyRequests, !answer.IsAboutSize(s.Message())
-		a.Transient, a.Rejected = a.Throttled, a.Throttled && (hasPushback || hasDetail)
+		// Headers show that the handler has begun, and gRPC's own retries stop at them too.
+		a.Transient, a.Rejected = a.Throttled, a.Throttled && (hasPushback || hasDetail || hasRetryAfter) && r.header == nil
 	case codes.Unavailable:
 		// It also stands for a lost connection, and for a proxy's 502 or 504, so it proves nothing.
 		a.Status, a.Transient, a.Throttled = http.StatusServiceUnavailable, true, a.After > 0

@@ -27,9 +27,39 @@ func pushBack(code codes.Code, values ...string) handler {
 	}
 }
 
+// trailing sets a trailer, and then lets h go on.
+func trailing(name, value string, h handler) handler {
+	return func(n int, s grpc.ServerStream) error {
+		s.SetTrailer(metadata.Pairs(name, value))
+		return h(n, s)
+	}
+}
+
+// begun sends headers, and then lets h go on.
+func begun(h handler) handler {
+	return func(n int, s grpc.ServerStream) error {
+		must(s.SendHeader(nil))
+		return h(n, s)
+	}
+}
+
+func TestAHandlerThatHasRepliedIsNotRunAgain(t *testing.T) {
+	forEachKind(t, setup{}, greet(fail(exhaustedFor(sec))), func(t *testing.T, r *rig, call kind) {
+		ctx, receipt := queue.Track(t.Context())
+		_, err := call(ctx, r, charge)
+		assert.Equal(t, codes.ResourceExhausted, status.Code(err))
+		assert.Len(t, r.arrived(), 1)
+		assert.True(t, receipt.MaybeSent())
+	})
+}
+
 func TestACallIsRepeatedOnlyIfItWasTurnedAwayOrIsSafe(t *testing.T) {
 	exhausted, unavailable := status.Error(codes.ResourceExhausted, "no"), status.Error(codes.Unavailable, "no")
-	const never = -1
+	const (
+		never      = -1
+		javaSize   = "gRPC message exceeds maximum size 4194304: 5000000"
+		dotNetSize = "Received message exceeds the maximum configured message size."
+	)
 	for name, c := range map[string]struct {
 		answer    handler
 		method    string
@@ -39,6 +69,10 @@ func TestACallIsRepeatedOnlyIfItWasTurnedAwayOrIsSafe(t *testing.T) {
 		"RetryInfo":                     {answer: fail(exhaustedFor(3 * sec)), method: charge, after: 3 * sec},
 		"QuotaFailure":                  {answer: fail(detailed(codes.ResourceExhausted, &errdetails.QuotaFailure{})), method: charge},
 		"pushback":                      {answer: pushBack(codes.ResourceExhausted, "2500"), method: charge, after: 2500 * ms},
+		"retry-after":                   {answer: trailing("retry-after", "3", fail(exhausted)), method: charge, after: 3 * sec},
+		"pushback after headers":        {begun(pushBack(codes.ResourceExhausted, "1")), charge, never, true},
+		"Java's size limit":             {fail(status.Error(codes.ResourceExhausted, javaSize)), lookUp, never, true},
+		".NET's size limit":             {fail(status.Error(codes.ResourceExhausted, dotNetSize)), lookUp, never, true},
 		"a bare ResourceExhausted":      {fail(exhausted), charge, never, true},
 		"the same, if safe":             {answer: fail(exhausted), method: lookUp},
 		"Unavailable":                   {fail(unavailable), charge, never, true},
@@ -58,7 +92,7 @@ func TestACallIsRepeatedOnlyIfItWasTurnedAwayOrIsSafe(t *testing.T) {
 				ctx, receipt := queue.Track(t.Context())
 				reply, err := call(ctx, r, c.method)
 				if c.after == never {
-					assert.Contains(t, []string{"no", "not now", "Unavailable"}, status.Convert(err).Message())
+					assert.Contains(t, []string{"no", "not now", "Unavailable", javaSize, dotNetSize}, status.Convert(err).Message())
 					assert.Len(t, r.arrived(), 1)
 					assert.Equal(t, c.maybeSent, receipt.MaybeSent())
 				} else {

@@ -5,9 +5,12 @@ import (
 	"context"
 	"io"
 	"sync"
+	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 )
 
@@ -40,31 +43,55 @@ type stream struct {
 	// kept holds what the caller has sent, until the stream is committed.
 	kept      []func(grpc.ClientStream) error
 	keptBytes int
+	allSent   bool  // the caller has called CloseSend
 	committed bool  // there will be no attempt after latest
 	done      bool  // the last attempt has ended, and has been reported
 	err       error // the stream's status, once it is done
 	panicked  any   // what users' code panicked with on the stream's goroutine
 }
 
-// An attempt is one opening of a stream. stream.mu guards its fields, but for the first two.
+// An attempt is one opening of a stream. stream.mu guards its fields, but for the first three.
 type attempt struct {
 	grpc.ClientStream
-	cancel context.CancelFunc
+	cancel  context.CancelFunc
+	timeout time.Duration // the host's AttemptTimeout
+
+	clock    *time.Timer // set while timeout runs
+	timedOut bool
+	isQuiet  bool // it has been open for quietAfter
 
 	caughtUp bool        // what earlier attempts sent has been sent on it
 	header   metadata.MD // nil until the server has sent headers
+	bare     *result     // set once it has ended with no headers for the caller
 	accepted bool        // the caller has had a message or the headers
 	ended    bool
 	err      error       // its status, once it has ended
 	finished bool        // grpc-go has reported its end
 	trailer  metadata.MD // as of that report; nil if no stream was opened
 	aborted  error       // why what earlier attempts sent could not be sent on it
+	panicked any         // what a later interceptor's stream panicked with, as the headers were read
 	dropped  bool        // another attempt is due
 }
 
-// result returns what an attempt that has ended came to. It needs stream.mu.
+// isOver reports whether a's result is known. It needs stream.mu.
+func (a *attempt) isOver() bool { return a.bare != nil || a.header != nil && a.ended }
+
+// result returns what an attempt that is over came to, or passes on its panic. It needs stream.mu.
 func (a *attempt) result() result {
-	return result{err: cmp.Or(a.aborted, a.err), header: a.header, trailer: a.trailer, aborted: a.aborted != nil}
+	if a.panicked != nil {
+		panic(a.panicked)
+	}
+	r := result{err: a.err, header: a.header, trailer: a.trailer}
+	if a.bare != nil {
+		r = *a.bare
+	}
+	switch {
+	case a.aborted != nil:
+		r.err, r.aborted = a.aborted, true
+	case a.timedOut && (r.header != nil || status.Code(r.err) == codes.Canceled):
+		r.err = attemptTimedOut(a.timeout)
+	}
+	return r
 }
 
 func (c *client) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
@@ -180,6 +207,10 @@ func (s *stream) copyToKeep(m any) (kept any, size int) {
 func (s *stream) CloseSend() error {
 	if s.start(nil) == nil {
 		_ = s.send(grpc.ClientStream.CloseSend, grpc.ClientStream.CloseSend, 0)
+		s.update(func() {
+			s.allSent = true
+			s.setClock(s.latest)
+		})
 	}
 	return nil // as in grpc-go, the status is for RecvMsg to give
 }

@@ -15,13 +15,21 @@ import (
 // This file makes a stream's attempts, on the stream's own goroutine.
 //
 // An attempt is reported once it has ended or been accepted. It is accepted when the caller
-// has had a message or the headers. If the client streams, it is accepted as soon as headers
-// come, since the handler may by then be acting on some of the messages.
+// has had a message or the headers, or when it has stayed open for quietAfter. If the client
+// streams, it is accepted as soon as headers come, since the handler may by then be acting on
+// some of the messages.
+
+// quietAfter is well past the time in which a server turns a stream away. A watch or an upload
+// may hear nothing for hours. Left unreported, it would count as a call that hangs, and one lost
+// connection under many of them would look like an outage.
+const quietAfter = 2 * time.Second
 
 // endGrace is how long grpc-go has to report the end of an attempt whose context has ended. Its
 // report comes after it has filled in the caller's options, and so is worth waiting for. None
 // comes if a later interceptor has dropped the options.
 const endGrace = 100 * time.Millisecond
+
+var errStopped = status.Error(codes.Internal, "sluice: the stream's goroutine was stopped")
 
 var errHiddenHeader = status.Error(codes.Internal,
 	"sluice: an interceptor's stream gave a message but no headers; chain it before sluicegrpc.DialOptions")
@@ -38,7 +46,7 @@ type streamCall struct {
 func (s *stream) run() {
 	c := &streamCall{stream: s}
 	c.prepare(&s.request)
-	err := status.Error(codes.Internal, "sluice: the stream's goroutine was stopped")
+	err := errStopped
 	defer func() {
 		panicked := recover()
 		s.update(func() { s.done, s.err, s.panicked, s.kept = true, err, panicked, nil })
@@ -62,10 +70,10 @@ func (c *streamCall) run() error {
 	}
 	var r result
 	s.update(func() {
-		s.await(func() bool { return a.ended })
+		s.await(a.isOver)
 		r = a.result()
 	})
-	if r.err != nil {
+	if r.err != nil && !s.hasHungUp() {
 		c.ReportLate(s.ctx, c.judge(&r))
 	}
 	return r.err
@@ -82,7 +90,7 @@ func (c *streamCall) try() error {
 	s := c.stream
 	c.endAttempt()
 	ctx, cancel := context.WithCancel(s.ctx)
-	a := &attempt{cancel: cancel}
+	a := &attempt{cancel: cancel, timeout: c.host().AttemptTimeout}
 	unwatch := context.AfterFunc(ctx, func() {
 		time.AfterFunc(endGrace, func() { s.update(func() { s.end(a, withStatus(ctx.Err())) }) })
 	})
@@ -90,25 +98,16 @@ func (c *streamCall) try() error {
 		unwatch()
 		cancel()
 	}
-	timedOut := func() bool { return false }
-	timeout := c.host().AttemptTimeout
-	if timeout > 0 {
-		timer := time.AfterFunc(timeout, cancel)
-		timedOut = func() bool { return !timer.Stop() }
-	}
-
-	r := s.open(ctx, a)
-	switch {
-	case timedOut() && (r.header != nil || status.Code(r.err) == codes.Canceled):
-		r.err = attemptTimedOut(timeout)
-	case r.header != nil:
-		c.awaitFirstMessage(a, &r)
+	s.open(ctx, a)
+	r, accepted := s.awaitVerdict(a)
+	if accepted {
+		c.open = a
 	}
 	return c.report(s.ctx, &r)
 }
 
-// open opens a, and waits until the server has sent headers or a has ended.
-func (s *stream) open(ctx context.Context, a *attempt) result {
+// open opens a, or sets a.bare if it cannot.
+func (s *stream) open(ctx context.Context, a *attempt) {
 	var trailer metadata.MD
 	// OnFinish also tells of an end that the caller does not read, as when the connection is closed.
 	onFinish := grpc.OnFinish(func(err error) {
@@ -117,22 +116,70 @@ func (s *stream) open(ctx context.Context, a *attempt) result {
 			s.end(a, err)
 		})
 	})
+	s.update(func() { s.setClock(a) })
 	cs, err := s.streamer(ctx, s.desc, s.cc, s.method, append(slices.Clip(s.opts), onFinish, grpc.Trailer(&trailer))...)
-	if err != nil {
-		r := result{err: err}
-		// A later interceptor may have failed after it had opened the stream and sent on it.
-		s.update(func() { r.trailer, r.unsent = a.trailer, a.finished && a.trailer == nil })
-		return r
-	}
-	a.ClientStream = cs
 	s.update(func() {
+		defer s.setClock(a)
+		if err != nil {
+			// A later interceptor may have failed after it had opened the stream and sent on it.
+			a.bare = &result{err: err, trailer: a.trailer, unsent: a.finished && a.trailer == nil}
+			return
+		}
+		a.ClientStream = cs
 		s.latest, a.caughtUp = a, len(s.kept) == 0
 		if !a.caughtUp {
 			// The server may not read these until its answers are read, so they must not hold up the headers.
 			go s.catchUp(a, s.kept)
 		}
+		go s.listen(a)
 	})
+}
 
+// setClock starts or stops a's AttemptTimeout. That runs until the server's headers, but not
+// while a streaming client has more to send: many servers say nothing before the end of an
+// upload. It needs s.mu.
+func (s *stream) setClock(a *attempt) {
+	isSending := a.ClientStream != nil && s.desc.ClientStreams && !s.allSent
+	runs := a.timeout > 0 && a.header == nil && a.bare == nil && !isSending
+	switch {
+	case runs && a.clock == nil:
+		a.clock = time.AfterFunc(a.timeout, func() {
+			s.update(func() {
+				if a.clock != nil {
+					a.timedOut = true
+					a.cancel()
+				}
+			})
+		})
+	case !runs && a.clock != nil:
+		a.clock.Stop()
+		a.clock = nil
+	}
+}
+
+// listen waits until the server has sent headers on a or a has ended, and records which.
+func (s *stream) listen(a *attempt) {
+	r := result{err: errStopped, aborted: true}
+	defer func() {
+		panicked := recover()
+		s.update(func() {
+			a.panicked = panicked
+			if r.header == nil || a.timedOut {
+				a.bare = &r
+			} else {
+				a.header = r.header
+			}
+			if a.header != nil && s.desc.ClientStreams {
+				s.accept(a)
+			}
+			s.setClock(a)
+		})
+	}()
+	r = readHeader(a)
+}
+
+// readHeader returns the server's headers, or else how the stream has ended.
+func readHeader(cs grpc.ClientStream) result {
 	header, err := cs.Header()
 	if header != nil {
 		return result{header: header}
@@ -143,16 +190,10 @@ func (s *stream) open(ctx context.Context, a *attempt) result {
 	if err == nil {
 		return result{err: errHiddenHeader, aborted: true}
 	}
-	r := result{trailer: cs.Trailer()}
-	if !isEOF(err) {
-		r.err = err
+	if isEOF(err) {
+		err = nil
 	}
-	s.update(func() {
-		if a.aborted != nil {
-			r = a.result()
-		}
-	})
-	return r
+	return result{err: err, trailer: cs.Trailer()}
 }
 
 // catchUp sends on a what the caller sent on earlier attempts.
@@ -173,24 +214,30 @@ func (s *stream) catchUp(a *attempt, kept []func(grpc.ClientStream) error) {
 	s.update(func() { a.caughtUp = true })
 }
 
-// awaitFirstMessage lets the caller read from an attempt that has headers, and waits until
-// it has been accepted or has ended. A limiter that sets headers can still turn it away.
-func (c *streamCall) awaitFirstMessage(a *attempt, r *result) {
-	s := c.stream
+// awaitVerdict waits until a has been accepted or is over, and returns what there is to report.
+func (s *stream) awaitVerdict(a *attempt) (r result, accepted bool) {
+	quiet := time.AfterFunc(quietAfter, func() { s.update(func() { a.isQuiet = true }) })
+	defer quiet.Stop()
 	s.update(func() {
-		a.header = r.header
-		if s.desc.ClientStreams {
-			s.accept(a)
-		}
-		s.changed.Broadcast()
-		s.await(func() bool { return a.accepted || a.ended })
+		// While AttemptTimeout runs, the user has said how long silence may last.
+		s.await(func() bool { return a.accepted || a.isOver() || a.isQuiet && a.clock == nil })
 		// To hang up on a stream that has had nothing to say is no failure of the server's.
-		if a.accepted || s.ctx.Err() != nil {
-			c.open = a
+		accepted = a.accepted || !a.isOver() || a.ClientStream != nil && s.hasHungUp()
+		if accepted {
+			s.commit()
+			r = result{header: a.header}
 		} else {
-			*r = a.result()
+			r = a.result()
 		}
 	})
+	return r, accepted
+}
+
+// hasHungUp reports whether the caller has cancelled the stream, or its deadline has come.
+// The server has that deadline too, and may act on it before the context's timer does.
+func (s *stream) hasHungUp() bool {
+	deadline, ok := s.ctx.Deadline()
+	return s.ctx.Err() != nil || ok && !time.Now().Before(deadline)
 }
 
 // drop makes way for a retry, unless the stream is committed.

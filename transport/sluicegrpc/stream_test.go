@@ -116,7 +116,7 @@ func TestALateFailureIsCountedAndTold(t *testing.T) {
 	})
 }
 
-func TestAfterHeadersOnlyAServerStreamIsOpenedAgain(t *testing.T) {
+func TestAfterHeadersASafeCallIsSentAgainUnlessTheClientStreams(t *testing.T) {
 	answer := func(n int, s grpc.ServerStream) error {
 		must(s.SetHeader(metadata.Pairs("x-served-by", "a")))
 		return first(1, fail(exhaustedFor(sec)))(n, s)
@@ -124,7 +124,7 @@ func TestAfterHeadersOnlyAServerStreamIsOpenedAgain(t *testing.T) {
 	for name, arrivals := range map[string]int{"unary": 2, "server stream": 2, "client stream": 1, "both stream": 1} {
 		play(t, setup{}, answer, func(t *testing.T, r *rig) {
 			ctx, receipt := queue.Track(t.Context())
-			_, err := kinds[name](ctx, r, charge)
+			_, err := kinds[name](ctx, r, lookUp)
 			assert.Equal(t, arrivals == 1, err != nil, name)
 			assert.Len(t, r.arrived(), arrivals, name)
 			assert.True(t, receipt.MaybeSent(), name)

@@ -20,14 +20,13 @@ func (c *client) unary(ctx context.Context, method string, req, reply any, cc *g
 
 	err := c.engine.Run(ctx, &call.Call, func() error {
 		host := call.host()
-		wantsSuccess := call.Watched() || host.Classify != nil
 		attempt := &u.first
 		if call.Attempts() > 1 {
 			attempt = new(unaryAttempt)
 		}
-		all := attempt.options(opts, wantsSuccess)
+		all := attempt.options(opts)
 		err := within(ctx, host.AttemptTimeout, func(ctx context.Context) error { return invoke(ctx, method, req, reply, cc, all...) })
-		if err == nil && !wantsSuccess {
+		if err == nil && !call.Watched() && host.Classify == nil {
 			call.err = nil
 			return nil
 		}
@@ -69,18 +68,13 @@ type unaryAttempt struct {
 	header, trailer metadata.MD
 	finished        atomic.Bool // grpc-go is done with header and trailer
 
-	room [3]grpc.CallOption
+	room [4]grpc.CallOption // generated code passes one option
 }
 
-// options returns the caller's options, and those that collect the result. grpc-go has to
-// copy the headers, so they are asked for only if they will be read.
-func (a *unaryAttempt) options(opts []grpc.CallOption, wantsHeader bool) []grpc.CallOption {
+// options returns the caller's options, and those that collect the result.
+func (a *unaryAttempt) options(opts []grpc.CallOption) []grpc.CallOption {
 	onFinish := grpc.OnFinish(func(error) { a.finished.Store(true) })
-	all := append(append(a.room[:0], opts...), grpc.Trailer(&a.trailer), onFinish)
-	if wantsHeader {
-		all = append(all, grpc.Header(&a.header))
-	}
-	return all
+	return append(append(a.room[:0], opts...), grpc.Header(&a.header), grpc.Trailer(&a.trailer), onFinish)
 }
 
 // result returns what the attempt came to. grpc-go sets the trailer, if only to an empty
