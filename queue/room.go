@@ -118,6 +118,9 @@ func (g *gate) isScarce(now meter.Time, w *waiter) bool {
 	if g.guesses != nil && g.guesses.door != nil {
 		return true // a door lets calls through one test at a time, or by a ramp
 	}
+	if g.guesses != nil && g.guesses.pace != nil && g.guesses.pace.Rate() > 0 {
+		return true // it spaces its calls, even while it is too unsure to forecast for a backlog
+	}
 	others := g.waits.Backlog()
 	if g.waits.Counts(&w.Entry) {
 		others.Add(w.Charge(), -1)
