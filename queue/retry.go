@@ -51,7 +51,7 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 		// In an outage the queue will refuse the retry, and that tells the caller more than a failed dial does.
 		return wait, c.failures.inOutage && !c.acted && wait <= longestRetryWait
 	}
-	if t := q.throttles; t != nil && o.isBareThrottle() && rules.Backoff == nil && patience != Interactive && !t.othersPass(now, &c.attempt) {
+	if t := q.throttles; t != nil && o.isBareThrottle() && rules.Backoff == nil && patience != Interactive && t.passedAt <= c.attempt.sentAt {
 		c.spreadTo = c.firstSent + rules.SpreadAge(c.AttemptsUsed(), min(waitEnds, deadline)-c.firstSent, t.shutFor)
 		if c.lostRaces > 0 {
 			c.spreadTo = now + min(lostRaceWait, (min(waitEnds, deadline)-now)/2)
@@ -76,7 +76,7 @@ func (c *Call) forgiveLostRace(now meter.Time, o *Outcome) {
 		return
 	}
 	hasDefaults := cmp.Or(o.MaxAttempts, c.policy.MaxAttempts) == 0 && c.policy.Backoff == nil
-	isThrottle := o.Slow || o.Busy && t.paces.TakesBusy(now, c.attempt.id.call())
+	isThrottle := o.Slow || o.Busy && t.passedAt > c.firstSent // a 503 among no successes is an outage
 	hasServed := q.gate.done.Load() > q.counts.Throttled
 	if hasDefaults && isThrottle && hasServed && (t.isContested() || q.isLostToRivals(now, &c.attempt)) {
 		c.lostRaces++

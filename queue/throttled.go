@@ -40,17 +40,6 @@ func (q *hostQueue) makeThrottles() *throttles {
 
 func (t *throttles) expires() meter.Time { return max(t.holds.Expires(), t.paces.Expires()) }
 
-// isPressed reports whether calls like a are being throttled wholesale, though some pass.
-func (t *throttles) isPressed(now meter.Time, a *attempt) bool {
-	p := t.paces.Find(now, a.id.call())
-	return p != nil && p.IsPressed()
-}
-
-// othersPass reports whether a's throttle seems to be its own trouble.
-func (t *throttles) othersPass(now meter.Time, a *attempt) bool {
-	return t.passedAt > a.sentAt && !t.isPressed(now, a)
-}
-
 // isContested reports whether more than one of the last several calls has been throttled.
 func (t *throttles) isContested() bool { return t.share > 1.25/recentCalls }
 
@@ -232,7 +221,7 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 		// A call that timed out was not throttled either.
 		q.pacePassed(now, pace.Outcome{Call: a.id.call(), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, IsRetry: a.isRetry})
 		if o.Err == nil {
-			q.endSpreads(now, a)
+			q.endSpreads(a)
 		}
 		if o.Err == nil && a.isTest {
 			q.guessGates[q.guessesOn(now, meter.Never, a.id, a.history, a.route)].move(now)
@@ -242,12 +231,9 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 
 // endSpreads brings retries back to their ordinary backoff, since a has passed. A call
 // that left before a retry took its place in line shows nothing.
-func (q *hostQueue) endSpreads(now meter.Time, a *attempt) {
+func (q *hostQueue) endSpreads(a *attempt) {
 	t := q.throttles
 	t.notePass(a)
-	if len(t.spread) == 0 || t.isPressed(now, a) {
-		return
-	}
 	for w, backoffEnds := range t.spread {
 		if a.sentAt > w.Arrival {
 			w.alarmAt = backoffEnds

@@ -75,9 +75,6 @@ func (p *Pace) isNoise(now meter.Time, o Outcome, isNew bool) bool {
 	if !p.noise.explains(now) {
 		return false
 	}
-	if p.isBusy {
-		p.noise.until = now + noiseLasts // for as long as the failures go on
-	}
 	p.expires = max(p.expires, p.noise.until)
 	return isNew
 }

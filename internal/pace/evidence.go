@@ -175,10 +175,13 @@ func (b *busy) pass(o Outcome) {
 
 // alike returns the latest gaps that let about as many calls through.
 func (e *evidence) alike() []gap {
-	least, most := math.MaxInt, 0
+	least, most, ratio := math.MaxInt, 0, 1.5
+	if e.isNoisy() {
+		ratio = 1.1
+	}
 	for i, g := range e.gaps {
 		least, most = min(least, g.passed), max(most, g.passed)
-		if least == 0 || 2*most > 3*least+2 {
+		if least == 0 || float64(most) > ratio*float64(least)+1 {
 			return e.gaps[:i]
 		}
 	}
@@ -186,7 +189,7 @@ func (e *evidence) alike() []gap {
 }
 
 // isNoisy reports whether throttles have come and gone many times with no need of a Pace.
-// Noise would in the end look like a limit by chance, so from then on more pressure is needed.
+// Noise would in the end look like a limit by chance, so from then on more pressure is needed, or more regular gaps.
 func (e *evidence) isNoisy() bool { return e.calms >= 10 }
 
 // isPressed reports whether throttles come too thickly to be noise.

@@ -13,7 +13,7 @@ import (
 // each cut lowers it again. Other clients of the same allowance cause such a slide too, so it
 // is tested: just after a throttle, a few calls go at once. A limit is spent at that moment
 // and refuses them, and the cuts stand. Noise refuses only its usual share. The cuts are then
-// undone, and for a minute throttles are ignored while their share does not grow.
+// undone, and for a while throttles are ignored while their share does not grow.
 type noise struct {
 	slide
 	test
@@ -21,6 +21,7 @@ type noise struct {
 	failures  int     // of tests, in a row. Each makes the next wait for a deeper slide.
 	isDoubted bool    // tests come sooner, the first at any fall
 
+	lasts  time.Duration // for how long the latest test was trusted
 	until  meter.Time
 	share  float64 // of the answers, that noise may explain
 	excess float64 // of throttles, over that share
@@ -55,7 +56,8 @@ const (
 	// no burst fails those at any rate, so under light noise later ones only go testSpeed times as fast.
 	burstTests, testSpeed = 3, 8
 
-	noiseLasts = time.Minute
+	// A test can pass by luck, so it is trusted briefly at first, and longer each time.
+	firstNoise, longestNoise = 8 * time.Second, 5 * time.Minute
 	// Noise may explain leastShare of the answers at least. Busy outcomes start a Pace only if
 	// they outnumber successes, so their noise is heavy.
 	leastShare, leastBusyShare = 1.0 / 6, 0.9
@@ -145,7 +147,8 @@ func (n *noise) answerTest(now meter.Time, o Outcome) (uncut float64) {
 	case n.passes >= needed:
 		passing := 1 - n.usualShare()
 		uncut = n.peak
-		*n = noise{isDoubted: n.isDoubted, until: now + noiseLasts, share: max(1-passing*passing, leastShare)}
+		lasts := min(max(4*n.lasts, firstNoise), longestNoise)
+		*n = noise{isDoubted: true, lasts: lasts, until: now + lasts, share: max(1-passing*passing, leastShare)}
 	case n.passes+float64(n.unanswered) < needed:
 		n.slide, n.test = slide{}, test{}
 		n.failures++
@@ -174,6 +177,11 @@ func (p *Pace) answerTest(now meter.Time, o Outcome) {
 	}
 	if p.isBusy {
 		p.noise.share = max(p.noise.share, leastBusyShare)
+	}
+	if p.noise.share < 2*leastShare {
+		// Light noise costs little to trust. It starts no Pace, so this one lasts only while it holds calls.
+		p.noise.until = max(p.noise.until, now+time.Minute)
+		p.expires = p.noise.until
 	}
 	p.restart(max(uncut, p.rate), 0.5)
 	p.at, p.window = now, 0

@@ -154,9 +154,6 @@ func (p *Pace) Rate() float64 { return p.capped(p.rate) }
 // IsMeasured reports whether the allowance has been seen to run out and come back.
 func (p *Pace) IsMeasured() bool { return p.basis == measured }
 
-// IsPressed reports whether so many calls are being throttled that the rate is still too high.
-func (p *Pace) IsPressed() bool { return p.pressure.isHigh() }
-
 func (p *Pace) capped(rate float64) float64 { return min(rate, cmp.Or(p.ceiling, rate)) }
 
 // ReadyAt returns when a call may leave that has the given cost waiting ahead of it.
