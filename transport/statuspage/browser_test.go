@@ -154,6 +154,7 @@ func TestChromiumLaysThePageOutForADesktopAndAPhone(t *testing.T) {
 	}
 }
 
+// Look at the result: Chromium now and then leaves the foot of the picture blank.
 func TestDrawThePicture(t *testing.T) {
 	if *picture == "" {
 		t.Skip("it runs with -picture")
