@@ -43,7 +43,7 @@ type test struct {
 	began              meter.Time
 	unsent, unanswered int
 	passes             float64
-	regains            float64 // the calls a second that a limit might let through meanwhile
+	saved, regains     float64 // the calls that a limit might let through: at once, and in each second
 }
 
 const (
@@ -110,10 +110,10 @@ func (n *noise) cutTo(rate float64) bool {
 }
 
 // beginTest begins a test that is long enough for noise to pass.
-func (n *noise) beginTest(now meter.Time, regains float64) {
+func (n *noise) beginTest(now meter.Time, saved, regains float64) {
 	const margin = 0.7 // noise seldom lets so much less than its usual share through
-	calls := int(math.Ceil(leastPasses / (margin * (1 - n.usualShare()))))
-	n.test, n.lows = test{began: now, unsent: calls, unanswered: calls, regains: regains}, 0
+	calls := int(math.Ceil((leastPasses + saved) / (margin * (1 - n.usualShare()))))
+	n.test, n.lows = test{began: now, unsent: calls, unanswered: calls, saved: saved, regains: regains}, 0
 }
 
 // space takes the interval that the rate puts after a call that leaves. If the call is
@@ -142,7 +142,7 @@ func (n *noise) answerTest(now meter.Time, o Outcome) (uncut float64) {
 	if !o.Throttled {
 		n.passes++
 	}
-	needed := leastPasses + math.Floor(n.regains*(o.SentAt-n.began).Seconds())
+	needed := leastPasses + math.Floor(n.saved+n.regains*(o.SentAt-n.began).Seconds())
 	switch {
 	case n.passes >= needed:
 		passing := 1 - n.usualShare()
@@ -160,10 +160,12 @@ func (n *noise) answerTest(now meter.Time, o Outcome) (uncut float64) {
 func (p *Pace) beginTest(now meter.Time, o Outcome) {
 	// Other clients may be spending the same allowance, so it can come back faster than the rate.
 	regains := 3 * p.start / p.unit
+	// After a deep cut it has also saved what came back while the throttle was on its way.
+	saved := 2 * (p.noise.peak - p.start) / p.unit * p.episode.trip.Seconds()
 	if p.ceiling > 0 {
-		regains = 0 // the configured limit keeps the test from outrunning anything
+		saved, regains = 0, 0 // the configured limit keeps the test from outrunning anything
 	}
-	p.noise.beginTest(now, regains)
+	p.noise.beginTest(now, saved, regains)
 	if o.Hint == 0 {
 		p.next = now
 	}
