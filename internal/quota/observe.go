@@ -46,6 +46,9 @@ func (q *quota) read(now meter.Time, a *Answer, r *throttle.Quota) reading {
 	s.seq, s.spent = q.tracker.seq, a.spent()
 	if q.endsSooner(r.Clock, r.Reset) {
 		s.due = min(s.due, q.window.seenAt+q.resets.longest)
+	} else if q.resets.late > 0 && r.Clock != 0 && q.window.period > 0 && !s.spent {
+		// Others spent this window before we noticed it, so come earlier for the next.
+		s.due = min(s.due, max(s.due-time.Second, s.counted+q.resets.longest-time.Second/3))
 	}
 	return s
 }
