@@ -93,6 +93,16 @@ func (q *hostQueue) isLostToRivals(now meter.Time, a *attempt) bool {
 	return q.quotas != nil && q.quotas.Find(sourceOf(a.id)).IsLostToRivals(now, a.charge)
 }
 
+// awaitsReset reports whether a throttle with no hint comes from a quota that now holds calls
+// like a until a reset that is near. A breaker would keep them past that, while others take it all.
+func (q *hostQueue) awaitsReset(now meter.Time, a *attempt, o *Outcome) bool {
+	if q.quotas == nil || o.After > 0 || o.quotaWait == 0 || o.quotaWait >= defaultMaxWait {
+		return false
+	}
+	b := q.quotas.Find(sourceOf(a.id))
+	return b != nil && b.ReadyAt(now, meter.Charge{}, a.charge) > now
+}
+
 // markQuotaGates marks every gate that a quota may hold. There can be many, so it is only for news.
 func (q *hostQueue) markQuotaGates() {
 	for key, g := range q.guessGates {

@@ -102,7 +102,7 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 
 	q.makeThrottles().noteThrottle(a)
 	var found hold.Finding
-	if stated == nil || event.Wait == 0 {
+	if (stated == nil || event.Wait == 0) && !q.awaitsReset(now, a, o) {
 		found = q.throttles.holds.Answered(now, hold.Outcome{
 			Call: a.id.call(), SentAt: a.sentAt, Throttled: true, Hint: event.Wait, Widest: widest, Renews: q.renews(now, a, o),
 		}, func(d *hold.Door) { q.failDoor(now, d) })

@@ -332,6 +332,25 @@ func TestRacesLostToOtherClientsUseNoAttemptUnlessMaxAttemptsIsSet(t *testing.T)
 	}
 }
 
+func TestProcessThatLosesAWindowComesBackAtTheNextReset(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		// Others take all of the first two minutes, and of any other unless we come in its first two seconds.
+		start, left := time.Now(), 60
+		server := &quotaCounter{rule: func(now time.Time) (bool, []string) {
+			age := now.Sub(start)
+			reset := 60 - int(age.Seconds())%60
+			if age < 2*time.Minute || left == 60 && age%time.Minute > 2*time.Second {
+				return false, quotaLines(60, 0, reset)
+			}
+			left--
+			return true, quotaLines(60, left, reset)
+		}}
+		took := quotaBatch(t, quotaTransport(t, server, transport.Host{}), 10, 10)
+		assert.Less(t, took, 3*time.Minute)
+		assert.LessOrEqual(t, server.throttled, 12, "the first ten calls, and two in the second minute")
+	})
+}
+
 func TestProcessesShareABucketEvenlyByItsCountAlone(t *testing.T) {
 	for name, more := range map[string][]string{
 		"only the count":             nil,
