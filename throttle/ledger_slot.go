@@ -2,6 +2,7 @@ package throttle
 
 import (
 	"maps"
+	"slices"
 	"strings"
 	"time"
 
@@ -89,7 +90,11 @@ func (o *openScope) slotPoll(within time.Duration) time.Duration {
 	for _, t := range o.Line {
 		behind = behind || o.isMine(t)
 		theirs := o.slots.Leases[t.Member].Slots
-		if t.Slot && t.Priority == o.priority && o.isLive(t) && (theirs < held || theirs == held && !behind) {
+		goesFirst := !behind // a slot is kept for a call that waits only for a rate
+		if t.Slot && theirs != held {
+			goesFirst = theirs < held
+		}
+		if goesFirst && t.Priority == o.priority && o.isLive(t) {
 			ahead++
 		}
 	}
@@ -100,10 +105,10 @@ func (o *openScope) slotPoll(within time.Duration) time.Duration {
 	return max(minPoll, min(poll, maxPoll, (within/2).Truncate(meter.Tick)))
 }
 
-// lacksSlot returns the first of a call's scopes that has no slot for it, and how soon to
+// lacksSlot returns the narrowest of a call's scopes that has no slot for it, and how soon to
 // ask again. That is 0 if each has one.
 func lacksSlot(scopes []*openScope, call Call) (scope int, poll time.Duration) {
-	for _, i := range scopesOf(call) {
+	for _, i := range slices.Backward(scopesOf(call)) {
 		poll = scopes[i].slotPoll(call.Within)
 		if poll > 0 {
 			return i, poll

@@ -1,6 +1,7 @@
 package throttle
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"time"
@@ -26,6 +27,9 @@ const (
 )
 
 // A turn is a process's place in a line, with the charge of its first call.
+//
+// The first release reads neither Priority nor Slot, and waits for the charge of every turn
+// before its own. So a line is kept in order of priority, and a turn for a slot has no charge.
 type turn struct {
 	Member string           `json:"member"`
 	At     meter.Time       `json:"at"`
@@ -51,12 +55,14 @@ func decide(scopes []*openScope, req Request) (reply Reply) {
 		e := estimateWait(scopes, call)
 		fits := e.fair <= reach && e.wait < e.closes && !e.idlesHost && !e.yields
 		full, poll := lacksSlot(scopes, call)
+		// A call whose route is full takes no turn at a wider rate, since other routes can use that.
+		needsSlot := poll > 0 && (fits || full > 0 && full != e.scope)
 		switch {
 		case e.refused:
 			reply.Decisions = append(reply.Decisions, Decision{Wait: e.due, Scope: e.scope, Capped: e.capped})
-		case fits && poll > 0 && call.Within < meter.Tick:
+		case needsSlot && call.Within < meter.Tick:
 			reply.Decisions = append(reply.Decisions, Decision{Wait: poll, Scope: full, NoSlot: true})
-		case fits && poll > 0:
+		case needsSlot:
 			scopes[full].queueUp(call, max(poll, roundTrip), true)
 			reply.Turn, reply.TurnScope, reply.NoSlot = poll, full, true
 			return reply
@@ -161,7 +167,7 @@ func scopesOf(call Call) []int {
 }
 
 // ahead returns the total charge if each process before this one in line makes the
-// given number of calls. A process that has missed its turn, or waits for a slot, is left out.
+// given number of calls. A process that has missed its turn is left out.
 func (o *openScope) ahead(calls int) meter.Charge {
 	var sum meter.Charge
 	add := func(unit string, n int64) {
@@ -170,7 +176,7 @@ func (o *openScope) ahead(calls int) meter.Charge {
 	behind := false
 	for _, t := range o.Line {
 		behind = behind || o.isMine(t)
-		if o.isLive(t) && !t.Slot && (t.Priority > o.priority || t.Priority == o.priority && !behind) {
+		if o.isLive(t) && (t.Priority > o.priority || t.Priority == o.priority && !behind) {
 			add("", t.Cost)
 			for unit, n := range t.Units {
 				add(unit, n)
@@ -181,17 +187,21 @@ func (o *openScope) ahead(calls int) meter.Charge {
 }
 
 // queueUp gives the member a turn that comes after wait. A member that is already in
-// line keeps its position, and any other joins at the back.
+// line keeps its position, and any other joins at the back of its priority.
 func (o *openScope) queueUp(call Call, wait time.Duration, forSlot bool) {
 	if o.limit.IsZero() {
 		return
 	}
-	t := turn{Member: o.member, At: o.Clock + wait, Cost: call.Cost, Units: maps.Clone(call.Units), Priority: call.Priority, Slot: forSlot}
+	t := turn{Member: o.member, At: o.Clock + wait, Priority: call.Priority, Slot: forSlot}
+	if !forSlot {
+		t.Cost, t.Units = call.Cost, maps.Clone(call.Units)
+	}
 	if i := slices.IndexFunc(o.Line, o.isMine); i >= 0 {
 		o.Line[i] = t
 	} else {
 		o.Line = append(o.Line, t)
 	}
+	slices.SortStableFunc(o.Line, func(a, b turn) int { return cmp.Compare(b.Priority, a.Priority) })
 }
 
 // setPriority moves on to a call of the given priority. A process asks for its calls in

@@ -236,6 +236,15 @@ func slotTimelines() []timeline {
 			{calls: waiting(1), want: "turn 9ms"},
 			{at: 5 * ms, who: "b", slots: 1, calls: ranked(1, waiting(1)), want: "1 go 0s"},
 		}},
+		{name: "a full route takes no turn at its host, and keeps a freed slot for one call", host: throttle.Leaky(10, sec), route: throttle.InFlight(1), steps: []step{
+			{calls: routed(1), want: "1 go 0s"},
+			{who: "b", calls: ranked(1, routed(1)), want: "poll 5ms on route"},
+			{who: "c", calls: waiting(1), want: "turn 90ms"},
+			{at: 90 * ms, who: "c", calls: waiting(1), want: "1 go 10ms"},
+			{at: 100 * ms}, // which frees the slot
+			{at: 100 * ms, who: "b", calls: ranked(1, routed(1)), want: "turn 90ms"},
+			{at: 100 * ms, calls: ranked(1, routed(1)), want: "poll 10ms on route"},
+		}},
 		{name: "a call that gets no slot spends no rate", host: throttle.Window(2, hour), route: throttle.InFlight(1), steps: []step{
 			{calls: routed(2), want: "1 go 0s; poll 5ms on route"},
 			{who: "b", calls: hurried(2), want: "1 go 0s; 1 refused 1h0m0s"},

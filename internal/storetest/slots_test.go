@@ -16,6 +16,7 @@ import (
 	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/throttle"
 	"github.com/sluice/sluice/transport"
+	"github.com/sluice/sluice/transport/transporttest"
 )
 
 // A gauge counts the calls that are under way.
@@ -96,6 +97,25 @@ func TestAFreedSlotGoesToAHighCallInAnotherProcess(t *testing.T) {
 		assert.Equal(t, 10, g.peak)
 		assert.Greater(t, g.busy, 85*sec)
 	})
+}
+
+func TestCallsThatWaitForARoutesSlotCostOtherRoutesNothing(t *testing.T) {
+	for _, priority := range []queue.Priority{queue.High, queue.Normal} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			r.setRTT(ms)
+			slow := transporttest.New(transporttest.Config{Latency: func() time.Duration { return sec }})
+			fast := transporttest.New(transporttest.Config{})
+			cfg := transport.Config{Base: slow, Hosts: everyHost(transport.Host{
+				Limit: throttle.Leaky(10, sec), Routes: map[string]transport.Route{"/0": {Limit: throttle.InFlight(1)}},
+			})}
+			r.send(queue.WithPriority(t.Context(), priority), 10*sec, 1, 3, r.pods(3, cfg))
+			cfg.Base = fast
+			r.job(10*sec, 4, r.pods(1, cfg)...)
+			r.workers.Wait()
+			assert.GreaterOrEqual(t, len(slow.Arrivals()), 8)
+			assert.GreaterOrEqual(t, len(slow.Arrivals())+len(fast.Arrivals()), 95)
+		})
+	}
 }
 
 // stream starts a call that lasts so long.

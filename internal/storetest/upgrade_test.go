@@ -120,7 +120,10 @@ func TestUpgradeFromTheFirstRelease(t *testing.T) {
 	deploy := func(t *testing.T, inFile bool) *deployment {
 		t.Helper()
 		d := &deployment{t: t, program: program, provider: transporttest.New(transporttest.Config{RetryAfter: true})}
-		server := httptest.NewServer(d.provider)
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+			d.provider.ServeHTTP(w, req)
+			_, _ = w.Write([]byte("a body, which holds a slot until it is closed"))
+		}))
 		t.Cleanup(server.Close)
 		d.url = server.URL
 		if inFile {
@@ -166,6 +169,36 @@ func TestUpgradeFromTheFirstRelease(t *testing.T) {
 		for i, a := range arrivals {
 			require.GreaterOrEqual(t, a.Time.Sub(start), time.Duration(i-1)*10*ms, "call %d", i)
 		}
+	})
+
+	// The first release serves a line in order. An interval of 50 ms is too long for it to pass a turn.
+	t.Run("a Low batch and the first release do not wait for each other", func(t *testing.T) {
+		d := deploy(t, false)
+		d.limit = throttle.Leaky(20, sec)
+		old := d.old("/", 5)
+		var wg sync.WaitGroup
+		wg.Go(func() { assert.Equal(t, 10, d.calls(queue.WithPriority(t.Context(), queue.Low), "/", 10)) })
+		require.Eventually(t, func() bool { return len(d.provider.Arrivals()) > 1 }, time.Minute, ms)
+		assert.Equal(t, 5, old())
+		wg.Wait()
+	})
+
+	t.Run("a process that waits for a slot does not hold up the first release", func(t *testing.T) {
+		d := deploy(t, false)
+		d.limit = throttle.Leaky(20, sec)
+		old := d.old("/", 3)
+		d.limit = throttle.All(d.limit, throttle.InFlight(1))
+		req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, d.url+"/stream", nil)
+		require.NoError(t, err)
+		stream, err := d.current().RoundTrip(req)
+		require.NoError(t, err)
+		var wg sync.WaitGroup
+		wg.Go(func() { assert.Equal(t, 1, d.calls(queue.WithMaxWait(t.Context(), queue.Forever), "/", 1)) })
+		time.Sleep(100 * ms) // for that call to join the line; if it is late, the test only proves less
+		assert.Equal(t, 3, old())
+		assert.Len(t, d.provider.Arrivals(), 4)
+		assert.NoError(t, stream.Body.Close())
+		wg.Wait()
 	})
 
 	t.Run("a ban that this release confirms pauses the first", func(t *testing.T) {

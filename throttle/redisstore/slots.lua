@@ -37,9 +37,9 @@ local function slotPoll(s, within)
   for _, turn in ipairs(s.line) do
     behind = behind or isMine(turn)
     local theirs = state.leases[turn.member] and state.leases[turn.member].slots or 0
-    if turn.slot and priorityOf(turn) == priority and isLive(s, turn) and (theirs < held or theirs == held and not behind) then
-      ahead = ahead + 1
-    end
+    local goesFirst = not behind
+    if turn.slot and theirs ~= held then goesFirst = theirs < held end
+    if goesFirst and priorityOf(turn) == priority and isLive(s, turn) then ahead = ahead + 1 end
   end
   if s.slots.free > ahead then return nil end
   local poll = max(MIN_POLL, floor((now - state.freed) / POLLS_PER_QUIET)) * min(1 + ahead, MAX_POLL_FACTOR)
@@ -47,9 +47,9 @@ local function slotPoll(s, within)
 end
 
 local function lacksSlot(scopes, within)
-  for _, s in ipairs(scopes) do
-    local poll = slotPoll(s, within)
-    if poll then return s, poll end
+  for i = #scopes, 1, -1 do
+    local poll = slotPoll(scopes[i], within)
+    if poll then return scopes[i], poll end
   end
 end
 

@@ -27,7 +27,7 @@ local function waitFor(s, charge, calls)
       for i = 1, calls > 0 and #s.line or 0 do
         local turn = s.line[i]
         behind = behind or isMine(turn)
-        if isLive(s, turn) and not turn.slot and (priorityOf(turn) > priority or priorityOf(turn) == priority and not behind) then
+        if isLive(s, turn) and (priorityOf(turn) > priority or priorityOf(turn) == priority and not behind) then
           ahead = ahead + (turn.charge[r.unit] or 0) * calls
         end
       end
@@ -105,7 +105,12 @@ local function queueUp(s, charge, wait, forSlot)
   if not s.limited then return end
   local i = 1
   while s.line[i] and not isMine(s.line[i]) do i = i + 1 end
-  s.line[i] = {member = member, at = s.clock + wait, charge = charge, priority = priority ~= 0 and priority or nil, slot = forSlot}
+  s.line[i] = {member = member, at = s.clock + wait, charge = forSlot and {} or charge, priority = priority ~= 0 and priority or nil, slot = forSlot}
+  for j = 2, #s.line do -- table.sort is not stable
+    local turn, k = s.line[j], j
+    while k > 1 and priorityOf(s.line[k - 1]) < priorityOf(turn) do s.line[k], k = s.line[k - 1], k - 1 end
+    s.line[k] = turn
+  end
 end
 
 -- decide appends its answers to reply, and returns the wait for the turn, its scope, and 1 if
@@ -142,11 +147,12 @@ local function decide(all, reply)
       local fits = fair <= (reach or HORIZON + margin) and wait < closes and not idlesHost and not yields
       local within = struct.unpack('>d', withins, 8 * i - 7)
       local full, poll = lacksSlot(scopes, within)
+      local needsSlot = full and (fits or full ~= host and full ~= scope)
       if due > within then
         answer(1, REFUSED, due, scope)
-      elseif fits and full and within == 0 then
+      elseif needsSlot and within == 0 then
         answer(1, NO_SLOT, poll, full)
-      elseif fits and full then
+      elseif needsSlot then
         queueUp(full, charge, max(poll, roundTrip), true)
         return poll, full.index, 1
       elseif fits then

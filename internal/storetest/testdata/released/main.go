@@ -11,6 +11,7 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -32,7 +33,7 @@ func main() {
 	if *path != "" {
 		store = must(filestore.Open(*path))
 	}
-	client := &http.Client{Transport: must(transport.New(transport.Config{Store: store, Hosts: map[string]transport.Host{
+	client := &http.Client{Timeout: 15 * time.Second, Transport: must(transport.New(transport.Config{Store: store, Hosts: map[string]transport.Host{
 		"*": {Limit: limit, MaxAttempts: 1, Routes: map[string]transport.Route{"/orders/{id}": {Limit: routeLimit}}},
 	}}))}
 	fmt.Println("ready")
