@@ -80,9 +80,7 @@ func (c *Call) forgiveLostRace(now meter.Time, o *Outcome) {
 	hasServed := q.gate.done.Load() > q.counts.Throttled
 	if hasDefaults && isThrottle && hasServed && (t.isContested() || q.isLostToRivals(now, &c.attempt)) {
 		c.lostRaces++
-		if o.Slow {
-			c.backoff = retry.State{} // or it would sleep through the allowance's return
-		}
+		c.backoff = retry.State{} // or it would sleep through the allowance's return
 		c.movedAt = max(c.movedAt, t.passedAt)
 	}
 }

@@ -57,7 +57,7 @@ const (
 	burstTests, testSpeed = 3, 8
 
 	// A test can pass by luck, so it is trusted briefly at first, and longer each time.
-	firstNoise, longestNoise = 8 * time.Second, 5 * time.Minute
+	firstNoise, longestNoise = 4 * time.Second, 5 * time.Minute
 	// Noise may explain leastShare of the answers at least. Busy outcomes start a Pace only if
 	// they outnumber successes, so their noise is heavy.
 	leastShare, leastBusyShare = 1.0 / 6, 0.9
@@ -147,7 +147,7 @@ func (n *noise) answerTest(now meter.Time, o Outcome) (uncut float64) {
 	case n.passes >= needed:
 		passing := 1 - n.usualShare()
 		uncut = n.peak
-		lasts := min(max(4*n.lasts, firstNoise), longestNoise)
+		lasts := min(max(8*n.lasts, firstNoise), longestNoise)
 		*n = noise{isDoubted: true, lasts: lasts, until: now + lasts, share: max(1-passing*passing, leastShare)}
 	case n.passes+float64(n.unanswered) < needed:
 		n.slide, n.test = slide{}, test{}
