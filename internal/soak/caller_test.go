@@ -66,8 +66,14 @@ type caller struct {
 	longest  time.Duration
 }
 
-// think is the least time between a caller's calls, which bounds the ledger.
-const think = 10 * time.Millisecond
+// think returns the least time between a caller's calls, which bounds the ledger. A quick run
+// has to hurry to meet every outcome.
+func think() time.Duration {
+	if timed() {
+		return 300 * ms
+	}
+	return 10 * ms
+}
 
 // run makes the calls with numbers in [first, end), until it is refused by Shutdown.
 func (c *caller) run(first, end int) {
@@ -78,7 +84,7 @@ func (c *caller) run(first, end int) {
 		if c.longest = max(c.longest, time.Since(start)); outcome == closed {
 			return
 		}
-		time.Sleep(think)
+		time.Sleep(think())
 	}
 }
 

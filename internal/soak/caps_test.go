@@ -5,6 +5,7 @@ package soak
 import (
 	"errors"
 	"net/http"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -54,12 +55,14 @@ type paidHost struct {
 
 func newPaidHost() *paidHost {
 	now := time.Now().UTC()
-	calls := int(15 * length.Seconds()) // few enough to run out well before the end
+	calls := max(60, int(6*length.Seconds())) // few enough to run out well before the end
 	return &paidHost{
 		zone:    time.FixedZone("noon", (12-now.Hour())*3600),
 		budgets: []*budget{{path: "/calls", limit: calls}, {path: "/cents", unit: "cents", limit: 3 * calls}},
 	}
 }
+
+func (p *paidHost) host() string { return strings.TrimPrefix(p.url, "https://") }
 
 // settings adds the caps to a host's settings.
 func (p *paidHost) settings(h transport.Host) transport.Host {

@@ -6,15 +6,14 @@ import (
 	"context"
 	"flag"
 	"fmt"
+	"io"
 	"maps"
 	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
-	"os"
-	"runtime"
 	"slices"
-	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -23,19 +22,31 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	pb "google.golang.org/grpc/interop/grpc_testing"
 
 	"github.com/sluice/sluice/internal/testserver"
 	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/throttle"
 	"github.com/sluice/sluice/throttle/redisstore"
 	"github.com/sluice/sluice/transport"
+	"github.com/sluice/sluice/transport/sluicegrpc"
 )
 
-var length = flag.Duration("soak", 4*time.Second, "how long TestSoak runs")
+var (
+	length = flag.Duration("soak", 4*time.Second, "how long TestSoak runs; from 40s up it also checks speeds")
+	only   = flag.String("faults", "", "a regular expression that picks TestSoak's faults by name")
+)
+
+// timed reports whether the run is long enough to check speeds. A quick run checks only what
+// holds however slow the machine is.
+func timed() bool { return *length >= (recoverySeconds+judgedSeconds)*time.Second }
 
 const (
-	callers = 48
-	ms      = time.Millisecond
+	processes = 3 // in the fleet
+	callers   = 48
+	ms        = time.Millisecond
 	// patience is far beyond what any setting allows a call, and allows for a loaded machine.
 	patience = 30 * time.Second
 	// However slow the machine, the run goes on until it has met each fault many times.
@@ -43,8 +54,10 @@ const (
 )
 
 func TestSoak(t *testing.T) {
-	perCaller := int((*length + 4*patience) / think)
-	w := newWorld(t, &origin{ledger: make([]entry, callers*perCaller), paid: newPaidHost()})
+	longest := *length + 8*patience
+	perCaller := int(longest / think())
+	w := newWorld(t, &origin{ledger: make([]entry, callers*perCaller+mostJobCalls(longest)), paid: newPaidHost()})
+	w.lastID.Store(int64(callers*perCaller - 1))
 	before, running := measure(t), goleak.IgnoreCurrent()
 	w.connect()
 
@@ -54,7 +67,11 @@ func TestSoak(t *testing.T) {
 		all[i] = &caller{Rand: rand.New(rand.NewPCG(1, uint64(i))), origin: w.origin, targets: w.targets, outcomes: map[string]int{}}
 		wg.Go(func() { all[i].run(i*perCaller, (i+1)*perCaller) })
 	}
-	samples := w.disturb()
+	stopJobs := w.startJobs()
+	defer stopJobs()
+	w.disturb()
+	stopJobs()
+	w.checkLeasesEnd()
 	// Once the caps are spent they must stay so, even if the store forgets.
 	w.origin.paid.awaitRefusals(t)
 	w.emptyStore()
@@ -63,24 +80,30 @@ func TestSoak(t *testing.T) {
 	w.shutDown(&wg)
 
 	checkCallers(t, all, w.targets)
-	checkFlat(t, samples)
-	require.NoError(t, w.redisClient.Close())
+	checkFlat(t, w.samples)
+	w.checkKeysExpire()
+	t.Logf("%d calls of jobs; %d updates; %d keys in Redis at most", w.lastID.Load()+1-int64(callers*perCaller), w.updates, w.mostKeys)
+	for _, client := range w.clients {
+		require.NoError(t, client.Close())
+	}
 	w.redis.Kill()
-	// The origin and nginx are still up, so that a connection left open would show.
+	// The servers are still up, so that a connection left open would show.
 	assert.EventuallyWithT(t, func(c *assert.CollectT) {
 		for _, base := range w.bases {
 			base.CloseIdleConnections()
 		}
-		assert.LessOrEqual(c, measure(c).descriptors, before.descriptors)
+		assert.LessOrEqual(c, measure(c).descriptors, before.descriptors, "descriptors are left open")
 	}, patience, 50*ms)
 	goleak.VerifyNone(t, running)
 	checkLedger(t, w.origin)
 	w.origin.paid.check(t)
 }
 
-// A world is an origin, reached directly and through nginx, by three Transports.
-// Two of those share their allowance through Redis, as two processes would.
-// Those two also reach it as a paid host, which has caps.
+// A world is four Transports and the servers that they call. All but the first are a fleet: each
+// stands for a process, and has its own client of one Redis.
+//
+// Callers reach the origin through all four, directly and by way of nginx. Through the fleet they also
+// reach it as a paid host, which has caps. Meanwhile the fleet does a job against each provider.
 type world struct {
 	t      *testing.T
 	origin *origin
@@ -89,10 +112,24 @@ type world struct {
 	nginx  *testserver.Nginx
 	redis  *testserver.Redis
 
-	redisClient *redis.Client
-	sluices     []*transport.Transport
-	bases       []*http.Transport
-	targets     []target
+	providers []*provider
+	spell     atomic.Pointer[spell] // the providers'
+
+	admin   *redis.Client
+	clients []io.Closer // of Redis and gRPC
+	sluices []*transport.Transport
+	bases   []*http.Transport
+	targets []target
+	pools   []*pool // by job, and then by process
+
+	lastID       atomic.Int64 // of the jobs' calls
+	storeOutages atomic.Int64
+
+	// These belong to the test's goroutine.
+	start             time.Time
+	cut               bool // whether the settings are far tighter than usual
+	updates, mostKeys int
+	samples           []usage
 }
 
 func newWorld(t *testing.T, o *origin) *world {
@@ -100,24 +137,31 @@ func newWorld(t *testing.T, o *origin) *world {
 	paid, _ := o.listenTLS(t)
 	o.paid.url = paid.URL
 	direct, resets := o.listenTLS(t)
-	return &world{t: t, origin: o, direct: direct, resets: resets, nginx: testserver.StartNginx(t, testserver.NginxConfig{
+	w := &world{t: t, origin: o, direct: direct, resets: resets, nginx: testserver.StartNginx(t, testserver.NginxConfig{
 		TLS: true, Upstream: o.listen(t).Listener.Addr().String(),
 		Rate: 400, Burst: 10, NoDelay: true, Status: http.StatusTooManyRequests,
 	})}
+	w.spell.Store(&spell{healthy, t.Context()})
+	for _, j := range jobs {
+		p := &provider{job: j, ledger: o.ledger, spell: &w.spell}
+		p.listen(t)
+		w.providers = append(w.providers, p)
+	}
+	return w
 }
 
 func (w *world) connect() {
 	w.redis = testserver.StartRedis(w.t)
-	w.redisClient = redis.NewClient(&redis.Options{Addr: w.redis.Addr})
-	for i := range 3 {
+	w.admin = w.dialRedis()
+	options := redisstore.Options{Processes: processes}
+	if !timed() {
+		options.Timeout = 100 * ms // a quick run's faults are over before the default
+	}
+	for i := range 1 + processes {
 		cfg := w.settings(i, 0)
 		if stored(i) {
-			cfg.Store = redisstore.New(w.redisClient, redisstore.Options{Timeout: 100 * ms, Processes: 2})
-			cfg.OnEvent = func(_ context.Context, e queue.Event) {
-				if e.Kind == queue.EventStoreDown && strings.HasSuffix(w.origin.paid.url, e.Host) {
-					w.origin.paid.outages.Add(1)
-				}
-			}
+			cfg.Store = redisstore.New(w.dialRedis(), options)
+			cfg.OnEvent = w.countOutages
 		}
 		sluice, err := transport.New(cfg)
 		require.NoError(w.t, err)
@@ -139,6 +183,52 @@ func (w *world) connect() {
 	}
 }
 
+func (w *world) dialRedis() *redis.Client {
+	client := redis.NewClient(&redis.Options{Addr: w.redis.Addr})
+	w.clients = append(w.clients, client)
+	return client
+}
+
+func (w *world) countOutages(_ context.Context, e queue.Event) {
+	if e.Kind != queue.EventStoreDown {
+		return
+	}
+	w.storeOutages.Add(1)
+	if e.Host == w.origin.paid.host() {
+		w.origin.paid.outages.Add(1)
+	}
+}
+
+// startJobs starts a pool for each job in each process. The func that it returns stops them, and waits.
+func (w *world) startJobs() (stop func()) {
+	base := &http.Transport{MaxIdleConnsPerHost: 16}
+	w.bases = append(w.bases, base)
+	ctx, cancel := context.WithCancel(w.t.Context())
+	var workers sync.WaitGroup
+	for _, provider := range w.providers {
+		for i := 1; i <= processes; i++ {
+			p := &pool{job: provider.job, process: i, provider: provider, lastID: &w.lastID}
+			if p.protocol == plainHTTP {
+				p.http = &http.Client{Transport: w.sluices[i].Wrap(base)}
+			} else {
+				conn, err := grpc.NewClient(provider.addr, append(sluicegrpc.DialOptions(w.sluices[i]), grpc.WithTransportCredentials(insecure.NewCredentials()))...)
+				require.NoError(w.t, err)
+				w.clients = append(w.clients, conn)
+				p.rpc = pb.NewTestServiceClient(conn)
+			}
+			w.pools = append(w.pools, p)
+			for worker := range p.workers {
+				workers.Go(func() { p.work(ctx, worker) })
+			}
+		}
+	}
+	w.start = time.Now()
+	return func() {
+		cancel()
+		workers.Wait()
+	}
+}
+
 // stored reports whether Transport i has a store.
 func stored(i int) bool { return i > 0 }
 
@@ -146,6 +236,9 @@ func stored(i int) bool { return i > 0 }
 func (w *world) settings(i, n int) transport.Config {
 	rates := []throttle.Limit{throttle.Token(500, time.Second, 50), throttle.Leaky(200, time.Second), throttle.Window(40, 100*ms)}
 	totals := []transport.Total{{}, {Limit: throttle.Leaky(1000, time.Second), Capacity: 20, MaxInFlight: 12}}
+	if stored(i) && !w.cut {
+		totals[1].Capacity, totals[1].MaxInFlight = 200, 100 // the jobs need room
+	}
 	cfg := transport.Config{MaxQueues: 32, Total: totals[n%2], Hosts: map[string]transport.Host{"*": {
 		Limit:    throttle.All(rates[n%3], throttle.Token(10_000, time.Second, 1000).Of("tokens")),
 		Capacity: 8 + n%7*8, MaxInFlight: n % 5 * 4, NoLearning: n%11 == 0,
@@ -154,49 +247,12 @@ func (w *world) settings(i, n int) transport.Config {
 		Routes:  map[string]transport.Route{"/billed": {Billed: true}, "/slow": {Limit: throttle.Leaky(50, time.Second)}},
 	}}}
 	if paid := w.origin.paid; stored(i) {
-		cfg.Hosts[strings.TrimPrefix(paid.url, "https://")] = paid.settings(cfg.Hosts["*"])
+		cfg.Hosts[paid.host()] = paid.settings(cfg.Hosts["*"])
+		for _, p := range w.providers {
+			cfg.Hosts[p.addr] = p.job.settings(n, w.cut)
+		}
 	}
 	return cfg
-}
-
-// emptyStore makes a running Redis lose its data.
-func (w *world) emptyStore() {
-	w.origin.paid.open.Lock()
-	require.Eventually(w.t, func() bool { return w.redisClient.FlushAll(w.t.Context()).Err() == nil }, patience, 10*ms)
-	w.origin.paid.reopen(w.t)
-}
-
-// disturb changes settings and breaks things until the time is up, and returns
-// what the process used meanwhile.
-func (w *world) disturb() (samples []usage) {
-	const step = 150 * ms
-	mishaps := map[int]func(){
-		2: w.emptyStore, 3: w.redis.Freeze, 6: w.redis.Thaw, 9: w.direct.CloseClientConnections, 12: w.redis.Kill,
-		14: func() {
-			w.origin.paid.open.Lock()
-			w.redis.Restart()
-			w.origin.paid.reopen(w.t)
-		},
-	}
-	// A long run leaves calm between the mishaps, in which state could pile up.
-	cycle := max(20, int(*length/step/20))
-	for n, start := 1, time.Now(); ; n++ {
-		time.Sleep(step)
-		if mishap := mishaps[n%cycle]; mishap != nil {
-			mishap()
-		}
-		i := n % len(w.sluices)
-		require.NoError(w.t, w.sluices[i].Update(w.settings(i, n/len(w.sluices))))
-		elapsed := time.Since(start)
-		if elapsed > time.Duration(len(samples))**length/20 {
-			samples = append(samples, measure(w.t))
-		}
-		enough := w.origin.arrivals.Load() >= leastArrivals && w.resets.sentEveryCode()
-		if n%cycle > 14 && elapsed > *length && (enough || elapsed > *length+patience) {
-			assert.True(w.t, enough, "traffic came to a halt")
-			return samples
-		}
-	}
 }
 
 // shutDown ends the Transports under load, with too little time to drain, and waits for the callers.
@@ -277,34 +333,4 @@ func checkLedger(t *testing.T, o *origin) {
 	assert.Zero(t, o.garbled.Load(), "request bodies arrived garbled")
 	assert.Positive(t, repeated)
 	assert.Positive(t, notSent)
-}
-
-type usage struct{ heap, goroutines, descriptors int }
-
-func measure(t require.TestingT) usage {
-	runtime.GC()
-	var mem runtime.MemStats
-	runtime.ReadMemStats(&mem)
-	open, err := os.ReadDir("/dev/fd")
-	require.NoError(t, err)
-	return usage{int(mem.HeapAlloc), runtime.NumGoroutine(), len(open)}
-}
-
-// checkFlat compares the second quarter of the run with the last. A leak raises
-// the floor; the slack is for the connections that the pools happen to hold.
-func checkFlat(t *testing.T, samples []usage) {
-	t.Helper()
-	floor := func(samples []usage) usage {
-		least := samples[0]
-		for _, s := range samples {
-			least = usage{min(least.heap, s.heap), min(least.goroutines, s.goroutines), min(least.descriptors, s.descriptors)}
-		}
-		return least
-	}
-	n := len(samples)
-	early, late := floor(samples[n/4:n/2]), floor(samples[n*3/4:])
-	t.Logf("early: %+v; late: %+v", early, late)
-	assert.LessOrEqual(t, late.heap, early.heap+4<<20)
-	assert.LessOrEqual(t, late.goroutines, early.goroutines+4*callers)
-	assert.LessOrEqual(t, late.descriptors, early.descriptors+3*callers)
 }
