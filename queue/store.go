@@ -398,6 +398,24 @@ func (s *storeSide) tidy(now meter.Time) {
 	s.queue.flush(now)
 }
 
+// keepTurns keeps the process's places in the store's lines while an Update has the queue's waiters
+// detached. The func that it returns gives up those that no call has come back for.
+func (s *storeSide) keepTurns(now meter.Time) (end func()) {
+	sides := []*storeSide{s}
+	if o := s.overall(); o != nil {
+		sides = append(sides, o)
+	}
+	for _, side := range sides {
+		side.client.KeepsTurns = true
+	}
+	return func() {
+		for _, side := range sides {
+			side.client.KeepsTurns = false
+			side.tidy(now)
+		}
+	}
+}
+
 // waitsForTrip reports whether a round trip is under way that may let w go. If so, w is
 // refused once no round trip excuses its wait.
 func (w *waiter) waitsForTrip() bool {

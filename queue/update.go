@@ -81,6 +81,9 @@ func (e *Engine) reconfigure(now meter.Time, q *hostQueue, limit meter.Limit) {
 	}
 	e.enrol(q, p, limit)
 
+	if q.store != nil && q.gate.waiting() > 0 {
+		defer q.store.keepTurns(now)()
+	}
 	old := q.group.Load()
 	waiters := old.detachAll(&q.gate)
 	old.refresh(now) // so that none of q's alarms stays behind in the old group

@@ -77,6 +77,9 @@ type grant struct {
 
 // A Client is what one queue knows of its allowance in a store.
 type Client struct {
+	// KeepsTurns is set while the waiters have been taken out, and are about to be put back.
+	KeepsTurns bool
+
 	Queue Scope
 
 	link       *Link
@@ -99,6 +102,7 @@ func New(link *Link) *Client { return &Client{link: link, turns: map[*Scope]turn
 func (c *Client) SetKey(key string, formerKeys []string) {
 	if key != c.key {
 		c.notesVersion = 0
+		clear(c.turns)
 	}
 	c.key, c.formerKeys = key, formerKeys
 }

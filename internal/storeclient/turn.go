@@ -52,6 +52,9 @@ func (c *Client) NextTurn(now meter.Time) meter.Time {
 // leaveTurns gives up the turns that no call waits for, since other processes stand
 // in line behind them.
 func (c *Client) leaveTurns(now meter.Time) {
+	if c.KeepsTurns {
+		return
+	}
 	for s, t := range c.turns {
 		if s.HasWaiters {
 			continue
