@@ -174,14 +174,10 @@ func (w *world) resetCounts() {
 	}
 }
 
-const (
-	// After a fault, each pool has recoverySeconds to get back to fullSpeed, and is then judged for judgedSeconds.
-	recoverySeconds, judgedSeconds = 30, 10
-	// fullSpeed is a part of an equal share of all that the provider allows.
-	fullSpeed = 0.75
-)
+// After a fault, each job has recoverySeconds to get back to full speed, and is then judged for judgedSeconds.
+const recoverySeconds, judgedSeconds = 30, 10
 
-// checkRecovery watches the calm after a fault. Each pool must get back to full speed, and no further.
+// checkRecovery watches the calm after a fault. Each job must get back to full speed, and no further.
 func (w *world) checkRecovery(fault string) {
 	const last = recoverySeconds + judgedSeconds
 	var outagesBefore int64
@@ -197,19 +193,21 @@ func (w *world) checkRecovery(fault string) {
 	}
 
 	var report strings.Builder
-	for i, p := range w.pools {
+	for pools := range slices.Chunk(w.pools, processes) {
 		// The time that is reported is the start of the first four seconds at full speed.
 		back := 0
-		for back < recoverySeconds && p.share(back, back+4) < fullSpeed {
+		for back < recoverySeconds && !speedOf(pools, back, back+4).isFull {
 			back++
 		}
-		share := p.share(recoverySeconds, last)
-		if i%processes == 0 {
-			fmt.Fprintf(&report, "\n%-16s", p.name)
+		speed := speedOf(pools, recoverySeconds, last)
+		fmt.Fprintf(&report, "\n%-16s %2d s, then %3.0f%%; slowest process %3.0f%%", pools[0].name, back, 100*speed.fleet, 100*speed.slowest)
+		if speed.isFull {
+			continue
 		}
-		fmt.Fprintf(&report, "  %2d s, then %3.0f%%", back, 100*share)
-		assert.GreaterOrEqual(w.t, share, fullSpeed, "%s: %q is still slow in process %d\nsuccesses by second: %v\n%+v",
-			fault, p.name, p.process, p.history, w.sluices[p.process].Stats()[p.provider.addr])
+		w.t.Errorf("%s: %q is still slow", fault, pools[0].name)
+		for _, p := range pools {
+			w.t.Logf("process %d: successes %v\n%+v", p.process, p.history, w.sluices[p.process].Stats()[p.provider.addr])
+		}
 	}
 	w.t.Logf("%s: back at full speed after%s", fault, &report)
 

@@ -167,3 +167,24 @@ func (p *pool) send(ctx context.Context, id int, unsafe bool) error {
 func (p *pool) share(from, to int) float64 {
 	return float64(p.history[to]-p.history[from]) / float64(to-from) * processes / float64(p.speed)
 }
+
+// A speed is a job's successes as a part of all that its provider allows, and those of its
+// slowest process as a part of an equal share.
+type speed struct {
+	fleet, slowest float64
+	isFull         bool
+}
+
+// speedOf returns the speed of one job's pools between two seconds of their history.
+func speedOf(pools []*pool, from, to int) speed {
+	s := speed{slowest: pools[0].share(from, to)}
+	for _, p := range pools {
+		s.fleet += p.share(from, to) / processes
+		s.slowest = min(s.slowest, p.share(from, to))
+	}
+	// Round trips and late timers cost a part on a busy machine. A learned limit is also
+	// shared unevenly over a few seconds, even when there has been no fault.
+	const full, fullIfLearned = 0.75, 0.5
+	s.isFull = s.fleet >= full && (s.slowest >= full || pools[0].limiter != noLimiter && s.slowest >= fullIfLearned)
+	return s
+}
