@@ -72,7 +72,7 @@ func think() time.Duration {
 	if timed() {
 		return 300 * ms
 	}
-	return 10 * ms
+	return 40 * ms
 }
 
 // run makes the calls with numbers in [first, end), until it is refused by Shutdown.

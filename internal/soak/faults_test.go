@@ -33,7 +33,9 @@ var schedule = []fault{
 	{"providers are overloaded", func(w *world, d time.Duration) { w.afflict(overloaded, d) }},
 	{"Pause, and Redis is emptied before Resume", func(w *world, d time.Duration) {
 		w.pause(d)
-		w.emptyStore()
+		if timed() { // to restore the caps takes seconds
+			w.emptyStore()
+		}
 		w.resume()
 	}},
 	{"providers drop connections", func(w *world, d time.Duration) {

@@ -99,6 +99,14 @@ type pool struct {
 	history   []int64 // successes, at each second since the last fault ended
 }
 
+// workersToStart returns how many of the job's workers run. A quick run judges no speed, and needs few.
+func (j *job) workersToStart() int {
+	if timed() {
+		return j.workers
+	}
+	return 1
+}
+
 // work makes calls until ctx ends. The workers of a pool start evenly spread.
 func (p *pool) work(ctx context.Context, worker int) {
 	sleep(ctx, p.every*time.Duration(worker)/time.Duration(p.workers))

@@ -71,7 +71,9 @@ func TestSoak(t *testing.T) {
 	defer stopJobs()
 	w.disturb()
 	stopJobs()
-	w.checkLeasesEnd()
+	if timed() {
+		w.checkLeasesEnd() // a reply that was lost can leave a lease to lapse, which is slow
+	}
 	// Once the caps are spent they must stay so, even if the store forgets.
 	w.origin.paid.awaitRefusals(t)
 	w.emptyStore()
@@ -80,7 +82,9 @@ func TestSoak(t *testing.T) {
 	w.shutDown(&wg)
 
 	checkCallers(t, all, w.targets)
-	checkFlat(t, w.samples)
+	if timed() {
+		checkFlat(t, w.samples)
+	}
 	w.checkKeysExpire()
 	t.Logf("%d calls of jobs; %d updates; %d keys in Redis at most", w.lastID.Load()+1-int64(callers*perCaller), w.updates, w.mostKeys)
 	for _, client := range w.clients {
@@ -217,7 +221,7 @@ func (w *world) startJobs() (stop func()) {
 				p.rpc = pb.NewTestServiceClient(conn)
 			}
 			w.pools = append(w.pools, p)
-			for worker := range p.workers {
+			for worker := range p.workersToStart() {
 				workers.Go(func() { p.work(ctx, worker) })
 			}
 		}
