@@ -17,6 +17,8 @@ type Call struct {
 	Request any
 	// Cancel ends a wait as the context does. It may be nil.
 	Cancel <-chan struct{}
+	// Closed does too, but stands for the end of a connection, and not for a caller who hangs up.
+	Closed <-chan struct{}
 	// Follows is set if the call is a later hop of a redirect.
 	Follows *Redirect
 

@@ -23,14 +23,15 @@ import (
 //
 // An Engine is safe for concurrent use.
 type Engine struct {
-	epoch    time.Time // times count from here
-	onEvent  func(context.Context, Event)
-	identify func(request any, route string, keyed bool) Identity
-	patience func(ctx context.Context, request any) Patience
-	ramps    bool
-	forHosts bool              // it is not a Queue's, so it has manual pauses and rosters
-	link     *storeclient.Link // nil without a store
-	news     chan Event        // about the store, for the next caller to pass to onEvent
+	epoch       time.Time // times count from here
+	onEvent     func(context.Context, Event)
+	identify    func(request any, route string, keyed bool) Identity
+	fingerprint func(request any) uint64 // may be nil
+	patience    func(ctx context.Context, request any) Patience
+	ramps       bool
+	forHosts    bool              // it is not a Queue's, so it has manual pauses and rosters
+	link        *storeclient.Link // nil without a store
+	news        chan Event        // about the store, for the next caller to pass to onEvent
 
 	settings atomic.Pointer[settings]
 	queues   sync.Map // from queueID.mapKey to *hostQueue; written under mu
@@ -77,14 +78,17 @@ type EngineConfig struct {
 	Total     *Policy
 	MaxQueues int
 
-	// Update does not change these. Identify and Patience may be called under a queue's
-	// lock, and may be nil. A keyed call's key is its credential, so Identify need not find
-	// one. Ramps lets a crowd of calls to a cold host go by stages.
-	Identify func(request any, route string, keyed bool) Identity
-	Patience func(ctx context.Context, request any) Patience
-	Ramps    bool
-	Store    throttle.Store
-	OnEvent  func(context.Context, Event)
+	// Update does not change these. Identify, Fingerprint and Patience may be called under
+	// a queue's lock, and may be nil. A keyed call's key is its credential, so Identify need
+	// not find one. Fingerprint returns a hash of what else a request carries, such as its
+	// body, or zero if nothing. Calls of one resource that differ in it are not taken for the
+	// same call. It is used only once a downstream has objected. Ramps lets a crowd of calls to a cold host go by stages.
+	Identify    func(request any, route string, keyed bool) Identity
+	Fingerprint func(request any) uint64
+	Patience    func(ctx context.Context, request any) Patience
+	Ramps       bool
+	Store       throttle.Store
+	OnEvent     func(context.Context, Event)
 }
 
 // A Destination is where a call goes, as the caller wrote it.
@@ -98,6 +102,9 @@ type Identity struct {
 	Family     uint64 // the same for endpoints that may be one kind, such as those that differ in a name
 	Resource   uint64 // exactly what is called
 	Safe       bool   // it seems safe to repeat, and so makes the better test of a pause
+
+	fingerprinted bool
+	fingerprint   uint64
 }
 
 // settings is what Update replaces.
@@ -121,7 +128,7 @@ const maxNews = 16
 // NewEngine returns an Engine that has no queues yet.
 func NewEngine(cfg EngineConfig) *Engine {
 	e := &Engine{
-		epoch: time.Now(), onEvent: cfg.OnEvent, identify: cfg.Identify, patience: cfg.Patience, ramps: cfg.Ramps,
+		epoch: time.Now(), onEvent: cfg.OnEvent, identify: cfg.Identify, fingerprint: cfg.Fingerprint, patience: cfg.Patience, ramps: cfg.Ramps,
 		drained: make(chan struct{}, 1), evicted: map[string]Stats{}, overalls: map[string]*hostQueue{},
 	}
 	e.forHosts, e.pauses.byHost, e.pauses.watch.turn = true, map[string]manualPause{}, make(chan struct{}, 1)

@@ -84,7 +84,7 @@ func (c *Call) imagine(ctx context.Context, now meter.Time) (*waiter, path) {
 	// This is addGuessGate, but it keeps no gate, and does not begin the ramp.
 	var key guessKey
 	if q.hasGuesses() {
-		key = q.guessesOn(now, w.aimsFor(now, &p), q.identify(c.Request, c.route), 0, p[routeLevel])
+		key = q.guessesOn(now, w.aimsFor(now, &p), w.identity(&p), 0, p[routeLevel])
 	}
 	key.ramp = key == guessKey{} && q.ramp.IsOn(now) && q.takesRamp(now, w, &p)
 	p[guessLevel] = q.peekGuessGate(key)

@@ -55,6 +55,16 @@ func (c *Call) identify() {
 	}
 }
 
+// hasObjections reports whether q remembers any throttle or failure.
+func (q *hostQueue) hasObjections() bool { return q.throttles != nil || q.health != nil }
+
+// addFingerprint completes a request's identity, unless that has been done. It needs no lock.
+func (q *hostQueue) addFingerprint(id *Identity, request any) {
+	if !id.fingerprinted && q.engine.fingerprint != nil {
+		id.fingerprint, id.fingerprinted = q.engine.fingerprint(request), true
+	}
+}
+
 // An identifiedRequest is a waiter's request once its identity has been needed. Dispatch
 // asks for that each time that it looks at the waiter.
 type identifiedRequest struct {
@@ -71,6 +81,9 @@ func (w *waiter) identity(p *path) Identity {
 		known = &identifiedRequest{request, p.route(), p.queue().identify(request, p.route())}
 		w.request = known
 	}
+	if q := p.queue(); q.hasObjections() {
+		q.addFingerprint(&known.id, known.request)
+	}
 	return known.id
 }
 
@@ -82,7 +95,17 @@ func (w *waiter) protocolRequest() any {
 	return w.request
 }
 
+// call returns the scopes of a call. Each fingerprint is a resource of its own, so that a throttle
+// of one tenant, item or operation is only a guess about the others on its path.
 func (id Identity) call() scope.Call {
+	c := id.whole()
+	c.Resource += id.fingerprint
+	return c
+}
+
+// whole is call without the fingerprint. Outages go by it: an item that always fails, among
+// others that pass, is no outage, and to hold its calls would only block their workers.
+func (id Identity) whole() scope.Call {
 	return scope.Call{Credential: id.Credential, Endpoint: id.Endpoint, Resource: id.Resource, Family: id.Family}
 }
 
@@ -94,13 +117,13 @@ func (q *hostQueue) hasGuesses() bool {
 // guessesOn returns the guesses that hold a call that has to leave by the given time.
 func (q *hostQueue) guessesOn(now, leaveBy meter.Time, id Identity, h outage.History, route *gate) (key guessKey) {
 	if q.health != nil {
-		key.outage = q.health.Find(now, outage.Call{Call: id.call(), Safe: id.Safe, History: h, TimeLeft: leaveBy - now})
+		key.outage = q.health.Find(now, outage.Call{Call: id.whole(), Fingerprint: id.fingerprint, Safe: id.Safe, History: h, TimeLeft: leaveBy - now})
 		if key.outage.IsSet() {
 			return key
 		}
 	}
 	if t := q.throttles; t != nil {
-		key.door = t.holds.Find(now, hold.Call{Call: id.call(), Safe: id.Safe, TimeLeft: leaveBy - now})
+		key.door = t.findDoor(now, leaveBy, id)
 		if key.door != nil {
 			return key
 		}

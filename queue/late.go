@@ -28,7 +28,8 @@ func (r *Receipt) Throttled(after time.Duration) {
 	c := Call{Request: b.request, opts: b.opts, route: b.route, attempt: b.attempt, attempts: attempts}
 	b.mu.Unlock()
 
-	o := Outcome{Result: ResultFailed, Slow: true, After: max(after, 0)}
+	// The caller asks for a pause, and may by now be using the request's body for another call.
+	o := Outcome{Result: ResultFailed, Slow: true, After: max(after, 0), coversResource: true}
 	o.OnRoute = b.route != nil && !meter.Unbox(b.route.Limit).IsZero()
 	// A throttle with no hint is usually weighed against successes, but this attempt has
 	// counted as one of those. Calls with no request, as in a Queue, are all alike.
@@ -53,6 +54,9 @@ func (c *Call) ReportLate(ctx context.Context, o Outcome) {
 	event := Event{Kind: EventFailed, Status: o.Status, Err: o.plainErr()}
 	if o.Slow {
 		a.id, a.identified = q.identify(c.Request, c.route), true
+		if !o.coversResource {
+			q.addFingerprint(&a.id, c.Request)
+		}
 		event = q.slowDownLate(now, &a, &o)
 	} else {
 		q.counts.Failed++

@@ -82,7 +82,7 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome, even
 	}
 	var opened outage.Change
 	opened, f.inOutage = q.health.Failed(now, outage.Failure{
-		Call: a.id.call(), SentAt: a.sentAt, Stamp: a.outageStamp, Since: f.since, Silent: !q.hasAnswered,
+		Call: a.id.whole(), Fingerprint: a.id.fingerprint, SentAt: a.sentAt, Stamp: a.outageStamp, Since: f.since, Silent: !q.hasAnswered,
 		Alone:      isAlone,
 		Particular: o.Status == statusInternalError,
 		// Such a call then waits, until the outage is MaxPause old, so a pool has few of them to send.
@@ -114,7 +114,7 @@ func (q *hostQueue) passedHealth(now meter.Time, a *attempt, events *eventList) 
 	if q.health == nil || !a.identified {
 		return
 	}
-	closed := q.health.Passed(now, a.sentAt, a.id.call(), func(d outage.Door) { q.guessGates[guessKey{outage: d}].move(now) })
+	closed := q.health.Passed(now, a.sentAt, a.id.whole(), func(d outage.Door) { q.guessGates[guessKey{outage: d}].move(now) })
 	if !closed.Happened {
 		return
 	}
@@ -161,7 +161,7 @@ func (q *hostQueue) wasCutShort(ctx context.Context, now meter.Time, a *attempt,
 
 // tellHealth records a departure with the breakers.
 func (q *hostQueue) tellHealth(now meter.Time, a *attempt) {
-	age, isTest := q.health.Sent(now, a.id.call(), a.history, &a.outageStamp, q.markOutageDoor)
+	age, isTest := q.health.Sent(now, a.id.whole(), a.history, &a.outageStamp, q.markOutageDoor)
 	a.isTest = a.isTest || isTest
 	// The tests of an old outage use attempts like any others, or one could be repeated for ever.
 	a.testsOutage = isTest && age < q.policy.maxPause()
@@ -170,7 +170,7 @@ func (q *hostQueue) tellHealth(now meter.Time, a *attempt) {
 // untellHealth takes back tellHealth, for an attempt that did not leave after all.
 func (q *hostQueue) untellHealth(now meter.Time, a *attempt) {
 	if q.health != nil && a.identified {
-		q.health.Unsent(now, a.sentAt, a.id.call(), q.markOutageDoor)
+		q.health.Unsent(now, a.sentAt, a.id.whole(), q.markOutageDoor)
 	}
 }
 
@@ -246,7 +246,7 @@ func (w *waiter) blameOutage(now meter.Time, p *path, why *Error) {
 	q, g := p.queue(), p[guessLevel]
 	if g.downSince() == meter.Never {
 		// It may have been due to go as the next test.
-		why.down = q.health != nil && q.health.IsTest(now, outage.Call{Call: w.identity(p).call(), TimeLeft: meter.Never})
+		why.down = q.health != nil && q.health.IsTest(now, outage.Call{Call: w.identity(p).whole(), TimeLeft: meter.Never})
 		return
 	}
 	w.heldBy, w.heldWidth = byOutage, g.widthOf(byOutage)

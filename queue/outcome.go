@@ -46,6 +46,8 @@ type Outcome struct {
 
 	quotaWait time.Duration // until the reset, if a spent quota explains Slow
 	movesLine bool          // the throttle is a race lost to other clients, and so no sign of a stall
+
+	coversResource bool // the throttle is about every call of the resource, whatever its fingerprint
 }
 
 var errNoAnswer = errors.New("no answer")

@@ -19,7 +19,7 @@ func (q *hostQueue) concurrencyLimit(now, leaveBy meter.Time, id Identity) *conc
 		return nil
 	}
 	l := q.overload.Find(now, id.call())
-	if l != nil && q.health != nil && q.health.IsTest(now, outage.Call{Call: id.call(), TimeLeft: leaveBy - now}) {
+	if l != nil && q.health != nil && q.health.IsTest(now, outage.Call{Call: id.whole(), TimeLeft: leaveBy - now}) {
 		return nil
 	}
 	return l

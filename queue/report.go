@@ -30,12 +30,18 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 		refund.Units = c.takeUnits()
 	}
 	c.identify()
+	if o.Slow || o.Result != ResultDone {
+		q.addFingerprint(&a.id, c.Request)
+	}
 	var ended error
 	if o.Err != nil {
 		ended = ctx.Err()
 	}
 
 	gr, now := q.lock()
+	if q.hasObjections() {
+		q.addFingerprint(&a.id, c.Request) // it may have left before the first
+	}
 	a.endProbe(true)
 	if len(refund.Units) > 0 {
 		a.settle(now, refund.Negated())

@@ -40,6 +40,17 @@ func (q *hostQueue) makeThrottles() *throttles {
 
 func (t *throttles) expires() meter.Time { return max(t.holds.Expires(), t.paces.Expires()) }
 
+// findDoor returns the door that holds a call, or nil. A hint that was about a resource with
+// no fingerprint, as from Receipt.Throttled, covers all the calls of that resource.
+func (t *throttles) findDoor(now, leaveBy meter.Time, id Identity) *hold.Door {
+	if id.fingerprint != 0 {
+		if door := t.holds.FindFact(now, id.whole()); door != nil {
+			return door
+		}
+	}
+	return t.holds.Find(now, hold.Call{Call: id.call(), Safe: id.Safe, TimeLeft: leaveBy - now})
+}
+
 // isContested reports whether more than one of the last several calls has been throttled.
 func (t *throttles) isContested() bool { return t.share > 1.25/recentCalls }
 

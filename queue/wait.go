@@ -118,6 +118,9 @@ func (c *Call) mayLeaveAtOnce(now meter.Time, p *path) bool {
 	var key guessKey
 	if q.hasGuesses() {
 		c.identify()
+		if q.hasObjections() {
+			q.addFingerprint(&a.id, c.Request)
+		}
 		key = q.guessesOn(now, meter.Never, a.id, a.history, p[routeLevel])
 	}
 	if key == (guessKey{}) {
@@ -181,6 +184,9 @@ func (c *Call) newWaiter(ctx context.Context, now meter.Time) *waiter {
 		backingOff: c.notBefore > now, alarmAt: c.notBefore,
 		movedAt: c.movedAt, patience: c.patience(ctx), history: c.failures.history,
 	}
+	if a := &c.attempt; a.identified && a.id.fingerprinted {
+		w.request = &identifiedRequest{c.Request, c.route, a.id} // a fingerprint may be random, and a retry is the same call
+	}
 	w.setCost(c.route)
 	w.Call, w.Arrival, w.Seq, w.Retry = w, c.arrival, c.seq, c.attempts > 0
 	w.mayHangUp = w.deadline == meter.Never && (ctx.Done() != nil || c.Cancel != nil)
@@ -199,6 +205,8 @@ func (c *Call) await(ctx context.Context, w *waiter) error {
 	case <-ctx.Done():
 		err = ctx.Err()
 	case <-c.Cancel:
+		err = errCancelled
+	case <-c.Closed:
 		err = errCancelled
 	}
 

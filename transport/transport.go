@@ -67,7 +67,7 @@ func (t *Transport) engineConfig(cfg Config) (queue.EngineConfig, error) {
 	}
 	return queue.EngineConfig{
 		Resolve: hosts.resolve, Named: hosts.named(), CapNames: hosts.capNames, PartName: hosts.partName, Total: total, MaxQueues: cfg.MaxQueues,
-		Identify: identify, Patience: patience, Ramps: true, Store: cfg.Store, OnEvent: cfg.OnEvent,
+		Identify: identify, Fingerprint: fingerprint, Patience: patience, Ramps: true, Store: cfg.Store, OnEvent: cfg.OnEvent,
 	}, nil
 }
 

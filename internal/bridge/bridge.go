@@ -23,6 +23,9 @@ type Request interface {
 	HTTP() *http.Request
 	// IsIdempotent reports whether the method is marked as safe to repeat.
 	IsIdempotent() bool
+	// Message returns the call's one message, encoded. It returns false if there is none
+	// to be seen, or it is over limit bytes.
+	Message(limit int) (encoded []byte, ok bool)
 	// IsInHandler reports whether a gRPC server's handler makes the call.
 	IsInHandler() bool
 }
@@ -37,5 +40,6 @@ type Answer struct {
 	Transient bool          // another attempt may do better
 	Throttled bool          // the server asks for fewer calls
 	Rejected  bool          // the server has provably done nothing
+	Safe      bool          // the service config says that a call may be repeated after this answer
 	After     time.Duration // the server's hint, or zero
 }

@@ -146,6 +146,15 @@ func (s *Set) Find(now meter.Time, c Call) *Door {
 	return longest
 }
 
+// FindFact is Find for only a hint about the call's own credential and resource.
+func (s *Set) FindFact(now meter.Time, c scope.Call) *Door {
+	b := s.breakers.Get(now, c.Key(scope.OwnResource))
+	if b == nil || !b.isFact(now) {
+		return nil
+	}
+	return b.door(false, 0)
+}
+
 // Sent records that a call leaves, and reports whether it tests a breaker. wake is as for Answered.
 func (s *Set) Sent(now meter.Time, c scope.Call, wake func(*Door)) (isTest bool) {
 	for _, b := range s.pathOf(now, c) {

@@ -48,15 +48,16 @@ type breaker struct {
 
 // A run is the failures since a call last passed.
 type run struct {
-	failures int
-	spread   scope.Spread
-	families scope.Members
-	general  bool          // one of them was not Particular
-	since    meter.Time    // when the earliest of them left
-	latency  time.Duration // of the slowest of them
-	noticed  meter.Time    // when the first of them came back
-	first    uint32        // the earliest one's place among the calls that have left
-	ignored  int           // the failures meanwhile that did not count
+	failures     int
+	spread       scope.Spread
+	families     scope.Members
+	fingerprints [4]uint64     // of the latest of them
+	general      bool          // one of them was not Particular
+	since        meter.Time    // when the earliest of them left
+	latency      time.Duration // of the slowest of them
+	noticed      meter.Time    // when the first of them came back
+	first        uint32        // the earliest one's place among the calls that have left
+	ignored      int           // the failures meanwhile that did not count
 
 	open       bool
 	openedAt   meter.Time
@@ -88,6 +89,7 @@ func (b *breaker) fail(now meter.Time, f Failure, explained bool) {
 	if f.SentAt < b.since {
 		b.since, b.first = f.SentAt, f.Stamp[b.width]
 	}
+	b.fingerprints[b.failures%len(b.fingerprints)] = f.Fingerprint
 	b.failures++
 	b.spread.Add(f.Call, b.width)
 	b.addFamily(f.Call)
@@ -190,8 +192,10 @@ func (b *breaker) mayHold(now meter.Time, timeLeft time.Duration) bool {
 func (b *breaker) wakeAll(wake func(Door)) {
 	for h := range histories {
 		for _, safe := range [...]bool{false, true} {
-			wake(Door{breaker: b, history: h, safe: safe})
-			wake(Door{breaker: b, history: h, safe: safe, hurried: true})
+			for _, unlike := range [...]bool{false, true} {
+				wake(Door{breaker: b, history: h, safe: safe, unlike: unlike})
+				wake(Door{breaker: b, history: h, safe: safe, unlike: unlike, hurried: true})
+			}
 		}
 	}
 }
@@ -202,7 +206,8 @@ type Door struct {
 	breaker *breaker
 	history History
 	safe    bool
-	hurried bool
+	hurried bool // or a poor test for another reason
+	unlike  bool // its calls carry something other than the latest failures did
 }
 
 // IsSet reports whether d is not the zero Door.
@@ -233,7 +238,11 @@ func (d Door) ReadyAt(now meter.Time) meter.Time {
 	if d.hurried {
 		places++
 	}
-	return b.nextTest + time.Duration(places)*headStart
+	at := b.nextTest + time.Duration(places)*headStart
+	if d.unlike {
+		at -= 3 * headStart / 2 // ahead of its rank, even if it is hurried
+	}
+	return at
 }
 
 // rank orders the doors by how good a test their calls make, the best first. A safe call

@@ -16,11 +16,14 @@
 //   - A retry's failure does not count if others have passed since the call first failed.
 //   - A breaker for everything does not hold an endpoint whose last call passed, or a
 //     family of endpoints that has had no failure.
+//   - Among equal tests, the first to go is one from outside any part that has an outage of its
+//     own, and one whose fingerprint is unlike those of the latest failures.
 //   - Failures often come back sooner than successes, and so look like a run. A breaker
 //     closes again if most calls that left beside them have outlasted them.
 package outage
 
 import (
+	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -37,7 +40,8 @@ type Set struct {
 // A Call is what a Set needs to know of a call that is about to leave.
 type Call struct {
 	scope.Call
-	Safe bool // it may be repeated, and so makes the better test
+	Fingerprint uint64 // tells it from other calls of its resource
+	Safe        bool   // it may be repeated, and so makes the better test
 	History
 	// TimeLeft is how long it can wait. If that is short, only a breaker that has been tested holds it.
 	TimeLeft time.Duration
@@ -72,8 +76,9 @@ func (h History) Failed(wasTest bool) History {
 // A Failure is an attempt that failed.
 type Failure struct {
 	scope.Call
-	SentAt meter.Time
-	Stamp  Stamp
+	Fingerprint uint64 // as in Call
+	SentAt      meter.Time
+	Stamp       Stamp
 	// Since is when the call's first failed attempt left, or its first since a breaker held it.
 	Since meter.Time
 	// Silent means that the host has never answered any call. No breaker opens then.
@@ -137,6 +142,10 @@ func (s *Set) Find(now meter.Time, c Call) (longest Door) {
 			continue
 		}
 		door := Door{breaker: b, history: c.History &^ Hurried, safe: c.Safe, hurried: c.History&Hurried != 0}
+		// A part with an outage of its own makes a poor test of the whole. Its calls may never
+		// answer in time, as with long polls.
+		door.hurried = door.hurried || p.explains(w)
+		door.unlike = b.open && !slices.Contains(b.fingerprints[:], c.Fingerprint) && c.Fingerprint != 0
 		if !p.isUntried(w) {
 			door.history = door.history.Failed(false)
 		}

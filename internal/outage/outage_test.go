@@ -254,3 +254,22 @@ func TestCallsThatNeverLeftDoNotMakeAnOutageLookLikeAFalseAlarm(t *testing.T) {
 	}
 	assert.True(t, l.failMany(1, runLength-1).Happened)
 }
+
+func TestAPartWithAnOutageOfItsOwnIsTheLastToTestTheWhole(t *testing.T) {
+	var l timeline
+	l.fail(to(2, 0))
+	require.Equal(t, scope.OwnEverything, l.failMany(1, 11).Scope)
+	l.fail(to(1, 11))
+	poll, other := l.door(Call{Call: to(1, 0)}), l.door(Call{Call: to(2, 0)})
+	assert.Less(t, other.ReadyAt(l.now), poll.ReadyAt(l.now))
+}
+
+func TestACallUnlikeThoseThatFailedIsTheBetterTest(t *testing.T) {
+	var l timeline
+	for range runLength {
+		sentAt := l.send(to(1, 0))
+		l.Failed(l.now, Failure{Call: to(1, 0), Fingerprint: 7, SentAt: sentAt, Stamp: l.stamp, Since: sentAt})
+	}
+	alike, unlike := l.door(Call{Call: to(1, 0), Fingerprint: 7}), l.door(Call{Call: to(1, 0), Fingerprint: 8})
+	assert.Less(t, unlike.ReadyAt(l.now), alike.ReadyAt(l.now))
+}

@@ -47,6 +47,11 @@ func (r *result) neverBegan() bool {
 	return r.unsent && code != codes.Unavailable && code != codes.DeadlineExceeded
 }
 
+// isOwnFault reports whether this side ended the attempt.
+func (r *result) isOwnFault() bool {
+	return r.aborted || r.isRefusal() || isAboutEncoding(status.Convert(r.err))
+}
+
 // isAboutEncoding reports whether s is grpc-go's error for a message that its codec turned
 // down, such as one with a string that is not UTF-8.
 func isAboutEncoding(s *status.Status) bool {
@@ -64,7 +69,7 @@ func (r *result) read() (a bridge.Answer, forbidden bool) {
 	if r.err == nil {
 		return a, false
 	}
-	if r.aborted || r.isRefusal() || isAboutEncoding(s) {
+	if r.isOwnFault() {
 		// This says nothing of the server's health, and another attempt would fare no better.
 		a.Status = http.StatusBadRequest
 		return a, false

@@ -7,6 +7,9 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/status"
 
 	"github.com/sluice/sluice/internal/bridge"
 	"github.com/sluice/sluice/internal/header"
@@ -25,8 +28,21 @@ type call struct {
 	result queue.Result // of that attempt
 }
 
-func (c *call) prepare(r *request) {
-	c.To.Scheme, c.To.Host, c.Request, c.request = scheme, r.target.host, r, r
+// makeAttempts is Engine.Run for the call. As with a plain client, WaitForReady outlasts any
+// outage of the connection. Such a call waits outside the queue, where it spends no allowance.
+func (c *call) makeAttempts(e *queue.Engine, opts []grpc.CallOption, send func() error, keep func() bool) error {
+	r := c.request
+	r.conn.awaitRecovery(r.ctx, r.method, opts)
+	for {
+		c.To.Scheme, c.To.Host, c.Request, c.Closed = scheme, r.conn.host, r, r.conn.closed
+		err := e.Run(r.ctx, &c.Call, send, keep)
+		// ErrDown means that no attempt can have been acted on, so the call may begin afresh.
+		if err == nil || !errors.Is(err, queue.ErrDown) || r.conn.GetState() != connectivity.TransientFailure || !r.conn.awaitRecovery(r.ctx, r.method, opts) {
+			return err
+		}
+		c.Finish()
+		c.Call = queue.Call{}
+	}
 }
 
 // host returns the settings for the attempt in hand.
@@ -61,10 +77,32 @@ func (c *call) judge(r *result) queue.Outcome {
 	a, forbidden := r.read()
 	a.Attempt = c.Attempts()
 	policy, route := c.Policy()
+	// Unknown is what any error of a handler becomes, so it shows a server that is up.
+	isFailure := a.Transient && status.Code(r.err) != codes.Unknown
+	declared := c.declaredAttempts(r)
+	if declared > 0 {
+		a.Transient, a.Safe = true, true
+	}
 	o := bridge.Judge(c.request, policy, route, &a)
+	if a.Transient && !isFailure && o.Result == queue.ResultFailed && o.Err == nil && !o.Slow {
+		o.Result = queue.ResultDone
+	}
+	if policy.MaxAttempts == 0 && !a.Rejected {
+		o.MaxAttempts = declared
+	}
 	// A classifier may object to a success, but the caller has that reply already.
 	o.Retry = o.Retry && !forbidden && r.err != nil
 	return o
+}
+
+// declaredAttempts returns how many attempts the service config allows a call that has come to
+// r, or zero if its retry policy does not cover that. As in gRPC, it covers nothing after headers.
+func (c *call) declaredAttempts(r *result) int {
+	policy := c.request.conn.GetMethodConfig(c.request.method).RetryPolicy
+	if policy == nil || r.header != nil || r.isOwnFault() || !policy.RetryableStatusCodes[status.Code(r.err)] {
+		return 0
+	}
+	return policy.MaxAttempts
 }
 
 // rank orders results by how much they tell the caller. If an attempt may have been
@@ -88,6 +126,8 @@ func (c *call) finalError(ctx context.Context, runErr error) error {
 		return c.err
 	case errors.Is(ctx.Err(), context.Canceled):
 		runErr = ctx.Err()
+	case errors.Is(runErr, context.Canceled):
+		runErr = errConnClosed
 	case c.err != nil && c.result != queue.ResultNotSent:
 		return c.err
 	case refused && refusal.Cause == nil && c.err != nil:

@@ -12,6 +12,8 @@ import (
 	"github.com/sluice/sluice/queue"
 )
 
+var errConnClosed = status.Error(codes.Canceled, "sluice: the connection was closed while the call waited")
+
 // A statusError gives one of Sluice's errors a gRPC code.
 //
 // It carries no RetryInfo. A handler may return it after doing some work, and that

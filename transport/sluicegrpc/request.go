@@ -21,7 +21,7 @@ import (
 // A request is a gRPC call as package transport sees it. It is a bridge.Request.
 type request struct {
 	ctx     context.Context
-	target  *target
+	conn    *conn
 	method  string // "/package.Service/Method"
 	message any    // nil if the client streams
 
@@ -40,7 +40,7 @@ func (r *request) HTTP() *http.Request {
 	}
 	md, _ := metadata.FromOutgoingContext(r.ctx)
 	req := http.Request{
-		Method: http.MethodPost, URL: &url.URL{Scheme: scheme, Host: r.target.host, Path: r.path()}, Host: r.target.host,
+		Method: http.MethodPost, URL: &url.URL{Scheme: scheme, Host: r.conn.host, Path: r.path()}, Host: r.conn.host,
 		Proto: "HTTP/2.0", ProtoMajor: 2, Header: headerOf(md),
 		Body: unreadBody, ContentLength: -1,
 	}
@@ -65,6 +65,16 @@ func (r *request) messageAsJSON() (io.ReadCloser, error) {
 		return nil, err
 	}
 	return io.NopCloser(bytes.NewReader(text)), nil
+}
+
+// Message returns the message in an encoding that is the same for equal messages.
+func (r *request) Message(limit int) (encoded []byte, ok bool) {
+	message, ok := r.message.(proto.Message)
+	if !ok || proto.Size(message) > limit {
+		return nil, false
+	}
+	encoded, err := proto.MarshalOptions{Deterministic: true}.Marshal(message)
+	return encoded, err == nil
 }
 
 // IsIdempotent reports whether the method's descriptor has an idempotency_level.

@@ -166,14 +166,33 @@ func TestHostSettingsSayWhatIsSafe(t *testing.T) {
 	}
 }
 
-func TestAServiceConfigsRetriesAreTurnedOff(t *testing.T) {
-	policy := grpc.WithDefaultServiceConfig(`{"methodConfig": [{"name": [{}], "retryPolicy": {"maxAttempts": 4,
-		"initialBackoff": "0.1s", "maxBackoff": "1s", "backoffMultiplier": 2, "retryableStatusCodes": ["UNAVAILABLE"]}}]}`)
-	forEachKind(t, setup{options: []grpc.DialOption{policy}}, fail(status.Error(codes.Unavailable, "no")), func(t *testing.T, r *rig, call kind) {
-		_, err := call(t.Context(), r, charge)
-		assert.Equal(t, codes.Unavailable, status.Code(err))
-		assert.Len(t, r.arrived(), 1)
-	})
+func TestAServiceConfigsRetriesGoThroughTheQueue(t *testing.T) {
+	policy := grpc.WithDefaultServiceConfig(`{"methodConfig": [{"name": [{"service": "shop.Till"}], "retryPolicy": {"maxAttempts": 3,
+		"initialBackoff": "0.1s", "maxBackoff": "1s", "backoffMultiplier": 2, "retryableStatusCodes": ["UNAVAILABLE", "ABORTED"]}}]}`)
+	unavailable := fail(status.Error(codes.Unavailable, "no"))
+	for name, c := range map[string]struct {
+		host     transport.Host
+		method   string
+		answer   handler
+		arrivals int
+	}{
+		"a code of the policy":   {transport.Host{}, charge, unavailable, 3},
+		"one that is no failure": {transport.Host{}, charge, fail(status.Error(codes.Aborted, "no")), 3},
+		"another code":           {transport.Host{}, charge, fail(status.Error(codes.Internal, "no")), 1},
+		"another service":        {transport.Host{}, "/other.Service/Get", unavailable, 1},
+		"after headers":          {transport.Host{}, charge, begun(unavailable), 1},
+		"Billed":                 {transport.Host{Billed: true}, charge, unavailable, 1},
+		"MaxAttempts":            {transport.Host{MaxAttempts: 2}, charge, unavailable, 2},
+	} {
+		t.Run(name, func(t *testing.T) {
+			forEachKind(t, setup{host: c.host, options: []grpc.DialOption{policy}}, c.answer, func(t *testing.T, r *rig, call kind) {
+				_, err := call(t.Context(), r, c.method)
+				assert.Equal(t, "no", status.Convert(err).Message())
+				assert.Len(t, r.arrived(), c.arrivals)
+				assert.EqualValues(t, c.arrivals, r.transport.Stats()[host].Sent)
+			})
+		})
+	}
 }
 
 func TestACallThatFoundNoConnectionIsRepeatedWhateverItsMethod(t *testing.T) {

@@ -70,7 +70,8 @@ func TestACallCountsForItsTargetsHost(t *testing.T) {
 		"passthrough:///[::1]:50051":         "[::1]:50051",
 		"fake://8.8.8.8/api.example.com":     host,
 		"fake:api.example.com:443":           host,
-		"unix:///run/till.sock":              "localhost",
+		"unix:///run/till.sock":              "run.till.sock.unix",
+		"unix-abstract:till":                 "till.unix-abstract",
 	} {
 		t.Run(target, func(t *testing.T) {
 			fake := manual.NewBuilderWithScheme("fake")

@@ -5,21 +5,20 @@
 // hosts, routes, keys, stores, events and stats. Package queue has the per-call settings.
 //
 // A call is repeated only if it provably never left or was turned away, or if it is safe
-// to repeat. A ResourceExhausted proves that it was turned away only if it comes with
-// RetryInfo, QuotaFailure or a grpc-retry-pushback-ms trailer. A call is safe if its method
-// has an idempotency_level, or if it has an idempotency key as [transport.Host] describes.
+// to repeat. A ResourceExhausted proves that it was turned away only if it comes before any
+// headers, with RetryInfo, QuotaFailure, or a grpc-retry-pushback-ms or retry-after trailer.
+// So a handler must not pass on such an error after it has done work. A call is safe if its
+// method has an idempotency_level, if it has an idempotency key as [transport.Host] describes,
+// or if the service config's retry policy covers its error.
 //
 // Every error has a gRPC status. A refusal also matches [*queue.Error] and its reasons.
 package sluicegrpc
 
 import (
-	"net"
-	"net/url"
-	"strings"
+	"sync"
 	"sync/atomic"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/resolver"
 
 	"github.com/sluice/sluice/internal/bridge"
 	"github.com/sluice/sluice/queue"
@@ -27,15 +26,15 @@ import (
 )
 
 // DialOptions returns the options that put a connection's unary calls and streams through
-// t, which must not be nil. They also turn off any retry policy of a service config, whose
-// attempts would bypass the queue.
+// t, which must not be nil. Sluice takes over any retry policy of a service config, whose
+// attempts would otherwise bypass the queue.
 //
 // Interceptors that are chained before these options run once for a call, and Sluice sees
 // the metadata that they add. Those that are chained after run for each attempt.
 //
 // A stream counts as in flight until it has been read to its end or its context ends. One
-// that is turned away before the server's first message is opened again, and what was sent
-// on it is sent again. For that the messages must be protocol buffers and, if the client
+// that is turned away within two seconds, before any message, is opened again, and what was
+// sent on it is sent again. For that the messages must be protocol buffers and, if the client
 // streams, total 1 MiB at most and have drawn no response headers.
 func DialOptions(t *transport.Transport) []grpc.DialOption {
 	if t == nil {
@@ -52,39 +51,6 @@ func DialOptions(t *transport.Transport) []grpc.DialOption {
 // A client holds the interceptors.
 type client struct {
 	engine *queue.Engine
-	latest atomic.Pointer[target] // mostly there is only one, and parsing it would take longer than a call
-}
-
-// scheme is that of every call, since gRPC's default port is 443 with or without TLS.
-const scheme = "https"
-
-// A target is a connection's target as the program wrote it, and the host that it names.
-type target struct{ text, host string }
-
-func (c *client) targetOf(cc *grpc.ClientConn) *target {
-	t := c.latest.Load()
-	if t == nil || t.text != cc.Target() {
-		t = &target{cc.Target(), hostOf(cc.CanonicalTarget())}
-		c.latest.Store(t)
-	}
-	return t
-}
-
-// hostOf returns the host that a canonical target names. As in gRPC's own :authority,
-// that is localhost for a Unix socket or a bare port.
-func hostOf(canonical string) string {
-	u, err := url.Parse(canonical)
-	if err != nil {
-		_, endpoint, _ := strings.Cut(canonical, ":///") // it has a percent sign, as before an IPv6 zone
-		return endpoint
-	}
-	endpoint := resolver.Target{URL: *u}.Endpoint()
-	host, port, err := net.SplitHostPort(endpoint)
-	switch {
-	case u.Scheme == "unix" || u.Scheme == "unix-abstract":
-		return "localhost"
-	case err == nil && host == "":
-		return "localhost:" + port
-	}
-	return endpoint
+	conns  sync.Map             // from *grpc.ClientConn to *conn, until it is closed
+	latest atomic.Pointer[conn] // mostly there is only one
 }

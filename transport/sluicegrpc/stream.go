@@ -29,7 +29,6 @@ const (
 type stream struct {
 	request
 	client   *client
-	cc       *grpc.ClientConn
 	desc     *grpc.StreamDesc
 	streamer grpc.Streamer
 	opts     []grpc.CallOption
@@ -95,7 +94,7 @@ func (a *attempt) result() result {
 }
 
 func (c *client) stream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, streamer grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	s := &stream{request: request{target: c.targetOf(cc), method: method}, client: c, cc: cc, desc: desc, streamer: streamer}
+	s := &stream{request: request{conn: c.connOf(cc), method: method}, client: c, desc: desc, streamer: streamer}
 	s.ctx, s.cancel = context.WithCancel(ctx)
 	s.opts, s.onFinish = takeOnFinish(opts)
 	s.changed.L = &s.mu

@@ -44,8 +44,7 @@ type streamCall struct {
 
 // run lasts as long as the stream.
 func (s *stream) run() {
-	c := &streamCall{stream: s}
-	c.prepare(&s.request)
+	c := &streamCall{call: call{request: &s.request}, stream: s}
 	err := errStopped
 	defer func() {
 		panicked := recover()
@@ -63,7 +62,7 @@ func (c *streamCall) run() error {
 	s := c.stream
 	defer c.Finish()
 	defer c.endAttempt()
-	err := s.client.engine.Run(s.ctx, &c.Call, c.try, c.drop)
+	err := c.makeAttempts(s.client.engine, s.opts, c.try, c.drop)
 	a := c.open
 	if a == nil {
 		return c.finalError(s.ctx, err)
@@ -117,7 +116,7 @@ func (s *stream) open(ctx context.Context, a *attempt) {
 		})
 	})
 	s.update(func() { s.setClock(a) })
-	cs, err := s.streamer(ctx, s.desc, s.cc, s.method, append(slices.Clip(s.opts), onFinish, grpc.Trailer(&trailer))...)
+	cs, err := s.streamer(ctx, s.desc, s.conn.ClientConn, s.method, append(slices.Clip(s.opts), onFinish, grpc.Trailer(&trailer))...)
 	s.update(func() {
 		defer s.setClock(a)
 		if err != nil {

@@ -89,7 +89,8 @@ func TestAStreamThatIsNotReadFreesItsSlotWithItsContextOrConnection(t *testing.T
 }
 
 func TestALateThrottlePausesOthersButRepeatsNothing(t *testing.T) {
-	for _, name := range []string{"server stream", "both stream"} {
+	// A streaming client's next call is not known to be the same, and so tests the pause.
+	for name, next := range map[string]time.Duration{"server stream": 67 * sec, "both stream": 60 * sec} {
 		play(t, setup{}, first(1, greet(after(time.Minute, fail(exhaustedFor(7*sec))))), func(t *testing.T, r *rig) {
 			ctx, receipt := queue.Track(t.Context())
 			reply, err := kinds[name](ctx, r, lookUp)
@@ -98,8 +99,9 @@ func TestALateThrottlePausesOthersButRepeatsNothing(t *testing.T) {
 			assert.True(t, receipt.MaybeSent())
 			assert.EqualValues(t, 1, r.transport.Stats()[host].Throttled)
 
-			require.NoError(t, r.call(t.Context(), lookUp))
-			assert.Equal(t, []time.Duration{0, 67 * sec}, r.arrived(), name)
+			_, err = kinds[name](t.Context(), r, lookUp)
+			require.NoError(t, err)
+			assert.Equal(t, []time.Duration{0, next}, r.arrived(), name)
 		})
 	}
 }

@@ -13,12 +13,11 @@ import (
 
 func (c *client) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 	opts, onFinish := takeOnFinish(opts)
-	u := &unaryState{request: request{ctx: ctx, target: c.targetOf(cc), method: method, message: req}}
-	var call call
-	call.prepare(&u.request)
+	u := &unaryState{request: request{ctx: ctx, conn: c.connOf(cc), method: method, message: req}}
+	call := call{request: &u.request}
 	defer call.Finish()
 
-	err := c.engine.Run(ctx, &call.Call, func() error {
+	err := call.makeAttempts(c.engine, opts, func() error {
 		host := call.host()
 		attempt := &u.first
 		if call.Attempts() > 1 {
