@@ -53,7 +53,8 @@ type Config struct {
 	// Zero means ten minutes.
 	MaxPause time.Duration
 	// MaxAttempts bounds how often a call that returns [Failed] or [Throttled] is run.
-	// Zero means 1, so that no call is repeated.
+	// Zero means 1, so that no call is repeated. If it is above 1, a run that tests an outage
+	// is not counted, so a call may be run more often for as long as MaxWait lets it wait.
 	MaxAttempts int
 	// NoLearning keeps [Throttled] from lowering the pace, and failures from holding
 	// calls. Pauses still apply.
@@ -108,19 +109,25 @@ func (q *Queue) engineConfig(cfg Config, hasStore bool) (EngineConfig, error) {
 
 // Do waits until the allowance lets call go, runs it on this goroutine, and returns its
 // error. If that is from [Failed] or [Throttled], Do runs it again as far as MaxAttempts
-// allows, and returns the last error. If call does not run at all, Do returns an [*Error].
+// allows. It returns the error of the last run that may have been acted on, or else of the
+// last throttle. If call does not run at all, Do returns an [*Error].
 // If the caller hangs up during a wait, Do returns the context's error.
 func (q *Queue) Do(ctx context.Context, call func(context.Context) error) error {
 	c := Call{queue: q.only}
 	defer c.Finish()
 	var callErr error
 	err := q.engine.Run(ctx, &c, func() error {
-		callErr = call(ctx)
-		if callErr != nil {
-			var outcome Outcome
-			callErr = judge(ctx, callErr, &outcome)
-			c.Report(ctx, outcome, nil)
+		err := call(ctx)
+		if err == nil {
+			callErr = nil
+			return nil
 		}
+		var outcome Outcome
+		err = judge(ctx, err, &outcome)
+		if outcome.acted() || !c.acted { // a throttle must not hide a run that may have been acted on
+			callErr = err
+		}
+		c.Report(ctx, outcome, nil)
 		return nil
 	}, nil)
 	if err != nil && (c.attempts == 0 || errors.Is(err, context.Canceled)) {
@@ -166,8 +173,16 @@ func unmark(err error) error {
 // Throttled is for a call to return when its downstream has turned it away for
 // going too fast. The queue pauses for the given time or, if that is zero, slows
 // down. The call's units are refunded, and it counts against no cap. [Queue.Do] returns
-// err, unless MaxAttempts allows another attempt.
-func Throttled(err error, after time.Duration) error { return &marked{err, ResultThrottled, after} }
+// err, unless MaxAttempts allows another attempt. The work has not been done, so a nil err
+// is replaced by an error that says "throttled".
+func Throttled(err error, after time.Duration) error {
+	if err == nil {
+		err = errThrottled
+	}
+	return &marked{err, ResultThrottled, after}
+}
+
+var errThrottled = errors.New("throttled")
 
 // Failed is for a call to return when its downstream has failed, and the call is safe to
 // repeat. When nearly every call fails, the rest wait while one at a time tests the
@@ -189,12 +204,7 @@ type marked struct {
 
 func (m *marked) Unwrap() error { return m.err }
 
-func (m *marked) Error() string {
-	if m.err == nil {
-		return "throttled"
-	}
-	return m.err.Error()
-}
+func (m *marked) Error() string { return m.err.Error() }
 
 // Update changes the settings. They also apply to calls that are already waiting, and
 // any of those that no longer fit Capacity or MaxWait are refused. What has been spent

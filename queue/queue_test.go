@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -217,5 +218,46 @@ func TestThrottledWithNoHintSlowsABusyQueue(t *testing.T) {
 		}
 		assert.Less(t, throttled, 100, "unpaced, there would be tens of thousands")
 		assert.InDelta(t, 20, l.Stats().LearnedRate, 3)
+	})
+}
+
+func TestDoReturnsTheErrorThatTellsMost(t *testing.T) {
+	errBroke := errors.New("broke")
+	failed, throttled := queue.Failed(errBroke), queue.Throttled(errBusy, sec)
+	for want, runs := range map[string][]error{
+		"broke":     {failed, throttled, throttled},
+		"busy":      {throttled, throttled, throttled},
+		"plain":     {failed, throttled, errors.New("plain")},
+		"<nil>":     {failed, throttled, nil},
+		"throttled": {throttled, throttled, queue.Throttled(nil, sec)},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			q, err := queue.New(queue.Config{MaxAttempts: len(runs)})
+			require.NoError(t, err)
+			err = q.Do(t.Context(), func(context.Context) error {
+				next := runs[0]
+				runs = runs[1:]
+				return next
+			})
+			assert.Equal(t, want, fmt.Sprint(err))
+			assert.Empty(t, runs)
+		})
+	}
+}
+
+func TestRunsThatTestAnOutageDoNotCountAgainstMaxAttempts(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		q, err := queue.New(queue.Config{MaxAttempts: 5})
+		require.NoError(t, err)
+		require.NoError(t, q.Do(t.Context(), func(context.Context) error { time.Sleep(10 * time.Millisecond); return nil }))
+		back, runs := time.Now().Add(time.Minute), 0
+		require.NoError(t, q.Do(t.Context(), func(context.Context) error {
+			runs++
+			if time.Now().Before(back) {
+				return queue.Failed(errBusy)
+			}
+			return nil
+		}))
+		assert.Greater(t, runs, 5)
 	})
 }
