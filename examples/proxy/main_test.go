@@ -5,6 +5,7 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -14,6 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sluice/sluice/throttle"
 	"github.com/sluice/sluice/transport"
 	"github.com/sluice/sluice/transport/configfile"
 	"github.com/sluice/sluice/transport/transporttest"
@@ -98,13 +100,63 @@ func TestAThrottledPostIsSentAgainOverRealConnections(t *testing.T) {
 	assert.Equal(t, "/v1/items?q=pump hello", string(body))
 }
 
+func TestPathsAndQueriesPassUnchangedAndRedirectsLeadBackThroughTheProxy(t *testing.T) {
+	upstream := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header()["Location"] = r.Header["To"]
+		fmt.Fprint(w, r.RequestURI)
+	}))
+	defer upstream.Close()
+	sluice, err := transport.New(transport.Config{})
+	require.NoError(t, err)
+	targets := upstreams{}
+	require.NoError(t, targets.add("api="+upstream.URL+"/v1"))
+	proxy := newProxy(sluice, targets)
+	get := func(path, to string) *httptest.ResponseRecorder {
+		w, req := httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, path, nil)
+		req.Header.Set("To", to)
+		proxy.ServeHTTP(w, req)
+		return w
+	}
+
+	for _, rest := range []string{"/q?a=1;b=2&c=3", "/q?a=100%&c=3", "/s3//key", "/x%2Fy"} {
+		assert.Equal(t, "/v1"+rest, get("/api"+rest, "").Body.String())
+	}
+	assert.Equal(t, http.StatusBadRequest, get("/api/%2e%2e/admin", "").Code)
+	for to, want := range map[string]string{
+		"/v1/next?page=2#top":       "/api/next?page=2#top",
+		"next":                      "/api/next",
+		upstream.URL + "/v1/next":   "/api/next",
+		"/v10/next":                 upstream.URL + "/v10/next",
+		"https://cdn.example/v1/go": "https://cdn.example/v1/go",
+	} {
+		assert.Equal(t, want, get("/api/first", to).Header().Get("Location"))
+	}
+}
+
+func TestProxiesWithOneStoreShareALimit(t *testing.T) {
+	path, targets := filepath.Join(t.TempDir(), "store"), upstreams{}
+	require.NoError(t, targets.add("search=https://search.example.com"))
+	for _, want := range []string{"200", "429"} {
+		store, err := openStore(path)
+		require.NoError(t, err)
+		sluice, err := transport.New(transport.Config{
+			Base: transporttest.New(transporttest.Config{}), Store: store,
+			Hosts: map[string]transport.Host{"*": {Limit: throttle.Leaky(1, time.Hour)}},
+		})
+		require.NoError(t, err)
+		assert.Equal(t, want, post(newProxy(sluice, targets), "/search/v1")[:3])
+		require.NoError(t, sluice.Shutdown(t.Context()))
+	}
+}
+
 func TestBadSettingsAreExplained(t *testing.T) {
 	targets := upstreams{}
-	require.ErrorContains(t, run(targets, "", 0), "give -upstream")
+	require.ErrorContains(t, run(targets, "", "", 0), "give -upstream")
 	for _, bad := range []string{"", "https://a.example", "a=a.example", "a=ftp://a.example", "{a}=https://a.example"} {
 		require.ErrorContains(t, targets.add(bad), "write it like", bad)
 	}
 	require.NoError(t, targets.add("a=https://a.example"))
 	require.ErrorContains(t, targets.add("a=https://b.example"), "twice")
-	require.ErrorContains(t, run(targets, "missing.yaml", 0), "missing.yaml")
+	require.ErrorContains(t, run(targets, "missing.yaml", "", 0), "missing.yaml")
+	require.ErrorContains(t, run(targets, "", "http://127.0.0.1", 0), "-store")
 }
