@@ -110,12 +110,12 @@ func (a *attempt) settle(now meter.Time, delta meter.Charge) {
 		a.total.meter.Settle(now, a.sentAt, delta)
 	}
 	if q.store != nil {
-		q.store.client.Settle(a.route.storeScope(), a.grants.own, delta)
+		q.store.client.Settle(now, a.route.storeScope(), a.grants.own, delta)
 	}
 	if o := q.overallQueue(a.overall); o != nil {
 		o.gate.meter.Settle(now, a.sentAt, delta)
 		if o.store != nil {
-			o.store.client.Settle(nil, a.grants.overall, delta)
+			o.store.client.Settle(now, nil, a.grants.overall, delta)
 		}
 	}
 	if q.store != nil {

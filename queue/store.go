@@ -50,7 +50,7 @@ type storeSide struct {
 }
 
 func newStoreSide(q *hostQueue) *storeSide {
-	s := &storeSide{queue: q, client: storeclient.New(q.engine.link)}
+	s := &storeSide{queue: q, client: storeclient.New(q.engine.link, q.name+"#"+q.key)}
 	q.gate.scope = &s.client.Queue
 	return s
 }
@@ -94,7 +94,12 @@ func (s *storeSide) call(w *waiter, p *path) storeclient.Call {
 	if s.isOverall() {
 		return storeclient.Call{Charge: s.overallCharge(w.Charge()), Priority: int(w.opts.priority)}
 	}
-	return storeclient.Call{Route: p[routeLevel].storeScope(), Learned: p[guessLevel].storeScope(), Charge: w.Charge(), Priority: int(w.opts.priority)}
+	call := storeclient.Call{Route: p[routeLevel].storeScope(), Charge: w.Charge(), Priority: int(w.opts.priority)}
+	// The store would refuse for good a call that is larger than a learned quota, which is only a guess.
+	if learned := p[guessLevel].storeScope(); learned != nil && learned.Limit.Fits(call.Charge) {
+		call.Learned = learned
+	}
+	return call
 }
 
 // grant returns from when w may use a grant, and false if there is none for it.
@@ -294,7 +299,7 @@ func (s *storeSide) obtain(now meter.Time, w *waiter, p *path) bool {
 	down := s.client.Down()
 	grantAt, granted := s.grant(w, p)
 	switch {
-	case granted && s.client.Expired(now, grantAt):
+	case granted && s.client.Expired(now, grantAt) && !s.isClaimedBy(w, p):
 		s.tidy(now)
 	case granted || now >= s.patience(w, p):
 		return true
@@ -384,7 +389,7 @@ func (s *storeSide) askAhead(now meter.Time) {
 // tidy gives back the grants and turns that are of no more use, and takes a turn that has come.
 func (s *storeSide) tidy(now meter.Time) {
 	s.noteLearnedWaiters()
-	s.queue.scheduleUpkeep(s.client.GiveBack(now))
+	s.queue.scheduleUpkeep(s.client.GiveBack(now, int(s.claimed.calls)))
 	s.updateClaim()
 	if s.queue.gate.waits == nil {
 		s.giveUpAt = 0

@@ -176,7 +176,7 @@ func (q *hostQueue) paceThrottled(now meter.Time, o pace.Outcome) (slower bool) 
 }
 
 func (s *storeSide) noteThrottle(now meter.Time, key scope.Key, news pace.Throttle) {
-	s.note(noteName(throttleNote, key)+"/"+s.queue.engine.link.Member(), news, now+throttleLife)
+	s.note(noteName(throttleNote, key)+"/"+s.client.Member(), news, now+throttleLife)
 }
 
 // pacePassed records a call that was not throttled with the paces. It tells the other

@@ -65,8 +65,15 @@ func (st *stream) free() {
 // leased is told when a call leaves with a leased slot.
 func (s *storeSide) leased() {
 	if s.leases.renewal == nil {
-		s.leases.renewal = time.AfterFunc(renewEvery, s.renew)
+		s.leases.renewal = time.AfterFunc(s.renewIn(), s.renew)
 	}
+}
+
+func (s *storeSide) renewIn() time.Duration {
+	if s.client.Down() != nil {
+		return renewInOutageEvery
+	}
+	return renewEvery
 }
 
 // freed is told when such a call has ended.
@@ -103,13 +110,10 @@ func (s *storeSide) renew() {
 		s.client.Renew(g.scope)
 	}
 	q.flush(now)
-	switch {
-	case q.gate.inFlight() == 0:
+	if q.gate.inFlight() == 0 {
 		s.leases.renewal = nil
-	case s.client.Down() != nil:
-		s.leases.renewal.Reset(renewInOutageEvery)
-	default:
-		s.leases.renewal.Reset(renewEvery)
+	} else {
+		s.leases.renewal.Reset(s.renewIn())
 	}
 	gr.unlock(now)
 

@@ -46,6 +46,13 @@ func (s *storeSide) spareGrant(w *waiter, p *path) (meter.Time, bool) {
 	return max(at, s.client.NthGrant(int(s.claimed.calls))), true
 }
 
+// isClaimedBy reports whether s is an Overall limit, and w has had its key's grant. The Overall
+// grant then lasts as long as that one. Otherwise, with a slow store, each of the two would
+// expire during the round trip for the other.
+func (s *storeSide) isClaimedBy(w *waiter, p *path) bool {
+	return s.isOverall() && p.queue().store.hasGrant(w, p)
+}
+
 // overallCharge returns c without the units that the Overall limit ignores, so that more
 // calls can use each grant.
 func (s *storeSide) overallCharge(c meter.Charge) meter.Charge {

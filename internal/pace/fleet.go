@@ -48,6 +48,8 @@ const (
 	guessLife = 10 * time.Second
 	// minGuess tells a process that has had nothing accepted from one that has no guess.
 	minGuess = 0.01
+	// leastAdopted is one call an hour. A lower rate was never learned, and would stop every process.
+	leastAdopted = 1.0 / 3600
 	// shutAfter is the run of throttles that holds the fleet, and longestShut the longest between two tests.
 	shutAfter, longestShut = 4, 7 * time.Second
 	// maxReplayed bounds the work of one piece of news, and maxHeard the processes that are remembered.
@@ -99,7 +101,7 @@ func (f *Fleet) Summary(p *Pace) Summary {
 
 // Adopt copies a Pace that another process has summed up so long ago.
 func (s *Set) Adopt(now meter.Time, key scope.Key, sum Summary, age time.Duration) {
-	if !(sum.Rate > 0 && sum.Unit >= 1) {
+	if !(sum.Rate >= leastAdopted && sum.Unit >= 1) {
 		return
 	}
 	if age > aloneAfter {

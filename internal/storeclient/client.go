@@ -83,6 +83,7 @@ type Client struct {
 	Queue Scope
 
 	link       *Link
+	member     string
 	key        string
 	formerKeys []string
 	widerKey   string
@@ -95,8 +96,16 @@ type Client struct {
 	notesVersion int64 // of the last reply
 }
 
-// New returns a Client that must be given its key by SetKey.
-func New(link *Link) *Client { return &Client{link: link, turns: map[*Scope]turn{}} }
+// New returns a Client that must be given its key by SetKey. The name tells it from any other
+// of the Link's that has the same key, as two spellings of a capped host do. Each is a member
+// of its own, or one's requests would replace the other's lease and hide its settlements.
+func New(link *Link, name string) *Client {
+	sum := sha256.Sum256([]byte(name))
+	return &Client{link: link, member: link.member + hex.EncodeToString(sum[:4]), turns: map[*Scope]turn{}}
+}
+
+// Member returns the name under which the store knows this queue of this process.
+func (c *Client) Member() string { return c.member }
 
 // SetKey names the allowance, and the other keys under which its caps may have been counted.
 func (c *Client) SetKey(key string, formerKeys []string) {
@@ -190,14 +199,20 @@ func (c *Client) Spend(now, since meter.Time, call Call) Stamp {
 }
 
 // GiveBack puts in the outbox the grants that have expired, and the grants and turns
-// that nobody waits for. It returns when the next grant expires, or meter.Never.
-func (c *Client) GiveBack(now meter.Time) meter.Time {
-	next := meter.Never
+// that nobody waits for. It leaves so many grants, however old, for the calls that have
+// claimed them. It returns when to call it again, or meter.Never.
+func (c *Client) GiveBack(now meter.Time, claimed int) meter.Time {
+	next, spare := meter.Never, len(c.grants)-claimed
 	c.grants = slices.DeleteFunc(c.grants, func(g grant) bool {
-		if (c.Queue.HasWaiters || g.call.inAdvance) && !c.Expired(now, g.at) {
+		switch {
+		case (c.Queue.HasWaiters || g.call.inAdvance) && !c.Expired(now, g.at):
 			next = min(next, g.at+c.grantLife()+1)
 			return false
+		case c.Queue.HasWaiters && spare <= 0:
+			next = min(next, now+c.grantLife())
+			return false
 		}
+		spare--
 		c.handBack(g.call, g.stamp)
 		return true
 	})
@@ -207,7 +222,7 @@ func (c *Client) GiveBack(now meter.Time) meter.Time {
 
 // handBack returns all of a grant that no call has used.
 func (c *Client) handBack(call Call, stamp Stamp) {
-	c.Settle(call.Route, stamp, call.Charge.Negated())
+	c.settleGrant(call.Route, stamp, call.Charge.Negated())
 	c.settleScope(call.Learned, stamp, "", -call.Charge.Cost, false)
 	c.Free(call.Route)
 }

@@ -46,7 +46,7 @@ type rig struct {
 
 func newRig(limit throttle.Limit, policy throttle.Policy) *rig {
 	r := &rig{policy: policy}
-	r.Client = storeclient.New(storeclient.NewLink(rigStore{r}))
+	r.Client = storeclient.New(storeclient.NewLink(rigStore{r}), "host")
 	r.SetKey("host", nil)
 	r.Queue.Limit, r.Queue.HasWaiters = meter.Unbox(limit), true
 	return r
@@ -127,7 +127,7 @@ func TestUnusedGrantIsRefunded(t *testing.T) {
 		r := newRig(tenASecond, throttle.Policy{})
 		r.succeed(0, granting(0), costing(3))
 		r.Queue.HasWaiters = tc.hasWaiters
-		assert.Equal(t, tc.expires, r.GiveBack(tc.now), name)
+		assert.Equal(t, tc.expires, r.GiveBack(tc.now, 0), name)
 		assert.Equal(t, tc.refunds, deltas(r.succeed(tc.now, granting()).Scopes[0]), name)
 	}
 }
@@ -149,8 +149,8 @@ func TestTurnHoldsUntilSomethingCouldBringItForward(t *testing.T) {
 		want meter.Time
 	}{
 		"nothing happens": {func(*rig) {}, 400 * ms},
-		"a debt":          {func(r *rig) { r.Settle(nil, 1, one.Charge) }, 400 * ms},
-		"a refund":        {func(r *rig) { r.Settle(nil, 1, one.Charge.Negated()) }, 0},
+		"a debt":          {func(r *rig) { r.Settle(0, nil, 1, one.Charge) }, 400 * ms},
+		"a refund":        {func(r *rig) { r.Settle(0, nil, 1, one.Charge.Negated()) }, 0},
 		"a new limit":     {func(r *rig) { r.Queue.Limit = meter.Unbox(throttle.Leaky(20, time.Second)) }, 0},
 		"a grant":         {func(r *rig) { r.succeed(200*ms, granting(0), one) }, 0},
 		"an outage":       {func(r *rig) { r.fail(200 * ms) }, 0},
@@ -186,7 +186,7 @@ func TestTurnThatNoCallWaitsForIsGivenUp(t *testing.T) {
 		r := newRig(tenASecond, throttle.Policy{})
 		r.succeed(0, throttle.Reply{Turn: 300 * ms}, one)
 		r.Queue.HasWaiters = tc.hasWaiters
-		r.GiveBack(tc.now)
+		r.GiveBack(tc.now, 0)
 		assert.Equal(t, tc.leave, r.succeed(tc.now, granting()).Scopes[0].Leave, name)
 	}
 }
@@ -198,9 +198,9 @@ func TestOutboxTakesOnlyWhatTheStoreCounts(t *testing.T) {
 		report func(*rig)
 		want   []int64
 	}{
-		"a unit with a limit":         {tenASecond.Of("tokens"), func(r *rig) { r.Settle(nil, 1, tokens) }, []int64{7}},
-		"a unit with no limit":        {tenASecond, func(r *rig) { r.Settle(nil, 1, tokens) }, nil},
-		"a call that had no grant":    {tenASecond, func(r *rig) { r.Settle(nil, 0, one.Charge) }, nil},
+		"a unit with a limit":         {tenASecond.Of("tokens"), func(r *rig) { r.Settle(0, nil, 1, tokens) }, []int64{7}},
+		"a unit with no limit":        {tenASecond, func(r *rig) { r.Settle(0, nil, 1, tokens) }, nil},
+		"a call that had no grant":    {tenASecond, func(r *rig) { r.Settle(0, nil, 0, one.Charge) }, nil},
 		"an unbilled call, on a cap":  {dailyCap, func(r *rig) { r.Unbill(nil, 1, 2) }, []int64{-2}},
 		"an unbilled call, on a rate": {tenASecond, func(r *rig) { r.Unbill(nil, 1, 2) }, nil},
 	} {
@@ -221,9 +221,9 @@ func TestPausesTravelAsLengths(t *testing.T) {
 
 func TestFailedReportsAreResentAloneUnderTheSameNumber(t *testing.T) {
 	r := newRig(tenASecond, throttle.Policy{})
-	r.Settle(nil, 1, costing(-1).Charge)
+	r.Settle(0, nil, 1, costing(-1).Charge)
 	failed := r.fail(0)
-	r.Settle(nil, 1, costing(2).Charge)
+	r.Settle(0, nil, 1, costing(2).Charge)
 	require.True(t, r.Resending())
 
 	assert.Equal(t, failed, r.succeed(time.Second, granting()))
@@ -242,8 +242,8 @@ func TestResendingSlowsDownAndAtLastDropsRefunds(t *testing.T) {
 		{4 * time.Minute, meter.Never, []int64{2}},
 	} {
 		r := newRig(tenASecond, throttle.Policy{})
-		r.Settle(nil, 1, costing(-1).Charge)
-		r.Settle(nil, 1, costing(2).Charge)
+		r.Settle(0, nil, 1, costing(-1).Charge)
+		r.Settle(0, nil, 1, costing(2).Charge)
 		r.fail(0)
 		assert.Equal(t, tc.resendAt, r.ResendAt(tc.now), tc.now)
 		assert.Equal(t, tc.want, deltas(r.succeed(tc.now, granting()).Scopes[0]), tc.now)

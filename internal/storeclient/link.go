@@ -45,9 +45,6 @@ func NewLink(store throttle.Store) *Link {
 	return l
 }
 
-// Member returns the name under which the store knows this process.
-func (l *Link) Member() string { return l.member }
-
 // Timeout returns how long a request may take before that is an outage.
 func (l *Link) Timeout() time.Duration { return l.policy.Timeout }
 

@@ -63,6 +63,9 @@ func (c *Client) fail(now meter.Time, req *Request, err error) {
 		if req.sentAt > o.countGoodTo {
 			o.processes = 0
 		}
+		if now >= o.shareUntil {
+			o.shares = nil // an earlier outage's know nothing of what has been spent since
+		}
 	}
 	o.err, o.retryAt, o.shareUntil = err, now+retryAfter, meter.Never
 	clear(c.turns)

@@ -44,8 +44,13 @@ func (o *outbox) reportOn(s *Scope) *report {
 // Pause reports that a scope is paused until the given time.
 func (c *Client) Pause(s *Scope, until meter.Time) { c.outbox.reportOn(s).pausedUntil = until }
 
-// Settle corrects a grant by delta, in which a refund is negative.
-func (c *Client) Settle(route *Scope, stamp Stamp, delta meter.Charge) {
+// Settle corrects what a call was charged by delta, in which a refund is negative.
+func (c *Client) Settle(now meter.Time, route *Scope, stamp Stamp, delta meter.Charge) {
+	c.settleGrant(route, stamp, delta)
+	c.settleShares(now, route, stamp, delta)
+}
+
+func (c *Client) settleGrant(route *Scope, stamp Stamp, delta meter.Charge) {
 	c.settle(route, stamp, "", delta.Cost, false)
 	for _, u := range delta.Units {
 		c.settle(route, stamp, u.Name, u.N, false)

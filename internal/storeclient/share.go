@@ -67,8 +67,32 @@ func (c *Client) ShareAt(now meter.Time, s *Scope, ahead, own meter.Charge) mete
 
 func (s *share) spend(now, since meter.Time, charge meter.Charge) {
 	s.Spend(now, since, charge)
+	s.spendBudgets(charge)
+}
+
+func (s *share) spendBudgets(charge meter.Charge) {
 	for i := range s.budgets {
 		s.budgets[i].left -= charge.Of(s.budgets[i].unit)
+	}
+}
+
+// settleShares counts the units that a call used beyond its estimate against this process's
+// shares. If the call had no grant to correct, it reports them as sent.
+func (c *Client) settleShares(now meter.Time, route *Scope, stamp Stamp, delta meter.Charge) {
+	for _, u := range delta.Units {
+		if u.N <= 0 {
+			continue
+		}
+		debt := meter.Charge{Units: []meter.Unit{u}}
+		for _, s := range c.scopes(Call{Route: route}) {
+			if part := c.share(now, s, debt); part != nil {
+				part.Settle(now, now, debt)
+				part.spendBudgets(debt)
+			}
+			if s != nil && stamp == 0 {
+				c.noteDeparture(now, s, debt)
+			}
+		}
 	}
 }
 
@@ -126,6 +150,9 @@ type departure struct {
 // otherwise give out its allowance again.
 func (c *Client) noteDeparture(now meter.Time, s *Scope, charge meter.Charge) {
 	const stretches = 64 // in the time that the limit remembers
+	if s.Limit.Slots() > 0 {
+		c.outbox.reportOn(s) // so that the lease grows
+	}
 	memory := s.Limit.Memory()
 	if memory == 0 {
 		return

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/throttle"
 	"github.com/sluice/sluice/transport"
 	"github.com/sluice/sluice/transport/transporttest"
 )
@@ -154,6 +155,44 @@ func TestAJobThatRestartsDoesNotMeetItsLimitAfresh(t *testing.T) {
 					assert.GreaterOrEqual(t, accepted, 275)
 				}
 			})
+		})
+	}
+}
+
+func TestASharedQuotaLetsThroughACallThatCostsMoreThanAllOfIt(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		provider := transporttest.New(transporttest.Config{Limit: transporttest.FixedWindow(20, 10*sec), Headers: quotaHeaders, Latency: slowly})
+		pods := r.pods(2, transport.Config{Base: provider})
+		r.job(25*sec, 40, pods...)
+		r.workers.Wait()
+		assert.NoError(t, pods[0].get(queue.WithCost(t.Context(), 50), "/v1/items/1"))
+	})
+}
+
+func TestANoteThatMakesNoSenseFailsNoCall(t *testing.T) {
+	const most = "9223372036854775807"
+	for _, note := range sample(2, []throttle.Note{
+		{Name: "pace/5/0/0", Value: `{"rate":1e-300,"unit":1,"everyone":true}`},
+		{Name: "pace/5/0/0", Value: `{"rate":1e308,"unit":1e300,"doubt":-5,"period":-1,"fastest":-5,"window":-9,"everyone":true}`},
+		{Name: "pace/5/0/0", Value: `{"rate":10,"unit":1,"period":` + most + `,"fastest":` + most + `,"window":` + most + `,"everyone":true}`},
+		{Name: "throttle/5/0/0/x", Value: `{"guess":1e308}`},
+		{Name: "throttle/5/0/0/x", Value: `{"total":-` + most + `,"place":` + most + `,"trip":` + most + `}`},
+		{Name: "pass/5/0/0", Value: `{"place":` + most + `,"trip":` + most + `}`},
+		{Name: "quota/5/0/0", Value: `{"size":` + most + `,"period":1,"enforced":true}`},
+		{Name: "hold/9/0/0", Value: "held"},
+	}) {
+		inBubble(t, func(t *testing.T, r *rig) {
+			provider := transporttest.New(transporttest.Config{Limit: transporttest.Bucket(10, sec, 2), Latency: slowly})
+			failed := r.job(20*sec, 8, r.pods(2, transport.Config{Base: provider})...)
+			r.sleepUntil(10 * sec)
+			before, _ := served(provider)
+			note.Life = time.Hour
+			_, err := r.store.Load().Spend(t.Context(), throttle.Request{Key: "api.example.com", Member: "x", Scopes: []throttle.Scope{{}}, Notes: []throttle.Note{note}})
+			assert.NoError(t, err)
+			r.workers.Wait()
+			accepted, _ := served(provider)
+			assert.Zero(t, failed.Load(), note)
+			assert.Greater(t, accepted-before, 30, note)
 		})
 	}
 }

@@ -133,6 +133,45 @@ func TestAWindowHoldsAcrossAnOutage(t *testing.T) {
 	}
 }
 
+func TestASecondOutageDoesNotStartFromTheSharesOfTheFirst(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.Outage.Processes = 2
+		fleet := r.fleet(2, queue.Config{Limit: throttle.Window(100, time.Minute)})
+		fail(errRefused, fleet[0])
+		require.NoError(t, fleet[0].call(t.Context()))
+		fail(nil, fleet[0])
+
+		r.sleepUntil(5 * time.Minute)
+		r.work(r.now()+10*sec, 1, fleet[1]) // which fills the window
+		r.sleepUntil(r.now() + 2*sec)
+		fail(errRefused, fleet[0])
+		r.work(r.now()+40*sec, 1, fleet[0])
+		r.workers.Wait()
+		assert.LessOrEqual(t, r.peak(time.Minute), 110)
+		fail(nil, fleet[0])
+	})
+}
+
+func TestUnitsSettledAboveTheirEstimateInAnOutageCount(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.Outage.Processes = 4
+		fleet := r.fleet(4, queue.Config{Limit: throttle.Window(10_000, time.Minute).Of("tokens"), MaxWait: queue.Forever})
+		fail(errRefused, fleet...)
+		time.AfterFunc(90*sec, func() { fail(nil, fleet...) })
+		for _, p := range fleet {
+			r.workers.Go(func() {
+				for r.now() < 3*time.Minute {
+					ctx, receipt := queue.Track(tokens(t.Context(), 10))
+					assert.NoError(t, p.call(ctx))
+					receipt.Settle("tokens", 100)
+				}
+			})
+		}
+		r.workers.Wait()
+		assert.InDelta(t, 100, r.peak(time.Minute), 10)
+	})
+}
+
 func TestWhatAnOutageRefuses(t *testing.T) {
 	rate := throttle.Leaky(10, sec)
 	for name, c := range map[string]struct {

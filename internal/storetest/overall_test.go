@@ -106,6 +106,23 @@ func TestBothAChannelsLimitAndTheOverallOneHold(t *testing.T) {
 	}
 }
 
+func TestACallUnderAnOverallLimitTakesTwoRoundTripsHoweverSlow(t *testing.T) {
+	for _, rtt := range []time.Duration{100 * ms, 450 * ms} {
+		for _, overall := range []throttle.Limit{throttle.InFlight(9), throttle.Leaky(50, sec)} {
+			inBubble(t, func(t *testing.T, r *rig) {
+				r.setRTT(rtt)
+				provider, pods := r.keyed(1, 0, transport.Host{Limit: throttle.Leaky(100, sec), Overall: overall})
+				for range 10 {
+					began := r.now()
+					assert.NoError(t, pods[0].get(t.Context(), "/a"))
+					assert.Equal(t, 1, storetest.Between(provider.all, began, began+2*rtt), overall)
+					time.Sleep(sec)
+				}
+			})
+		}
+	}
+}
+
 func TestOneBusyKeyCanUseAllOfAFastOverallLimit(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
 		r.setRTT(ms)

@@ -170,6 +170,51 @@ func TestEachProcessKeepsToItsShareOfTheSlotsInAnOutage(t *testing.T) {
 	}
 }
 
+func TestASlotThatIsTakenInAnOutageIsLeasedBeforeTheSharesEnd(t *testing.T) {
+	for _, began := range []time.Duration{2 * sec, 250 * sec} { // the process holds a lease already, or it does not
+		inBubble(t, func(t *testing.T, r *rig) {
+			r.Outage.Processes = 2
+			var g gauge
+			fleet := r.fleet(2, queue.Config{Limit: throttle.InFlight(4)})
+			hold := func(d time.Duration) {
+				r.workers.Go(func() {
+					assert.NoError(t, fleet[0].Do(t.Context(), func(context.Context) error { g.hold(d); return nil }))
+				})
+			}
+			hold(sec)
+			hold(20 * sec)
+			r.sleepUntil(1500 * ms)
+			fail(errRefused, fleet...)
+			r.occupy(t.Context(), &g, began+10*sec, 200*ms, 4, fleet[1])
+			r.sleepUntil(began - 400*ms)
+			hold(20 * sec)
+			r.sleepUntil(began - 300*ms)
+			fail(nil, fleet...)
+			r.workers.Wait()
+			assert.Equal(t, 4, g.peak, began)
+		})
+	}
+}
+
+// Two spellings of a capped host have a queue each, and one name in the store.
+func TestTwoQueuesOfOneProcessKeepTheirOwnLeasesOnOneAllowance(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		var g gauge
+		pods := r.pods(1, transport.Config{
+			Base: roundTripFunc(func(*http.Request) (*http.Response, error) {
+				g.hold(sec)
+				return &http.Response{StatusCode: http.StatusOK, Body: http.NoBody}, nil
+			}),
+			Hosts: everyHost(transport.Host{Limit: throttle.All(throttle.InFlight(1), throttle.Daily(99, time.UTC))}),
+		})
+		for _, url := range []string{"https://api.example.com/", "http://api.example.com:443/"} {
+			r.workers.Go(func() { assert.NoError(t, pods[0].getURL(t.Context(), url)) })
+		}
+		r.workers.Wait()
+		assert.Equal(t, 1, g.peak)
+	})
+}
+
 func TestAnOutageRefusesCallsIfThereIsNoSlotForEachProcess(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
 		r.Outage.Processes = 4

@@ -106,6 +106,26 @@ func TestEveryKeyExpiresAndNoLimitWritesNone(t *testing.T) {
 	assert.EqualValues(t, 4, client.DBSize(t.Context()).Val())
 }
 
+// The first release drops a member that has gone, and leaves its share.
+func TestSharesOfDroppedMembersKeepNoNewcomerOut(t *testing.T) {
+	client := connect(t, testserver.StartRedis(t).Addr)
+	spend := clocked(t, client)
+	const shares = "sluice:{v1:api.example.com}:shares"
+	hasShare := func(member string) bool {
+		req := request(throttle.Leaky(1, time.Second), 0)
+		req.Member = member
+		reply, err := spend(storetest.Sample, req)
+		require.NoError(t, err)
+		return !reply.NoShare
+	}
+	require.True(t, hasShare("a"))
+	require.NoError(t, client.ZAdd(t.Context(), shares, redis.Z{Score: 20, Member: "gone"}).Err())
+	require.False(t, hasShare("b"))
+	require.True(t, hasShare("a"))
+	assert.True(t, hasShare("b"))
+	assert.Equal(t, []string{"a", "b"}, client.ZRange(t.Context(), shares, 0, -1).Val())
+}
+
 func TestPrefixesKeepAllowancesApart(t *testing.T) {
 	client := connect(t, testserver.StartRedis(t).Addr)
 	var got []bool

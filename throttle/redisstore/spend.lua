@@ -174,24 +174,22 @@ local membersKey, sharesKey, settledKey, notesKey = KEYS[1], KEYS[2], KEYS[3], K
 
 -- hasRoomForShare reports whether a process that has no share may be given one.
 local function hasRoomForShare()
-  while true do
-    local least = redis.call('ZRANGE', sharesKey, 0, 0, 'WITHSCORES')
-    if not least[1] then return true end
-    if redis.call('ZSCORE', membersKey, least[1]) then return 4 * (redis.call('ZCARD', sharesKey) + 1) <= 5 * least[2] end
-    redis.call('ZREM', sharesKey, least[1]) -- the first release drops a member and leaves its share
-  end
+  local least = redis.call('ZRANGE', sharesKey, 0, 0, 'WITHSCORES')[2]
+  return not least or 4 * (redis.call('ZCARD', sharesKey) + 1) <= 5 * least
 end
 
 -- join records this process as a member. It returns the number of members, and 1 if
 -- the process gets no share.
 local function join(turnWait)
-  for _, gone in ipairs(redis.call('ZRANGEBYSCORE', membersKey, '-inf', now)) do
-    redis.call('ZREM', membersKey, gone)
-    redis.call('ZREM', sharesKey, gone)
+  local dropped = redis.call('ZREMRANGEBYSCORE', membersKey, '-inf', now) > 0
+  local told = redis.call('ZSCORE', sharesKey, member)
+  if dropped or not told then -- the first release drops members too, and leaves their shares
+    for _, gone in ipairs(redis.call('ZDIFF', 2, sharesKey, membersKey)) do redis.call('ZREM', sharesKey, gone) end
+    told = redis.call('ZSCORE', sharesKey, member)
   end
   local expires = (floor((now + turnWait) / 1e6) + 1) * 1e6 + MEMBER_LIFE
   local changed = redis.call('ZADD', membersKey, 'GT', 'CH', expires, member) == 1
-  local members, told = redis.call('ZCARD', membersKey), redis.call('ZSCORE', sharesKey, member)
+  local members = redis.call('ZCARD', membersKey)
   local hasShare = told or hasRoomForShare()
   if hasShare and tonumber(told) ~= members then
     redis.call('ZADD', sharesKey, members, member)
