@@ -2,12 +2,11 @@ package main
 
 import (
 	"errors"
-	"fmt"
-	"io"
 	"net/http"
 	"net/url"
 	"slices"
 	"strconv"
+	"sync"
 	"time"
 
 	"github.com/sluice/sluice/queue"
@@ -19,14 +18,14 @@ const (
 	searches = 40
 )
 
-// An outcome is how a call ended, as the progress line shows it.
-type outcome string
+// An outcome is how a call ended, as its caller saw it.
+type outcome int
 
 const (
-	succeeded outcome = "."
-	refused   outcome = "r" // by Sluice, so certainly not charged
-	gaveUp    outcome = "x" // still 429 after every retry
-	unknown   outcome = "?" // perhaps charged: the caller must ask the provider
+	succeeded outcome = iota
+	refused           // by Sluice, so certainly not charged
+	gaveUp            // still 429 after every retry
+	unknown           // perhaps charged: the caller must ask the provider
 )
 
 func outcomeOf(resp *http.Response, err error) outcome {
@@ -46,45 +45,67 @@ func outcomeOf(resp *http.Response, err error) outcome {
 	return unknown
 }
 
-// A result is what the callers and the provider saw of one burst.
-type result struct {
-	name       string
-	start      time.Time
-	outcomes   map[outcome]int
-	waits      []time.Duration // from each call to its outcome, shortest first
-	arrivals   []transporttest.Arrival
-	duplicates int
+// A fate is what became of an order in the provider's books, and is its mark in the report.
+type fate string
+
+const (
+	chargedOnce  fate = "."
+	chargedTwice fate = "2"
+	turnedAway   fate = "r" // not charged, and refused by Sluice as it arrived
+	lost         fate = "x" // not charged, after all its retries
+)
+
+func fateOf(o outcome, timesCharged int) fate {
+	switch {
+	case timesCharged > 1:
+		return chargedTwice
+	case timesCharged == 1:
+		return chargedOnce
+	case o == refused:
+		return turnedAway
+	}
+	return lost
 }
 
-// burst starts every call at once, and prints a mark as each ends.
-func burst(progress io.Writer, name string, client *http.Client, p *provider) result {
-	r := result{name: name, start: time.Now(), outcomes: map[outcome]int{}}
-	ended := make(chan outcome)
+// A result is what the callers and the provider saw of one burst.
+type result struct {
+	start            time.Time
+	took             time.Duration
+	orders, searches []outcome
+	fates            []fate // of the orders
+	arrivals         []transporttest.Arrival
+}
+
+// burst starts every call at once, and waits for them all.
+func burst(client *http.Client, p *provider) result {
+	r := result{start: time.Now(), orders: make([]outcome, charges), searches: make([]outcome, searches)}
+	var calls sync.WaitGroup
 	for order := range charges {
-		go func() {
-			ended <- outcomeOf(client.PostForm("http://"+payHost+"/v1/charges", url.Values{"order": {strconv.Itoa(order)}}))
-		}()
+		calls.Go(func() {
+			r.orders[order] = outcomeOf(client.PostForm("http://"+payHost+"/v1/charges", url.Values{"order": {strconv.Itoa(order)}}))
+		})
 	}
-	for range searches {
-		go func() {
-			ended <- outcomeOf(client.Get("http://" + searchHost + "/v1/search"))
-		}()
+	for i := range searches {
+		calls.Go(func() { r.searches[i] = outcomeOf(client.Get("http://" + searchHost + "/v1/search")) })
 	}
+	calls.Wait()
 
-	fmt.Fprintf(progress, "%s\n  ", name)
-	for i := range charges + searches {
-		o := <-ended
-		r.outcomes[o]++
-		r.waits = append(r.waits, time.Since(r.start))
-		if i > 0 && i%50 == 0 {
-			fmt.Fprint(progress, "\n  ")
-		}
-		fmt.Fprint(progress, o)
+	r.took = time.Since(r.start)
+	r.arrivals = slices.Concat(p.pay.Arrivals(), p.search.Arrivals())
+	for order, o := range r.orders {
+		r.fates = append(r.fates, fateOf(o, p.timesCharged(strconv.Itoa(order))))
 	}
-	fmt.Fprintln(progress)
-
-	r.arrivals, r.duplicates = slices.Concat(p.pay.Arrivals(), p.search.Arrivals()), p.duplicateCharges()
 	return r
+}
+
+func count[T comparable](all []T, want T) int {
+	n := 0
+	for _, v := range all {
+		if v == want {
+			n++
+		}
+	}
+	return n
 }
 
 func (r result) throttled() int {

@@ -59,7 +59,9 @@ func compare(out io.Writer, connect network) (without, with result, err error) {
 	p := newProvider()
 	base, disconnect := connect(p)
 	defer disconnect()
-	without = burst(out, "Without Sluice", withoutSluice(base), p)
+	fmt.Fprintln(out, "Without Sluice: go-retryablehttp sends at once, and retries a 429 or a 5xx")
+	without = burst(withoutSluice(base), p)
+	draw(out, without)
 
 	p = newProvider()
 	base, disconnect = connect(p)
@@ -68,9 +70,9 @@ func compare(out io.Writer, connect network) (without, with result, err error) {
 	if err != nil {
 		return result{}, result{}, err
 	}
-	with = burst(out, "With Sluice", client, p)
+	fmt.Fprintln(out, "With Sluice: calls wait their turn, and no charge is sent twice")
+	with = burst(client, p)
+	draw(out, with)
 
-	drawArrivals(out, without)
-	drawArrivals(out, with)
 	return without, with, printCounts(out, without, with)
 }

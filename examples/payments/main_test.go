@@ -18,7 +18,7 @@ func inMemory(h http.Handler) (http.RoundTripper, func()) {
 	return transporttest.New(transporttest.Config{Handler: h}), func() {}
 }
 
-func TestCounts(t *testing.T) {
+func TestWithSluiceMoreCustomersPayAndNonePaysTwice(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var out strings.Builder
 		start := time.Now()
@@ -27,19 +27,24 @@ func TestCounts(t *testing.T) {
 		assert.Less(t, time.Since(start), 10*time.Second)
 
 		// The queue holds 50 of the 60 charges, and one in five of those gets a 502.
-		assert.Equal(t, map[outcome]int{succeeded: 40 + searches, unknown: 10, refused: 10}, with.outcomes)
+		assert.Equal(t, 50, count(with.fates, chargedOnce))
+		assert.Equal(t, 10, count(with.fates, turnedAway))
+		assert.Equal(t, 10, count(with.orders, unknown))
+		assert.Equal(t, searches, count(with.searches, succeeded))
 		assert.Len(t, with.arrivals, 50+searches)
 		assert.Zero(t, with.throttled())
-		assert.Zero(t, with.duplicates)
-		assert.Equal(t, 2030*time.Millisecond, with.waits[len(with.waits)-1].Round(time.Millisecond))
+		assert.Equal(t, 2030*time.Millisecond, with.took.Round(time.Millisecond))
 
 		assert.Greater(t, without.throttled(), charges+searches)
-		assert.Positive(t, without.duplicates)
-		assert.Positive(t, without.outcomes[gaveUp])
+		assert.Less(t, count(without.fates, chargedOnce), 50)
+		assert.Positive(t, count(without.fates, chargedTwice))
+		assert.Positive(t, count(without.fates, lost))
 
-		assert.Regexp(t, fmt.Sprintf(`429s from the provider +%d +0\n`, without.throttled()), out.String())
-		assert.Regexp(t, fmt.Sprintf(`Duplicate charges +%d +0\n`, without.duplicates), out.String())
-		assert.Contains(t, out.String(), "0.0s 101 "+strings.Repeat("█", 16)+strings.Repeat("░", 35)+"\n")
+		assert.Regexp(t, fmt.Sprintf(`got a 429 +%d +0\n`, without.throttled()), out.String())
+		assert.Regexp(t, fmt.Sprintf(`charged TWICE +%d +0\n`, count(without.fates, chargedTwice)), out.String())
+		assert.Regexp(t, `\n  0 s +█+░+\n`, out.String())
+		assert.Contains(t, out.String(), "orders  "+strings.Repeat(".", 50)+strings.Repeat("r", 10)+"\n")
+		assert.Contains(t, out.String(), "With Sluice, 50 paid once and 0 paid twice.\n")
 	})
 }
 

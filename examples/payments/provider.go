@@ -23,13 +23,12 @@ type provider struct {
 	http.ServeMux
 	pay, search *transporttest.Provider
 
-	mu         sync.Mutex
-	charged    map[string]bool // by order
-	duplicates int
+	mu      sync.Mutex
+	charged map[string]int // how often each order was charged
 }
 
 func newProvider() *provider {
-	p := &provider{charged: map[string]bool{}}
+	p := &provider{charged: map[string]int{}}
 	latency := func() time.Duration { return 30 * time.Millisecond }
 	p.pay = transporttest.New(transporttest.Config{
 		Limit: transporttest.Bucket(25, time.Second, 8), RetryAfter: true, Latency: latency, Handler: http.HandlerFunc(p.charge),
@@ -47,20 +46,16 @@ func (p *provider) charge(w http.ResponseWriter, r *http.Request) {
 	order := r.FormValue("order")
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.charged[order] {
-		p.duplicates++
-		return
-	}
-	p.charged[order] = true
-	if len(p.charged)%failEvery == 0 {
+	p.charged[order]++
+	if p.charged[order] == 1 && len(p.charged)%failEvery == 0 {
 		w.WriteHeader(http.StatusBadGateway)
 	}
 }
 
-func (p *provider) duplicateCharges() int {
+func (p *provider) timesCharged(order string) int {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.duplicates
+	return p.charged[order]
 }
 
 // A network returns a transport that takes every host's calls to one handler.
