@@ -18,6 +18,11 @@ func TestTaskPagesShowTestedCode(t *testing.T) {
 		return strings.NewReplacer("\t", "", "\r", "").Replace(string(text))
 	}
 	for page, sources := range map[string][]string{
+		"docs/batch.md":    {"examples/batch/main.go"},
+		"docs/priority.md": {"examples/fleet/process.go"},
+		"docs/budget.md":   {"examples/budget/main.go"},
+		"docs/llm.md":      {"examples/sdks/llm_test.go"},
+		"docs/grpc.md":     {"transport/sluicegrpc/example_test.go"},
 		"docs/failover.md": {"examples/gateway/spread.go", "examples/checkout/main.go"},
 		"docs/testing.md":  {"transport/transporttest/manual_test.go"},
 	} {

@@ -34,9 +34,8 @@ func main() {
 }
 
 func run(ctx context.Context, out io.Writer, base http.RoundTripper) error {
-	// A real program leaves Base out too. The client has no Timeout, because
-	// that would count the time that a call waits for its turn.
-	t, err := transport.New(transport.Config{Base: base})
+	// The client has no Timeout, because that would count the time that a call waits for its turn.
+	t, err := transport.New(transport.Config{Base: base}) // leave Base out to use the network
 	if err != nil {
 		return err
 	}

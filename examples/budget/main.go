@@ -40,12 +40,13 @@ func main() {
 }
 
 func run(ctx context.Context, out io.Writer, path string) error {
+	base := transporttest.New(transporttest.Config{Handler: http.HandlerFunc(provider)})
 	store, err := filestore.Open(path)
 	if err != nil {
 		return err
 	}
 	t, err := transport.New(transport.Config{
-		Base:  transporttest.New(transporttest.Config{Handler: http.HandlerFunc(provider)}),
+		Base:  base, // leave this out to use the network
 		Store: store,
 		Hosts: map[string]transport.Host{
 			"sms.example.com": {Limit: throttle.Monthly(budgetCents, time.UTC).Of("cents"), Billed: true},
@@ -58,7 +59,8 @@ func run(ctx context.Context, out io.Writer, path string) error {
 
 	for range messages {
 		price, err := send(ctx, client, "Your order has shipped.")
-		if refused, ok := errors.AsType[*queue.Error](err); ok && refused.HeldBy == "spent cap" {
+		refused, ok := errors.AsType[*queue.Error](err)
+		if ok && errors.Is(refused, queue.ErrCapSpent) {
 			reopens := time.Now().Add(refused.RetryAfter).Round(time.Minute).UTC()
 			fmt.Fprintln(out, "not sent: the budget is spent until", reopens.Format(time.DateOnly))
 			break

@@ -29,14 +29,25 @@ func play(ctx context.Context, role, redisAddr, providerURL string) error {
 	if err != nil {
 		return err
 	}
-	api, url := &http.Client{Transport: t}, providerURL+"/"+role
+	api := &http.Client{Transport: t}
+
+	var gap time.Duration
 	if role == "checkout" {
-		time.Sleep(time.Second)
-		err = send(queue.WithPriority(ctx, queue.High), api, url, 45, time.Second/30)
-	} else {
-		err = send(queue.WithPriority(ctx, queue.Low), api, url, 45, 0)
+		gap = time.Second / 30
+		time.Sleep(time.Second) // so that the batch has a backlog by then
 	}
+	err = send(withRole(ctx, role), api, providerURL+"/"+role, 45, gap)
 	return errors.Join(err, t.Shutdown(ctx))
+}
+
+// withRole returns the context for a role's calls.
+func withRole(ctx context.Context, role string) context.Context {
+	if role == "checkout" {
+		// A customer is waiting: go first, or be refused if even that takes too long.
+		return queue.WithMaxWait(queue.WithPriority(ctx, queue.High), 5*time.Second)
+	}
+	// The batch takes what is left, however long checkout keeps it waiting.
+	return queue.WithMaxWait(queue.WithPriority(ctx, queue.Low), queue.Forever)
 }
 
 // send starts so many calls, a gap apart, and waits for them all.
