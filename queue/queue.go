@@ -63,15 +63,15 @@ type Config struct {
 	// Name stands for the downstream in errors and events, and names its
 	// allowance in the Store. Empty means "queue".
 	Name string
-	// Store shares the limit and pauses with other queues of the same Name, in
-	// any process. Nil keeps them in memory.
+	// Store shares the limit, priority and pauses with other queues of the same Name,
+	// in any process. Nil keeps them in memory.
 	Store throttle.Store
 	// OnEvent is told what the queue does. See [Event].
 	OnEvent func(context.Context, Event)
 }
 
 // A Queue paces calls to one downstream. It is safe for concurrent use, and has
-// no goroutine or timer while nobody waits.
+// no goroutine or timer while nobody waits, except to keep a Store up to date.
 type Queue struct {
 	engine *Engine
 	only   *hostQueue

@@ -23,8 +23,8 @@ import (
 )
 
 // A Transport paces and retries requests. It is safe for concurrent use, and has
-// no goroutine or timer while nobody waits, but for one timer that guards caps against
-// a store that loses data, and one that listens to the store while a host is paused.
+// no goroutine or timer while nobody waits, except to keep up with a Store: to renew
+// leases, resend settlements, restore lost caps and hear of a Resume.
 // Share one among all the clients that spend the same allowances.
 type Transport struct {
 	own      sender
