@@ -5,9 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
@@ -56,4 +58,44 @@ func ExampleDialOptions() {
 	// Output:
 	// OK false
 	// ResourceExhausted true
+}
+
+// This server sends a bare ResourceExhausted only before it does any work, so any method may be sent again.
+func ExampleDialOptions_bareResourceExhausted() {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		panic(err)
+	}
+	var attempts atomic.Int32
+	server := grpc.NewServer(grpc.UnaryInterceptor(func(ctx context.Context, req any, _ *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
+		attempt := attempts.Add(1)
+		if attempt == 1 {
+			return nil, status.Error(codes.ResourceExhausted, "slow down")
+		}
+		return handle(ctx, req)
+	}))
+	healthpb.RegisterHealthServer(server, health.NewServer())
+	go func() { _ = server.Serve(listener) }()
+	defer server.Stop()
+
+	t, err := transport.New(transport.Config{Hosts: map[string]transport.Host{"127.0.0.1": {
+		Classify: func(a *transport.Answer, v transport.Verdict) transport.Verdict {
+			if status.Code(a.Err) == codes.ResourceExhausted && v.Retry { // v.Retry is false for a message that is too large
+				v.Rejected = true
+			}
+			return v
+		},
+	}}})
+	if err != nil {
+		panic(err)
+	}
+	conn, err := grpc.NewClient(listener.Addr().String(), append(sluicegrpc.DialOptions(t), grpc.WithTransportCredentials(insecure.NewCredentials()))...)
+	if err != nil {
+		panic(err)
+	}
+	defer func() { _ = conn.Close() }()
+
+	_, err = healthpb.NewHealthClient(conn).Check(context.Background(), &healthpb.HealthCheckRequest{})
+	fmt.Println(status.Code(err), "after", attempts.Load(), "attempts")
+	// Output: OK after 2 attempts
 }
