@@ -2,6 +2,7 @@ package sluicegrpc
 
 import (
 	"context"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -13,16 +14,14 @@ import (
 
 func (c *client) unary(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 	opts, onFinish := takeOnFinish(opts)
-	u := &unaryState{request: request{ctx: ctx, conn: c.connOf(cc), method: method, message: req}}
-	call := call{request: &u.request}
-	defer call.Finish()
+	r := requests.Get().(*request)
+	r.ctx, r.conn, r.method, r.message = ctx, c.connOf(cc), method, req
+	call := call{request: r}
+	defer call.finishUnary()
 
 	err := call.makeAttempts(c.engine, opts, func() error {
 		host := call.host()
-		attempt := &u.first
-		if call.Attempts() > 1 {
-			attempt = new(unaryAttempt)
-		}
+		attempt := new(unaryAttempt)
 		all := attempt.options(opts)
 		err := within(ctx, host.AttemptTimeout, func(ctx context.Context) error { return invoke(ctx, method, req, reply, cc, all...) })
 		if err == nil && !call.Watched() && host.Classify == nil {
@@ -55,10 +54,17 @@ func within(ctx context.Context, timeout time.Duration, attempt func(context.Con
 	return err
 }
 
-// A unaryState is the part of a unary call that has to be on the heap, in one allocation.
-type unaryState struct {
-	request
-	first unaryAttempt
+// requests holds blank requests for unary calls.
+var requests = sync.Pool{New: func() any { return new(request) }}
+
+// finishUnary finishes the call, and reuses its request unless something may still refer to that:
+// a receipt, or the HTTP form that users' funcs have seen.
+func (c *call) finishUnary() {
+	c.Finish()
+	if r := c.request; c.Attempts() > 0 && !c.Tracked() && r.http.Load() == nil {
+		r.ctx, r.conn, r.message = nil, nil, nil
+		requests.Put(r)
+	}
 }
 
 // A unaryAttempt collects an attempt's result, through call options. It is never reused,
