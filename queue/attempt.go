@@ -110,7 +110,7 @@ func (a *attempt) settle(now meter.Time, delta meter.Charge) {
 		a.total.meter.Settle(now, a.sentAt, delta)
 	}
 	if q.store != nil {
-		q.store.client.Settle(now, a.route.storeScope(), a.grants.own, delta)
+		q.store.client.Settle(now, q.store.routeScope(a.route), a.grants.own, delta)
 	}
 	if o := q.overallQueue(a.overall); o != nil {
 		o.gate.meter.Settle(now, a.sentAt, delta)

@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync/atomic"
@@ -71,6 +72,17 @@ func (g *gate) storeScope() *storeclient.Scope {
 		return nil
 	}
 	return g.scope
+}
+
+// routeScope returns the scope in which to report on an attempt that passed a route's gate,
+// which may be nil. Updates may have removed the route and put it back, with a new gate. A
+// request must not name both scopes, or the store would save one over the other.
+func (s *storeSide) routeScope(route *gate) *storeclient.Scope {
+	if route == nil {
+		return nil
+	}
+	q := s.queue
+	return cmp.Or(q.routes[q.policy.sameRoute(route.route)], route).scope
 }
 
 // scopeOf returns the scope of g, or nil if s does not share g's limit.
@@ -350,7 +362,7 @@ func (s *storeSide) followUp(now, grantAt meter.Time) {
 
 // unbill takes an attempt that was not acted on off its caps.
 func (s *storeSide) unbill(a *attempt) {
-	s.client.Unbill(a.route.storeScope(), a.grants.own, a.charge.Cost)
+	s.client.Unbill(s.routeScope(a.route), a.grants.own, a.charge.Cost)
 	if o := s.queue.overallQueue(a.overall); o != nil {
 		o.store.client.Unbill(nil, a.grants.overall, a.charge.Cost)
 	}

@@ -90,7 +90,7 @@ func (s *storeSide) freed(now meter.Time, f flight) {
 
 // free gives back the slots of a call on a route, which may be nil.
 func (s *storeSide) free(route *gate) {
-	s.client.Free(route.storeScope())
+	s.client.Free(s.routeScope(route))
 	if s.queue.gate.inFlight() == 0 && s.leases.renewal != nil && s.leases.renewal.Stop() {
 		s.leases.renewal = nil
 	}

@@ -92,6 +92,31 @@ func TestSlowRouteCostsOtherRoutesNothing(t *testing.T) {
 }
 
 // Whatever happens, every call ends, no cap is overspent, and nobody polls.
+// A request must name each scope once, or the store would save one copy over the other.
+func TestADebtCountsOnARouteThatWasRemovedAndPutBack(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.setRTT(10 * ms)
+		routed := transport.Config{Base: transporttest.New(transporttest.Config{}), Hosts: everyHost(transport.Host{
+			Routes: map[string]transport.Route{"/x": {Limit: throttle.Window(100, time.Hour).Of("tokens")}},
+		})}
+		pods := r.pods(2, routed)
+		ctx, receipt := queue.Track(tokens(t.Context(), 10))
+		require.NoError(t, pods[0].get(ctx, "/x"))
+		require.NoError(t, pods[0].Update(transport.Config{}))
+		require.NoError(t, pods[0].Update(transport.Config{Hosts: routed.Hosts}))
+
+		// The debt and a new call both wait for one round trip, and then share the next.
+		for _, path := range []string{"/other", "/x"} {
+			r.workers.Go(func() { assert.NoError(t, pods[0].get(tokens(t.Context(), 10), path)) })
+			time.Sleep(ms)
+		}
+		receipt.Settle("tokens", 80)
+		r.workers.Wait()
+		assert.ErrorIs(t, pods[1].get(tokens(t.Context(), 11), "/x"), queue.ErrTooLate)
+		assert.NoError(t, pods[1].get(tokens(t.Context(), 10), "/x"))
+	})
+}
+
 func TestRandomFleetStaysInsideItsLimits(t *testing.T) {
 	for _, seed := range sample(3, []uint64{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11}) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
