@@ -2,7 +2,6 @@ package queue
 
 import (
 	"cmp"
-	"context"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -127,158 +126,12 @@ func (s *storeSide) hasGrant(w *waiter, p *path) bool {
 	return granted
 }
 
-// mustAsk reports whether w may not leave until s has got it a grant.
-func (s *storeSide) mustAsk(now meter.Time, w *waiter, p *path) bool {
-	return !s.hasGrant(w, p) && now < s.patience(w, p)
-}
-
 // lead is storeLead for a store at any distance.
 func (s *storeSide) lead() time.Duration { return storeLead + s.queue.engine.link.RoundTrip() }
 
 // busy reports whether the queue must not be evicted, for the store's sake.
 func (s *storeSide) busy(now meter.Time) bool {
 	return s.trip != nil || s.client.HasReports() && s.client.ResendAt(now) != meter.Never
-}
-
-// patience returns until when w waits for the store. A call with no limit has only a
-// pause to learn from the store, and must not fail for want of it.
-func (s *storeSide) patience(w *waiter, p *path) meter.Time {
-	call := s.call(w, p)
-	switch {
-	case s.client.Bypasses(call):
-		return 0
-	case s.client.Limited(call):
-		return meter.Never
-	}
-	halfway := w.Arrival + (w.aimsFor(w.Arrival, p)-w.Arrival)/2
-	if w.Arrival < s.giveUpAt {
-		halfway = min(halfway, s.giveUpAt)
-	}
-	// A call under a learned limit waits for its turn, and gives up only on a request that is overdue.
-	switch {
-	case call.Learned == nil:
-		return halfway
-	case s.trip == nil:
-		return meter.Never
-	}
-	return max(halfway, s.trip.startedAt+2*s.lead())
-}
-
-// arrived keeps the calls ahead of a new waiter from waiting for the store longer than it can.
-func (s *storeSide) arrived(now meter.Time, w *waiter, p *path) {
-	if s.isListening(now) {
-		s.queue.scheduleUpkeep(now + listenEvery)
-	}
-	if o := s.overall(); o != nil {
-		o.arrived(now, w, p)
-	}
-	if at := s.patience(w, p); at != meter.Never && at > now && at != s.giveUpAt {
-		s.giveUpAt = at
-		s.queue.gate.mark()
-	}
-}
-
-// next returns the call to act for when w is at the front of a line. That is w, unless w
-// has no grant and has overtaken a call of its own priority during that call's round trip.
-// That call then goes first, or its grant would be wasted.
-func (s *storeSide) next(w *waiter) *waiter {
-	if unused, _ := s.client.Grants(); unused == 0 || w.noWait {
-		return w
-	}
-	p := w.path()
-	if s.hasGrant(w, &p) {
-		return w
-	}
-	for _, other := range s.grantees {
-		if other.ending != nil || other.opts.priority < w.opts.priority || other.path() != p {
-			continue
-		}
-		if s.hasGrant(other, &p) {
-			return other
-		}
-	}
-	return w
-}
-
-// readyFor is gate.readyFor for a queue that has a store.
-func (s *storeSide) readyFor(now meter.Time, g *gate, w *waiter) (meter.Time, cause) {
-	if g.level == overallLevel {
-		p := w.path()
-		at, by := s.overallReadyAt(now, w, &p)
-		if at != meter.Never && s.holdsBothGrants(w, &p) {
-			return now, by
-		}
-		return at, by
-	}
-	at, by := g.opensFor(now, w)
-	at, by = s.readyAt(now, g, w, at, by)
-	if s.queue.overall == nil || g.level != queueLevel {
-		return at, by
-	}
-	if p := w.path(); s.holdsBothGrants(w, &p) {
-		if overall, held := s.overallReadyAt(now, w, &p); overall > at && overall != meter.Never {
-			return overall, held
-		}
-	}
-	return at, by
-}
-
-// skipsLine reports whether w may pass g ahead of the calls in g's line.
-func (w *waiter) skipsLine(g *gate, p *path) bool {
-	s := p.queue().store
-	return g.level == overallLevel && s != nil && s.holdsBothGrants(s.next(w), p)
-}
-
-// readyAt is given when g itself opens for w, and why. It returns when dispatch has
-// something to do for w: to ask the store, or to let it go.
-func (s *storeSide) readyAt(now meter.Time, g *gate, w *waiter, at meter.Time, by cause) (meter.Time, cause) {
-	p := w.path()
-	call, scope, down := s.call(w, &p), s.scopeOf(g), s.client.Down() != nil
-	if shared := s.client.ShareAt(now, scope, meter.Charge{}, call.Charge); shared > at {
-		at, by = shared, s.queue.gate.limitCause()
-	}
-	if full := s.client.SlotShareAt(now, scope); full > at {
-		at, by = full, byInFlight
-	}
-
-	var held meter.Time
-	grantAt, granted := s.grant(w, &p)
-	patience := s.patience(w, &p)
-	switch {
-	case granted && g == s.ownGate(&p):
-		held = grantAt
-		if held > max(now, at) {
-			s.noteGrant(w, &p, held)
-		}
-	case !granted && now < patience:
-		switch {
-		case w.noWait || at == meter.Never:
-		case (by == byLimit || by == byRouteLimit || by == byOverall) && w.Seq != s.lastLeader && !down && s.client.Capped(call):
-			at = now // only the store knows whether the cap is spent, and the wait for nothing
-		default:
-			at -= s.lead()
-		}
-		// A round trip holds the whole queue, but in an outage only the route that needs it.
-		waitsForTrip := &s.queue.gate
-		if down {
-			waitsForTrip = s.ownGate(&p)
-		}
-		held = patience
-		if s.trip == nil || g != waitsForTrip {
-			turn := s.client.TurnFor(scope, meter.Charge{}, call)
-			held = min(held, max(turn, s.heldByClaims(now, g, w, &p)))
-			if turn > max(now, at) && !s.client.WaitsForSlot(scope) {
-				g.noteTurn(w, turn)
-			}
-		}
-	}
-	if held > at && !granted && s.trip == nil && s.client.WaitsForSlot(scope) {
-		return held, byInFlight
-	}
-	if held > at {
-		return held, byStore
-	}
-	return at, by
 }
 
 // dispatch takes the next step for w, which readyFor no longer holds.
@@ -456,75 +309,4 @@ func (s *storeSide) refuseNoWait(now meter.Time) {
 			gr.dispatch(now) // the next waiter may start a round trip
 		}
 	}
-}
-
-// A delivery is closed once the store has some reports, or has failed. It may be nil.
-type delivery chan struct{}
-
-// deliveries holds those of a queue, of its Overall limit, and of its entry in the roster.
-type deliveries [3]delivery
-
-// wait keeps a process that exits next from taking the reports with it. It must be
-// called with no lock held.
-func (all deliveries) wait(ctx context.Context) {
-	for _, d := range all {
-		if d == nil {
-			continue
-		}
-		select {
-		case <-d:
-		case <-ctx.Done():
-		}
-	}
-}
-
-func (d delivery) end() {
-	if d != nil {
-		close(d)
-	}
-}
-
-// flush sees to it that what q has to report reaches its store, if it has one.
-func (q *hostQueue) flush(now meter.Time) deliveries {
-	if q.store == nil {
-		return deliveries{}
-	}
-	return deliveries{q.store.flush(now), q.store.overall().flush(now), q.store.entered}
-}
-
-// flush is hostQueue.flush for one storeSide, which may be nil.
-func (s *storeSide) flush(now meter.Time) delivery {
-	switch {
-	case s == nil || !s.client.HasReports():
-		return nil
-	case now < s.client.RetryAt():
-		s.resendLater(now)
-		return nil
-	case s.trip == nil:
-		s.start(&roundTrip{})
-	}
-	if s.client.Down() != nil {
-		return nil
-	}
-	if s.delivered == nil {
-		s.delivered = make(delivery)
-	}
-	return s.delivered
-}
-
-// resendLater delivers the reports even if no call comes to take them along. Until
-// then other processes would spend what this one owes.
-func (s *storeSide) resendLater(now meter.Time) {
-	q, at := s.queue, s.client.ResendAt(now)
-	if s.resend != nil || at == meter.Never || q.engine.closed.Load() {
-		return
-	}
-	s.resend = time.AfterFunc(at-now, func() {
-		gr, now := q.lock()
-		defer gr.unlock(now)
-		s.resend = nil
-		if !q.engine.closed.Load() {
-			q.flush(now)
-		}
-	})
 }
