@@ -71,9 +71,10 @@ func (e *Engine) Stats() map[string]Stats {
 	}
 	now := e.now()
 	for _, host := range e.pauses.inForce(now) {
-		if _, hasQueue := all[host]; !hasQueue {
+		if s := all[host]; s.Queues == 0 {
 			left := e.pauses.until(host) - now
-			all[host] = Stats{Pattern: e.patternOf(host), HeldBy: HeldByManualPause, Paused: left, ExpectedWait: left}
+			s.Pattern, s.HeldBy, s.Paused, s.ExpectedWait = e.patternOf(host), HeldByManualPause, left, left
+			all[host] = s
 		}
 	}
 	return all

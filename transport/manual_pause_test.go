@@ -132,6 +132,16 @@ func TestManualPause(t *testing.T) {
 		require.NoError(t, r.Resume(t.Context(), "api.test"))
 		assert.Equal(t, []bool{false, false, false, true}, stopped())
 	})
+	bubble(t, "Stats shows it for a host whose queues have all been evicted", func(t *testing.T) {
+		limited := transport.Host{Limit: throttle.Leaky(1, sec)}
+		r := newRig(t, transport.Config{MaxQueues: 1, Hosts: hosts{"api.test": limited, "other.test": limited}})
+		ctx := transport.WithKey(t.Context(), "a")
+		require.NoError(t, r.fetch(ctx, api))
+		time.Sleep(time.Minute)
+		require.NoError(t, r.fetch(ctx, "https://other.test"))
+		require.NoError(t, r.Pause(t.Context(), "api.test", time.Hour))
+		assert.Equal(t, queue.Stats{Pattern: "api.test", HeldBy: queue.HeldByManualPause, Paused: time.Hour, ExpectedWait: time.Hour, Sent: 1}, r.Stats()["api.test"])
+	})
 	bubble(t, "a slip is an error", func(t *testing.T) {
 		r := hostRig(t, transport.Host{})
 		assert.ErrorContains(t, r.Pause(t.Context(), "apo.test", sec), "no key of Hosts matches apo.test")

@@ -163,13 +163,15 @@ func newHost(name string, s *queue.Stats, allowances []allowance) host {
 		Sent: s.Sent, Throttled: s.Throttled, Failed: s.Failed,
 		Refused: s.RefusedClosed + s.RefusedCost + s.RefusedFull + s.RefusedTooLate + s.RefusedStore,
 	}
-	// A spent cap or quota refuses calls at once, so no waiting call names it.
+	// A spent cap or quota refuses calls at once, so no waiting call names it. Its bar shows it
+	// anyway, so it does not take the place of a pause or an outage, which nothing else would show.
+	isHalted := h.HeldBy == queue.HeldByManualPause || h.HeldBy == queue.HeldByPause || h.HeldBy == queue.HeldByOutage
 	for _, a := range allowances {
 		switch state := a.State(); {
 		case state == stateLow && h.State == stateOK:
 			h.State = stateLow
 		case state != stateStopped:
-		case a.Kind == queue.AllowanceCap && h.HeldBy != queue.HeldByManualPause:
+		case a.Kind == queue.AllowanceCap && !isHalted:
 			h.State, h.HeldBy = stateStopped, queue.HeldByCap
 		default:
 			h.State, h.HeldBy = stateStopped, cmp.Or(h.HeldBy, queue.HeldByLearnedQuota)

@@ -156,6 +156,20 @@ func TestHostsInTroubleComeFirstAndSayWhy(t *testing.T) {
 	})
 }
 
+func TestOneKeysSpentCapDoesNotHideWhatHoldsTheOthers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		provider := transporttest.New(transporttest.Config{RetryAfter: true})
+		r := newRig(t, transport.Config{Base: provider, Store: memstore.New(), Hosts: hosts{
+			"pay.test": {Limit: throttle.Daily(5, time.UTC), Key: transport.KeyByHeader("Authorization")},
+		}})
+		r.call(queue.WithCost(transport.WithKey(t.Context(), "spent"), 5), "pay.test", "")
+		provider.Ban(time.Minute)
+		r.start(1, "pay.test", "")
+		time.Sleep(2 * time.Second)
+		assert.Equal(t, queue.HeldByPause, r.summary("").Hosts[0].HeldBy)
+	})
+}
+
 func TestAHostWithManyKeysShowsTheMostSpent(t *testing.T) {
 	r := newRig(t, transport.Config{Hosts: hosts{"*": {Limit: throttle.Window(2000, time.Hour)}}})
 	r.call(t.Context(), "other.test", "")
