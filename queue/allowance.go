@@ -63,6 +63,8 @@ const (
 	maxListedQuotas = 16
 	// shortHash is the length of Allowance.Key.
 	shortHash = 8
+	// topRank is above what hostQueue.rank gives even a spent cap.
+	topRank = 4
 )
 
 // Allowances is as for transport.Transport.Allowances.
@@ -121,6 +123,12 @@ func (e *Engine) listings(ctx context.Context) ([]listing, error) {
 			byID[l.listingID] = l
 		}
 	}
+	addNamed := func(p *Policy, key string) {
+		limit, err := p.limitFor(key, e.link != nil)
+		if err == nil { // otherwise the key's calls fail with that error, and it has no allowance
+			add(listing{listingID: listingID{p.Pattern, keySuffix(key)}, policy: p, limit: limit})
+		}
+	}
 	key := optionsOf(ctx).key
 	for _, q := range e.queuesToList(key) {
 		gr, now := q.lock()
@@ -129,17 +137,11 @@ func (e *Engine) listings(ctx context.Context) ([]listing, error) {
 	}
 	named := e.settings.Load().Named
 	for _, p := range named {
-		l := listing{listingID: listingID{host: p.Pattern}, policy: p}
-		if p.hasKeys() && key == "" {
-			continue
+		if !p.hasKeys() {
+			addNamed(p, "")
 		}
-		var err error
-		if p.hasKeys() {
-			l.suffix = keySuffix(key)
-		}
-		l.limit, err = p.limitFor(key, e.link != nil)
-		if err == nil { // otherwise the key's calls fail with that error, and it has no allowance
-			add(l)
+		if key != "" && !p.ignoresKey {
+			addNamed(p, key)
 		}
 	}
 	others, err := e.readRosters(ctx)
@@ -165,7 +167,7 @@ func (e *Engine) overallListing(host string, p *Policy) listing {
 }
 
 // queuesToList returns the queues of the hosts that the settings name, those of one key on such
-// hosts, and the maxListedQueues others that matter most.
+// hosts, and the maxListedQueues others that matter most. Those of the key come first among them.
 func (e *Engine) queuesToList(key string) (listed []*hostQueue) {
 	type ranked struct {
 		queue    *hostQueue
@@ -181,6 +183,9 @@ func (e *Engine) queuesToList(key string) (listed []*hostQueue) {
 		if !q.policy.Wildcard && (q.key == "" || q.key == key) {
 			listed = append(listed, q)
 		} else if rank, hasAny := q.rank(now); hasAny {
+			if key != "" && q.key == key {
+				rank += topRank
+			}
 			best = append(best, ranked{q, rank, q.lastSent})
 		}
 		if len(best) == 2*maxListedQueues {

@@ -120,7 +120,7 @@ func (t *Transport) Shutdown(ctx context.Context) error { return t.engine.Shutdo
 //
 // It lists every host that Config.Hosts names. Of the keys, and the hosts under wildcards, it
 // lists the 200 that are most spent, those with caps first. A key that ctx has from [WithKey]
-// is always listed.
+// is listed on every named host that it would split, and comes first under wildcards.
 //
 // With a Store, the figures for limits and caps are those of all processes, even if this one
 // has made no call. The list then also has the 200 keys and wildcard hosts that any process

@@ -52,6 +52,22 @@ func TestAProcessThatHasMadeNoCallSeesTheFleetsAllowances(t *testing.T) {
 	})
 }
 
+func TestTheContextsKeyIsListedHoweverManyOthersThereAre(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		limit := throttle.Window(7, time.Hour)
+		hosts := map[string]transport.Host{"pay.test": {Limit: limit}, "*.shop.test": {Limit: limit}}
+		s := r.server(hosts)
+		require.NoError(t, s.get(t.Context(), "a", payURL))
+		require.NoError(t, s.get(t.Context(), "a", "https://one.shop.test"))
+		for i := range 2 * 200 {
+			require.NoError(t, s.get(t.Context(), fmt.Sprint(i/2), payURL))
+		}
+		ctx := transport.WithKey(t.Context(), "a")
+		assert.Equal(t, 6, s.left(ctx)["one.shop.test|ca978112||window 7/h"])
+		assert.Equal(t, 6, r.server(hosts).left(ctx)["pay.test|ca978112||window 7/h"], "a host needs no Key for WithKey to split it")
+	})
+}
+
 func TestACapIsShownWithWhatItsHostsOtherSpellingsCounted(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
 		limit := throttle.Daily(10, time.UTC)
