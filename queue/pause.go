@@ -19,12 +19,18 @@ import (
 
 // A manualPause is the last order for one host. To resume is to pause for no time.
 type manualPause struct {
-	id           string // tells it from every other order, in any process
-	setAt, until meter.Time
-	// keepUntil is when every pause that it replaces would have ended. Until then a
-	// process may still have to hear that such a pause is off.
+	id    string // tells it from every other order, in any process
+	until meter.Time
+	// keepUntil is when it stops mattering. With a store that is after until, since a
+	// process may still have to hear that some earlier pause is off.
 	keepUntil meter.Time
-	unsent    bool // the store has yet to get it
+
+	// The rest matters only with a store.
+	stamp     int64      // when it was given, in microseconds by the store's clock; the latest order stands
+	givenAt   meter.Time // the same by this process's clock, while it is unstamped
+	unstamped bool       // the store has not answered since, so stamp is only a lower bound
+	awaited   bool       // its Pause or Resume has yet to return, so no other order counts as later
+	unsent    bool       // the store has yet to get it
 }
 
 // manualPauses holds an engine's orders, by host. Each queue has a copy of when its own ends.
@@ -142,24 +148,28 @@ func (e *Engine) checkKnown(host string, policy *Policy) error {
 
 // order pauses hosts for d, here at once and then in the store.
 func (e *Engine) order(ctx context.Context, hosts []string, d time.Duration) error {
-	p := &e.pauses
+	p, id := &e.pauses, rand.Text()
 	p.mu.Lock()
 	now := e.now()
 	p.forget(now)
 	for _, host := range hosts {
-		keepUntil := max(now+d, p.byHost[host].keepUntil)
-		p.byHost[host] = manualPause{id: rand.Text(), setAt: now, until: now + d, keepUntil: keepUntil, unsent: e.link != nil}
+		order := manualPause{id: id, until: now + d, keepUntil: now + d}
+		if e.link != nil {
+			order.replace(now, p.byHost[host])
+		}
+		p.byHost[host] = order
 	}
 	p.mu.Unlock()
 	e.applyPauses()
 
 	err := e.sharePauses(ctx)
+	unsent := p.stopAwaiting(id, hosts)
 	if e.onEvent != nil {
 		for _, host := range hosts {
 			e.onEvent(ctx, e.pauseEvent(host, d))
 		}
 	}
-	if err != nil && slices.ContainsFunc(hosts, p.isUnsent) {
+	if err != nil && unsent {
 		return fmt.Errorf("sluice: only this process has obeyed so far, and it will keep trying to tell the others: %w: %w", ErrStore, err)
 	}
 	return nil

@@ -14,6 +14,10 @@ import (
 // A store keeps each of a host's keys apart, perhaps on different servers, so no queue's own
 // request can bring news of a pause of them all. The orders are notes under one more key.
 // A process reads those beside its queues' requests, and by a timer while it knows of a pause.
+//
+// The last write to a note is not always the latest order: a process may have been cut off, or
+// the store may have lost data. So an order carries a stamp, the latest stands, and a process
+// that finds an earlier one in the store writes its own again.
 
 const (
 	// pausesKey is part of a stored format. No host's name starts with "#".
@@ -24,10 +28,12 @@ const (
 	readPausesEvery = time.Second
 	pausesGoodFor   = 1500 * time.Millisecond
 
-	// minOrderLife keeps even an order that replaces nothing long enough for every process to hear it.
-	minOrderLife = time.Minute
-	// maxSharedPauses is well below the notes that a store keeps, so that pauses do not push each other out.
-	maxSharedPauses = 128
+	// minOrderLife keeps even an order that seems to replace nothing. A process that is cut off
+	// may have an earlier one, which it must not be able to revive when it is back.
+	minOrderLife = 24 * time.Hour
+	// A store keeps maxStoredNotes under a key. Pauses may take half, and the rest is for orders that have ended.
+	maxStoredNotes  = 256
+	maxSharedPauses = maxStoredNotes / 2
 )
 
 var errTooManyPauses = fmt.Errorf("%d hosts are paused already, which is the most that a store holds", maxSharedPauses)
@@ -35,6 +41,7 @@ var errTooManyPauses = fmt.Errorf("%d hosts are paused already, which is the mos
 // A pauseNote is the value of a host's note. It is a stored format.
 type pauseNote struct {
 	ID  string        `json:"id"`
+	At  int64         `json:"at"`  // the stamp
 	For time.Duration `json:"for"` // from when the note was written
 }
 
@@ -43,7 +50,9 @@ type pauseWatch struct {
 	turn             chan struct{} // has an element during sharePauses
 	reading          delivery      // nil unless checkPauses has a read under way
 	dueAt, goodUntil meter.Time
+	triedAt          meter.Time // when the last read ended, well or badly
 	timer            *time.Timer
+	wrote            bool // since the last reading began, so a write of another process may have crossed it
 }
 
 // checkPauses starts to read the orders if that is due. It returns what a call has to wait
@@ -57,14 +66,31 @@ func (e *Engine) checkPauses() delivery {
 	defer p.mu.Unlock()
 	now := e.now()
 	if w.reading == nil && now >= w.dueAt {
-		w.reading, w.dueAt = make(delivery), now+readPausesEvery
-		e.busy.Add(1)
+		// During a Shutdown, calls may still wait for a Resume. After it, the store is left alone.
+		isAlone := e.busy.Add(1) == 1
+		if isAlone && e.closed.Load() {
+			e.done()
+			return nil
+		}
+		w.reading, w.dueAt, w.wrote = make(delivery), now+readPausesEvery, false
 		go e.readPauses(now)
 	}
 	if now < w.goodUntil {
 		return nil
 	}
 	return w.reading
+}
+
+// mayMissPause reports whether both the queue and the process had been out of touch with the
+// store when w came. An outage that the queue knows of may then be long over, and the host paused.
+func (s *storeSide) mayMissPause(w *waiter) bool {
+	e := s.queue.engine
+	if !e.forHosts || w.Arrival < s.heardAt+pausesGoodFor {
+		return false
+	}
+	e.pauses.mu.Lock()
+	defer e.pauses.mu.Unlock()
+	return w.Arrival >= e.pauses.watch.triedAt+pausesGoodFor
 }
 
 func (e *Engine) readPauses(began meter.Time) {
@@ -74,7 +100,7 @@ func (e *Engine) readPauses(began meter.Time) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	w.reading.end()
-	w.reading, w.goodUntil = nil, began+pausesGoodFor
+	w.reading, w.goodUntil, w.triedAt = nil, began+pausesGoodFor, e.now()
 }
 
 // sharePauses adopts the store's orders, and gives the store those that it lacks.
@@ -93,11 +119,12 @@ func (e *Engine) sharePauses(ctx context.Context) error {
 	}
 
 	askedAt := e.now()
-	notes, err := e.link.ReadNotes(ctx, pausesKey)
+	notes, storeTime, err := e.link.ReadNotes(ctx, pausesKey)
 	if err != nil {
 		return err
 	}
-	stored := parseOrders(askedAt, e.now(), notes)
+	stored := parseOrders(e.now(), notes)
+	p.stampOrders(storeTime.Add(-askedAt), stored)
 	news := p.adopt(e.now(), stored)
 	if len(news) > 0 {
 		e.applyPauses()
@@ -106,27 +133,45 @@ func (e *Engine) sharePauses(ctx context.Context) error {
 		e.announce(e.pauseEvent(host, stored[host].until-e.now()))
 	}
 
-	missing, tooMany := p.missingFrom(e.now(), stored)
+	now := e.now()
+	missing, tooMany := p.missingFrom(now, stored)
 	if len(missing) == 0 {
 		return tooMany
 	}
-	if err := e.link.WriteNotes(ctx, pausesKey, orderNotes(e.now(), missing)); err != nil {
+	renewed := pushedOut(now, notes, stored, missing)
+	if err := e.link.WriteNotes(ctx, pausesKey, append(orderNotes(now, renewed), orderNotes(now, missing)...)); err != nil {
 		return err
 	}
 	p.markSent(missing)
 	return tooMany
 }
 
-// parseOrders reads the notes of a reply that was asked for at one time and came at another.
-// It errs towards an order that is older, and that lasts longer.
-func parseOrders(askedAt, now meter.Time, notes []throttle.Note) map[string]manualPause {
+// pushedOut returns the pauses in force that a full store would drop to make room for the missing
+// orders. It drops its oldest notes, so to write those pauses again makes it drop others.
+func pushedOut(now meter.Time, notes []throttle.Note, stored, missing map[string]manualPause) map[string]manualPause {
+	pauses, excess := map[string]manualPause{}, len(notes)+len(missing)-maxStoredNotes
+	for _, note := range notes {
+		_, isReplaced := missing[note.Name]
+		switch {
+		case excess <= 0 || isReplaced:
+		case stored[note.Name].until > now:
+			pauses[note.Name] = stored[note.Name]
+		default:
+			excess--
+		}
+	}
+	return pauses
+}
+
+// parseOrders reads the notes of a reply that has just come. It errs towards a pause that lasts longer.
+func parseOrders(now meter.Time, notes []throttle.Note) map[string]manualPause {
 	orders := make(map[string]manualPause, len(notes))
 	for _, note := range notes {
 		var value pauseNote
 		if json.Unmarshal([]byte(note.Value), &value) != nil {
 			continue
 		}
-		order := manualPause{id: value.ID, setAt: askedAt - note.Age, keepUntil: meter.Add(now, note.Life)}
+		order := manualPause{id: value.ID, stamp: value.At, keepUntil: meter.Add(now, note.Life)}
 		if value.For > note.Age {
 			order.until = meter.Add(now, value.For-note.Age)
 		}
@@ -137,37 +182,64 @@ func parseOrders(askedAt, now meter.Time, notes []throttle.Note) map[string]manu
 
 func orderNotes(now meter.Time, orders map[string]manualPause) (notes []throttle.Note) {
 	for host, order := range orders {
-		value, _ := json.Marshal(pauseNote{ID: order.id, For: max(0, order.until-now)}) // it cannot fail
+		value, _ := json.Marshal(pauseNote{ID: order.id, At: order.stamp, For: max(0, order.until-now)}) // it cannot fail
 		notes = append(notes, throttle.Note{Name: host, Value: string(value), Life: max(order.keepUntil-now, minOrderLife)})
 	}
 	return notes
 }
 
-// adopt takes over the store's orders, but for those that an unsent one replaces. It
-// returns the hosts whose pause has changed.
+// replace readies a new order for the store. previous is the host's last, and may be zero.
+func (order *manualPause) replace(now meter.Time, previous manualPause) {
+	order.keepUntil = max(order.keepUntil, previous.keepUntil, now+minOrderLife)
+	order.stamp, order.givenAt = previous.stamp+1, now
+	order.unstamped, order.awaited, order.unsent = true, true, true
+}
+
+// isAfter reports whether order replaces other. Every process breaks a tie the same way.
+func (order *manualPause) isAfter(other manualPause) bool {
+	return order.stamp > other.stamp || order.stamp == other.stamp && order.id > other.id
+}
+
+// stampOrders stamps this process's new orders. epoch is the engine's, by the store's clock.
+func (p *manualPauses) stampOrders(epoch time.Time, stored map[string]manualPause) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for host, order := range p.byHost {
+		if order.unstamped {
+			order.stamp, order.unstamped = max(order.stamp, epoch.Add(order.givenAt).UnixMicro()), false
+		}
+		if order.awaited && order.unsent && order.id != stored[host].id {
+			order.stamp = max(order.stamp, stored[host].stamp+1) // the store's clock may have been set back
+		}
+		p.byHost[host] = order
+	}
+}
+
+// adopt takes over the store's orders that are later than this process's. It returns the
+// hosts whose pause has changed.
 func (p *manualPauses) adopt(now meter.Time, stored map[string]manualPause) (changed []string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for host, theirs := range stored {
 		ours := p.byHost[host]
+		keepUntil := max(ours.keepUntil, theirs.keepUntil)
 		switch {
 		case ours.id == theirs.id:
 			ours.unsent = false
-		case ours.unsent && ours.setAt >= theirs.setAt:
-		default:
+		case !ours.unstamped && theirs.isAfter(ours):
 			if max(ours.until, theirs.until) > now {
 				changed = append(changed, host)
 			}
 			ours = theirs
 		}
-		ours.keepUntil = max(ours.keepUntil, theirs.keepUntil)
+		ours.keepUntil = keepUntil
 		p.byHost[host] = ours
 	}
 	return changed
 }
 
-// missingFrom returns the orders that the store should be given: those that are unsent, and
-// the pauses that it has lost. Its error says that it has left some out.
+// missingFrom returns the orders that the store should be given: those that are unsent or
+// later than its own, and the pauses that it has lost. Its error says that it has left some out.
 func (p *manualPauses) missingFrom(now meter.Time, stored map[string]manualPause) (missing map[string]manualPause, err error) {
 	room := maxSharedPauses
 	for _, order := range stored {
@@ -180,11 +252,11 @@ func (p *manualPauses) missingFrom(now meter.Time, stored map[string]manualPause
 	p.forget(now)
 	missing = map[string]manualPause{}
 	for host, order := range p.byHost {
-		_, isStored := stored[host]
-		// A pause that is about to end may be missing only because the store's copy has ended.
-		isLost := !isStored && order.until > now+readPausesEvery
-		takesRoom := order.until > now && stored[host].until <= now
+		theirs, isStored := stored[host]
+		isLost := isStored && theirs.id != order.id || !isStored && order.until > now
+		takesRoom := order.until > now && theirs.until <= now
 		switch {
+		case order.unstamped: // it was given during this read, and has a read of its own to come
 		case !order.unsent && !isLost:
 		case !takesRoom:
 			missing[host] = order
@@ -198,15 +270,26 @@ func (p *manualPauses) missingFrom(now meter.Time, stored map[string]manualPause
 	return missing, err
 }
 
-func (p *manualPauses) isUnsent(host string) bool {
+// stopAwaiting is told when the Pause or Resume that gave an order returns. It reports
+// whether the store has yet to get that order for any of the hosts.
+func (p *manualPauses) stopAwaiting(id string, hosts []string) (unsent bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.byHost[host].unsent
+	for _, host := range hosts {
+		order := p.byHost[host]
+		unsent = unsent || order.unsent
+		if order.id == id {
+			order.awaited = false
+			p.byHost[host] = order
+		}
+	}
+	return unsent
 }
 
 func (p *manualPauses) markSent(sent map[string]manualPause) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.watch.wrote = true
 	for host, order := range sent {
 		if ours := p.byHost[host]; ours.id == order.id {
 			ours.unsent = false
@@ -215,13 +298,13 @@ func (p *manualPauses) markSent(sent map[string]manualPause) {
 	}
 }
 
-// watchPauses has the orders read again soon, if a host is paused or an order is unsent. A
-// paused queue sends the store no requests, so nothing else would hear of a Resume.
+// watchPauses has the orders read again soon, if a host is paused or an order is unsent or
+// just written. A paused queue sends the store no requests, so nothing else would hear of a Resume.
 func (e *Engine) watchPauses() {
 	p, w := &e.pauses, &e.pauses.watch
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	now, needed := e.now(), false
+	now, needed := e.now(), w.wrote
 	for _, order := range p.byHost {
 		needed = needed || order.until > now || order.unsent
 	}
@@ -232,8 +315,7 @@ func (e *Engine) watchPauses() {
 	default:
 		engine := weak.Make(e) // the timer must not keep alive an Engine that was dropped with no Shutdown
 		w.timer = time.AfterFunc(readPausesEvery, func() {
-			// During a Shutdown, calls may still wait for a Resume.
-			if e := engine.Value(); e != nil && (!e.closed.Load() || e.busy.Load() > 0) {
+			if e := engine.Value(); e != nil {
 				e.checkPauses()
 			}
 		})

@@ -15,10 +15,11 @@ func (s *storeSide) mustAsk(now meter.Time, w *waiter, p *path) bool {
 // pause to learn from the store, and must not fail for want of it.
 func (s *storeSide) patience(w *waiter, p *path) meter.Time {
 	call := s.call(w, p)
+	bypasses := s.client.Bypasses(call)
 	switch {
-	case s.client.Bypasses(call):
+	case bypasses && !s.mayMissPause(w):
 		return 0
-	case s.client.Limited(call):
+	case !bypasses && s.client.Limited(call):
 		return meter.Never
 	}
 	halfway := w.Arrival + (w.aimsFor(w.Arrival, p)-w.Arrival)/2

@@ -128,7 +128,7 @@ func (e *Engine) readRosters(ctx context.Context) (all []listing, err error) {
 		return nil, nil
 	}
 	for _, key := range slices.Backward(rosterKeys[:]) {
-		notes, err := e.link.ReadNotes(ctx, key)
+		notes, _, err := e.link.ReadNotes(ctx, key)
 		if err != nil {
 			return all, unreadError(err)
 		}

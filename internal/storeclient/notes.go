@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/throttle"
@@ -67,10 +68,11 @@ func (c *Client) readNotes(req *Request, reply throttle.Reply) []throttle.Note {
 	})
 }
 
-// ReadNotes returns all the notes under a key that is no queue's, oldest first. It blocks, and its failure is no outage.
-func (l *Link) ReadNotes(ctx context.Context, key string) ([]throttle.Note, error) {
+// ReadNotes returns all the notes under a key that is no queue's, oldest first, and the store's
+// time. It blocks, and its failure is no outage.
+func (l *Link) ReadNotes(ctx context.Context, key string) ([]throttle.Note, time.Time, error) {
 	reply, err := l.askAtOnce(ctx, throttle.Request{Key: key, Scopes: make([]throttle.Scope, 1)})
-	return reply.Notes, err
+	return reply.Notes, reply.Now, err
 }
 
 // WriteNotes writes notes under such a key, likewise.

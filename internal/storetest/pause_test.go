@@ -42,6 +42,8 @@ func (r *rig) server(hosts map[string]transport.Host) *server {
 		s.events = append(s.events, e)
 	}})
 	require.NoError(r.t, err)
+	// A process that knows of a pause keeps reading the store, and a bubble may not end during a read.
+	r.t.Cleanup(func() { assert.NoError(r.t, s.Shutdown(context.Background())) })
 	return s
 }
 
@@ -237,6 +239,186 @@ func TestAPauseOutlivesTheStoresTroubles(t *testing.T) {
 		r.Wipe()
 		time.Sleep(2 * sec)
 		assertPaused(t, r.server(hosts).get(t.Context(), "", payURL))
+	})
+}
+
+func TestTheLaterOrderStands(t *testing.T) {
+	hosts := payHost(transport.Host{})
+	// play runs a timeline once with a Pause and then a Resume, and once the other way round.
+	play := func(name string, timeline func(r *rig, first, second *server, earlier, later func(*server) error)) {
+		for _, endsPaused := range []bool{false, true} {
+			t.Run(fmt.Sprint(name, ", ending paused: ", endsPaused), func(t *testing.T) {
+				inBubble(t, func(t *testing.T, r *rig) {
+					earlier := func(s *server) error { return s.Pause(t.Context(), "pay.test", time.Hour) }
+					later := func(s *server) error { return s.Resume(t.Context(), "pay.test") }
+					if endsPaused {
+						earlier, later = later, earlier
+					}
+					r.setRTT(40 * ms)
+					first, second := r.server(hosts), r.server(hosts)
+					timeline(r, first, second, earlier, later)
+					time.Sleep(4 * sec)
+					for _, s := range []*server{r.server(hosts), first, second} {
+						err := s.get(t.Context(), "", payURL)
+						assert.Equal(t, endsPaused, err != nil, "%v", err)
+					}
+				})
+			})
+		}
+	}
+	mendInTurn := func(first, second *server) {
+		fail(nil, first.line)
+		time.Sleep(3 * sec)
+		fail(nil, second.line)
+	}
+	play("both are given in an outage", func(_ *rig, first, second *server, earlier, later func(*server) error) {
+		fail(errRefused, first.line, second.line)
+		assert.ErrorIs(t, earlier(first), queue.ErrStore)
+		time.Sleep(sec)
+		assert.ErrorIs(t, later(second), queue.ErrStore)
+		mendInTurn(first, second)
+	})
+	play("the store comes back empty", func(r *rig, first, second *server, earlier, later func(*server) error) {
+		assert.NoError(t, earlier(first))
+		fail(errRefused, first.line, second.line)
+		r.Wipe()
+		time.Sleep(sec)
+		assert.ErrorIs(t, later(second), queue.ErrStore)
+		mendInTurn(first, second)
+	})
+	play("the earlier is given in a process that stays cut off", func(_ *rig, first, second *server, earlier, later func(*server) error) {
+		fail(errRefused, first.line)
+		assert.ErrorIs(t, earlier(first), queue.ErrStore)
+		time.Sleep(sec)
+		assert.NoError(t, later(second))
+		time.Sleep(10 * time.Minute)
+		fail(nil, first.line)
+	})
+	play("a replica that missed the later takes over", func(r *rig, first, second *server, earlier, later func(*server) error) {
+		assert.NoError(t, earlier(first))
+		reply, err := first.line.Spend(context.Background(), throttle.Request{Key: "#pauses", Scopes: make([]throttle.Scope, 1)})
+		assert.NoError(t, err)
+		assert.NoError(t, later(second))
+		r.Wipe()
+		_, err = first.line.Spend(context.Background(), throttle.Request{Key: "#pauses", Member: "m", Scopes: make([]throttle.Scope, 1), Notes: reply.Notes})
+		assert.NoError(t, err)
+	})
+}
+
+// A steppedStore is one Ledger whose clock can be set back.
+type steppedStore struct {
+	mu     sync.Mutex
+	back   time.Duration
+	ledger throttle.Ledger
+}
+
+func (*steppedStore) Policy() throttle.Policy { return throttle.Policy{} }
+
+func (s *steppedStore) Spend(_ context.Context, req throttle.Request) (throttle.Reply, error) {
+	time.Sleep(ms)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.ledger.Apply(time.Now().Add(-s.back), req), nil
+}
+
+func TestAnOrderStandsThoughTheStoresClockWasSetBack(t *testing.T) {
+	inBubble(t, func(t *testing.T, _ *rig) {
+		store := &steppedStore{}
+		start := func() *transport.Transport {
+			tr, err := transport.New(transport.Config{Store: store, Hosts: payHost(transport.Host{})})
+			require.NoError(t, err)
+			return tr
+		}
+		for _, paused := range []bool{true, false, true} {
+			if paused {
+				require.NoError(t, start().Pause(t.Context(), "pay.test", time.Hour))
+			} else {
+				require.NoError(t, start().Resume(t.Context(), "pay.test"))
+			}
+			_, err := start().Forecast(httptest.NewRequest(http.MethodGet, payURL, nil))
+			assert.Equal(t, paused, err != nil, "%v", err)
+			store.mu.Lock()
+			store.back += time.Minute
+			store.mu.Unlock()
+		}
+	})
+}
+
+func TestOtherHostsOrdersDoNotPushAPauseOutOfTheStore(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		s := r.server(map[string]transport.Host{"*": {}})
+		require.NoError(t, s.Pause(t.Context(), "pay.test", queue.Forever))
+		require.NoError(t, s.Pause(t.Context(), "sms.test", queue.Forever))
+		ended := make([]throttle.Note, 254) // with the two pauses they fill the store
+		for i := range ended {
+			ended[i] = throttle.Note{Name: fmt.Sprint("host", i), Value: `{"id":"resumed","at":1,"for":0}`, Life: time.Hour}
+		}
+		_, err := s.line.Spend(t.Context(), throttle.Request{Key: "#pauses", Member: "m", Scopes: make([]throttle.Scope, 1), Notes: ended})
+		require.NoError(t, err)
+		time.Sleep(ms)
+		require.NoError(t, s.Pause(t.Context(), "mail.test", time.Hour))
+		fail(errRefused, s.line) // the process exits
+		assertPaused(t, r.server(nil).get(t.Context(), "", payURL))
+		assertPaused(t, r.server(nil).get(t.Context(), "", "https://sms.test"))
+	})
+}
+
+func TestAnIdleProcessObeysAPauseThoughItsLastRequestFailed(t *testing.T) {
+	for name, limit := range map[string]throttle.Limit{"no limit": {}, "a share of a limit": throttle.Token(10, sec, 10)} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, r *rig) {
+				r.setRTT(40 * ms)
+				r.Outage.Processes = 2
+				hosts := payHost(transport.Host{Limit: limit})
+				idle := r.server(hosts)
+				fail(errRefused, idle.line)
+				require.NoError(t, idle.get(t.Context(), "", payURL))
+				time.Sleep(time.Hour)
+				fail(nil, idle.line)
+				require.NoError(t, r.server(hosts).Pause(t.Context(), "pay.test", time.Hour))
+				time.Sleep(2 * sec)
+				assertPaused(t, idle.get(t.Context(), "", payURL))
+			})
+		})
+	}
+}
+
+func TestABusyProcessDoesNotWaitForPausesInAnOutage(t *testing.T) {
+	for _, keys := range []int{1, 100} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			s := r.server(payHost(transport.Host{}))
+			fail(errSilent, s.line)
+			for i := range keys {
+				r.workers.Go(func() { assert.NoError(t, s.get(t.Context(), fmt.Sprint(i), payURL)) })
+			}
+			r.workers.Wait()
+			for i := range 200 {
+				began := r.now()
+				require.NoError(t, s.get(t.Context(), fmt.Sprint(i%keys), payURL))
+				require.Equal(t, began, r.now())
+				time.Sleep(100 * ms)
+			}
+		})
+	}
+}
+
+func TestACallThatMayNotWaitObeysAPauseInANewProcess(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.setRTT(40 * ms)
+		require.NoError(t, r.server(payHost(transport.Host{})).Pause(t.Context(), "pay.test", time.Hour))
+		assertPaused(t, r.server(nil).get(queue.WithMaxWait(t.Context(), queue.NoWait), "", payURL))
+	})
+}
+
+func TestNothingWritesAPauseAfterShutdown(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		s := r.server(payHost(transport.Host{}))
+		require.NoError(t, s.Pause(t.Context(), "pay.test", time.Hour))
+		require.NoError(t, s.Shutdown(t.Context()))
+		r.Wipe()
+		time.Sleep(5 * sec)
+		s.left(t.Context()) // as a last scrape does
+		assert.Equal(t, int64(1), r.requests.Load()-r.reads.Load(), "the one write is that of Pause")
 	})
 }
 
