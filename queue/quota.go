@@ -1,6 +1,8 @@
 package queue
 
 import (
+	"time"
+
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/internal/quota"
 	"github.com/sluice/sluice/internal/scope"
@@ -93,14 +95,18 @@ func (q *hostQueue) isLostToRivals(now meter.Time, a *attempt) bool {
 	return q.quotas != nil && q.quotas.Find(sourceOf(a.id)).IsLostToRivals(now, a.charge)
 }
 
-// awaitsReset reports whether a throttle with no hint comes from a quota that now holds calls
-// like a until a reset that is near. A breaker would keep them past that, while others take it all.
-func (q *hostQueue) awaitsReset(now meter.Time, a *attempt, o *Outcome) bool {
+// untilReset returns for how long a quota holds calls like a, if that explains a throttle with
+// no hint and the reset is near. Otherwise it returns 0. A breaker that knew nothing of the reset
+// would keep the calls past it, while others took it all.
+func (q *hostQueue) untilReset(now meter.Time, a *attempt, o *Outcome) time.Duration {
 	if q.quotas == nil || o.After > 0 || o.quotaWait == 0 || o.quotaWait >= defaultMaxWait {
-		return false
+		return 0
 	}
 	b := q.quotas.Find(sourceOf(a.id))
-	return b != nil && b.ReadyAt(now, meter.Charge{}, a.charge) > now
+	if b == nil {
+		return 0
+	}
+	return min(max(b.ReadyAt(now, meter.Charge{}, a.charge)-now, 0), o.quotaWait)
 }
 
 // markQuotaGates marks every gate that a quota may hold. There can be many, so it is only for news.

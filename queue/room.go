@@ -67,6 +67,9 @@ func (w *waiter) room(now meter.Time, p *path) time.Duration {
 	if l != nil {
 		room = l.room(now)
 	}
+	if t := p.queue().throttles; t != nil {
+		room = max(room, 2*t.trip) // the latency fades while every answer is a throttle
+	}
 	if limit := p[guessLevel].concurrencyLimit(); limit != nil {
 		return 2 * max(room, limit.Latency()) // a limit that grows can double the latency at a stroke
 	}
@@ -118,8 +121,8 @@ func (g *gate) isScarce(now meter.Time, w *waiter) bool {
 	if g.guesses != nil && g.guesses.door != nil {
 		return true // a door lets calls through one test at a time, or by a ramp
 	}
-	if g.guesses != nil && g.guesses.pace != nil && g.guesses.pace.Rate() > 0 {
-		return true // it spaces its calls, even while it is too unsure to forecast for a backlog
+	if g.guesses != nil && (g.guesses.quota != nil || g.guesses.pace != nil && g.guesses.pace.Rate() > 0) {
+		return true // it has a line, even while it is too unsure to forecast for one
 	}
 	others := g.waits.Backlog()
 	if g.waits.Counts(&w.Entry) {

@@ -18,8 +18,9 @@ type throttles struct {
 	holds hold.Set
 	paces pace.Set
 
-	share    float64    // of the last recentCalls or so, that were throttled
-	passedAt meter.Time // when the latest call to pass left
+	share    float64       // of the last recentCalls or so, that were throttled
+	trip     time.Duration // how long the latest throttle took to come back
+	passedAt meter.Time    // when the latest call to pass left
 	// When the first call left that has been throttled since one passed, and the latest.
 	shutAt, throttledAt meter.Time
 	shutFor             time.Duration // the time between those two, when a call last passed after them
@@ -28,7 +29,10 @@ type throttles struct {
 	spread map[*waiter]meter.Time
 }
 
-const recentCalls = 16
+const (
+	recentCalls = 16
+	longestTrip = time.Second // one slow throttle says little of the next
+)
 
 // makeThrottles returns q's throttles, and makes them if it has none.
 func (q *hostQueue) makeThrottles() *throttles {
@@ -61,7 +65,8 @@ func (t *throttles) weigh(a *attempt, outcome float64) {
 	}
 }
 
-func (t *throttles) noteThrottle(a *attempt) {
+func (t *throttles) noteThrottle(now meter.Time, a *attempt) {
+	t.trip = min(now-a.sentAt, longestTrip)
 	t.weigh(a, 1)
 	if t.throttledAt <= t.passedAt {
 		t.shutAt = a.sentAt
@@ -111,11 +116,12 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 		return event, slower
 	}
 
-	q.makeThrottles().noteThrottle(a)
+	q.makeThrottles().noteThrottle(now, a)
 	var found hold.Finding
-	if (stated == nil || event.Wait == 0) && !q.awaitsReset(now, a, o) {
+	if stated == nil || event.Wait == 0 {
+		hint := cmp.Or(event.Wait, q.untilReset(now, a, o))
 		found = q.throttles.holds.Answered(now, hold.Outcome{
-			Call: a.id.call(), SentAt: a.sentAt, Throttled: true, Hint: event.Wait, Widest: widest, Renews: q.renews(now, a, o),
+			Call: a.id.call(), SentAt: a.sentAt, Throttled: true, Hint: hint, Widest: widest, Renews: q.renews(now, a, o),
 		}, func(d *hold.Door) { q.failDoor(now, d) })
 		q.shareHolds(found.Changes)
 	}
@@ -223,13 +229,13 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 	case t == nil || !a.identified:
 	case now >= t.expires() && q.gate.waits == nil:
 		q.throttles = nil
-	case o.Result == ResultNotSent:
+	case o.Result == ResultNotSent, o.Err != nil && o.Status == 0 && now-a.sentAt < 2*t.trip: // it was cut off before a throttle could come
 		t.holds.Unsent(now, a.sentAt, a.id.call(), q.markDoor)
 	default:
 		moveDoor := func(d *hold.Door) { q.guessGates[guessKey{door: d}].move(now) }
 		found := t.holds.Answered(now, hold.Outcome{Call: a.id.call(), SentAt: a.sentAt}, moveDoor)
 		q.shareHolds(found.Changes)
-		// A call that timed out was not throttled either.
+		// A call that timed out later was not throttled either.
 		q.pacePassed(now, pace.Outcome{Call: a.id.call(), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, IsRetry: a.isRetry})
 		if o.Err == nil {
 			q.endSpreads(a)

@@ -39,7 +39,7 @@ const (
 	trustedAlarms = 2
 	// lastChances is how many more tests a hold gets before the default wait runs out, once it is
 	// no longer trusted. Where most calls have trouble of their own, a few can all fail by chance.
-	lastChances = 40
+	lastChances = 24
 )
 
 // The tests of a confirmed breaker come when the trouble is this old, and then every
@@ -62,14 +62,19 @@ type breaker struct {
 
 	hasServed bool // a call of the scope has passed since the breaker was made
 	unproven  bool // it is in Set.unproven
-	// falseAlarms counts those of all the Set's breakers of this width, since a provider scopes its limits alike.
-	falseAlarms *int
-	members     scope.Members // those that have been throttled
+	record    *record
+	members   scope.Members // those that have been throttled
 
 	ramp     ramp.Ramp // after it was last confirmed
 	released int64     // the calls that have left since the ramp began, less those that have passed
 
 	run
+}
+
+// A record is how often the breakers of one width have been wrong. A provider scopes all its limits alike.
+type record struct {
+	falseAlarms int // the first test passed
+	wrongHolds  int // the same for a confirmed breaker, or any test passed while its hint ran
 }
 
 // A run is the throttles since a call last cleared the breaker.
@@ -125,7 +130,7 @@ func (b *breaker) throttle(now meter.Time, o Outcome, explained, isStranger bool
 	b.spread.Add(o.Call, b.width)
 
 	const twoParts = 2
-	enough := b.lead >= float64(outnumber+min(*b.falseAlarms, outnumber)) || o.Hint > 0 && (*b.falseAlarms < trustedAlarms || b.width == scope.OwnResource)
+	enough := b.lead >= float64(outnumber+min(b.record.falseAlarms, outnumber)) || o.Hint > 0 && (b.record.falseAlarms < trustedAlarms || b.width == scope.OwnResource)
 	switch {
 	case enough && b.spread.Spans(b.width, twoParts):
 		b.state = confirmed
@@ -137,7 +142,7 @@ func (b *breaker) throttle(now meter.Time, o Outcome, explained, isStranger bool
 // testAfter returns when the test is due that follows a call that left at sentAt.
 func (b *breaker) testAfter(sentAt meter.Time) meter.Time {
 	ages, age := bareTests, sentAt-b.since
-	if age >= time.Minute && *b.falseAlarms >= trustedAlarms && b.lateTests < lastChances {
+	if age >= time.Minute && b.record.wrongHolds >= trustedAlarms && b.lateTests < lastChances {
 		return sentAt + 2*ShortTest
 	}
 	if b.hintEnds > 0 {
@@ -172,7 +177,10 @@ func (b *breaker) pass(now, sentAt meter.Time) bool {
 		// The call left before the hint came, so it does not contradict it.
 	case isTest || sentAt > b.until:
 		if wasHolding && !b.failedTest && (b.hintEnds == 0 || now < b.hintEnds) {
-			*b.falseAlarms++
+			b.record.falseAlarms++
+		}
+		if b.state == confirmed && now < b.hintEnds || b.state == confirmed && b.hintEnds == 0 && !b.failedTest {
+			b.record.wrongHolds++
 		}
 		b.close(now)
 	case b.state == closed:

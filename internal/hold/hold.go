@@ -36,7 +36,7 @@ type Set struct {
 	holdsTo  meter.Time // the end of the longest hint
 	expires  meter.Time
 
-	falseAlarms [scope.Widths]int
+	records [scope.Widths]record
 }
 
 // A Call is what a Set needs to know of a call.
@@ -258,11 +258,11 @@ func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (f
 }
 
 func (s *Set) add(now meter.Time, key scope.Key) *breaker {
-	falseAlarms := &s.falseAlarms[key.Width]
+	shared := &s.records[key.Width]
 	if key.Width == scope.OwnResource {
-		falseAlarms = new(int) // no scope is narrower, so its alarms say nothing of the others'
+		shared = new(record) // no scope is narrower, so its alarms say nothing of the others'
 	}
-	b := &breaker{width: key.Width, falseAlarms: falseAlarms}
+	b := &breaker{width: key.Width, record: shared}
 	s.breakers.Put(now, key, b)
 	return b
 }

@@ -143,7 +143,10 @@ func (l *timeline) testsOfALongHold() (tests uint64) {
 func TestAHoldIsTestedMoreBeforeItRefusesIfOthersLikeItWereWrong(t *testing.T) {
 	var trusted, doubted timeline
 	for user := range uint64(trustedAlarms) {
-		doubted.throttle(call(user, 1, 1), time.Hour)
+		trusted.throttle(call(user, 1, 1), time.Hour) // a lone throttle only raises a suspicion
+		trusted.pass(call(9, 9, 1))
+		doubted.throttle(call(user, user, 1), time.Hour)
+		doubted.throttle(call(user+4, user+4, 1), time.Hour)
 		doubted.pass(call(9, 9, 1))
 	}
 	assert.LessOrEqual(t, trusted.testsOfALongHold(), uint64(10))

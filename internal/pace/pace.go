@@ -109,6 +109,7 @@ type episode struct {
 	newest    int64      // the place of the latest call to pass
 	throttles int
 	afterLone bool // the episode before this had a single throttle
+	isCostly  bool // the Pace has had a call refused since
 
 	endedAt meter.Time    // its last throttle, or the end of that one's hint
 	trip    time.Duration // how long a throttle takes to come back
@@ -196,6 +197,10 @@ func (p *Pace) depart(now, since meter.Time, cost int64) (isTest bool) {
 	// A rate in doubt that has long outlasted the episode is held back by no window.
 	if p.doubt > 2*trim && now-p.episode.endedAt > min(16*p.window, 2*time.Minute) {
 		p.fastest = min(p.fastest, tripsToClimb*p.episode.trip)
+	}
+	// A rate that refuses calls has to be tested soon, since the limit may have gone.
+	if p.episode.isCostly && now-p.episode.endedAt > max(p.window, leastProbe) {
+		p.period, p.fastest = 0, min(p.fastest, tripsToClimb*p.episode.trip)
 	}
 	p.advance(now)
 	// The rate climbs a little past the ceiling, so that a throttle there still ends a span.

@@ -207,4 +207,4 @@ func (s *Set) Expires() meter.Time { return s.expires }
 func (p *Pace) covers(c scope.Call) bool { return p.isStated || p.members.Has(c, p.width) }
 
 // Refused records that p has cost a call.
-func (p *Pace) Refused() { p.noise.isDoubted = true }
+func (p *Pace) Refused() { p.noise.isDoubted, p.episode.isCostly = true, true }

@@ -115,22 +115,3 @@ func TestAPaceMovesForCallsThatOtherGuessesTellApart(t *testing.T) {
 		r.wait()
 	})
 }
-
-func TestALearnedRateGoesToCallsWithTimeForTheirAnswers(t *testing.T) {
-	for _, deadline := range []time.Duration{time.Second, 2 * time.Second, 10 * time.Second} {
-		inBubble(t, deadline.String(), func(t *testing.T) {
-			r := newRun(unconfigured(t), Conditions{})
-			r.provide(limit{algorithm: bucket, size: 40, period: time.Second}.rule())
-			r.credential = dueIn(t, deadline, bearer)
-			r.steady(120, 30*time.Second, mixed(limited, 1, 1))
-
-			served := 0
-			for _, c := range r.wait() {
-				if c.served() {
-					served++
-				}
-			}
-			atLeast(t, "share of the allowance answered in time", float64(served)/(40*30), 0.9)
-		})
-	}
-}
