@@ -21,9 +21,8 @@ const (
 	startStrain = 18
 )
 
-func (p *pressure) throttle()    { *p = min(*p+1, maxPressure) }
-func (p *pressure) pass()        { *p = max(*p-1.0/3, 0) }
-func (p *pressure) isHigh() bool { return *p >= highPressure }
+func (p *pressure) throttle() { *p = min(*p+1, maxPressure) }
+func (p *pressure) pass()     { *p = max(*p-1.0/3, 0) }
 
 // evidence is what the answers of one scope show of a limit.
 type evidence struct {
