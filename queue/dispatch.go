@@ -119,6 +119,7 @@ func (gr *group) ringAlarms(now meter.Time) {
 			p[queueLevel].waits.Count(&w.Entry, true)
 			gr.root.waits.Enqueue(&w.Entry)
 		}
+		w.recheckLine(now, &p)
 		gr.setExpiry(now, w, &p)
 	}
 	for a := gr.alarms.First(); a != nil && a.at <= now; a = gr.alarms.First() {
@@ -135,6 +136,9 @@ func (gr *group) setExpiry(now meter.Time, w *waiter, p *path) {
 	w.alarmAt = w.aimsFor(now, p)
 	if w.alarmAt <= now {
 		w.alarmAt = max(w.leaveBy(p), now+1)
+	}
+	if at := w.rechecksAt(p); at > now {
+		w.alarmAt = min(w.alarmAt, at)
 	}
 	gr.waiters.Put(w)
 }

@@ -247,13 +247,18 @@ func (gr *group) ahead(w *waiter, g *gate) meter.Charge {
 
 // forecastAt returns the earliest that w can pass g behind a backlog, and what holds it until then.
 func (w *waiter) forecastAt(now meter.Time, p *path, g *gate, ahead meter.Charge) (meter.Time, cause) {
-	ready, by := g.readyAt(now, &query{own: w.Charge(), ahead: ahead, forecast: true, testBy: w.testBy(now, p), provenOnly: w.opts.imagined})
+	ready, by := w.ownForecastAt(now, p, g, ahead)
 	if g.scope != nil {
 		if shared := g.queue.store.client.Forecast(now, g.scope, ahead, g.queue.store.call(w, p)); shared > ready {
 			return shared, g.sharedCause()
 		}
 	}
 	return ready, by
+}
+
+// ownForecastAt is forecastAt without the store.
+func (w *waiter) ownForecastAt(now meter.Time, p *path, g *gate, ahead meter.Charge) (meter.Time, cause) {
+	return g.readyAt(now, &query{own: w.Charge(), ahead: ahead, forecast: true, testBy: w.testBy(now, p), provenOnly: w.opts.imagined})
 }
 
 // expectedWait returns how long a call would wait behind the whole of g's backlog.

@@ -2,13 +2,15 @@ package queue
 
 import (
 	"context"
+	"time"
 
 	"github.com/sluice/sluice/internal/meter"
 )
 
 // The default wait bounds a stall, and not a backlog. It counts from the last time that
 // a call of the waiter's priority left the gate that holds the waiter. This file keeps
-// that time, and foresees stalls.
+// that time, and foresees stalls. If a store applies the gate's limit, the calls of every
+// process count: each turn says when that line last moved, and when it next can.
 
 // Patience says how long a call with no MaxWait may wait.
 type Patience uint8
@@ -53,12 +55,45 @@ func (w *waiter) lastMove() meter.Time {
 		return w.movedAt
 	}
 	priority := w.opts.class().Priority
-	movedAt := max(w.movedAt, g.waits.movedAt[priority])
+	movedAt := max(w.movedAt, g.waits.movedAt[priority], g.scope.MovedAt(int(w.opts.priority)))
 	if g.guesses != nil && g.guesses.pace != nil {
 		// The calls under one pace wait at many gates if other guesses tell them apart.
 		movedAt = max(movedAt, g.queue.gate.waits.movedAt[priority])
 	}
 	return movedAt
+}
+
+// bounds returns, for a store, how long w can wait, and how long its line may stand still.
+// That is 0 if w's wait does not depend on it.
+func (w *waiter) bounds(now meter.Time, p *path) (within, stall time.Duration) {
+	if !p.queue().policy.boundsStall(w.opts, w.patience) {
+		return max(0, w.leaveBy(p)-now-1), 0
+	}
+	outageEnds, _ := w.outageWaitEnds(p)
+	return max(0, min(w.lastChance(p), outageEnds)-now-1), defaultMaxWait
+}
+
+// rechecksAt returns when to ask a store whether w's line has moved in other processes, or 0
+// if there is no need. That leaves time for one round trip before w would be refused.
+func (w *waiter) rechecksAt(p *path) meter.Time {
+	q := p.queue()
+	if q.store == nil || !q.policy.boundsStall(w.opts, w.patience) {
+		return 0
+	}
+	return w.waitEnds(p) - min(q.engine.link.Timeout(), defaultMaxWait/10)
+}
+
+// recheckLine has the store asked, if that is due. A process that waits for its turn hears nothing otherwise.
+func (w *waiter) recheckLine(now meter.Time, p *path) {
+	due := w.rechecksAt(p)
+	if due == 0 || now < due {
+		return
+	}
+	for _, g := range p {
+		if g.storeScope() != nil && g.queue.store.client.Recheck(g.scope, due) {
+			g.queue.markAll()
+		}
+	}
 }
 
 // setHolder notes that the gate at a level is the one that holds w.
@@ -82,14 +117,13 @@ func (g *gate) move(now meter.Time) {
 // It can leave at the given time at best, behind the backlog ahead.
 func (w *waiter) willStall(now, at meter.Time, p *path, g *gate, ahead meter.Charge) bool {
 	var above meter.Charge
-	from := w.movedAt
+	from := max(w.movedAt, g.scope.MovedAt(int(w.opts.priority)))
 	if g.waits != nil {
 		class := w.opts.class()
 		g.waits.Above(class.Priority, &above)
 		from = max(from, g.waits.movedAt[class.Priority])
 	}
-	first, _ := w.forecastAt(now, p, g, above)
-	if first-from >= defaultMaxWait {
+	if w.nextMove(now, p, g, above)-from >= defaultMaxWait {
 		return true
 	}
 	if ahead.Cost <= above.Cost {
@@ -99,6 +133,18 @@ func (w *waiter) willStall(now, at meter.Time, p *path, g *gate, ahead meter.Cha
 	var before meter.Charge
 	before.Add(ahead, 1)
 	before.Add(w.Charge(), -1)
-	previous, _ := w.forecastAt(now, p, g, before)
-	return before.Cost >= 0 && at-previous >= defaultMaxWait
+	if g.scope != nil && (!w.backingOff || at > w.alarmAt) {
+		at = w.nextMove(now, p, g, ahead) // other processes' calls fill the time until its turn
+	}
+	return before.Cost >= 0 && at-w.nextMove(now, p, g, before) >= defaultMaxWait
+}
+
+// nextMove is forecastAt as if w's process were first in the store's line.
+func (w *waiter) nextMove(now meter.Time, p *path, g *gate, ahead meter.Charge) meter.Time {
+	at, _ := w.ownForecastAt(now, p, g, ahead)
+	if g.scope == nil {
+		return at
+	}
+	s := g.queue.store
+	return max(at, s.client.NextMove(now, g.scope, ahead, s.call(w, p)))
 }

@@ -1,6 +1,10 @@
 package queue
 
-import "github.com/sluice/sluice/internal/meter"
+import (
+	"slices"
+
+	"github.com/sluice/sluice/internal/meter"
+)
 
 // A store holds a call for a round trip, which is the store's doing, or until a turn or a
 // grant comes due. That is the doing of a limit that other processes spend too. This file
@@ -44,12 +48,21 @@ func (w *waiter) blameStore(now meter.Time, p *path, by cause) {
 	g, turn := w.lastTurn(p)
 	unexplained := w.heldBy == notHeld || w.heldBy == byStore
 	switch {
+	case unexplained && p.pollsForSlot():
+		w.heldBy, w.heldWidth = byInFlight, 0
 	case g != nil && (turn-now > now-w.Arrival || unexplained && turn-w.Arrival >= now-turn):
 		w.heldBy = g.sharedCause()
 		w.heldWidth = g.widthOf(w.heldBy)
 	case w.heldBy == notHeld && (by == byStore || now > w.Arrival):
 		w.heldBy = byStore
 	}
+}
+
+// pollsForSlot reports whether the store's last word on one of the gates was that it has no slot free.
+func (p *path) pollsForSlot() bool {
+	return slices.ContainsFunc(p[:], func(g *gate) bool {
+		return g.storeScope() != nil && g.queue.store.client.WaitsForSlot(g.scope)
+	})
 }
 
 // blameTrip blames the store for the waits that a round trip, which ends now, has been most of.

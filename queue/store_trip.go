@@ -110,7 +110,7 @@ func (s *storeSide) compose(now meter.Time, trip *roundTrip) {
 		s.setPaceLimit(&p)
 		calls[i] = s.call(w, &p)
 		if !w.noWait {
-			calls[i].Within = max(0, w.leaveBy(&p)-now-1)
+			calls[i].Within, calls[i].Stall = w.bounds(now, &p)
 		}
 		if s.queue.policy.ignoresKey && !s.isOverall() && w.opts.key != "" {
 			calls[i].FormerKey = storeclient.Key(s.queue.name, w.opts.key) // where a cap that keys did split was counted

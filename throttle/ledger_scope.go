@@ -28,6 +28,9 @@ type scopeState struct {
 	// Count is the cost granted in a counted scope, less refunds. It is forgotten at CountedTo.
 	Count     int64      `json:"count,omitempty"`
 	CountedTo meter.Time `json:"countedTo,omitempty"`
+
+	// Moved is when a call of each priority last had a grant.
+	Moved map[int]meter.Time `json:"moved,omitempty"`
 }
 
 func (state *scopeState) valid() bool {
@@ -52,6 +55,9 @@ func (state *scopeState) expires() meter.Time {
 	at := max(state.Paused, state.CountedTo)
 	for _, t := range state.Line {
 		at = max(at, t.At+turnLife)
+	}
+	for _, moved := range state.Moved {
+		at = max(at, moved+turnLife) // a process that has just lost a slot may have yet to join the line
 	}
 	for _, s := range state.Rates {
 		at = max(at, s.Rest)
@@ -260,6 +266,9 @@ func (o *openScope) grant(c meter.Charge, wait time.Duration) {
 	}
 	if o.counted {
 		o.Count, o.CountedTo = o.Count+c.Cost, o.Clock+countLife
+	}
+	if !o.limit.IsZero() {
+		put(&o.Moved, o.priority, o.Clock+wait)
 	}
 	o.granted++
 }

@@ -65,6 +65,7 @@ func decide(scopes []*openScope, req Request) (reply Reply) {
 		case needsSlot:
 			scopes[full].queueUp(call, max(poll, roundTrip), true)
 			reply.Turn, reply.TurnScope, reply.NoSlot = poll, full, true
+			reply.Moved, reply.NextMove = scopes[full].lastMove(), scopes[full].nextMove(e.wait)
 			return reply
 		case fits:
 			for _, i := range scopesOf(call) {
@@ -80,6 +81,7 @@ func decide(scopes []*openScope, req Request) (reply Reply) {
 			scopes[call.Scope].queueUp(call, max(e.due, roundTrip), false)
 			scopes[e.scope].queueUp(call, max(e.due, roundTrip), false)
 			reply.Turn, reply.TurnScope = e.askAgainIn(scopes[0], margin), e.scope
+			reply.Moved, reply.NextMove = scopes[e.scope].lastMove(), scopes[e.scope].nextMove(e.wait)
 			return reply
 		}
 	}
@@ -136,7 +138,7 @@ func estimateWait(scopes []*openScope, call Call) estimate {
 			e.due, e.scope = due, i
 		}
 	}
-	e.refused = e.due > max(0, call.Within)
+	e.refused = e.due > max(0, call.Within) || call.Stall >= meter.Tick && scopes[e.scope].nextMove(e.wait) > call.Stall
 	return e
 }
 
@@ -202,6 +204,25 @@ func (o *openScope) queueUp(call Call, wait time.Duration, forSlot bool) {
 		o.Line = append(o.Line, t)
 	}
 	slices.SortStableFunc(o.Line, func(a, b turn) int { return cmp.Compare(b.Priority, a.Priority) })
+}
+
+// lastMove returns a Reply's Moved.
+func (o *openScope) lastMove() time.Time {
+	at, hasMoved := o.Moved[o.priority]
+	if !hasMoved {
+		return time.Time{}
+	}
+	return time.UnixMicro((at - o.Shift).Microseconds())
+}
+
+// nextMove returns a Reply's NextMove, for a call that the limits alone hold for wait.
+func (o *openScope) nextMove(wait time.Duration) time.Duration {
+	for _, t := range o.Line {
+		if t.Priority == o.priority && o.isLive(t) {
+			wait = min(wait, max(0, t.At-o.Clock)) // that call may be a lighter one
+		}
+	}
+	return wait
 }
 
 // setPriority moves on to a call of the given priority. A process asks for its calls in

@@ -124,6 +124,9 @@ type Call struct {
 	Cost    int64
 	Units   map[string]int64
 	Within  time.Duration // the longest that it can wait
+	// Stall, if it is not 0, refuses the call if no call of its priority can have a grant for so
+	// long. It then takes no turn that it would only give up.
+	Stall time.Duration
 	// Priority is 0 for an ordinary call. No call is granted while one of a higher
 	// priority, in any process, waits for the same scope.
 	Priority int
@@ -144,6 +147,12 @@ type Reply struct {
 	TurnScope int
 	// NoSlot means that the turn is only a time to see whether a slot has been freed.
 	NoSlot bool
+	// Moved and NextMove come with a turn, and tell a line that is long from one that has stalled.
+	// Moved is when a call of the first undecided one's priority last had a grant in
+	// Scopes[TurnScope], in any process. It is zero if that is not known. NextMove is how long
+	// it will be, at least, until the next has one.
+	Moved    time.Time
+	NextMove time.Duration
 	// Paused says, for each scope, how much longer it is paused.
 	Paused []time.Duration
 	// Members is how many processes have lately used this key, or 0 if unknown.
@@ -174,8 +183,8 @@ type Reply struct {
 type Decision struct {
 	// Granted means that the call is charged, and may go after Wait, which is at most
 	// 30 ms, plus one and a half times Request.RoundTrip. Otherwise the call is refused, and
-	// Wait is how long it would have had to wait: longer than its Call.Within, or until a
-	// spent cap reopens.
+	// Wait is how long it would have had to wait: longer than its Call.Within or
+	// Call.Stall, or until a spent cap reopens.
 	Granted bool
 	Wait    time.Duration
 	Scope   int  // for a refusal, the scope that caused it

@@ -44,6 +44,7 @@ type Scope struct {
 	InFlight   func() int64 // needed only if Limit has slots
 
 	isLearned bool
+	moves     map[int]meter.Time // see MovedAt
 	windows   windows
 	caps      *tallies // nil until a request has had a cap of this scope
 }
@@ -58,6 +59,7 @@ type Call struct {
 
 	// These matter only in a request.
 	Within    time.Duration // the longest that it can wait
+	Stall     time.Duration // the longest that it waits while its line stands still; 0 for no such bound
 	FormerKey string        // another key under which its caps may have been counted
 	// NarrowerKey is the key that would count the call if its part of the allowance had a cap of its own.
 	NarrowerKey string

@@ -33,7 +33,7 @@ func (c *Client) NewRequest(now meter.Time, calls []Call) *Request {
 	c.takeNotes(now, req)
 	for i, call := range calls {
 		wire := &req.body.Calls[i]
-		wire.Cost, wire.Within, wire.Priority = call.Charge.Cost, call.Within, call.Priority
+		wire.Cost, wire.Within, wire.Stall, wire.Priority = call.Charge.Cost, call.Within, call.Stall, call.Priority
 		if call.Route != nil {
 			wire.Scope = req.scopeIndex(call.Route)
 		}
@@ -178,7 +178,9 @@ func (c *Client) Receive(now meter.Time, req *Request, reply throttle.Reply, err
 	c.turns[s] = turn{
 		at: result.Turn, call: req.calls[decided], limit: meter.Unbox(req.body.Scopes[reply.TurnScope].Limit),
 		noSlot: reply.NoSlot, stale: since != nil && (len(since.settlements) > 0 || since.freed && reply.NoSlot),
+		heardAt: req.sentAt, nextMove: meter.Add(req.sentAt, reply.NextMove),
 	}
+	s.noteMove(now, req.calls[decided].Priority, reply)
 	return result
 }
 

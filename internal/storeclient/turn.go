@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/throttle"
 )
 
 // A turn is this process's place in the store's line for one scope.
@@ -12,7 +13,10 @@ type turn struct {
 	call   Call        // the call that it was given for
 	limit  meter.Limit // the scope's, at the time
 	noSlot bool        // it is only a time to see whether a slot has been freed
-	stale  bool        // a refund or a freed slot may have brought it forward
+	stale  bool        // a refund or a freed slot may have brought it forward, or its news is too old
+
+	heardAt  meter.Time // when its request was sent
+	nextMove meter.Time // no call of its priority leaves before this, in any process
 }
 
 // Turn returns when to ask the store again for calls of a priority that spend s, or 0
@@ -36,6 +40,43 @@ func (c *Client) TurnFor(s *Scope, ahead meter.Charge, call Call) meter.Time {
 		return 0
 	}
 	return at
+}
+
+// MovedAt returns when the store last granted a call of a priority in s, to any process, as
+// far as turns have told. It is 0 if none has, or if s is nil.
+func (s *Scope) MovedAt(priority int) meter.Time {
+	if s == nil {
+		return 0
+	}
+	return s.moves[priority]
+}
+
+// noteMove keeps what a reply, which came now with a turn for a call of the given priority, says of s.
+func (s *Scope) noteMove(now meter.Time, priority int, reply throttle.Reply) {
+	if reply.Moved.IsZero() {
+		return
+	}
+	if s.moves == nil {
+		s.moves = map[int]meter.Time{}
+	}
+	s.moves[priority] = max(s.moves[priority], now-max(0, reply.Now.Sub(reply.Moved)))
+}
+
+// NextMove is Forecast for the front of the whole fleet's line, and not for this process's place in it.
+func (c *Client) NextMove(now meter.Time, s *Scope, ahead meter.Charge, call Call) meter.Time {
+	return max(c.ShareAt(now, s, ahead, call.Charge), min(c.Forecast(now, s, ahead, call), c.turns[s].nextMove))
+}
+
+// Recheck has the process ask again without waiting for its turn in s, if it was given that
+// turn before the given time. It keeps its place. Recheck reports whether it has to ask.
+func (c *Client) Recheck(s *Scope, since meter.Time) bool {
+	t, ok := c.turns[s]
+	if !ok || t.stale || t.heardAt >= since {
+		return false
+	}
+	t.stale = true
+	c.turns[s] = t
+	return true
 }
 
 // NextTurn returns the first turn after now in any scope, or meter.Never.

@@ -58,6 +58,7 @@ func forgive(got, want throttle.Reply) throttle.Reply {
 		}
 	}
 	near(&got.Turn, want.Turn)
+	near(&got.NextMove, want.NextMove)
 	for i := range min(len(got.Decisions), len(want.Decisions)) {
 		if !got.Decisions[i].Granted {
 			near(&got.Decisions[i].Wait, want.Decisions[i].Wait)
@@ -179,6 +180,7 @@ func (tr *traffic) request() throttle.Request {
 			Units:    pick(tr.Rand, nil, map[string]int64{"tokens": tr.Int64N(400), "¢ #1}": tr.Int64N(100)}),
 			Priority: pick(tr.Rand, -1, 0, 0, 0, 1),
 			Within:   pick(tr.Rand, 0, tr.span(3*tr.pace), 1000*tr.pace, 1000*tr.pace),
+			Stall:    pick(tr.Rand, 0, 0, tr.span(3*tr.pace)),
 		}
 		if call.Scope != 2 && tr.IntN(4) == 0 {
 			call.Learned = 2

@@ -2,6 +2,7 @@
 -- Nothing is written until the whole request has been worked out.
 
 local TURN_LIFE, HORIZON, COUNT_LIFE = 1e6, 25000, 60e6
+local NONE = {}
 
 local time = redis.call('TIME')
 local now = time[1] * 1e6 + time[2]
@@ -56,6 +57,17 @@ local function saveBan(s)
   end
 end
 
+-- expiryOf returns when the last of a scope's state runs out, in the store's time.
+local function expiryOf(s)
+  local expires = max(s.paused, s.countedTo or 0)
+  for _, turn in ipairs(s.line) do expires = max(expires, turn.at + TURN_LIFE) end
+  for _, at in pairs(s.moved or NONE) do expires = max(expires, at + TURN_LIFE) end
+  for _, c in pairs(s.rates) do expires = max(expires, c.rest) end
+  expires = expires - s.shift
+  for _, tally in pairs(s.caps) do expires = max(expires, tally.stop) end
+  return expires
+end
+
 -- load reads a scope and drops what has run out.
 local function load(key)
   local stored, ban = unpack(redis.call('HMGET', key, 'state', 'ban'))
@@ -63,6 +75,7 @@ local function load(key)
   if stored then s = cmsgpack.unpack(stored) end
   s.key, s.existed, s.entries, s.changed, s.granted = key, stored, {}, {}, 0
   loadBan(s, ban)
+  if s.moved and expiryOf(s) <= now then s.moved = nil end -- a key outlives its state a little
   s.shift = max(s.shift, s.clock - now)
   s.clock = now + s.shift
   if s.countedTo and s.countedTo <= s.clock then s.count, s.countedTo = nil, nil end
@@ -160,15 +173,11 @@ local function close(s)
     if r.counter.rest == s.clock then forget(s, r.id) end
   end
   saveBan(s)
-  local expires = max(s.paused, s.countedTo or 0)
-  for _, turn in ipairs(s.line) do expires = max(expires, turn.at + TURN_LIFE) end
-  for _, c in pairs(s.rates) do expires = max(expires, c.rest) end
-  expires = expires - s.shift
   local capsEnd = 0
   for id, tally in pairs(s.caps) do
     if tally.used == 0 and not tally.charged then s.caps[id] = nil else capsEnd = max(capsEnd, tally.stop) end
   end
-  expires = max(expires, capsEnd)
+  local expires = expiryOf(s)
   if s.routeKey and capsEnd > now then
     redis.call('HSET', s.routeKey, 'state', cmsgpack.pack({key = s.key, stop = capsEnd}))
     expireAt(s.routeKey, expires) -- a clock that is set back must still find the cap
@@ -178,7 +187,7 @@ local function close(s)
     return
   end
   local state = {clock = s.clock, shift = s.shift, paused = s.paused, line = s.line, rates = s.rates, caps = s.caps}
-  state.count, state.countedTo = s.count, s.countedTo
+  state.count, state.countedTo, state.moved = s.count, s.countedTo, s.moved
   redis.call('HSET', s.key, 'state', cmsgpack.pack(state))
   for field, e in pairs(s.changed) do
     if e then redis.call('HSET', s.key, field, cmsgpack.pack(e)) else redis.call('HDEL', s.key, field) end

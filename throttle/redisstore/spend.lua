@@ -81,6 +81,10 @@ local function grant(s, charge, wait, calls)
   for _, r in ipairs(s.capRules) do addTo(r.tally, (charge[r.unit] or 0) * calls) end
   if s.slots then takeSlots(s, calls) end
   if s.counted then s.count, s.countedTo = (s.count or 0) + charge[''] * calls, s.clock + COUNT_LIFE end
+  if s.limited then
+    s.moved = s.moved or {}
+    s.moved[priority] = s.clock + wait
+  end
   dropTurns(s, isMine)
   s.granted = s.granted + calls
 end
@@ -113,8 +117,22 @@ local function queueUp(s, charge, wait, forSlot)
   end
 end
 
--- decide appends its answers to reply, and returns the wait for the turn, its scope, and 1 if
--- the turn is for a slot.
+-- lastMove returns when the priority last had a grant in a scope, or 0.
+local function lastMove(s)
+  local at = s.moved and s.moved[priority]
+  return at and at - s.shift or 0
+end
+
+-- nextMove returns the least wait for its next, given how long the limits alone hold the call.
+local function nextMove(s, wait)
+  for _, turn in ipairs(s.line) do
+    if priorityOf(turn) == priority and isLive(s, turn) then wait = min(wait, max(0, turn.at - s.clock)) end
+  end
+  return wait
+end
+
+-- decide appends its answers to reply. It returns the wait for the turn, its scope, 1 if
+-- the turn is for a slot, and that scope's last and next moves.
 local function decide(all, reply)
   local host, reach, roundTrip = all[1], nil, number()
   local margin = floor(roundTrip / 2)
@@ -124,6 +142,7 @@ local function decide(all, reply)
   end
   while cursor < #ARGV do
     local withins, own, learned, charge = text(), all[number() + 1], all[number() + 1], {}
+    local stall = number()
     priority = number()
     for _ = 1, number() do
       local unit = text()
@@ -148,13 +167,13 @@ local function decide(all, reply)
       local within = struct.unpack('>d', withins, 8 * i - 7)
       local full, poll = lacksSlot(scopes, within)
       local needsSlot = full and (fits or full ~= host and full ~= scope)
-      if due > within then
+      if due > within or stall > 0 and nextMove(scope, wait) > stall then
         answer(1, REFUSED, due, scope)
       elseif needsSlot and within == 0 then
         answer(1, NO_SLOT, poll, full)
       elseif needsSlot then
         queueUp(full, charge, max(poll, roundTrip), true)
-        return poll, full.index, 1
+        return poll, full.index, 1, lastMove(full), nextMove(full, wait)
       elseif fits then
         for _, s in ipairs(scopes) do grant(s, charge, wait, 1) end
         answer(1, GRANTED, wait, host)
@@ -163,11 +182,11 @@ local function decide(all, reply)
         queueUp(own, charge, max(due, roundTrip))
         queueUp(scope, charge, max(due, roundTrip))
         local askAgainIn = due - ((idlesHost or scope ~= host and host.spaced) and CATCH_UP or yields and EARLY or EARLY + margin)
-        return max(0, askAgainIn, wait >= closes and closes or 0), scope.index, 0
+        return max(0, askAgainIn, wait >= closes and closes or 0), scope.index, 0, lastMove(scope), nextMove(scope, wait)
       end
     end
   end
-  return 0, 0, 0
+  return 0, 0, 0, 0, 0
 end
 
 local membersKey, sharesKey, settledKey, notesKey = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
@@ -223,7 +242,7 @@ for i = 1, number() do
 end
 if moved then return {{now}, homes} end
 
-local reply, limited, settledSeq = {now, 0, 0, 0, 0, 0, 0}, false, nil
+local reply, limited, settledSeq = {now, 0, 0, 0, 0, 0, 0, 0, 0}, false, nil
 
 local function isNewRequest()
   settledSeq = settledSeq or redis.call('GET', settledKey) or ''
@@ -242,11 +261,11 @@ for i, s in ipairs(scopes) do
     local ago, unit, n = number(), text(), number()
     if isNewRequest() and n > 0 then record(s, ago, unit, n) end
   end
-  reply[i + 7], limited = s.pause, limited or s.limited
+  reply[i + 9], limited = s.pause, limited or s.limited
 end
 
 local notes, saveNotes = exchangeNotes(notesKey, scopes[1])
-reply[3], reply[4], reply[7] = decide(scopes, reply)
+reply[3], reply[4], reply[7], reply[8], reply[9] = decide(scopes, reply)
 
 if settledSeq and seq > settledSeq then
   redis.call('SET', settledKey, seq)

@@ -55,7 +55,7 @@ func isCappedRoute(s throttle.Scope) bool { return s.Route != "" && meter.Unbox(
 //	    a tally: rule, start, used, record, charged, list of (key, amount)
 //	    a rule: id, unit, n, most, and then per, or a cap's start and end
 //	the notes' version, list of (name, value, life), round trip
-//	to the end, for each run of like calls: withins, scope, learned, priority, list of (unit, amount)
+//	to the end, for each run of like calls: withins, scope, learned, stall, priority, list of (unit, amount)
 //	    withins: a float64 for each call, which is read only if the call must wait
 func encode(now time.Time, req throttle.Request) []any {
 	args := make([]any, 0, 24)
@@ -122,7 +122,7 @@ func encode(now time.Time, req throttle.Request) []any {
 			withins = binary.BigEndian.AppendUint64(withins, math.Float64bits(float64(max(0, calls[0].Within.Microseconds()))))
 		}
 		buf = withins
-		args = append(args, withins, c.Scope, c.Learned, c.Priority, 1+len(c.Units))
+		args = append(args, withins, c.Scope, c.Learned, c.Stall.Microseconds(), c.Priority, 1+len(c.Units))
 		for unit, amount := range c.Units {
 			args = append(args, unit, amount)
 		}
@@ -132,7 +132,8 @@ func encode(now time.Time, req throttle.Request) []any {
 }
 
 func alike(a, b throttle.Call) bool {
-	return a.Scope == b.Scope && a.Learned == b.Learned && a.Priority == b.Priority && a.Cost == b.Cost && maps.Equal(a.Units, b.Units)
+	return a.Scope == b.Scope && a.Learned == b.Learned && a.Stall == b.Stall && a.Priority == b.Priority &&
+		a.Cost == b.Cost && maps.Equal(a.Units, b.Units)
 }
 
 // The script's outcomes for a call. Any other is a plain refusal.
@@ -140,11 +141,15 @@ const granted, capped, noSlot = 0, 2, 3
 
 // decode reads the script's reply. That is a list of tallies, after these numbers:
 //
-//	now, members, turn, the turn's scope, restored, no share, no slot, each scope's pause
+//	now, members, turn, the turn's scope, restored, no share, no slot, moved or 0, next move, each scope's pause
 //	to the end, for each run of like decisions: count, outcome, wait, scope
 func decode(v []int64, tallies [][]any, req throttle.Request) throttle.Reply {
 	reply := throttle.Reply{Now: time.UnixMicro(v[0]), Members: int(v[1]), Turn: micros(v[2]), TurnScope: int(v[3])}
 	reply.Restored, reply.NoShare, reply.NoSlot = v[4] == 1, v[5] == 1, v[6] == 1
+	if v[7] != 0 {
+		reply.Moved = time.UnixMicro(v[7])
+	}
+	reply.NextMove = micros(v[8])
 	if len(tallies) > 0 {
 		reply.Tallies = map[int][]throttle.Tally{}
 	}
@@ -152,7 +157,7 @@ func decode(v []int64, tallies [][]any, req throttle.Request) throttle.Reply {
 		scope := int(fields[0].(int64))
 		reply.Tallies[scope] = append(reply.Tallies[scope], decodeTally(fields[1:]))
 	}
-	pauses, runs := v[7:7+len(req.Scopes)], v[7+len(req.Scopes):]
+	pauses, runs := v[9:9+len(req.Scopes)], v[9+len(req.Scopes):]
 	for _, pause := range pauses {
 		reply.Paused = append(reply.Paused, micros(pause))
 	}
