@@ -115,14 +115,14 @@ func (c *Call) mayLeaveAtOnce(now meter.Time, p *path) bool {
 			return false
 		}
 	}
-	var key guessKey
-	if q.hasGuesses() {
-		c.identify()
-		if q.hasObjections() {
-			q.addFingerprint(&a.id, c.Request)
-		}
-		key = q.guessesOn(now, meter.Never, a.id, a.history, p[routeLevel])
+	if !q.hasGuesses() {
+		return !q.mayRamp(now, p)
 	}
+	c.identify()
+	if q.hasObjections() {
+		q.addFingerprint(&a.id, c.Request)
+	}
+	key := q.guessesOn(now, meter.Never, a.id, a.history, p[routeLevel])
 	if key == (guessKey{}) {
 		return !q.mayRamp(now, p)
 	}

@@ -27,11 +27,23 @@ func Add(sum uint64, s string) uint64 {
 	for ; len(s) >= 8; s = s[8:] {
 		sum = mix(sum ^ binary.LittleEndian.Uint64([]byte(s[:8])))
 	}
-	var tail uint64
-	for i := range len(s) {
-		tail = tail<<8 | uint64(s[i])
+	return max(mix(sum^bigEndian(s)), 1)
+}
+
+// bigEndian returns up to seven bytes as one number. It reads parts of s that overlap,
+// since a loop over the bytes would take longer than the rest of a short text's hash.
+func bigEndian(s string) uint64 {
+	switch n := len(s); {
+	case n >= 4:
+		head, tail := binary.BigEndian.Uint32([]byte(s[:4])), binary.BigEndian.Uint32([]byte(s[n-4:]))
+		return uint64(head)<<(8*uint(n-4)) | uint64(tail)
+	case n >= 2:
+		head, tail := binary.BigEndian.Uint16([]byte(s[:2])), binary.BigEndian.Uint16([]byte(s[n-2:]))
+		return uint64(head)<<(8*uint(n-2)) | uint64(tail)
+	case n == 1:
+		return uint64(s[0])
 	}
-	return max(mix(sum^tail), 1)
+	return 0
 }
 
 // mix folds the two halves of a 128-bit product together.

@@ -95,6 +95,9 @@ func date(s string) (time.Time, bool) {
 	if len(s) < shortest {
 		return time.Time{}, false
 	}
+	if t, ok := fixedDate(s); ok {
+		return t, true
+	}
 	if len(s) == len("2006-01-02T15:04:05Z") && s[10] == 'T' && s[len(s)-1] == 'Z' {
 		t, err := time.Parse(time.RFC3339, s) // Anthropic sends four on each answer, and only this layout is quick
 		return t, err == nil
@@ -115,9 +118,6 @@ func date(s string) (time.Time, bool) {
 	case strings.Contains(s, "-"):
 		layout = "Monday, 02-Jan-06 15:04:05"
 	default:
-		if t, ok := fixedDate(s); ok {
-			return t.Add(-offset), true
-		}
 		layout = "Mon, _2 Jan 2006 15:04:05"
 	}
 	t, err := time.Parse(layout, s)
@@ -147,20 +147,23 @@ func cutZone(s string) (rest string, offset time.Duration) {
 	return s, 0
 }
 
-// fixedDate reads the one form that servers should send, less its zone. Every
-// answer from some providers needs it, and time.Parse takes four times as long.
+// fixedDate reads the one form that servers should send. Every answer from some
+// providers needs it, and time.Parse takes several times as long.
 func fixedDate(s string) (time.Time, bool) {
-	const shape, months = "___, 00 ___ 0000 00:00:00", "JanFebMarAprMayJunJulAugSepOctNovDec"
-	if len(s) != len(shape) {
+	const months = "JanFebMarAprMayJunJulAugSepOctNovDec"
+	if len(s) != len("Mon, 02 Jan 2006 15:04:05 GMT") || s[3:5] != ", " || s[25:] != " GMT" ||
+		s[7] != ' ' || s[11] != ' ' || s[16] != ' ' || s[19] != ':' || s[22] != ':' {
 		return time.Time{}, false
 	}
-	for i := 3; i < len(shape); i++ {
-		if c := shape[i]; c != '_' && c != s[i] && (c != '0' || !isDigit(s[i])) {
-			return time.Time{}, false
+	const notDigits = 100
+	two := func(i int) int {
+		if !isDigit(s[i]) || !isDigit(s[i+1]) {
+			return notDigits
 		}
+		return int(s[i]-'0')*10 + int(s[i+1]-'0')
 	}
-	two := func(i int) int { return int(s[i]-'0')*10 + int(s[i+1]-'0') }
-	month := strings.Index(months, s[8:11])
-	t := time.Date(two(12)*100+two(14), time.Month(month/3+1), two(5), two(17), two(20), two(23), 0, time.UTC)
-	return t, month%3 == 0 && two(5) >= 1 && two(5) <= 31 && two(17) < 24 && two(20) < 60 && two(23) <= 60
+	day, month, century, year := two(5), strings.Index(months, s[8:11]), two(12), two(14)
+	hour, minute, second := two(17), two(20), two(23)
+	ok := day >= 1 && day <= 31 && month%3 == 0 && max(century, year) < notDigits && hour < 24 && minute < 60 && second <= 60
+	return time.Date(century*100+year, time.Month(month/3+1), day, hour, minute, second, 0, time.UTC), ok
 }

@@ -19,7 +19,8 @@ import (
 
 const (
 	countWord = "remaining"
-	// maxPatternBytes bounds the name of such a header.
+	// These bound the name of such a header.
+	minPatternBytes = len("Limit-Remaining")
 	maxPatternBytes = 80
 )
 
@@ -45,7 +46,8 @@ var periodWords = [...]struct {
 
 // mayBeCount is a quick test that rules out nearly every other header.
 func mayBeCount(key string) bool {
-	return len(key) >= len("Limit-Remaining") && len(key) <= maxPatternBytes && strings.Contains(key, countWord[1:])
+	// Few names have a "g", and a byte is much quicker to find than a word.
+	return len(key) <= maxPatternBytes && strings.IndexByte(key, 'g') >= 0 && strings.Contains(key, countWord[1:])
 }
 
 // countNames holds the first few names in alphabetical order, so that what is read

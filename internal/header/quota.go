@@ -17,10 +17,18 @@ const (
 	placeholder = -1 // as a Quota's Limit
 )
 
-// A sheet is the quota headers of one answer.
+// A sheet is the headers of one answer that bear on its quotas.
 type sheet struct {
-	at    [len(spellings)][roles]uint8 // indexes lines; zero for a header that is absent
-	lines [24][]string
+	at      [len(spellings)][roles]uint8 // indexes lines; zero for a header that is absent
+	lines   [24][]string
+	found   uint8      // the last index of lines that is in use
+	spelled uint32     // a bit for each spelling whose remaining count is there
+	tooLong uint32     // a bit for each spelling that has a header past the bounds
+	others  countNames // remaining counts that no spelling has
+
+	date, age []string
+	fromCache bool
+	hasHint   bool
 }
 
 // Quotas appends to into what h says about quotas, at most 8 readings in all.
@@ -34,59 +42,61 @@ func Quotas(h http.Header, now func() time.Time, into []throttle.Quota) []thrott
 // Read is Quotas, and also reports whether h has a header that [RetryAfter] reads. A pass
 // over the headers is much of what a call costs, so Read makes only one.
 func Read(h http.Header, now func() time.Time, into []throttle.Quota) (quotas []throttle.Quota, hasHint bool) {
-	var (
-		s       sheet
-		found   uint8
-		spelled uint32     // a bit for each spelling whose remaining count is there
-		tooLong uint32     // a bit for each spelling that has a header past the bounds
-		others  countNames // remaining counts that no spelling has
-
-		date, age []string
-		fromCache bool
-	)
+	var s sheet
 	for key, lines := range h {
-		switch key {
-		case "Date", "date": // gRPC's metadata is in lower case
-			date = lines
-			continue
-		case "Age", "age":
-			age = lines
-			continue
-		case "X-From-Cache": // as caching RoundTrippers mark their answers
-			fromCache = lines != nil
-			continue
+		first := firstField[slot(key)]
+		isQuota := first != 0 && s.note(first, key, lines)
+		if !isQuota && len(key) >= minPatternBytes && mayBeCount(key) {
+			s.others.add(key)
 		}
-		known := false
-		for _, f := range fields[slot(key)] {
-			switch {
-			case !sameName(key, f.name):
-			case f.isHint:
-				hasHint = true
-			case int(found)+1 < len(s.lines):
-				known = true
-				found++
-				s.at[f.spelling][f.role], s.lines[found] = found, lines
-				if f.role == remaining {
-					spelled |= 1 << f.spelling
-				}
-				if !withinBounds(lines) {
-					tooLong |= 1 << f.spelling
-				}
+	}
+	s.spelled &^= s.tooLong
+	if s.spelled != 0 || s.others.n > 0 {
+		into = s.read(h, now, into)
+	}
+	return into, s.hasHint
+}
+
+// note records a header as each field that it is, among those of the slot that starts at
+// first. It reports whether the header is part of a spelling.
+func (s *sheet) note(first uint8, key string, lines []string) (isQuota bool) {
+	for i := first; i != 0; i = fields[i].next {
+		f := &fields[i]
+		switch {
+		case key != f.name && !sameName(key, f.name):
+		case f.use == forDate:
+			s.date = lines
+		case f.use == forAge:
+			s.age = lines
+		case f.use == forCacheMark:
+			s.fromCache = lines != nil
+		case f.use == forHint:
+			s.hasHint = true
+		case int(s.found)+1 < len(s.lines):
+			isQuota = true
+			s.found++
+			s.at[f.spelling][f.role], s.lines[s.found] = s.found, lines
+			if f.role == remaining {
+				s.spelled |= 1 << f.spelling
+			}
+			if !withinBounds(lines) {
+				s.tooLong |= 1 << f.spelling
 			}
 		}
-		if !known && mayBeCount(key) {
-			others.add(key)
-		}
 	}
-	spelled &^= tooLong
-	if spelled == 0 && others.n == 0 || cached(age, fromCache) {
-		return into, hasHint
+	return isQuota
+}
+
+// read appends the quotas on the sheet, which is that of h.
+func (s *sheet) read(h http.Header, now func() time.Time, into []throttle.Quota) []throttle.Quota {
+	if cached(s.age, s.fromCache) {
+		return into
 	}
-	r := reader{clock: clock{date: date, now: now}}
-	for ; spelled != 0; spelled &= spelled - 1 {
+	r := reader{clock: clock{date: s.date, now: now}}
+	for spelled := s.spelled; spelled != 0; spelled &= spelled - 1 {
 		i := bits.TrailingZeros32(spelled)
 		r.traits, r.id, r.before = spellings[i].traits, uint64(i)<<32, len(into)
-		for role, at := range s.at[i] {
+		for role, at := range &s.at[i] {
 			r.lines[role] = s.lines[at]
 		}
 		switch spellings[i].form {
@@ -98,10 +108,10 @@ func Read(h http.Header, now func() time.Time, into []throttle.Quota) (quotas []
 			into = r.readUsedOfSize(into)
 		}
 	}
-	for _, key := range others.names[:others.n] {
+	for _, key := range s.others.names[:s.others.n] {
 		into = r.readByPattern(into, h, key)
 	}
-	return into, hasHint
+	return into
 }
 
 // sameName compares header names. A fake or a middleware may have written a

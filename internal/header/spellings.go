@@ -100,33 +100,60 @@ func bucket(pattern string, unit string, nearest int64) spelling {
 	return spelling{headers: trio(pattern), traits: traits{unit: unit, refills: true, nearest: nearest}}
 }
 
-// A field is a header that some spelling uses, or else a hint.
+// A field is a header that Read looks for.
 type field struct {
 	name     string // in canonical form
-	spelling uint8
+	use      use
+	spelling uint8 // for a header of a quota, as is role
 	role     role
-	isHint   bool
+	next     uint8 // indexes the next field in the same slot; zero for none
 }
 
-// fields indexes the table by a name's length and outer letters, which rule out
-// nearly every other header without a look at its text.
-var fields = func() (index [256][]field) {
+// A use is what Read does with a header.
+type use uint8
+
+const (
+	forQuota use = iota
+	forHint
+	forDate
+	forAge
+	forCacheMark
+)
+
+// fields lists them from index 1, and firstField has the first in each slot. Nearly every field
+// has a slot to itself, and nearly every other header falls in an empty one.
+var fields, firstField = func() (list []field, first [1 << slotBits]uint8) {
+	list = []field{
+		{}, {name: "Date", use: forDate}, {name: "Age", use: forAge},
+		{name: "X-From-Cache", use: forCacheMark}, // as caching RoundTrippers mark their answers
+	}
+	for _, hint := range hints {
+		list = append(list, field{name: hint.name, use: forHint})
+	}
 	for i := range spellings {
 		for r, names := range spellings[i].headers {
 			for _, n := range names {
-				index[slot(n)] = append(index[slot(n)], field{name: http.CanonicalHeaderKey(n), spelling: uint8(i), role: role(r)})
+				list = append(list, field{name: http.CanonicalHeaderKey(n), spelling: uint8(i), role: role(r)})
 			}
 		}
 	}
-	for _, hint := range hints {
-		index[slot(hint.name)] = append(index[slot(hint.name)], field{name: hint.name, isHint: true})
+	for i := 1; i < len(list); i++ {
+		at := slot(list[i].name)
+		list[i].next, first[at] = first[at], uint8(i)
 	}
-	return index
+	return list, first
 }()
 
-func slot(name string) uint8 {
-	if name == "" {
+const slotBits = 11
+
+// slot hashes a name's length and three of its letters, in either case. The letters are
+// those that tell a Limit from a Reset, whether that word is at the end or in the middle.
+func slot(name string) uint32 {
+	n := len(name)
+	if n < 2 {
 		return 0
 	}
-	return uint8(len(name)) + (name[0]|0x20)*37 + (name[len(name)-1]|0x20)*11 // any odd factors spread them
+	const lowerCase, spread = 0x202020, 0x9e3779b1 // Fibonacci hashing
+	letters := uint32(name[n/2])<<16 | uint32(name[n-2])<<8 | uint32(name[n-1]) | lowerCase
+	return (uint32(n)<<24 | letters) * spread >> (32 - slotBits)
 }
