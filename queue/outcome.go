@@ -40,6 +40,10 @@ type Outcome struct {
 	Status int
 	Err    error
 
+	// Layout is the protocol's own note of where the answer had the remaining counts of its
+	// quotas. It may be zero. See [Call.Layout].
+	Layout uint64
+
 	// These replace the Policy's for the retry, if they are set.
 	MaxAttempts int
 	Backoff     backoff.BackOff

@@ -59,6 +59,47 @@ func (q *hostQueue) tellQuotas(now meter.Time, a *attempt) {
 	a.tracker = q.quotas
 	a.mark = q.quotas.Sent(now, sourceOf(a.id), a.charge)
 	q.tracked++
+	if !q.countsSuffice() {
+		a.mark.Layout = 0
+	}
+}
+
+// countsSuffice reports whether a success means nothing to q but a count of its quotas.
+func (q *hostQueue) countsSuffice() bool {
+	return q.store == nil && !q.hasObjections() && q.overload == nil && q.guessGates == nil
+}
+
+// Layout returns the Layout of an earlier Outcome, if the attempt spends the same quotas and they
+// are far from spent. The protocol may then try [Call.ReportCounts]. Otherwise it returns zero.
+func (c *Call) Layout() uint64 { return c.attempt.mark.Layout }
+
+// ReportCounts is [Call.Report] for a plain success of which the protocol has read only the
+// remaining counts, in the order of the quotas that came with [Call.Layout]. If the engine
+// needs to know more it does nothing and returns false, and Report must follow.
+func (c *Call) ReportCounts(counts []int64) bool {
+	a, q := &c.attempt, c.queue
+	if a.isTest || a.mayHangUp || a.tracker == nil {
+		return false
+	}
+	gr, now := q.lock()
+	defer gr.unlock(now)
+	q.tracked--
+	answer := q.quotaAnswer(a)
+	if a.tracker != q.quotas || !q.countsSuffice() || !q.quotas.Counted(now, &answer, counts) {
+		q.tracked++
+		return false
+	}
+	c.unreported, c.acted = false, true
+	q.timeAnswer(now, a, &c.outcome)
+	return true
+}
+
+// quotaAnswer returns a's answer as if it were a plain success. q.tracked must no longer count a.
+func (q *hostQueue) quotaAnswer(a *attempt) quota.Answer {
+	return quota.Answer{
+		Source: sourceOf(a.id), Mark: a.mark, SentAt: a.sentAt, Charge: a.charge,
+		Unmarked: int(max(0, q.gate.inFlight()-q.tracked-1)),
+	}
 }
 
 // learnQuotas takes what an answer said of quotas, and reports whether waiters may now be too late.
@@ -75,10 +116,9 @@ func (q *hostQueue) learnQuotas(now meter.Time, a *attempt, o *Outcome, quotas [
 		}
 		q.quotas = quota.NewTracker(q.policy.maxPause())
 	}
-	slower = q.quotas.Answered(now, quota.Answer{
-		Source: sourceOf(a.id), Mark: a.mark, SentAt: a.sentAt, Charge: a.charge, Result: quotaResult(o),
-		Hint: min(o.After, q.policy.maxPause()), Unmarked: int(max(0, q.gate.inFlight()-q.tracked-1)),
-	}, quotas)
+	answer := q.quotaAnswer(a)
+	answer.Result, answer.Hint, answer.Layout = quotaResult(o), min(o.After, q.policy.maxPause()), o.Layout
+	slower = q.quotas.Answered(now, answer, quotas)
 	if binding := q.quotas.Find(sourceOf(a.id)); binding != nil {
 		slower = slower || isFirst && q.ramp.IsOn(now) // the quota takes its calls over from the ramp
 		q.quotaSpentUntil = max(q.quotaSpentUntil, binding.ReadyAt(now, meter.Charge{}, meter.Charge{Cost: 1}))

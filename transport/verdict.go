@@ -60,27 +60,49 @@ const (
 
 // judge turns an attempt's result into an outcome, and reports that.
 func (c *call) judge(ctx context.Context, r *result) {
-	var (
-		o       = queue.Outcome{Err: r.err}
-		room    [header.MaxQuotas]throttle.Quota
-		quotas  []throttle.Quota
-		hasHint bool
-	)
-	if r.resp != nil {
-		o.Status = r.resp.StatusCode
-		quotas, hasHint = header.Read(r.resp.Header, time.Now, room[:0])
+	o := queue.Outcome{Err: r.err}
+	if r.resp == nil {
+		c.conclude(ctx, r, false, &o)
+		c.Report(ctx, o, nil)
+		return
 	}
+	o.Status = r.resp.StatusCode
+	counts, isCounted := c.recount(r.resp, make([]int64, 0, header.MaxQuotas))
+	if isCounted {
+		c.conclude(ctx, r, false, &o)
+		if o.Result == queue.ResultDone && !o.Slow && c.ReportCounts(counts) {
+			return
+		}
+	}
+	quotas, layout, hasHint := header.Read(r.resp.Header, time.Now, make([]throttle.Quota, 0, header.MaxQuotas))
+	if !isCounted {
+		c.conclude(ctx, r, hasHint, &o)
+	}
+	o.Layout = uint64(layout)
+	c.Report(ctx, o, quotas)
+}
+
+// recount appends the remaining counts of a success whose headers look like the last one's,
+// while its quotas are far from spent. It reports false if the headers have to be read in full.
+func (c *call) recount(resp *http.Response, into []int64) (counts []int64, ok bool) {
+	if c.Layout() == 0 || resp.StatusCode >= http.StatusBadRequest || c.host.Classify != nil && header.HasHint(resp.Header) {
+		return nil, false
+	}
+	return header.Layout(c.Layout()).Counts(resp.Header, into)
+}
+
+// conclude completes o, which comes with its Status and Err.
+func (c *call) conclude(ctx context.Context, r *result, hasHint bool, o *queue.Outcome) {
 	v := c.defaultVerdict(ctx, r, hasHint)
 	if o.Status >= http.StatusBadRequest {
 		v.Retry = serverSays(r.resp.Header, v.Retry)
 	}
-	c.decide(r, v, c.Attempts(), &o)
+	c.decide(r, v, c.Attempts(), o)
 	o.Retry = o.Retry && (!hasBody(c.req) || c.req.GetBody != nil) // a body that was streamed is gone
 	if o.Retry && c.hook != nil {
 		plan := c.hook(ctx, c.host, c.AttemptsUsed(), r.resp, r.err)
 		o.Retry, o.MaxAttempts, o.Backoff, c.prepareRetry = plan.retry, plan.maxAttempts, plan.backoff, plan.prepare
 	}
-	c.Report(ctx, o, quotas)
 }
 
 // decide gives the host's classifier its say on a default verdict. It then sets r.acted,

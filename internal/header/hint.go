@@ -37,6 +37,16 @@ func RetryAfter(h http.Header, now func() time.Time) (time.Duration, bool) {
 	return c.hint(h)
 }
 
+// HasHint reports whether h has a header that [RetryAfter] reads, with its name in canonical form.
+func HasHint(h http.Header) bool {
+	for i := range hints {
+		if h[hints[i].name] != nil {
+			return true
+		}
+	}
+	return false
+}
+
 // Wait reads a wait that an answer gives in its body, such as 64.57 or "45.8s".
 // It returns zero for a value that is unreadable, negative or gone by.
 func Wait(value string, h http.Header, now time.Time) time.Duration {

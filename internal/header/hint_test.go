@@ -94,11 +94,11 @@ func TestFinestReadableHintWins(t *testing.T) {
 func TestReadNoticesEveryHintAndNothingElse(t *testing.T) {
 	for _, hint := range hints {
 		for _, name := range []string{hint.name, strings.ToLower(hint.name)} {
-			_, hasHint := Read(http.Header{name: {"1"}, "Age": {"5"}}, ourNow, nil)
+			_, _, hasHint := Read(http.Header{name: {"1"}, "Age": {"5"}}, ourNow, nil)
 			assert.True(t, hasHint, name)
 		}
 	}
-	_, hasHint := Read(answer(samples["GitHub"].lines...), ourNow, nil)
+	_, _, hasHint := Read(answer(samples["GitHub"].lines...), ourNow, nil)
 	assert.False(t, hasHint)
 }
 

@@ -21,27 +21,30 @@ const (
 type sheet struct {
 	at      [len(spellings)][roles]uint8 // indexes lines; zero for a header that is absent
 	lines   [24][]string
-	found   uint8      // the last index of lines that is in use
-	spelled uint32     // a bit for each spelling whose remaining count is there
-	tooLong uint32     // a bit for each spelling that has a header past the bounds
-	others  countNames // remaining counts that no spelling has
+	countAt [len(spellings)]uint8 // indexes fields, for each spelling's remaining count
+	found   uint8                 // the last index of lines that is in use
+	spelled uint32                // a bit for each spelling whose remaining count is there
+	tooLong uint32                // a bit for each spelling that has a header past the bounds
+	others  countNames            // remaining counts that no spelling has
 
 	date, age []string
 	fromCache bool
 	hasHint   bool
+
+	isIrregular bool // some spelling has not given exactly one quota
 }
 
 // Quotas appends to into what h says about quotas, at most 8 readings in all.
 // It skips placeholders such as -1, and all of an answer that a cache served.
 // It calls now only for an instant in an answer that has no Date.
 func Quotas(h http.Header, now func() time.Time, into []throttle.Quota) []throttle.Quota {
-	into, _ = Read(h, now, into)
+	into, _, _ = Read(h, now, into)
 	return into
 }
 
-// Read is Quotas, and also reports whether h has a header that [RetryAfter] reads. A pass
-// over the headers is much of what a call costs, so Read makes only one.
-func Read(h http.Header, now func() time.Time, into []throttle.Quota) (quotas []throttle.Quota, hasHint bool) {
+// Read is Quotas, and also returns their layout and whether h has a header that [RetryAfter]
+// reads. A pass over the headers is much of what a call costs, so Read makes only one.
+func Read(h http.Header, now func() time.Time, into []throttle.Quota) (quotas []throttle.Quota, layout Layout, hasHint bool) {
 	var s sheet
 	for key, lines := range h {
 		first := firstField[slot(key)]
@@ -51,10 +54,11 @@ func Read(h http.Header, now func() time.Time, into []throttle.Quota) (quotas []
 		}
 	}
 	s.spelled &^= s.tooLong
-	if s.spelled != 0 || s.others.n > 0 {
-		into = s.read(h, now, into)
+	if s.spelled == 0 && s.others.n == 0 || cached(s.age, s.fromCache) {
+		return into, 0, s.hasHint
 	}
-	return into, s.hasHint
+	quotas = s.read(h, now, into)
+	return quotas, s.layout(len(h), len(quotas)-len(into)), s.hasHint
 }
 
 // note records a header as each field that it is, among those of the slot that starts at
@@ -78,6 +82,7 @@ func (s *sheet) note(first uint8, key string, lines []string) (isQuota bool) {
 			s.at[f.spelling][f.role], s.lines[s.found] = s.found, lines
 			if f.role == remaining {
 				s.spelled |= 1 << f.spelling
+				s.countAt[f.spelling] = i
 			}
 			if !withinBounds(lines) {
 				s.tooLong |= 1 << f.spelling
@@ -89,9 +94,6 @@ func (s *sheet) note(first uint8, key string, lines []string) (isQuota bool) {
 
 // read appends the quotas on the sheet, which is that of h.
 func (s *sheet) read(h http.Header, now func() time.Time, into []throttle.Quota) []throttle.Quota {
-	if cached(s.age, s.fromCache) {
-		return into
-	}
 	r := reader{clock: clock{date: s.date, now: now}}
 	for spelled := s.spelled; spelled != 0; spelled &= spelled - 1 {
 		i := bits.TrailingZeros32(spelled)
@@ -107,6 +109,7 @@ func (s *sheet) read(h http.Header, now func() time.Time, into []throttle.Quota)
 		case usedOfSize:
 			into = r.readUsedOfSize(into)
 		}
+		s.isIrregular = s.isIrregular || len(into) != r.before+1
 	}
 	for _, key := range s.others.names[:s.others.n] {
 		into = r.readByPattern(into, h, key)
@@ -348,9 +351,7 @@ func (r *reader) append(into []throttle.Quota, q *throttle.Quota) []throttle.Quo
 	if q.Remaining > q.Limit {
 		q.Limit = 0 // a limit below the remaining count belongs to some other quota
 	}
-	if n := sp.nearest; n > 0 && q.Remaining%n == 0 {
-		q.Remaining, q.Slack = max(q.Remaining-n/2, 0), n
-	}
+	q.Remaining, q.Slack = sp.unround(q.Remaining)
 	if q.Clock == 0 && q.Period > 0 && q.Reset > 10*q.Period {
 		q.Reset, q.Grain = q.Reset/1000, max(q.Grain/1000, 1) // a reset of many periods must be in milliseconds
 	}

@@ -46,6 +46,14 @@ type traits struct {
 	nearest  int64 // remaining is rounded to the nearest multiple of this
 }
 
+// unround returns the least that a remaining count may stand for, and how much more it may be.
+func (t *traits) unround(left int64) (least, slack int64) {
+	if n := t.nearest; n > 0 && left%n == 0 {
+		return max(left-n/2, 0), n
+	}
+	return left, 0
+}
+
 // spellings lists the commonest, and those that say more than their names show.
 // The rest are read by their pattern. Where an answer spells one quota twice,
 // the earlier one is read.

@@ -7,7 +7,8 @@ import (
 
 // Most quotas are never close to spent, and to study an answer costs more than the rest of a
 // call. So while a quota is ample, most answers are only counted. Enough calls remain to learn
-// how the quota works, and who shares it, before that matters.
+// how the quota works, and who shares it, before that matters. A protocol that gives a Layout
+// with its answers is spared reading most of them, but for their counts.
 
 const (
 	ampleCalls = 128 // the fewest that an ample quota has left, besides half of its size
@@ -21,26 +22,63 @@ func (q *quota) isAmple(left, amount float64) bool {
 	return left-q.flying() >= max(q.size/2, ampleCalls*amount) && !isContested && !q.count.lowest().hinted
 }
 
+// isAmple reports whether counts, which are in the order of s's quotas, show each to be ample.
+func (s *source) isAmple(c meter.Charge, counts []int64) bool {
+	quotas := s.binding.list()
+	if len(quotas) == 0 || len(quotas) != len(counts) {
+		return false
+	}
+	for i, q := range quotas {
+		if !q.isAmple(min(q.stock, float64(counts[i])), q.amount(c)) {
+			return false
+		}
+	}
+	return true
+}
+
+// isDue reports whether the next answer is to be studied, however much is left.
+func (s *source) isDue() bool { return s.answers < studyEvery || s.answers%studyEvery == 0 }
+
 // skim counts an answer that shows every quota of its source to be ample, and reports false
 // if the answer has to be studied instead.
 func (t *Tracker) skim(now meter.Time, a *Answer, reports []throttle.Quota) bool {
 	src := a.Mark.source
-	if src == nil || a.Result != Accepted || src.answers < studyEvery || src.answers%studyEvery == 0 {
+	if src == nil || a.Result != Accepted || src.isDue() || len(reports) != len(src.binding.list()) {
 		return false
 	}
-	quotas := src.binding.list()
-	if len(quotas) == 0 || len(quotas) != len(reports) {
-		return false
-	}
-	for i, q := range quotas {
-		r := &reports[i]
-		if !q.reportedBy(r) || !q.isAmple(min(q.stock, float64(r.Remaining)), q.amount(a.Charge)) {
+	counts := make([]int64, 0, maxBound)
+	for i, q := range src.binding.list() {
+		if !q.reportedBy(&reports[i]) {
 			return false
 		}
+		counts = append(counts, reports[i].Remaining)
 	}
-	for i, q := range quotas {
+	if !src.isAmple(a.Charge, counts) {
+		return false
+	}
+	t.count(now, a, counts)
+	src.layout = a.Layout
+	return true
+}
+
+// Counted is Answered for an accepted call of which only the remaining counts have been read,
+// by the Layout of its Mark. It does nothing, and reports false, unless they show each quota to be ample.
+func (t *Tracker) Counted(now meter.Time, a *Answer, counts []int64) bool {
+	src := a.Mark.source
+	if a.Mark.Layout == 0 || a.Mark.Layout != src.layout || !src.isAmple(a.Charge, counts) {
+		return false
+	}
+	t.land(a)
+	t.count(now, a, counts)
+	return true
+}
+
+// count takes an answer's counts, and learns nothing else from it.
+func (t *Tracker) count(now meter.Time, a *Answer, counts []int64) {
+	src := a.Mark.source
+	for i, q := range src.binding.list() {
 		amount, _ := q.land(now, a, true)
-		low, left := q.count.lowest(), float64(reports[i].Remaining)
+		low, left := q.count.lowest(), float64(counts[i])
 		q.price.note(low.left-left, q.inFlight())
 		if left < low.left {
 			low.left, low.seq, low.counted = left, t.seq, max(now-t.timing.lead, a.SentAt)
@@ -49,6 +87,7 @@ func (t *Tracker) skim(now meter.Time, a *Answer, reports []throttle.Quota) bool
 		q.window.current += amount
 		q.heard, q.lastSource, q.lastLeft = now, a.Source, left
 	}
-	src.answers++
-	return true
+	if !src.isDue() { // a call that left before a study fell due does not take its place
+		src.answers++
+	}
 }

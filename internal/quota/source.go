@@ -32,6 +32,7 @@ type source struct {
 	flight   flight   // it is part of the flight of each quota in binding
 	lastUsed meter.Time
 	answers  uint
+	layout   uint64 // of the last answer that was skimmed; zero if a later one has differed
 
 	score int // see share.go
 
@@ -85,7 +86,7 @@ func (s *source) land(c meter.Charge) {
 func (s *source) bind(quotas []*quota) {
 	from, f := s.binding, s.flight
 	s.fly(f, -1)
-	s.binding = bindingOf(quotas, s.score < sureScore)
+	s.binding, s.layout = bindingOf(quotas, s.score < sureScore), 0
 	s.binding.addSources(1)
 	from.addSources(-1)
 	s.fly(f, 1)

@@ -41,6 +41,8 @@ type Source struct{ Credential, Endpoint, Resource uint64 }
 type Mark struct {
 	seq    uint64
 	source *source
+	// Layout is set if the answer's counts may be enough. See [Tracker.Counted].
+	Layout uint64
 }
 
 // A Result is what became of an attempt.
@@ -63,6 +65,7 @@ type Answer struct {
 	Result   Result
 	Hint     time.Duration // how long the downstream or a classifier said to wait, if either did
 	Unmarked int           // other calls still in flight that left before the Tracker existed
+	Layout   uint64        // the protocol's own note of where the answer had its counts; may be zero
 }
 
 func (a *Answer) spent() bool { return a.Result == Accepted || a.Result == Failed }
@@ -110,7 +113,10 @@ func (t *Tracker) Sent(now meter.Time, s Source, c meter.Charge) Mark {
 	src.fly(flightOf(c), 1)
 	t.seq++
 	t.calls++
-	return Mark{t.seq, src}
+	if src.isDue() {
+		return Mark{seq: t.seq, source: src}
+	}
+	return Mark{t.seq, src, src.layout}
 }
 
 // Answered records the end of an attempt, with what it said of quotas. It keeps
@@ -161,6 +167,9 @@ func (t *Tracker) study(now meter.Time, a *Answer, reports []throttle.Quota) (re
 	}
 	if len(live) > 0 {
 		t.noteLatest(src, a.Source)
+	}
+	if !src.isDue() || a.Layout != src.layout {
+		src.layout = 0 // the answer was out of the ordinary, and so may the next be
 	}
 	src.answers++
 	return review || before != nil && src.binding != before
