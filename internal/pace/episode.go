@@ -146,7 +146,7 @@ func (p *Pace) isNearCeiling(rate float64) bool { return p.ceiling > 0 && rate >
 func (p *Pace) measure(brief bool) {
 	accepted, seconds := p.span.accepted(), p.span.seconds()
 	p.mean = accepted / seconds
-	rate := (accepted + p.unit/4) / seconds
+	rate := max(accepted+p.unit/4, p.unit) / seconds // no span can show less than one call in its length
 	// A provider that saves up gives the same mean each time. If the mean rose, there is more.
 	if brief && p.last > 0 && p.mean > p.last {
 		rate *= math.Sqrt(p.mean / p.last)
