@@ -16,12 +16,12 @@ const chartPath = "../docs/comparison.svg"
 type panel struct{ scenario, row, title string }
 
 var panels = []panel{
-	{"overload-hangup", "Allowance used", "Twice the rate arrives, and callers hang up"},
+	{"job-headers", "httprate: used", "Nothing configured: a batch against a real limiter"},
+	{"job-headers", "httprate: calls that failed", "The same batch, of 3,000 calls"},
 	{"overload-deadline", "Allowance answered in time", "Three times the rate arrives, with 1 s deadlines"},
 	{"retry-ban", "Calls sent into the ban", "The provider bans for 6 s, with Retry-After"},
 	{"retry-charge", "Charges for one POST", "The provider charges, then answers 5xx"},
-	{"share-priority", "Intervals that a High call waits", "An urgent call arrives behind 400 others"},
-	{"speed-call", "Token, one caller", "The cost of a call inside its limit"},
+	{"speed-everyday", "GET, one caller", "The cost of a call inside its limit"},
 }
 
 // The chart's geometry, in pixels.
