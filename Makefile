@@ -1,7 +1,13 @@
 MODULES := $(sort $(patsubst %/go.mod,%,$(shell find . -name go.mod -not -path '*/.*' -not -path '*/testdata/*')))
 
+# These simulate hours of traffic, and the race detector makes that five times slower. So `make test` uses
+# it on a sample of them, and `make soak` on all.
+SIMULATIONS := ./benchmarks ./internal/scenario
+# flags builds a module as its tests do, so that vet and the linter reuse what those compiled.
+flags = GOFLAGS="$$GOFLAGS $(if $(filter $(SIMULATIONS),$(1)),,-race)"
+
 # each runs a command in every module, and fails at the end if it failed in any.
-each = @status=0; for module in $(MODULES); do echo "== $$module: $(1)"; (cd $$module && $(1)) || status=1; done; exit $$status
+each = @status=0; $(foreach module,$(MODULES),echo "== $(module): $(1)"; (cd $(module) && $(call flags,$(module)) $(1)) || status=1;) exit $$status
 
 LINT_VERSION := 2.15.0
 LINT_DIR := $(CURDIR)/.bin/$(LINT_VERSION)
@@ -14,28 +20,32 @@ RELEASED := cee94217628d0d20f7ebb5b07636309986e745b5
 
 MODULE_TESTS := $(MODULES:%=test/%)
 
-.PHONY: $(MODULE_TESTS) test bench soak lint vet tidy api servers linter apidiff
+.PHONY: $(MODULE_TESTS) test/scenario test bench soak lint vet tidy api servers linter apidiff
 
 # The tests of every module, with the race detector and real servers.
 test bench soak: export SLUICE_REQUIRE_SERVERS := 1
 # Each module is a target, so that make -j can test one while it compiles another.
-test: $(MODULE_TESTS)
+test: $(MODULE_TESTS) test/scenario
 $(MODULE_TESTS): servers
-	cd $(@:test/%=%) && go test -race ./...
+	cd $(@:test/%=%) && $(call flags,$(@:test/%=%)) go test $$(go list ./... | grep -v /internal/scenario)
+test/scenario:
+	go test ./internal/scenario
+	go test -race ./internal/scenario -run TestMadeUpProvidersCost
 
 # Sluice beside its peers. ONLY='hangup|ban' picks scenarios by name, and ALONE=1 leaves out the peers in virtual time.
 bench: servers
 	@cd benchmarks && go test -run '^TestReport$$' -timeout 0 -scenarios "$${ONLY:-.}" $(if $(ALONE),-alone)
 
-# Thousands of made-up providers and of runs against Redis, then ten minutes of faults over real connections.
+# Thousands of random runs, ten minutes of faults over real connections, and thousands of made-up providers.
 soak: servers
-	go test ./internal/scenario -run TestMadeUpProvidersCost -timeout 20m -seeds 5000
 	go test ./queue -run TestEveryCallEnds -timeout 20m -stress.seeds 2000
-	go test ./internal/scenario -timeout 20m -all
+	go test -race ./internal/scenario -timeout 20m -all
+	cd benchmarks && go test -race -timeout 20m .
 	go test ./internal/storetest -timeout 20m -all
 	go test ./queue -run TestModel -timeout 20m -model.seeds 1500
 	go test ./throttle/redisstore -run Conforms -timeout 20m -seeds 1500
 	go test ./internal/soak -v -run TestSoak -timeout 20m -soak 10m
+	go test ./internal/scenario -run TestMadeUpProvidersCost -timeout 20m -seeds 5000
 
 lint: linter
 	$(call each,golangci-lint run ./...)
