@@ -11,7 +11,8 @@
 //     learned if you set none. See docs/batch.md.
 //   - To keep checkout ahead of a batch, use queue.WithPriority. Across a fleet,
 //     share the limit through a throttle.Store. See docs/priority.md.
-//   - To stay inside a budget, set a throttle.Daily or throttle.Monthly cap.
+//   - To stay inside a budget, set a throttle.Daily or throttle.Monthly cap, and
+//     keep its count in a store. transport.Transport.Allowances says what is left.
 //     See docs/budget.md.
 //   - To fail over, ask transport.Transport.Forecast who has room, or look for
 //     queue.ErrDown. See docs/failover.md.
@@ -30,6 +31,8 @@
 //   - [github.com/sluice/sluice/queue] is one such queue, to wrap round any
 //     call. It also has the per-call settings, the receipts and the errors.
 //   - [github.com/sluice/sluice/throttle] describes the limits that they enforce.
+//   - [github.com/sluice/sluice/throttle/filestore] keeps what was spent across restarts, and
+//     [github.com/sluice/sluice/throttle/redisstore] shares it across machines.
 //   - [github.com/sluice/sluice/transport/transporttest] is a fake provider for tests.
 //
 // Most limiters reserve a future time when a call arrives, and then sleep. Sluice
