@@ -75,6 +75,8 @@ type query struct {
 	forecast bool
 	// skipShared leaves out the limits that a store applies too.
 	skipShared bool
+	// forOverall means that the call is to ask for an Overall grant, and for its key's after that.
+	forOverall bool
 	// testBy, if set, is the time past which an untested guess may not hold the call.
 	testBy meter.Time
 	// provenOnly leaves out the quotas that would have to be tested, and starts no test.

@@ -31,7 +31,11 @@ type storeSide struct {
 
 	claim    claim      // the queue's
 	claimsOn *storeSide // the Overall limit whose claimed includes that; may be nil
-	claimed  claim      // for an Overall limit, the sum of its keys' claims
+	claimsOf int        // how many of that limit's grants the queue has claimed
+
+	// These are for an Overall limit.
+	claimed  int          // the sum of its keys' claims
+	busyKeys []*storeSide // those for which it asks ahead
 
 	enterAt     meter.Time // when the queue is next due an entry in the roster
 	entered     delivery   // of its last entry
@@ -138,7 +142,7 @@ func (s *storeSide) busy(now meter.Time) bool {
 func (s *storeSide) dispatch(now, due meter.Time, w *waiter, p *path) {
 	w = s.next(w)
 	o := s.overall()
-	if o != nil && !o.obtain(now, w, p) || !s.obtain(now, w, p) {
+	if o != nil && !s.asksKeyFirst(w, p) && !o.obtain(now, w, p) || !s.obtain(now, w, p) {
 		return
 	}
 	var granted grants
@@ -156,6 +160,7 @@ func (s *storeSide) dispatch(now, due meter.Time, w *waiter, p *path) {
 	s.followUp(now, ownAt)
 	if o != nil {
 		o.followUp(now, overallAt)
+		s.stockOverall(now)
 	}
 }
 
@@ -254,7 +259,7 @@ func (s *storeSide) askAhead(now meter.Time) {
 // tidy gives back the grants and turns that are of no more use, and takes a turn that has come.
 func (s *storeSide) tidy(now meter.Time) {
 	s.noteLearnedWaiters()
-	s.queue.scheduleUpkeep(s.client.GiveBack(now, int(s.claimed.calls)))
+	s.queue.scheduleUpkeep(s.client.GiveBack(now, s.claimed))
 	s.updateClaim()
 	if s.queue.gate.waits == nil {
 		s.giveUpAt = 0
@@ -262,6 +267,8 @@ func (s *storeSide) tidy(now meter.Time) {
 	unused, _ := s.client.Grants()
 	s.grantees = slices.DeleteFunc(s.grantees, func(w *waiter) bool { return w.ending != nil || unused == 0 })
 	s.askAhead(now)
+	s.stockOverall(now)
+	s.restock(now)
 	if s.queue.gate.waits != nil {
 		s.queue.scheduleUpkeep(s.listen(now))
 	}

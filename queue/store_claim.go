@@ -21,8 +21,9 @@ func (c *claim) add(d claim, sign int64) {
 // updateClaim brings the queue's claim on the total, and on its Overall limit, up to date.
 func (s *storeSide) updateClaim() {
 	q := s.queue
-	s.addClaim(-1)
-	s.claim, s.claimsOn = claim{}, s.overall()
+	s.updateOverallClaim()
+	q.engine.addClaim(s.claim, -1)
+	s.claim = claim{}
 	if q.total == nil {
 		return
 	}
@@ -33,17 +34,36 @@ func (s *storeSide) updateClaim() {
 	if s.trip != nil {
 		s.claim.add(s.trip.claim, 1)
 	}
-	s.addClaim(1)
+	q.engine.addClaim(s.claim, 1)
 }
 
-func (s *storeSide) addClaim(sign int64) {
-	if s.claim.calls == 0 {
-		return // so a queue outside the shared group touches nothing of that group's
+func (e *Engine) addClaim(c claim, sign int64) {
+	if c.calls > 0 { // so a queue outside the shared group touches nothing of that group's
+		e.claims.add(c, sign)
 	}
-	s.queue.engine.claims.add(s.claim, sign)
-	if o := s.claimsOn; o != nil {
-		o.claimed.add(s.claim, sign)
-		o.queue.gate.mark()
+}
+
+// updateOverallClaim claims an Overall grant for each call that the queue is asking for, or
+// that it has been granted for a time too near to fetch another.
+func (s *storeSide) updateOverallClaim() {
+	s.addOverallClaim(-1)
+	s.claimsOf, s.claimsOn = 0, s.overall()
+	if s.claimsOn == nil {
+		return
+	}
+	for range s.client.Granted(s.queue.engine.now() + s.overallLead()) {
+		s.claimsOf++
+	}
+	if s.trip != nil {
+		s.claimsOf += int(s.trip.claim.calls)
+	}
+	s.addOverallClaim(1)
+}
+
+func (s *storeSide) addOverallClaim(sign int) {
+	if s.claimsOf > 0 {
+		s.claimsOn.claimed += sign * s.claimsOf
+		s.claimsOn.queue.gate.mark()
 	}
 }
 

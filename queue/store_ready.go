@@ -98,7 +98,7 @@ func (s *storeSide) readyFor(now meter.Time, g *gate, w *waiter) (meter.Time, ca
 // skipsLine reports whether w may pass g ahead of the calls in g's line.
 func (w *waiter) skipsLine(g *gate, p *path) bool {
 	s := p.queue().store
-	return g.level == overallLevel && s != nil && s.holdsBothGrants(s.next(w), p)
+	return g.level == overallLevel && s != nil && (s.holdsBothGrants(s.next(w), p) || s.asksKeyFirst(w, p))
 }
 
 // readyAt is given when g itself opens for w, and why. It returns when dispatch has
@@ -123,12 +123,13 @@ func (s *storeSide) readyAt(now meter.Time, g *gate, w *waiter, at meter.Time, b
 			s.noteGrant(w, &p, held)
 		}
 	case !granted && now < patience:
+		sooner := s.overallTrip(now, w, &p)
 		switch {
 		case w.noWait || at == meter.Never:
 		case (by == byLimit || by == byRouteLimit || by == byOverall) && w.Seq != s.lastLeader && !down && s.client.Capped(call):
 			at = now // only the store knows whether the cap is spent, and the wait for nothing
 		default:
-			at -= s.lead()
+			at -= s.lead() + sooner
 		}
 		// A round trip holds the whole queue, but in an outage only the route that needs it.
 		waitsForTrip := &s.queue.gate
@@ -138,7 +139,7 @@ func (s *storeSide) readyAt(now meter.Time, g *gate, w *waiter, at meter.Time, b
 		held = patience
 		if s.trip == nil || g != waitsForTrip {
 			turn := s.client.TurnFor(scope, meter.Charge{}, call)
-			held = min(held, max(turn, s.heldByClaims(now, g, w, &p)))
+			held = min(held, max(turn-sooner, s.heldByClaims(now, g, w, &p)))
 			if turn > max(now, at) && !s.client.WaitsForSlot(scope) {
 				g.noteTurn(w, turn)
 			}

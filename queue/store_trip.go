@@ -98,7 +98,7 @@ func (s *storeSide) run(trip *roundTrip) {
 func (s *storeSide) compose(now meter.Time, trip *roundTrip) {
 	if !s.client.Resending() {
 		trip.delivered, s.delivered = s.delivered, nil
-		if trip.forCalls {
+		if trip.forCalls || s.isStocking() {
 			trip.waiters = s.pick(now, trip.leader, min(max(2*s.lastDecided, minBatch), maxBatch))
 		}
 	}
@@ -122,6 +122,9 @@ func (s *storeSide) compose(now meter.Time, trip *roundTrip) {
 	}
 	trip.request = s.client.NewRequest(now, calls)
 	s.updateClaim()
+	if len(calls) > 0 {
+		s.stockOverall(now)
+	}
 }
 
 // pick returns at most so many waiters to ask for: the leader, if it still waits, and
@@ -132,8 +135,10 @@ func (s *storeSide) pick(now meter.Time, leader *waiter, most int) []*waiter {
 		return nil
 	case s.isOverall():
 		return s.pickOverall(now, leader, most)
+	case leader == nil || leader.ending != nil || !s.asksKeyFirst(leader, new(leader.path())):
+		most = s.overallRoom(now, most)
 	}
-	return s.pickUnheld(now, leader, s.overallRoom(now, most), query{skipShared: true})
+	return s.pickUnheld(now, leader, most, query{skipShared: true})
 }
 
 // pickUnheld is pick for the waiters of one key, whose gates are asked with the given query.
@@ -167,6 +172,8 @@ func (s *storeSide) pickUnheld(now meter.Time, leader *waiter, most int, ask que
 		ask.own = w.Charge()
 		if grants > 0 && s.hasGrant(w, &p) {
 			grants--
+		} else if ask.forOverall && s.asksKeyFirst(w, &p) {
+			continue
 		} else if g := s.holder(now, w, &p, &ask); g == nil {
 			picked = append(picked, w)
 		} else if g.level >= queueLevel {
@@ -183,6 +190,10 @@ func (s *storeSide) pickUnheld(now meter.Time, leader *waiter, most int, ask que
 
 // holder returns the narrowest gate that would keep a call from using a grant soon, or nil.
 func (s *storeSide) holder(now meter.Time, w *waiter, p *path, ask *query) *gate {
+	soon, asksAt := now+s.lead(), now
+	if ask.forOverall {
+		soon, asksAt = now+s.overallLead(), now+s.fetchTime()
+	}
 	for _, g := range p {
 		if g == nil {
 			continue
@@ -192,7 +203,7 @@ func (s *storeSide) holder(now meter.Time, w *waiter, p *path, ask *query) *gate
 			behind, _ = s.behindOthers(behind)
 		}
 		at, _ := g.readyAt(now, &behind)
-		if max(at, s.client.ShareAt(now, s.scopeOf(g), ask.ahead, ask.own)) > now+s.lead() || s.client.Turn(s.scopeOf(g), int(w.opts.priority)) > now {
+		if max(at, s.client.ShareAt(now, s.scopeOf(g), ask.ahead, ask.own)) > soon || s.client.Turn(s.scopeOf(g), int(w.opts.priority)) > asksAt {
 			return g
 		}
 	}

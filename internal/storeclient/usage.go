@@ -3,6 +3,7 @@ package storeclient
 import (
 	"context"
 	"errors"
+	"iter"
 	"slices"
 	"time"
 
@@ -99,17 +100,39 @@ func useOf(limit meter.Limit, now time.Time, usage []throttle.Usage, tallies []t
 	return all
 }
 
+// SeemsSpent reports whether the last reply showed a cap with no room for a call. A refund or
+// a new period may have made room since.
+func (c *Client) SeemsSpent(call Call) bool {
+	for _, s := range c.scopes(call) {
+		for rule, used := range s.seenCaps() {
+			if need := call.Charge.Of(rule.Unit); need > 0 && need > rule.N-used {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// seenCaps yields each of the scope's caps, with its use in the last reply. s may be nil.
+func (s *Scope) seenCaps() iter.Seq2[meter.Rule, int64] {
+	return func(yield func(meter.Rule, int64) bool) {
+		if s == nil || s.caps == nil {
+			return
+		}
+		ids := s.Limit.IDs()
+		for _, t := range s.caps.seen {
+			if i := slices.Index(ids, t.Rule); i >= 0 && !yield(s.Limit.Rules()[i], t.Used) {
+				return
+			}
+		}
+	}
+}
+
 // CapsSpent returns the largest part of any of the scope's caps that the last reply showed
 // to be used. s may be nil.
 func (s *Scope) CapsSpent() (most float64) {
-	if s == nil || s.caps == nil {
-		return 0
-	}
-	ids := s.Limit.IDs()
-	for _, t := range s.caps.seen {
-		if i := slices.Index(ids, t.Rule); i >= 0 {
-			most = max(most, float64(t.Used)/float64(s.Limit.Rules()[i].N))
-		}
+	for rule, used := range s.seenCaps() {
+		most = max(most, float64(used)/float64(rule.N))
 	}
 	return most
 }

@@ -123,6 +123,49 @@ func TestACallUnderAnOverallLimitTakesTwoRoundTripsHoweverSlow(t *testing.T) {
 	}
 }
 
+func TestAnOverallLimitThatHasRoomCostsAKeyNoRateWithAFarStore(t *testing.T) {
+	for _, overall := range sample(2, []throttle.Limit{throttle.InFlight(100), throttle.Leaky(50, sec), throttle.Daily(1e6, time.UTC)}) {
+		for _, limit := range []throttle.Limit{throttle.Leaky(20, sec), throttle.Window(20, sec)} {
+			for _, processes := range []int{1, 3} {
+				inBubble(t, func(t *testing.T, r *rig) {
+					r.setRTT(80 * ms)
+					provider, pods := r.keyed(processes, 150*ms, transport.Host{Limit: limit, Overall: overall})
+					r.send(t.Context(), 13*sec, 1, 30, pods)
+					r.workers.Wait()
+					assert.GreaterOrEqual(t, storetest.Between(provider.all, 3*sec, 13*sec), 190, "%v, %v, %d processes", limit, overall, processes)
+				})
+			}
+		}
+	}
+}
+
+func TestAKeyWhoseCapIsSpentTakesNoneOfTheOverallRate(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.setRTT(25 * ms)
+		provider, pods := r.keyed(4, 0, transport.Host{Overall: throttle.Leaky(50, sec), KeyLimit: func(key string) throttle.Limit {
+			if key == "/spent" {
+				return throttle.Daily(1, time.UTC)
+			}
+			return throttle.Leaky(100, sec)
+		}})
+		require.NoError(t, pods[0].get(t.Context(), "/spent"))
+		for i := range 15 {
+			r.workers.Go(func() {
+				for r.now() < 6*sec {
+					assert.ErrorIs(t, pods[1+i%3].get(queue.WithPriority(t.Context(), queue.High), "/spent"), queue.ErrCapSpent)
+					time.Sleep(200 * ms)
+				}
+			})
+		}
+		r.send(t.Context(), 6*sec, 1, 10, pods[:1])
+		r.workers.Wait()
+		assert.GreaterOrEqual(t, storetest.Between(provider.all, 2*sec, 6*sec), 196)
+
+		r.sleepUntil(24 * time.Hour)
+		assert.NoError(t, pods[1].get(t.Context(), "/spent"), "The cap has started afresh.")
+	})
+}
+
 func TestOneBusyKeyCanUseAllOfAFastOverallLimit(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
 		r.setRTT(ms)
