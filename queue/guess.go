@@ -136,6 +136,9 @@ func (q *hostQueue) limitsOn(now, leaveBy meter.Time, id Identity, route *gate) 
 	if t := q.throttles; t != nil && !q.setsPaceAside(now, id) {
 		key.pace = t.paces.Find(now, id.call())
 	}
+	if key.pace.IsUntested() && q.store.mightRefuse(now, leaveBy, id.call(), key.pace) {
+		key.pace = nil
+	}
 	if q.quotas != nil {
 		key.quota = q.quotas.Find(sourceOf(id))
 	}

@@ -40,11 +40,14 @@ const (
 type learned struct {
 	paces  map[scope.Key]*sharedPace
 	quotas map[scope.Key]*sharedQuota
+	tendAt meter.Time // when the paces' notes are next looked at
 }
 
 type sharedPace struct {
 	pace.Fleet
-	scope storeclient.Scope
+	scope   storeclient.Scope
+	isNoted bool // the store has a note of it, which was written at notedAt
+	notedAt meter.Time
 }
 
 type sharedQuota struct {
@@ -164,15 +167,64 @@ func (q *hostQueue) paceThrottled(now meter.Time, o pace.Outcome) (slower bool) 
 	if isNews {
 		s.noteThrottle(now, key, news)
 	}
-	summary := shared.Summary(p)
-	life := learnedLife
-	if summary.Busy {
-		life = busyLife
-	}
 	if isNews || p != before {
-		s.note(noteName(paceNote, key), summary, now+life)
+		s.notePace(now, key, shared.Summary(p))
 	}
 	return slower
+}
+
+// notePace writes the note of a shared pace. The zero Summary withdraws it.
+func (s *storeSide) notePace(now meter.Time, key scope.Key, summary pace.Summary) {
+	life := learnedLife
+	switch {
+	case summary.Rate == 0:
+		life = throttleLife
+	case summary.Busy:
+		life = busyLife
+	}
+	s.sharePace(key).noted(now, summary)
+	s.note(noteName(paceNote, key), summary, now+life)
+}
+
+func (shared *sharedPace) noted(at meter.Time, summary pace.Summary) {
+	shared.isNoted, shared.notedAt = summary.Rate > 0, at
+}
+
+// tendPaceNotes renews the notes of the paces that hold calls back, and withdraws those of the
+// paces that have lapsed. It must follow a reply's notes: if another process is still using a
+// pace, its renewal has then brought this one's copy back.
+func (s *storeSide) tendPaceNotes(now meter.Time) {
+	if now < s.learned.tendAt || s.queue.policy.NoLearning {
+		return
+	}
+	s.learned.tendAt = now + time.Second
+	for key, shared := range s.learned.paces {
+		var p *pace.Pace
+		if t := s.queue.throttles; t != nil {
+			p = t.paces.Get(now, key)
+		}
+		if p == nil || p.Rate() == 0 {
+			if shared.isNoted {
+				s.notePace(now, key, pace.Summary{})
+			}
+			continue
+		}
+		summary, isDue := shared.Renewal(now, p, now-shared.notedAt)
+		if isDue {
+			s.notePace(now, key, summary)
+		}
+	}
+}
+
+// mightRefuse reports whether p, which is untested, could cost a call that has to leave by the
+// given time, or a place to wait. Such a call goes without p, and so tests it.
+func (s *storeSide) mightRefuse(now, leaveBy meter.Time, call scope.Call, p *pace.Pace) bool {
+	g := &s.queue.gate
+	wait := p.UntestedWait(now, g.waiting()*max(1, s.client.Members()))
+	if shared := s.queue.sharedPace(call, p); shared != nil {
+		wait = max(wait, s.client.Turn(&shared.scope, int(Low))-now)
+	}
+	return leaveBy-now <= 2*wait || 2*g.waiting() >= g.capacity
 }
 
 func (s *storeSide) noteThrottle(now meter.Time, key scope.Key, news pace.Throttle) {
@@ -270,6 +322,10 @@ func (s *storeSide) adoptPace(now meter.Time, key scope.Key, note throttle.Note)
 	var summary pace.Summary
 	if json.Unmarshal([]byte(note.Value), &summary) != nil {
 		return false
+	}
+	s.sharePace(key).noted(now-note.Age, summary)
+	if summary.Rate == 0 {
+		return false // a copy that this process has lapses by itself, or is renewed
 	}
 	t := s.queue.makeThrottles()
 	isNew = t.paces.Get(now, key) == nil

@@ -112,6 +112,9 @@ func (s *storeSide) compose(now meter.Time, trip *roundTrip) {
 		if !w.noWait {
 			calls[i].Within, calls[i].Stall = w.bounds(now, &p)
 		}
+		if !w.noWait && calls[i].Learned != nil && calls[i].Learned.Counted && p[guessLevel].guesses.pace.IsUntested() {
+			calls[i].Within, calls[i].Stall = meter.Far, 0 // if its turn is too late, it goes without the pace
+		}
 		if s.queue.policy.ignoresKey && !s.isOverall() && w.opts.key != "" {
 			calls[i].FormerKey = storeclient.Key(s.queue.name, w.opts.key) // where a cap that keys did split was counted
 		}
@@ -250,6 +253,7 @@ func (s *storeSide) announceIf(happened bool, kind string, err error) {
 func (s *storeSide) apply(now meter.Time, trip *roundTrip, reply throttle.Reply, result storeclient.Result) {
 	s.countPaces(now, result.Counts)
 	q, gr, slower := s.queue, s.queue.group.Load(), s.adopt(now, result.Notes)
+	s.tendPaceNotes(now)
 	for _, pause := range result.Pauses {
 		for g := range q.gates() {
 			if g.scope == pause.Scope {

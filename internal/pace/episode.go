@@ -31,7 +31,7 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 		return
 	}
 
-	p.unit, p.ceiling = float64(max(o.Cost, 1)), o.Ceiling
+	p.unit, p.ceiling, p.isUntested = float64(max(o.Cost, 1)), o.Ceiling, false
 	if fresh && !continues {
 		p.beginEpisode(now, o)
 	}

@@ -1,6 +1,7 @@
 package pace
 
 import (
+	"math"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -15,6 +16,10 @@ import (
 // A spent window refuses every process, and each would test it by itself. So a run of throttles
 // with no pass among them holds every copy, ever longer. The store then spaces the tests, and
 // the news of the first stops the rest. The process whose call passes tells the others.
+//
+// While the Pace holds calls back, some process sums it up again from time to time. So an old Summary is of a
+// Pace that nobody is using, and the limit may be gone. Its copy is untested until a call is
+// throttled: it climbs as fast as a guess, and is to hold only the calls that can wait.
 //
 // The zero Fleet has heard nothing.
 type Fleet struct {
@@ -42,6 +47,8 @@ type part struct {
 const (
 	// A process is alone once no other has made a call for this long.
 	aloneAfter = 30 * time.Second
+	// renewEvery is well within that, so that the Summary of a Pace in use never looks old.
+	renewEvery = aloneAfter / 2
 	// countLag is how far ahead of its departure a store may count a call.
 	countLag = 30 * time.Millisecond
 	// guessLife is how long a process's guess describes its traffic.
@@ -73,6 +80,8 @@ type Summary struct {
 	Busy bool `json:"busy,omitempty"` // it was started by Busy outcomes
 	// Partial means that Rate is only what one process had accepted, and the others are to add theirs.
 	Partial bool `json:"partial,omitempty"`
+	// Renewal means that no throttle prompted it, so it is no news to a copy that has kept up.
+	Renewal bool `json:"renewal,omitempty"`
 }
 
 // A Throttle tells other processes of this one's latest. It is a stored format.
@@ -96,7 +105,36 @@ type Pass struct {
 // Summary returns p's.
 func (f *Fleet) Summary(p *Pace) Summary {
 	who, what := p.members.Parts()
-	return Summary{p.rate, p.spread(), p.unit, p.period, p.fastest, p.window, who, what, p.isStated, p.isBusy, f.isPartial(p)}
+	return Summary{p.rate, p.spread(), p.unit, p.period, p.fastest, p.window, who, what, p.isStated, p.isBusy, f.isPartial(p), false}
+}
+
+// Renewal returns a Summary to replace one that is so old, and false if none is due.
+func (f *Fleet) Renewal(now meter.Time, p *Pace, age time.Duration) (Summary, bool) {
+	if age < renewEvery || p.heldAt <= now-renewEvery || p.isUntested {
+		return Summary{}, false
+	}
+	sum := f.Summary(p)
+	sum.Partial, sum.Renewal = false, true
+	return sum, true
+}
+
+// isOld reports whether a Summary of that age would have been renewed, had its Pace been in use.
+// No call leaves while a window is spent, or between two calls of a slow Pace.
+func (sum Summary) isOld(age time.Duration) bool {
+	return age-aloneAfter > min(max(sum.Window, meter.Seconds(sum.Unit/sum.Rate)), time.Minute)
+}
+
+// IsUntested reports whether p, which may be nil, was copied from an old Summary, and no throttle has borne it out.
+func (p *Pace) IsUntested() bool { return p != nil && p.isUntested }
+
+// UntestedWait estimates how long an untested Pace holds the last of so many calls, if none is throttled.
+func (p *Pace) UntestedWait(now meter.Time, calls int) time.Duration {
+	if p.rate == 0 {
+		return 0
+	}
+	// The rate grows e-fold in a second, but by only half at each call. So the intervals add up to three at least.
+	const firstIntervals = 3
+	return max(0, p.next-now) + firstIntervals*p.interval(p.unit) + meter.Seconds(math.Log1p(float64(calls)*p.unit/p.rate))
 }
 
 // Adopt copies a Pace that another process has summed up so long ago.
@@ -104,10 +142,14 @@ func (s *Set) Adopt(now meter.Time, key scope.Key, sum Summary, age time.Duratio
 	if !(sum.Rate >= leastAdopted && sum.Unit >= 1) {
 		return
 	}
-	if age > aloneAfter {
-		sum.Doubt = max(sum.Doubt, 2*trim) // the limit may have changed since
-	}
 	p := s.paces.Get(now, key)
+	if sum.Renewal && p != nil && !p.isUntested {
+		return
+	}
+	isUntested := sum.isOld(age)
+	if isUntested {
+		sum.Doubt, sum.Period, sum.Fastest = 1, 0, 0
+	}
 	if p == nil {
 		p = &Pace{width: key.Width, basis: measured, unit: sum.Unit, leftAt: now, episode: episode{began: now, endedAt: now}}
 		p.span.begin(now)
@@ -117,6 +159,7 @@ func (s *Set) Adopt(now meter.Time, key scope.Key, sum Summary, age time.Duratio
 	}
 	p.restart(sum.Rate, sum.Doubt)
 	p.basis, p.at, p.period, p.fastest, p.window = measured, now, sum.Period, sum.Fastest, sum.Window
+	p.isUntested = isUntested
 	p.sent = max(p.sent, 1) // so that it ignores the throttles of calls that it did not pace
 	p.expires = max(p.expires, now+aloneAfter)
 	p.members.AddParts(sum.Who, sum.What)

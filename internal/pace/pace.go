@@ -61,6 +61,8 @@ type Pace struct {
 	ceiling  float64
 	expires  meter.Time
 
+	isUntested bool // see Fleet
+
 	climb
 	basis   basis
 	unit    float64 // the cost of a call, going by the last one that was throttled
@@ -211,6 +213,9 @@ func (p *Pace) depart(now, since meter.Time, cost int64) (isTest bool) {
 	if p.ceiling > 0 && gap >= catchUpBelow {
 		p.span.idle += now - since
 		since = now
+	}
+	if p.isUntested && now < p.next {
+		return false // the call could not wait, and must not put off those that do
 	}
 	spacing, isTest := p.noise.space(p.interval(float64(cost)))
 	p.next = max(p.next, since) + spacing
