@@ -1,12 +1,14 @@
 package preset
 
 import (
+	"bytes"
 	"encoding/json"
 	"io"
 	"net/http"
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/sluice/sluice/throttle"
@@ -123,13 +125,26 @@ func createsContent(path string) bool {
 	return false
 }
 
+var graphQLBodies = sync.Pool{New: func() any { return new(bytes.Buffer) }}
+
 // isGraphQLQuery reports whether a request is known to hold no mutation.
 func isGraphQLQuery(req *http.Request) bool {
-	const longest = 1 << 20 // the decoder holds all that it reads
+	const longest = 1 << 20 // all that is read is held
+	buffer := graphQLBodies.Get().(*bytes.Buffer)
+	defer graphQLBodies.Put(buffer)
+	buffer.Reset()
+	var err error
+	readBody(req, func(body io.Reader) { _, err = buffer.ReadFrom(io.LimitReader(body, longest)) })
+	text := buffer.Bytes()
+	if err != nil || len(text) == longest {
+		return false
+	}
+	// Most queries are spared the decoding. JSON can hide a letter only as a \u escape.
+	if !bytes.Contains(text, []byte("mutation")) && !bytes.Contains(text, []byte(`\u`)) {
+		return bytes.Contains(text, []byte(`"query"`))
+	}
 	var call struct{ Query string }
-	readBody(req, func(body io.Reader) {
-		_ = json.NewDecoder(io.LimitReader(body, longest)).Decode(&call) // a failure leaves Query empty
-	})
+	_ = json.Unmarshal(text, &call) // a failure leaves Query empty
 	return call.Query != "" && !hasMutation(call.Query)
 }
 

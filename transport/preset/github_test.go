@@ -3,6 +3,7 @@ package preset_test
 import (
 	"fmt"
 	"net/http"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -133,4 +134,6 @@ func TestGitHubMutationCostsFivePoints(t *testing.T) {
 		assert.Equal(t, want, points(graphQL(document)), document)
 	}
 	assert.Equal(t, 5, points(ask("POST /graphql", "unreadable")))
+	assert.Equal(t, 5, points(ask("POST /graphql", `{"query":"\u006dutation { a }"}`)))
+	assert.Equal(t, 5, points(ask("POST /graphql", `{"query":"`+strings.Repeat(" ", 1<<20)+`mutation { a }"}`)))
 }
