@@ -24,8 +24,8 @@ import (
 // one shape. Requests with the same shape always match the same route.
 type router struct {
 	mux    *http.ServeMux
-	routes []*queue.Route    // nil for no match, then in order of pattern
-	words  map[string]uint64 // the methods and literal segments, numbered from firstWord
+	routes []*queue.Route // nil for no match, then in order of pattern
+	words  vocabulary     // the methods and literal segments
 	cache  [1 << cacheBits]atomic.Uint64
 }
 
@@ -41,8 +41,8 @@ const (
 )
 
 func newRouter(routes map[string]Route) (*router, error) {
-	rt := &router{mux: http.NewServeMux(), routes: []*queue.Route{nil}, words: map[string]uint64{}}
-	rt.addWords("", http.MethodHead) // a trailing slash counts, and GET matches HEAD too
+	rt := &router{mux: http.NewServeMux(), routes: []*queue.Route{nil}}
+	rt.words.add("", http.MethodHead) // a trailing slash counts, and GET matches HEAD too
 	for _, pattern := range slices.Sorted(maps.Keys(routes)) {
 		err := cmp.Or(checkPattern(pattern), rt.add(pattern))
 		if err != nil {
@@ -84,17 +84,48 @@ func (rt *router) add(pattern string) (err error) {
 	rt.mux.Handle(pattern, http.NotFoundHandler())
 	for word := range strings.SplitSeq(pattern, "/") {
 		unescaped, _ := url.PathUnescape(word)
-		rt.addWords(word, unescaped, strings.TrimSpace(word))
+		rt.words.add(word, unescaped, strings.TrimSpace(word))
 	}
 	return nil
 }
 
-func (rt *router) addWords(words ...string) {
+// A vocabulary numbers words from firstWord. It files them by their length and outer
+// letters, since a map would hash the whole of every id in a path.
+type vocabulary struct {
+	slots [128][]numberedWord
+	size  uint64
+}
+
+type numberedWord struct {
+	text  string
+	digit uint64
+}
+
+func (v *vocabulary) slot(word string) *[]numberedWord {
+	n := len(word)
+	if n > 0 {
+		n += 37*int(word[0]) + 11*int(word[n-1]) // any odd factors spread them
+	}
+	return &v.slots[n%len(v.slots)]
+}
+
+func (v *vocabulary) add(words ...string) {
 	for _, word := range words {
-		if rt.words[word] == 0 {
-			rt.words[word] = firstWord + uint64(len(rt.words))
+		if v.digit(word) == otherWord {
+			slot := v.slot(word)
+			*slot = append(*slot, numberedWord{word, firstWord + v.size})
+			v.size++
 		}
 	}
+}
+
+func (v *vocabulary) digit(word string) uint64 {
+	for _, known := range *v.slot(word) {
+		if known.text == word {
+			return known.digit
+		}
+	}
+	return otherWord
 }
 
 func (rt *router) match(req *http.Request) *queue.Route {
@@ -134,13 +165,16 @@ func (rt *router) shapeOf(req *http.Request) uint64 {
 	if !rooted || req.URL.RawPath != "" || req.Method == http.MethodConnect || len(rt.routes) > 1<<routeBits {
 		return 0
 	}
-	base := firstWord + uint64(len(rt.words))
-	shape := max(rt.words[cmp.Or(req.Method, http.MethodGet)], otherWord)
+	base := firstWord + rt.words.size
+	shape := rt.words.digit(cmp.Or(req.Method, http.MethodGet))
 	for more := true; more; {
-		var word string
-		word, rest, more = strings.Cut(rest, "/")
+		word, end := rest, strings.IndexByte(rest, '/') // strings.Cut is slower, by way of strings.Index
+		more = end >= 0
+		if more {
+			word, rest = rest[:end], rest[end+1:]
+		}
 		over, shifted := bits.Mul64(shape, base)
-		shape = shifted + max(rt.words[word], otherWord)
+		shape = shifted + rt.words.digit(word)
 		if word == "" && more || word == "." || word == ".." || over > 0 || max(shifted, shape) >= 1<<(64-routeBits) {
 			return 0
 		}
