@@ -198,6 +198,27 @@ func TestALargeQuotaIsSpentExactlyAlthoughItsStartWasSkimmed(t *testing.T) {
 	assert.Less(t, b.timing.trips, size/2+50, "answers that were studied")
 }
 
+func TestCountsAloneTeachWhatSkimmedAnswersDo(t *testing.T) {
+	const size, layout = 1000, 7
+	full, brief, counted := NewTracker(maxPause), NewTracker(maxPause), 0
+	for left := int64(size - 1); left >= 0; left-- {
+		now := time.Duration(size-left) * time.Millisecond
+		reports := []throttle.Quota{windowReading(size, left, time.Minute-now)}
+		send := func(b *Tracker) Answer {
+			return Answer{Mark: b.Sent(now, Source{}, oneCall), SentAt: now, Charge: oneCall, Layout: layout}
+		}
+		full.Answered(now, send(full), reports)
+		a := send(brief)
+		if brief.Counted(now, &a, []int64{left}) {
+			counted++
+		} else {
+			brief.Answered(now, a, reports)
+		}
+		require.Equal(t, full, brief, left)
+	}
+	assert.InDelta(t, (size/2-2*studyEvery)*15/16, counted, studyEvery)
+}
+
 func TestAmpleQuotaAllocatesNothing(t *testing.T) {
 	call := ampleCall()
 	assert.Zero(t, testing.AllocsPerRun(1, func() {
