@@ -34,7 +34,8 @@ type Stats struct {
 	// Down is the age of an outage that holds calls, or zero. DownScope says how wide it is.
 	Down      time.Duration
 	DownScope string
-	// StoreDown reports whether the last round trip to the Store failed.
+	// StoreDown reports whether the last round trip to the Store failed. An idle queue stops
+	// reporting that after five seconds, once the Store has answered any other request.
 	StoreDown bool
 
 	// Sent counts attempts, and Retries those that were not a call's first.
@@ -90,7 +91,7 @@ func (q *hostQueue) counters() Stats {
 func (q *hostQueue) stats(now meter.Time) Stats {
 	s := q.counters()
 	s.Queues, s.Waiting, s.InFlight = 1, q.gate.waiting(), int(q.gate.inFlight())
-	s.Rate, s.StoreDown = q.gate.meter.Limit().Rate(), q.store != nil && q.store.client.Down() != nil
+	s.Rate, s.StoreDown = q.gate.meter.Limit().Rate(), q.store != nil && q.store.client.SeemsDown(now)
 	if q.quotas != nil {
 		s.LearnedRate = q.quotas.Rate(now)
 	}
@@ -110,7 +111,7 @@ func (q *hostQueue) stats(now meter.Time) Stats {
 		s.add(Stats{Down: age, DownScope: width.String()})
 	}
 	if o := q.overall; o != nil {
-		s.add(Stats{ExpectedWait: o.gate.expectedWait(now), StoreDown: o.store != nil && o.store.client.Down() != nil})
+		s.add(Stats{ExpectedWait: o.gate.expectedWait(now), StoreDown: o.store != nil && o.store.client.SeemsDown(now)})
 	}
 	for _, g := range q.guessGates {
 		s.ExpectedWait = max(s.ExpectedWait, g.expectedWait(now))

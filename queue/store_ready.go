@@ -2,6 +2,7 @@ package queue
 
 import (
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/storeclient"
 )
 
 // This file says how long a store holds a waiter.
@@ -23,6 +24,10 @@ func (s *storeSide) patience(w *waiter, p *path) meter.Time {
 		return meter.Never
 	}
 	halfway := w.Arrival + (w.aimsFor(w.Arrival, p)-w.Arrival)/2
+	if call.Learned == nil && s.queue.engine.link.SlowerThan(w.Arrival, halfway-w.Arrival) {
+		// To wait would only use up the call's time. It still asks, for the sake of later calls.
+		halfway = min(halfway, w.Arrival+1)
+	}
 	if w.Arrival < s.giveUpAt {
 		halfway = min(halfway, s.giveUpAt)
 	}
@@ -126,8 +131,8 @@ func (s *storeSide) readyAt(now meter.Time, g *gate, w *waiter, at meter.Time, b
 		sooner := s.overallTrip(now, w, &p)
 		switch {
 		case w.noWait || at == meter.Never:
-		case (by == byLimit || by == byRouteLimit || by == byOverall) && w.Seq != s.lastLeader && !down && s.client.Capped(call):
-			at = now // only the store knows whether the cap is spent, and the wait for nothing
+		case (by == byLimit || by == byRouteLimit || by == byOverall) && w.Seq != s.lastLeader && !down && s.asksAtOnce(call):
+			at = now
 		default:
 			at -= s.lead() + sooner
 		}
@@ -152,4 +157,16 @@ func (s *storeSide) readyAt(now meter.Time, g *gate, w *waiter, at meter.Time, b
 		return held, byStore
 	}
 	return at, by
+}
+
+// asksAtOnce reports whether a call that this process's own count of a shared limit holds is to
+// ask the store now, and not when that wait is nearly over.
+func (s *storeSide) asksAtOnce(call storeclient.Call) bool {
+	// Only the store knows whether a cap is spent, and the wait for nothing.
+	if s.client.Capped(call) {
+		return true
+	}
+	// The store keeps lower priorities back only for a call that it knows of. A key under an
+	// Overall limit cannot tell it so early, since its Overall grant would lapse.
+	return call.Priority > int(Low) && s.overall() == nil
 }

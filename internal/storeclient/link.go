@@ -29,6 +29,7 @@ type Link struct {
 	member    string
 	seq       atomic.Uint64
 	roundTrip atomic.Int64 // a moving average
+	health    health
 
 	requests chan struct{} // has an element for each request under way
 	answers  atomic.Uint64 // how many requests have ended in time

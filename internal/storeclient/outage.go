@@ -24,6 +24,7 @@ type outage struct {
 	err            error // nil while the store answers
 	since, retryAt meter.Time
 	firstSent      meter.Time // when the first request that failed was sent
+	successes      uint64     // the link's, at the last failure
 	processes      int        // on this key, at the last reply; 0 if this process has no share
 	members        int        // at the last reply that had any, however old that is
 	countGoodTo    meter.Time
@@ -68,12 +69,16 @@ func (c *Client) fail(now meter.Time, req *Request, err error) {
 		}
 	}
 	o.err, o.retryAt, o.shareUntil = err, now+retryAfter, meter.Never
+	o.successes = c.link.health.successes.Load()
+	c.link.health.note(now, meter.Never)
 	clear(c.turns)
 	c.keepNotes(req)
 	c.outbox.unconfirmed, c.outbox.unconfirmedSeq = req.reports, req.body.Seq
 }
 
 func (c *Client) succeed(now meter.Time, req *Request, reply throttle.Reply) {
+	c.link.health.successes.Add(1)
+	c.link.health.note(now, now-req.sentAt)
 	o := &c.outage
 	if o.err != nil {
 		o.err, o.shareUntil = nil, 0

@@ -103,6 +103,9 @@ func (l *Link) askWith(ctx context.Context, req throttle.Request, acquire func()
 	}()
 	select {
 	case r := <-done:
+		if r.err == nil {
+			l.health.successes.Add(1)
+		}
 		return r.reply, r.err
 	case <-ctx.Done():
 		return throttle.Reply{}, ctx.Err()

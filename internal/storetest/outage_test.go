@@ -297,3 +297,41 @@ func TestSlowStoreDrainsNoCap(t *testing.T) {
 		assert.ErrorIs(t, p.call(t.Context()), queue.ErrTooLate)
 	})
 }
+
+func TestAFirstCallWithNoLimitDoesNotWaitForAStoreThatOthersFoundSlow(t *testing.T) {
+	for name, harm := range map[string]func(*rig, pod){
+		"frozen": func(_ *rig, p pod) { fail(errSilent, p.line) },
+		"slow":   func(r *rig, _ pod) { r.setRTT(400 * ms) },
+	} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			provider := &keyedProvider{rig: r, latency: 200 * ms, byKey: map[string][]time.Duration{}}
+			p := r.pods(1, transport.Config{Base: provider})[0]
+			harm(r, p)
+			require.NoError(t, p.get(t.Context(), "/"))
+			for i := range 10 {
+				time.Sleep(sec)
+				began := r.now()
+				ctx, cancel := context.WithTimeout(t.Context(), 300*ms)
+				assert.NoError(t, p.getURL(ctx, fmt.Sprintf("https://host%d.test/", i)), name)
+				cancel()
+				assert.InDelta(t, 200*ms, r.now()-began, float64(ms), name)
+			}
+		})
+	}
+}
+
+func TestAnIdleKeyStopsReportingAnOutageOnceTheStoreAnswersOthers(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		_, pods := r.keyed(1, 0, transport.Host{Limit: throttle.Leaky(10, sec)})
+		p := pods[0]
+		storeDown := func() bool { return p.Stats()["api.example.com"].StoreDown }
+		fail(errRefused, p.line)
+		require.ErrorIs(t, p.get(t.Context(), "/rare"), queue.ErrStore)
+		time.Sleep(time.Minute)
+		assert.True(t, storeDown(), "Nothing has shown that the store is back.")
+
+		fail(nil, p.line)
+		require.NoError(t, p.get(t.Context(), "/busy"))
+		assert.False(t, storeDown())
+	})
+}

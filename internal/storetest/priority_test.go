@@ -100,3 +100,20 @@ func TestAFarStoreCostsLatencyAndNoRate(t *testing.T) {
 		}
 	}
 }
+
+func TestABatchWinsNoTurnWhileAHigherCallWaits(t *testing.T) {
+	for _, priority := range []queue.Priority{queue.High, queue.Normal} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			r.setRTT(2 * ms)
+			fleet := r.fleet(4, queue.Config{Limit: throttle.Leaky(5, sec)})
+			r.workAs(queue.WithPriority(t.Context(), queue.Low), 10*sec, 4, fleet[1:]...)
+			r.sleepUntil(1100 * ms)
+			before := len(r.departures())
+			for range 30 { // each comes while its own process still waits out the interval of the last
+				assert.NoError(t, fleet[0].call(queue.WithPriority(t.Context(), priority)))
+				time.Sleep(50 * ms)
+			}
+			assert.Len(t, r.departures(), before+30, priority)
+		})
+	}
+}
