@@ -41,6 +41,7 @@ type Engine struct {
 	seq      atomic.Int64 // numbers the waiters
 	caps     capWatch
 	pauses   manualPauses
+	lastRead atomic.Pointer[pauseReading]
 	rosters  [len(rosterKeys)]roster
 
 	closed  atomic.Bool

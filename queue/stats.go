@@ -78,6 +78,7 @@ func (e *Engine) Stats() map[string]Stats {
 			all[host] = s
 		}
 	}
+	e.lastRead.Load().addTo(now, all)
 	return all
 }
 

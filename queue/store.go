@@ -62,9 +62,7 @@ func newStoreSide(q *hostQueue) *storeSide {
 // setKey works out the queue's key in the store, under its present settings.
 func (s *storeSide) setKey() {
 	q := s.queue
-	key, former, wider := q.engine.storeKeys(q.listing())
-	s.client.SetWiderKey(wider)
-	s.client.SetKey(key, former)
+	s.client.SetKeys(q.engine.storeKeys(q.listing()))
 	s.enterAt = 0   // its name or its limit may have changed
 	s.updateClaim() // a total may have come or gone
 }

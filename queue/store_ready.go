@@ -166,7 +166,7 @@ func (s *storeSide) asksAtOnce(call storeclient.Call) bool {
 	if s.client.Capped(call) {
 		return true
 	}
-	// The store keeps lower priorities back only for a call that it knows of. A key under an
-	// Overall limit cannot tell it so early, since its Overall grant would lapse.
-	return call.Priority > int(Low) && s.overall() == nil
+	// The store keeps other processes' lower priorities back only for a call that it knows of.
+	// A key under an Overall limit cannot tell it so early, since its Overall grant would lapse.
+	return call.Priority > int(Low) && s.client.Members() > 1 && s.overall() == nil
 }

@@ -24,7 +24,7 @@ func (c *Client) NewCheck(routes []*Scope) *Check {
 	if len(routes) == 0 && !c.counts(&c.Queue) {
 		return nil
 	}
-	check := &Check{store: c.link.store, body: throttle.Request{Key: c.key}, scopes: append([]*Scope{&c.Queue}, routes...)}
+	check := &Check{store: c.link.store, body: throttle.Request{Key: c.keys.Own}, scopes: append([]*Scope{&c.Queue}, routes...)}
 	for _, s := range check.scopes {
 		check.body.Scopes = append(check.body.Scopes, throttle.Scope{Route: s.Route, Limit: meter.Box[throttle.Limit](s.Limit)})
 		replies := 0
@@ -38,7 +38,7 @@ func (c *Client) NewCheck(routes []*Scope) *Check {
 
 // counts reports whether s knows of anything that its present caps have counted.
 func (c *Client) counts(s *Scope) bool {
-	return s.caps != nil && s.caps.key == c.key && s.Limit.HasCap() && slices.ContainsFunc(s.caps.seen, hasCount)
+	return s.caps != nil && s.caps.key == c.keys.Own && s.Limit.HasCap() && slices.ContainsFunc(s.caps.seen, hasCount)
 }
 
 // Send makes the round trip.
@@ -49,7 +49,7 @@ func (k *Check) Send(ctx context.Context) (throttle.Reply, error) { return spend
 func (c *Client) ReceiveCheck(check *Check, reply throttle.Reply) (lost bool) {
 	for i, s := range check.scopes {
 		switch {
-		case !c.counts(s) || c.key != check.body.Key || s.caps.replies != check.replies[i]: // the reply is out of date
+		case !c.counts(s) || c.keys.Own != check.body.Key || s.caps.replies != check.replies[i]: // the reply is out of date
 		case slices.ContainsFunc(s.caps.seen, func(seen throttle.Tally) bool { return lacks(reply.Tallies[i], seen) }):
 			c.outbox.reportOn(s)
 			lost = true

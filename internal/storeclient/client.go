@@ -84,21 +84,19 @@ type Client struct {
 
 	Queue Scope
 
-	link       *Link
-	member     string
-	key        string
-	formerKeys []string
-	widerKey   string
-	grants     []grant
-	turns      map[*Scope]turn
-	outbox     outbox
-	outage     outage
+	link   *Link
+	member string
+	keys   Keys
+	grants []grant
+	turns  map[*Scope]turn
+	outbox outbox
+	outage outage
 
 	used         usage
 	notesVersion int64 // of the last reply
 }
 
-// New returns a Client that must be given its key by SetKey. The name tells it from any other
+// New returns a Client that must be given its keys by SetKeys. The name tells it from any other
 // of the Link's that has the same key, as two spellings of a capped host do. Each is a member
 // of its own, or one's requests would replace the other's lease and hide its settlements.
 func New(link *Link, name string) *Client {
@@ -109,13 +107,13 @@ func New(link *Link, name string) *Client {
 // Member returns the name under which the store knows this queue of this process.
 func (c *Client) Member() string { return c.member }
 
-// SetKey names the allowance, and the other keys under which its caps may have been counted.
-func (c *Client) SetKey(key string, formerKeys []string) {
-	if key != c.key {
+// SetKeys names the allowance, and the other keys under which its caps may have been counted.
+func (c *Client) SetKeys(keys Keys) {
+	if keys.Own != c.keys.Own {
 		c.notesVersion = 0
 		clear(c.turns)
 	}
-	c.key, c.formerKeys = key, formerKeys
+	c.keys = keys
 }
 
 // scopes returns the scopes that a call spends. The first is nil if it has no route.

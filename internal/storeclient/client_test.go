@@ -47,7 +47,7 @@ type rig struct {
 func newRig(limit throttle.Limit, policy throttle.Policy) *rig {
 	r := &rig{policy: policy}
 	r.Client = storeclient.New(storeclient.NewLink(rigStore{r}), "host")
-	r.SetKey("host", nil)
+	r.SetKeys(storeclient.Keys{Own: "host"})
 	r.Queue.Limit, r.Queue.HasWaiters = meter.Unbox(limit), true
 	return r
 }
@@ -336,7 +336,7 @@ func TestLastTallyIsSentBackUnderItsOwnKey(t *testing.T) {
 	assert.Empty(t, r.succeed(0, tallying(tally)).Scopes[0].Seen)
 	assert.Equal(t, []throttle.Tally{tally}, r.fail(0).Scopes[0].Seen)
 	assert.Equal(t, []throttle.Tally{tally}, r.succeed(time.Second, tallying(tally)).Scopes[0].Seen, "it survives an outage")
-	r.SetKey("other", nil)
+	r.SetKeys(storeclient.Keys{Own: "other"})
 	assert.Empty(t, r.succeed(time.Second, granting()).Scopes[0].Seen)
 }
 
@@ -359,7 +359,7 @@ func TestCountUnderAFormerKeyIsInherited(t *testing.T) {
 		},
 	} {
 		r := newRig(dailyCap, throttle.Policy{})
-		r.SetKey("host", []string{"old"})
+		r.SetKeys(storeclient.Keys{Own: "host", Former: []string{"old"}})
 		var readsAt []meter.Time
 		var seen [][]throttle.Tally
 		for _, now := range []meter.Time{0, 9 * time.Second, 10 * time.Second} {

@@ -58,7 +58,7 @@ func (c *Client) keepNotes(req *Request) {
 
 // readNotes returns a reply's notes, less those that this process is about to replace.
 func (c *Client) readNotes(req *Request, reply throttle.Reply) []throttle.Note {
-	if req.body.Key != c.key {
+	if req.body.Key != c.keys.Own {
 		return nil
 	}
 	c.notesVersion = reply.NotesVersion

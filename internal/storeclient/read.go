@@ -11,11 +11,10 @@ import (
 // A Read asks what the whole fleet has spent. It changes nothing in the store or in the
 // Client, and its failure is no outage.
 type Read struct {
-	link       *Link
-	key        string
-	formerKeys []string
-	scopes     []throttle.Scope
-	down       error // set if the store is known to be down, and is not to be asked yet
+	link   *Link
+	keys   Keys
+	scopes []throttle.Scope
+	down   error // set if the store is known to be down, and is not to be asked yet
 }
 
 // A State is what a store holds for one scope. The zero State holds no call.
@@ -28,14 +27,14 @@ type State struct {
 
 // NewRead returns a Read of the whole queue, and then of the given routes.
 func (c *Client) NewRead(now meter.Time, routes ...*Scope) *Read {
-	r := &Read{link: c.link, key: c.key}
+	r := &Read{link: c.link, keys: Keys{Own: c.keys.Own}}
 	if now < c.RetryAt() {
 		r.down = c.Down()
 	}
 	for _, s := range append([]*Scope{&c.Queue}, routes...) {
 		r.scopes = append(r.scopes, throttle.Scope{Route: s.Route, Limit: meter.Box[throttle.Limit](s.Limit)})
 		if s.Limit.HasCap() && !s.HasTallies() {
-			r.formerKeys = c.formerKeys // only a call makes the cap inherit their counts
+			r.keys = c.keys // only a call makes the cap inherit the other keys' counts
 		}
 	}
 	return r
@@ -47,7 +46,7 @@ func (r *Read) Send(ctx context.Context) ([]State, error) {
 	if r.down != nil {
 		return states, r.down
 	}
-	reply, err := r.link.read(ctx, r.key, r.formerKeys, r.scopes)
+	reply, err := r.link.read(ctx, r.keys, r.scopes)
 	if err != nil {
 		return states, err
 	}

@@ -27,7 +27,7 @@ type Request struct {
 // until the reply has been received. There must be none while c is Resending.
 func (c *Client) NewRequest(now meter.Time, calls []Call) *Request {
 	req := &Request{store: c.link.store, sentAt: now, calls: calls}
-	req.body = throttle.Request{Key: c.key, Member: c.member, RoundTrip: c.link.RoundTrip(), Calls: make([]throttle.Call, len(calls))}
+	req.body = throttle.Request{Key: c.keys.Own, Member: c.member, RoundTrip: c.link.RoundTrip(), Calls: make([]throttle.Call, len(calls))}
 	req.scopeIndex(&c.Queue)
 	c.takeReports(now, req)
 	c.takeNotes(now, req)

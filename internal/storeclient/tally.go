@@ -49,6 +49,22 @@ const (
 	wider
 )
 
+// passesOn reports whether the key heir inherits a tally from a former key of this kind.
+func (k formerKind) passesOn(t throttle.Tally, heir string) bool {
+	_, listed := t.Inherited[heir]
+	return k == narrower || t.Used > 0 && (k == sameCalls || listed)
+}
+
+// capsRequest returns a request that reads only the scopes' caps, since the key may be in use under other rates.
+func capsRequest(key string, scopes []throttle.Scope) throttle.Request {
+	req := throttle.Request{Key: key}
+	for _, s := range scopes {
+		caps := slices.DeleteFunc(slices.Clone(meter.Unbox(s.Limit).Rules()), func(r meter.Rule) bool { return !r.IsCap() })
+		req.Scopes = append(req.Scopes, throttle.Scope{Route: s.Route, Limit: meter.Box[throttle.Limit](meter.NewLimit(caps...))})
+	}
+	return req
+}
+
 // HasTallies reports whether s knows what its caps have spent, which a store may lose.
 func (s *Scope) HasTallies() bool { return s.caps != nil }
 
@@ -58,8 +74,8 @@ func (c *Client) addTallies(now meter.Time, req *Request) {
 		if !s.Limit.HasCap() {
 			continue
 		}
-		if s.caps == nil || s.caps.key != c.key {
-			s.caps = &tallies{key: c.key, due: map[string]meter.Time{}}
+		if s.caps == nil || s.caps.key != c.keys.Own {
+			s.caps = &tallies{key: c.keys.Own, due: map[string]meter.Time{}}
 		}
 		req.body.Scopes[i].Seen = slices.Clip(s.caps.seen)
 		for key, kind := range c.formerKeysOf(s, req.calls) {
@@ -72,10 +88,7 @@ func (c *Client) addTallies(now meter.Time, req *Request) {
 
 // formerKeysOf returns the keys under which the caps of s may have counted such calls.
 func (c *Client) formerKeysOf(s *Scope, calls []Call) map[string]formerKind {
-	keys := map[string]formerKind{c.widerKey: wider}
-	for _, key := range c.formerKeys {
-		keys[key] = sameCalls
-	}
+	keys := c.keys.others()
 	for _, call := range calls {
 		keys[call.FormerKey] = sameCalls
 		if s == &c.Queue || s == call.Route {
@@ -85,9 +98,6 @@ func (c *Client) formerKeysOf(s *Scope, calls []Call) map[string]formerKind {
 	delete(keys, "")
 	return keys
 }
-
-// SetWiderKey names a key that may have counted this allowance's calls among others. It may be empty.
-func (c *Client) SetWiderKey(key string) { c.widerKey = key }
 
 // readFormerKeys adds to the request what its former keys have counted.
 func (r *Request) readFormerKeys(ctx context.Context) error {
@@ -113,10 +123,9 @@ func (r *Request) readFormerKey(ctx context.Context, read *formerRead) error {
 	if read.scope > 0 {
 		scopes = slices.Insert(scopes, 0, throttle.Scope{}) // the whole queue always comes first
 	}
-	reply, err := spend(ctx, r.store, throttle.Request{Key: read.key, Scopes: scopes})
+	reply, err := spend(ctx, r.store, capsRequest(read.key, scopes))
 	for _, t := range reply.Tallies[len(scopes)-1] {
-		_, listed := t.Inherited[r.body.Key]
-		if read.kind == narrower || t.Used > 0 && (read.kind == sameCalls || listed) {
+		if read.kind.passesOn(t, r.body.Key) {
 			read.found = append(read.found, inherit(t, read.key, r.body.Key))
 		}
 	}

@@ -19,40 +19,71 @@ type Use struct {
 
 var errNoUsage = errors.New("the reply has no Usage")
 
-// ReadUse returns the use of each rule of each scope, and spends nothing. A cap's includes
-// what the former keys have counted, as it will once a call has been made under key.
-func (l *Link) ReadUse(ctx context.Context, key string, formerKeys []string, scopes []throttle.Scope) ([][]Use, error) {
-	reply, err := l.read(ctx, key, formerKeys, scopes)
-	if err != nil {
-		return nil, err
-	}
-	if len(reply.Usage) != len(scopes) {
-		return nil, errNoUsage
-	}
-	all := make([][]Use, len(scopes))
-	for i, scope := range scopes {
-		all[i] = useOf(meter.Unbox(scope.Limit), reply.Now, reply.Usage[i], reply.Tallies[i])
-	}
-	return all, nil
+// Keys names an allowance, and the other keys under which its caps may have been counted.
+type Keys struct {
+	Own    string
+	Former []string
+	// Sibling is where the same caps would be counted under another setting, to which they may move and come back.
+	Sibling string
+	Wider   string // may have counted its calls among others; may be empty
 }
 
-// read returns the store's reply for key, with what the former keys have counted added to its tallies.
-func (l *Link) read(ctx context.Context, key string, formerKeys []string, scopes []throttle.Scope) (throttle.Reply, error) {
-	reply, err := l.ask(ctx, throttle.Request{Key: key, Scopes: scopes})
+// others returns the keys other than Own.
+func (k Keys) others() map[string]formerKind {
+	keys := map[string]formerKind{k.Wider: wider, k.Sibling: sameCalls}
+	for _, key := range k.Former {
+		keys[key] = sameCalls
+	}
+	delete(keys, "")
+	return keys
+}
+
+// A Reading is what a store holds for an allowance.
+type Reading struct {
+	Use    [][]Use       // of each rule of each scope
+	Paused time.Duration // the longest pause of any scope
+	Notes  []throttle.Note
+}
+
+// ReadUse reads the scopes, and spends nothing. A cap's use includes what the other keys
+// have counted, as it will once a call has been made.
+func (l *Link) ReadUse(ctx context.Context, keys Keys, scopes []throttle.Scope) (Reading, error) {
+	reply, err := l.read(ctx, keys, scopes)
 	if err != nil {
+		return Reading{}, err
+	}
+	if len(reply.Usage) != len(scopes) {
+		return Reading{}, errNoUsage
+	}
+	r := Reading{Use: make([][]Use, len(scopes)), Notes: reply.Notes}
+	for i, scope := range scopes {
+		r.Use[i] = useOf(meter.Unbox(scope.Limit), reply.Now, reply.Usage[i], reply.Tallies[i])
+	}
+	for _, paused := range reply.Paused {
+		r.Paused = max(r.Paused, paused)
+	}
+	return r, nil
+}
+
+// read returns the store's reply for an allowance, with what its other keys have counted added to its tallies.
+func (l *Link) read(ctx context.Context, keys Keys, scopes []throttle.Scope) (throttle.Reply, error) {
+	reply, err := l.ask(ctx, throttle.Request{Key: keys.Own, Scopes: scopes})
+	if err != nil || len(reply.Tallies) == 0 {
 		return reply, err
 	}
-	if allCharged(reply.Tallies) {
-		formerKeys = nil // the calls that charged them have brought over the former keys' counts
-	}
-	for _, formerKey := range formerKeys {
-		former, err := l.ask(ctx, throttle.Request{Key: formerKey, Scopes: scopes})
+	for key, kind := range keys.others() {
+		if key != keys.Sibling && allCharged(reply.Tallies) {
+			continue // the calls that charged them have brought over that key's counts
+		}
+		former, err := l.ask(ctx, capsRequest(key, scopes))
 		if err != nil {
 			return reply, err
 		}
 		for i, tallies := range former.Tallies {
 			for _, t := range tallies {
-				addInherited(reply.Tallies[i], inherit(t, formerKey, key))
+				if kind.passesOn(t, keys.Own) {
+					addInherited(reply.Tallies[i], inherit(t, key, keys.Own))
+				}
 			}
 		}
 	}

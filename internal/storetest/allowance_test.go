@@ -3,6 +3,7 @@ package storetest_test
 import (
 	"context"
 	"fmt"
+	"net/http"
 	"testing"
 	"time"
 
@@ -162,4 +163,56 @@ func TestAWaitIsBlamedOnTheStoreOnlyForItsRoundTrips(t *testing.T) {
 			assert.Equal(t, queue.HeldByStore, heldBy(t, p.call))
 		})
 	})
+}
+
+func TestACapKeepsItsCountWhenItsSettingMoves(t *testing.T) {
+	type hosts = map[string]transport.Host
+	const url = "https://pay.test:8443"
+	limit := throttle.Daily(10, time.UTC)
+	for name, steps := range map[string][]hosts{
+		"to Overall and back":  {{"pay.test": {Limit: limit}}, {"pay.test": {Overall: limit}}, {"pay.test": {Limit: limit}}},
+		"to Limit and back":    {{"pay.test": {Overall: limit}}, {"pay.test": {Limit: limit}}, {"pay.test": {Overall: limit}}},
+		"to a port of its own": {{"pay.test": {Limit: limit}}, {"pay.test:8443": {Limit: limit}}},
+	} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			for i, step := range steps {
+				s := r.server(step)
+				all, err := s.Allowances(t.Context())
+				require.NoError(t, err)
+				require.Len(t, all, 1)
+				assert.Equal(t, 10-3*i, all[0].Remaining, name)
+				for range 3 {
+					require.NoError(t, s.get(t.Context(), "", url))
+				}
+				all, err = s.Allowances(t.Context())
+				require.NoError(t, err)
+				assert.Equal(t, 7-3*i, all[0].Remaining, name)
+				require.NoError(t, s.Shutdown(t.Context()))
+			}
+		})
+	}
+}
+
+// A banningProvider answers every call with a 429, and says to wait for five minutes.
+type banningProvider struct{}
+
+func (banningProvider) RoundTrip(*http.Request) (*http.Response, error) {
+	return &http.Response{StatusCode: http.StatusTooManyRequests, Header: http.Header{"Retry-After": {"300"}}, Body: http.NoBody}, nil
+}
+
+func TestAQuietProcessSeesThePauseThatAnotherWasGiven(t *testing.T) {
+	for _, host := range []transport.Host{{}, {Limit: throttle.Leaky(100, sec)}, {Limit: throttle.Leaky(100, sec), NoLearning: true}} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			host.MaxAttempts = 1
+			pods := r.pods(2, transport.Config{Base: banningProvider{}, Hosts: map[string]transport.Host{"api.example.com": host}})
+			require.NoError(t, pods[0].get(t.Context(), "/"))
+			r.sleepUntil(time.Minute)
+
+			_, err := pods[1].Allowances(t.Context())
+			require.NoError(t, err)
+			stats := pods[1].Stats()["api.example.com"]
+			assert.Equal(t, queue.HeldByPause, stats.HeldBy)
+			assert.InDelta(t, 4*time.Minute, stats.Paused, float64(sec))
+		})
+	}
 }

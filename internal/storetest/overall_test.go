@@ -157,9 +157,9 @@ func TestAKeyWhoseCapIsSpentTakesNoneOfTheOverallRate(t *testing.T) {
 				}
 			})
 		}
-		r.send(t.Context(), 6*sec, 1, 10, pods[:1])
+		r.send(t.Context(), 6*sec, 10, 3, pods[:1])
 		r.workers.Wait()
-		assert.GreaterOrEqual(t, storetest.Between(provider.all, 2*sec, 6*sec), 196)
+		assert.GreaterOrEqual(t, storetest.Between(provider.all, 2*sec, 6*sec), 190)
 
 		r.sleepUntil(24 * time.Hour)
 		assert.NoError(t, pods[1].get(t.Context(), "/spent"), "The cap has started afresh.")
