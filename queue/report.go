@@ -58,6 +58,9 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 		c.emit(ctx, event)
 	}
 	delivered.wait(ctx)
+	if o.Slow && q.store != nil {
+		c.judgeRace(o)
+	}
 }
 
 // reportIfUneventful is Report for a plain success on a queue that has no guesses, which
@@ -105,6 +108,7 @@ func (c *Call) learn(ctx context.Context, now meter.Time, quotas []throttle.Quot
 	quotaTightened := q.learnQuotas(now, a, o, quotas)
 	throttled, held := q.learnThrottles(now, a, o)
 	events.add(&throttled)
+	c.shareRace(now, o)
 	if o.Slow && o.movesLine {
 		c.movedAt = now
 	}

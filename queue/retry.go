@@ -69,7 +69,8 @@ func (c *Call) AttemptsUsed() int { return max(1, c.attempts-c.failures.tests-c.
 
 // forgiveLostRace gives a call another attempt if its last shows only that other calls got to
 // a scarce allowance first: many are being throttled, or a quota shows other clients, though
-// the downstream has served some. A MaxAttempts or Backoff that is set allows no more than it says.
+// the downstream has served some. With a store, the calls of all processes count.
+// A MaxAttempts or Backoff that is set allows no more than it says.
 func (c *Call) forgiveLostRace(now meter.Time, o *Outcome) {
 	q, t := c.queue, c.queue.throttles
 	if t == nil || c.AttemptsUsed() < retry.DefaultAttempts || c.lostRaces >= maxLostRaces {
@@ -77,8 +78,8 @@ func (c *Call) forgiveLostRace(now meter.Time, o *Outcome) {
 	}
 	hasDefaults := cmp.Or(o.MaxAttempts, c.policy.MaxAttempts) == 0 && c.policy.Backoff == nil
 	isThrottle := o.Slow || o.Busy && t.passedAt > c.firstSent // a 503 among no successes is an outage
-	hasServed := q.gate.done.Load() > q.counts.Throttled
-	if hasDefaults && isThrottle && hasServed && (t.isContested() || q.isLostToRivals(now, &c.attempt)) {
+	hasServed := q.gate.done.Load() > q.counts.Throttled || q.store.hasWinners(now)
+	if hasDefaults && isThrottle && hasServed && (t.isContested() || q.store.hasRivals(now) || q.isLostToRivals(now, &c.attempt)) {
 		c.lostRaces++
 		c.backoff = retry.State{} // or it would sleep through the allowance's return
 		c.movedAt = max(c.movedAt, t.passedAt)

@@ -102,13 +102,13 @@ func (w *waiter) setHolder(l level) {
 	w.holder = l
 }
 
-// move notes that g, which may be nil, has moved for every priority.
-func (g *gate) move(now meter.Time) {
+// move notes that g, which may be nil, moved for every priority at the given time.
+func (g *gate) move(at meter.Time) {
 	if g == nil || g.waits == nil {
 		return
 	}
-	for priority := range g.waits.movedAt {
-		g.waits.movedAt[priority] = now
+	for priority, before := range g.waits.movedAt {
+		g.waits.movedAt[priority] = max(before, at)
 	}
 	g.mark()
 }

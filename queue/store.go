@@ -26,6 +26,7 @@ type storeSide struct {
 	lastLeader  int64      // the Seq of the waiter that last started one
 	delivered   delivery   // for the reports that the next one takes
 	learned     learned
+	race        race
 	leases      leases
 	resend      *time.Timer
 

@@ -65,6 +65,10 @@ func (s *storeSide) adopt(now meter.Time, notes []throttle.Note) (slower bool) {
 			s.hearThrottle(now, key, process, note)
 		case ok && kind == passNote:
 			s.hearPass(now, key, note)
+		case ok && kind == lostNote:
+			s.hearLoss(now, note)
+		case ok && kind == wonNote:
+			s.hearWin(now, note)
 		}
 	}
 	for _, note := range notes {
@@ -87,11 +91,14 @@ func (s *storeSide) adoptHold(now meter.Time, key scope.Key, note throttle.Note)
 	case note.Value == heldValue:
 		until := meter.Add(now, min(note.Life, q.policy.maxPause()))
 		s.expectNews(key, until)
-		return q.makeThrottles().holds.Adopt(now, key, until)
+		slower = q.makeThrottles().holds.Adopt(now, key, until)
+		if slower && q.gate.waiting() > 0 {
+			s.noteLoss(now)
+		}
 	case note.Value == clearedValue && q.throttles != nil:
 		q.throttles.holds.Clear(now, key)
 	}
-	return false
+	return slower
 }
 
 // expectNews notes that another process may clear a hold before it ends. None tests the narrowest.

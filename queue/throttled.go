@@ -147,7 +147,7 @@ func (q *hostQueue) renews(now meter.Time, a *attempt, o *Outcome) bool {
 		return false
 	}
 	p := q.throttles.paces.Find(now, a.id.call())
-	return o.quotaWait > 0 || p != nil && p.IsMeasured()
+	return o.quotaWait > 0 || p != nil && p.IsMeasured() || q.store.isRacing(now)
 }
 
 // failDoor is told of a throttle in d's scope.

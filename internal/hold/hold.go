@@ -155,6 +155,15 @@ func (s *Set) FindFact(now meter.Time, c scope.Call) *Door {
 	return b.door(false, 0)
 }
 
+// Doors calls visit for each door of the breakers that a call has to pass.
+func (s *Set) Doors(now meter.Time, c scope.Call, visit func(*Door)) {
+	for _, b := range s.pathOf(now, c) {
+		if b != nil {
+			b.wakeAll(visit)
+		}
+	}
+}
+
 // Sent records that a call leaves, and reports whether it tests a breaker. wake is as for Answered.
 func (s *Set) Sent(now meter.Time, c scope.Call, wake func(*Door)) (isTest bool) {
 	for _, b := range s.pathOf(now, c) {
