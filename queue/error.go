@@ -59,7 +59,8 @@ type Error struct {
 	// Cause is the store's error, or that of an earlier attempt that never left.
 	Cause error
 
-	down bool // it matches ErrDown
+	down   bool   // it matches ErrDown
+	detail string // what is wrong with the call, for the text
 }
 
 func (e *Error) Error() string {
@@ -67,6 +68,9 @@ func (e *Error) Error() string {
 	fmt.Fprintf(&b, "sluice: %s: not sent: %v", strings.TrimSpace(e.Host+" "+e.Route), e.Reason)
 	if e.Setting != "" {
 		fmt.Fprintf(&b, " (%s)", strings.TrimSpace(e.Setting+" "+e.Value))
+	}
+	if e.detail != "" {
+		fmt.Fprintf(&b, "; %s", e.detail)
 	}
 	if e.HeldBy != "" {
 		fmt.Fprintf(&b, "; held by %s", e.HeldBy)

@@ -47,6 +47,7 @@ const (
 	SettingTotalLimit = HeldByTotalLimit
 
 	// These go with [ErrCost].
+	SettingKeyLimit  = "KeyLimit"
 	SettingWithCost  = "WithCost"
 	SettingWithUnits = "WithUnits"
 

@@ -191,7 +191,7 @@ func (p *Policy) limitFor(key string, hasStore bool) (meter.Limit, error) {
 	if own := meter.Unbox(l); own.Adds {
 		return meter.Unbox(p.Limit).With(own.Rules()...), nil
 	}
-	return meter.Unbox(l), nil
+	return meter.Unbox(l).WithCapsOf(meter.Unbox(p.Limit)), nil
 }
 
 // name returns the pattern of r, or "" if r is nil.

@@ -2,10 +2,13 @@ package queue
 
 import (
 	"cmp"
+	"fmt"
+	"slices"
 	"strconv"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/throttle"
 )
 
 // refusal starts the error for a call on this path.
@@ -24,19 +27,39 @@ func (p *path) barred(c meter.Charge) *Error {
 // misfit refuses a charge that could never pass. It returns nil for any other.
 func (p *path) misfit(c meter.Charge) *Error {
 	if c.Cost < 0 || c.Cost > meter.MaxAmount {
-		return p.refusal(ErrCost, SettingWithCost, strconv.FormatInt(c.Cost, 10))
+		return p.badAmount(SettingWithCost, strconv.FormatInt(c.Cost, 10), c, "", meter.MaxAmount)
 	}
 	for _, u := range c.Units {
 		if u.N < 0 || u.N > meter.MaxAmount {
-			return p.refusal(ErrCost, SettingWithUnits, strconv.FormatInt(u.N, 10))
+			return p.badAmount(SettingWithUnits, strconv.FormatInt(u.N, 10), c, u.Name, meter.MaxAmount)
 		}
 	}
 	for _, g := range p[routeLevel:] {
 		if g != nil && !g.meter.Limit().Fits(c) {
-			return p.refusal(ErrCost, g.limitCause().String(), "")
+			rule := *g.meter.Limit().Misfit(c)
+			text := meter.Box[throttle.Limit](meter.NewLimit(rule)).String()
+			return p.badAmount(g.settingOf(rule), text, c, rule.Unit, rule.Most())
 		}
 	}
 	return nil
+}
+
+// badAmount refuses a charge whose amount of a unit is negative, or is more than most.
+func (p *path) badAmount(setting, value string, c meter.Charge, unit string, most int64) *Error {
+	why, n, name := p.refusal(ErrCost, setting, value), c.Of(unit), cmp.Or(unit, "calls")
+	why.detail = fmt.Sprintf("the call counts as %d %s, and the most is %d", n, name, most)
+	if n < 0 {
+		why.detail = fmt.Sprintf("the call counts as %d %s, and the least is 0", n, name)
+	}
+	return why
+}
+
+// settingOf names the setting from which g has a rule.
+func (g *gate) settingOf(rule meter.Rule) string {
+	if g.level == queueLevel && g.queue.policy.KeyLimit != nil && !slices.Contains(meter.Unbox(g.queue.policy.Limit).Rules(), rule) {
+		return SettingKeyLimit
+	}
+	return g.limitCause().String()
 }
 
 // noRoom refuses a call because the gate full has no room for it.

@@ -78,8 +78,9 @@ type Host struct {
 	// Key splits the host into one allowance per key, each with its own limits,
 	// pauses and learning. See [KeyByHeader] and [WithKey].
 	Key func(*http.Request) string
-	// KeyLimit returns the limit for a key, or the zero Limit to use Limit. It is
-	// asked when the key's queue is made, and at each Update.
+	// KeyLimit returns the limit for a key, or the zero Limit to use Limit. The key keeps
+	// Limit's Daily and Monthly caps, unless its own limit has a cap on the same unit.
+	// KeyLimit is asked when the key's queue is made, and at each Update.
 	KeyLimit func(key string) throttle.Limit
 	// Overall limits all of the host's keys together, as well as each key's own limit.
 	// Zero means no such limit.

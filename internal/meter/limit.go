@@ -98,6 +98,18 @@ func (l Limit) With(more ...Rule) Limit {
 	return NewLimit(rules...)
 }
 
+// WithCapsOf returns l with other's caps on the units on which l has no cap.
+func (l Limit) WithCapsOf(other Limit) Limit {
+	rules := slices.Clip(l.rules)
+	for _, rule := range other.rules {
+		isReplaced := slices.ContainsFunc(l.rules, func(r Rule) bool { return r.IsCap() && r.Unit == rule.Unit })
+		if rule.IsCap() && !isReplaced {
+			rules = append(rules, rule)
+		}
+	}
+	return NewLimit(rules...)
+}
+
 // Rules returns l's rules. The caller must not change them.
 func (l Limit) Rules() []Rule { return l.rules }
 
@@ -128,13 +140,16 @@ func (l Limit) Validate() error {
 }
 
 // Fits reports whether c could ever pass l.
-func (l Limit) Fits(c Charge) bool {
+func (l Limit) Fits(c Charge) bool { return l.Misfit(c) == nil }
+
+// Misfit returns the first rule that c could never pass, or nil. The caller must not change it.
+func (l Limit) Misfit(c Charge) *Rule {
 	for i := range l.rules {
 		if r := &l.rules[i]; c.Of(r.Unit) > r.Most() {
-			return false
+			return r
 		}
 	}
-	return true
+	return nil
 }
 
 // Rate returns the calls a second that l sustains, or 0 if it sets no rate.

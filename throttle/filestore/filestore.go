@@ -120,7 +120,7 @@ func (s *Store) update(ctx context.Context, save bool, change func(ledgers)) (er
 	// permissions let any user who can use the directory take it.
 	lock := flock.New(s.path+".lock", flock.SetPermissions(0o666))
 	if _, err := lock.TryLockContext(ctx, time.Millisecond); err != nil {
-		return fmt.Errorf("waiting for the lock: %w", err)
+		return lockError(ctx, err)
 	}
 	defer func() { err = errors.Join(err, lock.Unlock()) }()
 
@@ -133,4 +133,16 @@ func (s *Store) update(ctx context.Context, save bool, change func(ledgers)) (er
 		return nil
 	}
 	return f.write(s.path)
+}
+
+// lockError says why the lock was not taken. The lock file is made on demand, so only its
+// directory can be missing.
+func lockError(ctx context.Context, err error) error {
+	switch {
+	case errors.Is(err, ctx.Err()):
+		return fmt.Errorf("waiting for the lock: %w", err)
+	case errors.Is(err, fs.ErrNotExist):
+		return fmt.Errorf("its directory does not exist; create that, or correct the path: %w", err)
+	}
+	return fmt.Errorf("cannot use the lock file: %w", err)
 }

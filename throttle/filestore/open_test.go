@@ -1,7 +1,9 @@
 package filestore_test
 
 import (
+	"io/fs"
 	"os"
+	"path/filepath"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -36,4 +38,11 @@ func TestOpenReadsOnlyUnderTheLock(t *testing.T) {
 		require.NoError(t, held.Unlock())
 		assert.NoError(t, <-opened)
 	})
+}
+
+func TestOpenSaysThatTheDirectoryIsMissing(t *testing.T) {
+	_, err := filestore.Open(filepath.Join(t.TempDir(), "missing", "state"))
+	require.ErrorIs(t, err, fs.ErrNotExist)
+	require.ErrorContains(t, err, "its directory does not exist")
+	assert.NotContains(t, err.Error(), "waiting")
 }
