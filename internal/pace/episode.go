@@ -23,6 +23,12 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 		p.answerTest(now, o)
 		return
 	}
+	if p.isBan(o) {
+		p.banEnds = max(p.banEnds, now+o.Hint)
+		p.expires = max(p.expires, p.banEnds+time.Second)
+		p.span.refused += o.Cost
+		return
+	}
 	fresh := o.Stamp.sent > e.cut
 	// The provider sees calls slightly out of order, so a few may have passed at the start.
 	continues := fresh && e.newest <= e.cut && 5*e.passed <= o.Stamp.sent-e.first && p.sent-e.cut <= int64(fewCalls*p.unit)+p.unheard
@@ -56,6 +62,16 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 		p.beginTest(now, o)
 	}
 	p.planClimb(o)
+}
+
+// isBan reports whether a throttle is a ban, which says nothing of the rate. That is a first long
+// hint from a provider whose limit has been measured, and has always reopened within a second.
+func (p *Pace) isBan(o Outcome) bool {
+	if o.SentAt < p.banEnds {
+		return o.Hint > 0
+	}
+	isFirst := p.banEnds == 0 || o.SentAt > p.banEnds+banMemory
+	return isFirst && o.Hint > leastWindow && p.basis == measured && p.window <= time.Second
 }
 
 // isNoise reports whether a throttle says nothing of the rate. isNew says whether it
@@ -93,6 +109,7 @@ func (p *Pace) beginEpisode(now meter.Time, o Outcome) {
 	}
 	if recent := max(perSecond(o.Recent.recent(now)), p.unit); p.rate == 0 || p.heldAt < o.SentAt && p.rate > 2*recent {
 		p.restart(p.capped(recent), 1) // the pace held nothing back, so its rate means nothing
+		p.episode.wasSlack = p.rate > 0
 	}
 	isFirst := p.failed == 0
 	if p.basis == guessed {
@@ -160,6 +177,9 @@ func (p *Pace) measure(brief bool) {
 	doubt := (1 - rate/p.failed) / 2
 	if seconds < 1 { // the span may have seen only the spent part of a window
 		doubt = max(2*doubt, 0.6*p.unsure)
+	}
+	if p.episode.wasSlack { // the traffic may have been a lull, far below the limit
+		doubt = max(doubt, 0.5)
 	}
 	p.restart(rate, doubt)
 }

@@ -26,6 +26,7 @@ type Fleet struct {
 	count     int64      // the store's, at countedAt
 	countedAt meter.Time // 0 until the store has answered
 	othersAt  meter.Time // when the count last included another process's call
+	dueAt     meter.Time // when the calls counted so far would have ended at the Pace's rate, idle time aside
 	traffic   Traffic
 	rate      float64 // the Pace's, at countedAt
 
@@ -206,9 +207,19 @@ func (f *Fleet) Counted(now meter.Time, p *Pace, count, own int64) {
 	if 4*idle < 3*(now-from) {
 		p.heldAt, p.expires = now, max(p.expires, now+aloneAfter)
 	}
+	unused := f.unused(from, now, p, own+others)
 	if !p.isWindowed() {
-		p.span.idle += max(0, min(idle, now-p.episode.endedAt-time.Second))
+		p.span.idle += max(0, min(unused, now-p.episode.endedAt-time.Second))
 	}
+}
+
+// unused returns the time between two counts in which calls could have left, and none came. Counts
+// are uneven, so the fleet may fall a little behind the rate, but only once and not at each count.
+func (f *Fleet) unused(from, now meter.Time, p *Pace, cost int64) time.Duration {
+	slack := p.interval(2*p.unit) + countLag
+	due := max(f.dueAt, from-slack) + p.interval(float64(cost))
+	f.dueAt = min(due, now+slack)
+	return max(0, now-slack-due)
 }
 
 // Sent is Set.Sent while the pace is shared. The time since this process's last call was

@@ -13,6 +13,8 @@ const (
 	leastGuess = 4
 	// leastWindow is the shortest time that counts as a long window.
 	leastWindow = 2 * time.Second
+	// banMemory is how soon after a ban another long hint shows that both were a spent window.
+	banMemory = 2 * time.Minute
 	// fewCalls is the number of calls under which a span says little.
 	fewCalls = 8
 
@@ -79,6 +81,7 @@ type Pace struct {
 	failed     float64 // the rate that brought on this episode
 	unsure     float64 // the doubt at that moment
 
+	banEnds meter.Time // of the latest throttle that was taken for a ban
 	episode episode
 	window  time.Duration // of recent episodes and hints: the provider's window is no shorter
 
@@ -110,6 +113,7 @@ type episode struct {
 	passed    int64      // the cost that has passed since first
 	newest    int64      // the place of the latest call to pass
 	throttles int
+	wasSlack  bool // the pace was holding nothing back, so the rate comes from recent traffic
 	afterLone bool // the episode before this had a single throttle
 	isCostly  bool // the Pace has had a call refused since
 

@@ -1,0 +1,80 @@
+package storetest_test
+
+import (
+	"fmt"
+	"math"
+	"net/http"
+	"net/http/httptest"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sluice/sluice/throttle"
+	"github.com/sluice/sluice/transport"
+	"github.com/sluice/sluice/transport/transporttest"
+)
+
+// A banner is a provider that can ban all calls for a time, which its Retry-After gives.
+type banner struct {
+	*transporttest.Provider
+	from, until time.Time
+}
+
+func (b *banner) RoundTrip(req *http.Request) (*http.Response, error) {
+	if now := time.Now(); now.Before(b.from) || !now.Before(b.until) {
+		return b.Provider.RoundTrip(req)
+	}
+	w := httptest.NewRecorder()
+	w.Header().Set("Retry-After", fmt.Sprint(math.Ceil(time.Until(b.until).Seconds())))
+	w.WriteHeader(http.StatusTooManyRequests)
+	return w.Result(), nil
+}
+
+// None of these faults says anything of the provider's rate.
+func TestALearnedPaceIsBackWithin30sOfAFault(t *testing.T) {
+	const rate, lasts = 20, 12 * sec
+	setLimit := func(r *rig, pods []pod, limit throttle.Limit) {
+		for _, p := range pods {
+			require.NoError(r.t, p.Update(transport.Config{Hosts: everyHost(transport.Host{Limit: limit})}))
+		}
+	}
+	const ban = "a ban"
+	faults := map[string]func(*rig, []pod){
+		ban: func(*rig, []pod) { time.Sleep(lasts) },
+		"a lull": func(r *rig, pods []pod) {
+			setLimit(r, pods, throttle.Leaky(3, sec))
+			time.Sleep(lasts)
+			setLimit(r, pods, throttle.Limit{})
+		},
+		"the store restarts": func(r *rig, pods []pod) {
+			fail(errRefused, pods[0].line, pods[1].line, pods[2].line)
+			time.Sleep(lasts)
+			r.Wipe()
+			fail(nil, pods[0].line, pods[1].line, pods[2].line)
+		},
+	}
+	for name, fault := range faults {
+		for _, begins := range sample(6, []time.Duration{20 * sec, 23 * sec, 26 * sec, 29 * sec, 32 * sec, 35 * sec}) {
+			t.Run(fmt.Sprint(name, " at ", begins), func(t *testing.T) {
+				inBubble(t, func(t *testing.T, r *rig) {
+					r.setRTT(ms)
+					provider := &banner{Provider: transporttest.New(transporttest.Config{Limit: transporttest.Bucket(rate, sec, 2), Latency: slowly})}
+					if name == ban {
+						provider.from, provider.until = r.start.Add(begins), r.start.Add(begins+lasts)
+					}
+					pods := r.pods(3, transport.Config{Base: provider})
+					r.job(begins+lasts+40*sec, 4, pods...)
+					r.sleepUntil(begins)
+					fault(r, pods)
+					r.sleepUntil(begins + lasts + 30*sec)
+					before, _ := served(provider.Provider)
+					r.workers.Wait()
+					after, _ := served(provider.Provider)
+					assert.GreaterOrEqual(t, after-before, 10*rate*3/4)
+				})
+			})
+		}
+	}
+}
