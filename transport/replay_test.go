@@ -209,6 +209,7 @@ func TestCapCountsOnlyWhatMayHaveArrived(t *testing.T) {
 func TestCallWithNoBodyCanBeCancelledAtAnyMoment(t *testing.T) {
 	overWires(t, allProtocols, transport.Host{Billed: true}, func(_ *wire, _ int, _ http.ResponseWriter, req *http.Request) {
 		<-req.Context().Done()
+		panic(http.ErrAbortHandler) // a 200 could still reach a client that is closing its connection
 	}, func(t *testing.T, w *wire) {
 		for i := range 60 {
 			soon := time.Duration(i+1) * 50 * time.Microsecond
