@@ -82,7 +82,7 @@ type EngineConfig struct {
 	// Update does not change these. Identify, Fingerprint and Patience may be called under
 	// a queue's lock, and may be nil. A keyed call's key is its credential, so Identify need
 	// not find one. Fingerprint returns a hash of what else a request carries, such as its
-	// body, or zero if nothing. Calls of one resource that differ in it are not taken for the
+	// message, or zero if nothing. Calls of one resource that differ in it are not taken for the
 	// same call. It is used only once a downstream has objected. Ramps lets a crowd of calls to a cold host go by stages.
 	Identify    func(request any, route string, keyed bool) Identity
 	Fingerprint func(request any) uint64

@@ -30,11 +30,10 @@ func TestBodyThatCannotBeHadAgainIsSentOnce(t *testing.T) {
 		r.send(stream(t)).answered(t, 503, 0)
 		assert.Len(t, r.sent(), 1)
 	})
-	bubble(t, "429, whose hint holds such calls once a second has shown that it is theirs too", func(t *testing.T) {
-		r := newRig(t, transport.Config{}, retryAfter("5"), retryAfter("5"), ok200)
+	bubble(t, "429, whose hint still holds the next such call", func(t *testing.T) {
+		r := newRig(t, transport.Config{}, retryAfter("5"), ok200)
 		r.send(stream(t)).answered(t, 429, 0)
-		r.send(stream(t)).answered(t, 429, 0)
-		assert.Equal(t, 5*sec, r.Stats()["api.test"].Paused)
+		r.send(stream(t)).answered(t, 200, 5*sec)
 	})
 	bubble(t, "a GetBody that fails costs nothing, and hides no answer", func(t *testing.T) {
 		r := hostRig(t, transport.Host{Limit: throttle.Leaky(1, sec), MaxInFlight: 1}, retryAfter("5"), ok200)

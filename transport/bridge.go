@@ -1,9 +1,11 @@
 package transport
 
 import (
+	"math/rand/v2"
 	"net/http"
 
 	"github.com/sluice/sluice/internal/bridge"
+	"github.com/sluice/sluice/internal/digest"
 	"github.com/sluice/sluice/queue"
 )
 
@@ -43,4 +45,24 @@ func judgeRPC(rpc bridge.Request, policy *queue.Policy, route *queue.Route, a *b
 	}
 	s.decide(&r, v, a.Attempt, &o)
 	return o
+}
+
+// fingerprint returns a hash of what a gRPC call is about, since gRPC names that in the message
+// and not in the path. A call whose message cannot be seen is not known to be like any other.
+// For HTTP it returns zero.
+func fingerprint(request any) uint64 {
+	const longest = 16 << 10 // a queue's lock may be held
+	rpc, isRPC := request.(bridge.Request)
+	if !isRPC {
+		return 0
+	}
+	message, ok := rpc.Message(longest)
+	if !ok {
+		return rand.Uint64() //nolint:gosec // it only has to differ from others
+	}
+	resource := rpc.HTTP().Header.Get("X-Goog-Request-Params") // Google's clients name it there
+	if resource == "" && len(message) == 0 {
+		return 0
+	}
+	return digest.Add(digest.Of(resource), string(message))
 }

@@ -71,16 +71,12 @@ func (c *call) keepBody(ctx context.Context) error {
 	}
 	// net/http sends a body that it knows to be in memory in fewer writes.
 	_ = c.body.Close()
-	c.replaceBody(io.NopCloser(bytes.NewReader(data)), wholeBody(data).open)
+	get := func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(data)), nil }
+	c.replaceBody(io.NopCloser(bytes.NewReader(data)), get)
 	c.copy = nil
 	kept.release()
 	return nil
 }
-
-// A wholeBody is a request body that has been copied to its end.
-type wholeBody []byte
-
-func (b wholeBody) open() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(b)), nil }
 
 // replaceBody leaves the caller's request as it is.
 func (c *call) replaceBody(body io.ReadCloser, get func() (io.ReadCloser, error)) {
