@@ -52,6 +52,8 @@ const (
 
 	// leastPasses is how many calls of a test must pass, besides those that a limit might regain.
 	leastPasses = 4
+	// mostCalls bounds what a test costs under a real limit.
+	mostCalls = 32
 	// burstTests is how many tests in a row send their calls at once. A provider that allows
 	// no burst fails those at any rate, so under light noise later ones only go testSpeed times as fast.
 	burstTests, testSpeed = 3, 8
@@ -112,7 +114,9 @@ func (n *noise) cutTo(rate float64) bool {
 // beginTest begins a test that is long enough for noise to pass.
 func (n *noise) beginTest(now meter.Time, saved, regains float64) {
 	const margin = 0.7 // noise seldom lets so much less than its usual share through
-	calls := int(math.Ceil((leastPasses + saved) / (margin * (1 - n.usualShare()))))
+	passing := margin * (1 - n.usualShare())
+	saved = max(0, min(saved, mostCalls*passing-leastPasses))
+	calls := int(math.Ceil((leastPasses + saved) / passing))
 	n.test, n.lows = test{began: now, unsent: calls, unanswered: calls, saved: saved, regains: regains}, 0
 }
 
