@@ -135,18 +135,21 @@ func (q *hostQueue) isLostToRivals(now meter.Time, a *attempt) bool {
 	return q.quotas != nil && q.quotas.Find(sourceOf(a.id)).IsLostToRivals(now, a.charge)
 }
 
-// untilReset returns for how long a quota holds calls like a, if that explains a throttle with
-// no hint and the reset is near. Otherwise it returns 0. A breaker that knew nothing of the reset
-// would keep the calls past it, while others took it all.
-func (q *hostQueue) untilReset(now meter.Time, a *attempt, o *Outcome) time.Duration {
+// untilReset returns for how long a quota holds calls like a, and its Binding, if that explains a
+// throttle with no hint and the reset is near. Otherwise it returns zeros.
+func (q *hostQueue) untilReset(now meter.Time, a *attempt, o *Outcome) (time.Duration, *quota.Binding) {
 	if q.quotas == nil || o.After > 0 || o.quotaWait == 0 || o.quotaWait >= defaultMaxWait {
-		return 0
+		return 0, nil
 	}
 	b := q.quotas.Find(sourceOf(a.id))
 	if b == nil {
-		return 0
+		return 0, nil
 	}
-	return min(max(b.ReadyAt(now, meter.Charge{}, a.charge)-now, 0), o.quotaWait)
+	at := b.ReadyAt(now, meter.Charge{}, a.charge)
+	if at <= now {
+		return 0, nil
+	}
+	return min(at-now, o.quotaWait), b
 }
 
 // markQuotaGates marks every gate that a quota may hold. There can be many, so it is only for news.

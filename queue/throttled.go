@@ -7,6 +7,7 @@ import (
 	"github.com/sluice/sluice/internal/hold"
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/internal/pace"
+	"github.com/sluice/sluice/internal/quota"
 	"github.com/sluice/sluice/internal/scope"
 )
 
@@ -18,9 +19,10 @@ type throttles struct {
 	holds hold.Set
 	paces pace.Set
 
-	share    float64       // of the last recentCalls or so, that were throttled
-	trip     time.Duration // how long the latest throttle took to come back
-	passedAt meter.Time    // when the latest call to pass left
+	share    float64        // of the last recentCalls or so, that were throttled
+	trip     time.Duration  // how long the latest throttle took to come back
+	spent    *quota.Binding // that explained the latest throttle, or nil
+	passedAt meter.Time     // when the latest call to pass left
 	// When the first call left that has been throttled since one passed, and the latest.
 	shutAt, throttledAt meter.Time
 	shutFor             time.Duration // the time between those two, when a call last passed after them
@@ -118,8 +120,13 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 
 	q.makeThrottles().noteThrottle(now, a)
 	var found hold.Finding
-	if stated == nil || event.Wait == 0 {
-		hint := cmp.Or(event.Wait, q.untilReset(now, a, o))
+	// While one quota explains the throttles, a breaker would only keep calls past its reset, and
+	// other clients would take it all. Several that are spent together may be a ban.
+	untilReset, spent := q.untilReset(now, a, o)
+	isExplained := spent != nil && spent == cmp.Or(q.throttles.spent, spent)
+	q.throttles.spent = spent
+	if (stated == nil || event.Wait == 0) && !isExplained {
+		hint := cmp.Or(event.Wait, untilReset)
 		found = q.throttles.holds.Answered(now, hold.Outcome{
 			Call: a.id.call(), SentAt: a.sentAt, Throttled: true, Hint: hint, Widest: widest, Renews: q.renews(now, a, o),
 		}, func(d *hold.Door) { q.failDoor(now, d) })
