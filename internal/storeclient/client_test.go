@@ -382,3 +382,14 @@ func TestKeyHidesTheCallersKey(t *testing.T) {
 	assert.Equal(t, "host", storeclient.Key("host", ""))
 	assert.Equal(t, "host#ba7816bf8f01cfea414140de5dae2223", storeclient.Key("host", "abc"), "the first half of its SHA-256")
 }
+
+func TestALighterCallOfLowerPriorityDoesNotUndoATurn(t *testing.T) {
+	r := newRig(tenASecond, throttle.Policy{})
+	heavy, light := costing(2), costing(1)
+	light.Priority = -1
+	r.exchange(0, throttle.Reply{Now: storeNow, Turn: 200 * ms}, nil, heavy)
+	require.Zero(t, r.TurnFor(&r.Queue, none, light))
+	r.exchange(ms, throttle.Reply{Now: storeNow, Turn: 99 * ms}, nil, light)
+	assert.Equal(t, 100*ms, r.TurnFor(&r.Queue, none, light))
+	assert.Equal(t, 200*ms, r.TurnFor(&r.Queue, none, heavy), "Otherwise the two would ask by turns without end.")
+}

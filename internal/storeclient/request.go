@@ -175,11 +175,11 @@ func (c *Client) Receive(now meter.Time, req *Request, reply throttle.Reply, err
 	}
 	s := req.scopes[reply.TurnScope]
 	since := c.outbox.reports[s]
-	c.turns[s] = turn{
+	c.setTurn(now, s, turn{
 		at: result.Turn, call: req.calls[decided], limit: meter.Unbox(req.body.Scopes[reply.TurnScope].Limit),
 		noSlot: reply.NoSlot, stale: since != nil && (len(since.settlements) > 0 || since.freed && reply.NoSlot),
 		heardAt: req.sentAt, nextMove: meter.Add(req.sentAt, reply.NextMove),
-	}
+	})
 	s.noteMove(now, req.calls[decided].Priority, reply)
 	return result
 }

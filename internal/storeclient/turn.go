@@ -17,29 +17,51 @@ type turn struct {
 
 	heardAt  meter.Time // when its request was sent
 	nextMove meter.Time // no call of its priority leaves before this, in any process
+
+	// above is a turn for a higher priority that this one replaced before it had come, or nil. If it
+	// were forgotten, a heavy call and a light one of lower priority would ask by turns without end.
+	above *turn
+}
+
+// setTurn records a turn in s.
+func (c *Client) setTurn(now meter.Time, s *Scope, t turn) {
+	old := c.turnOf(s, t.call.Priority+1)
+	if old.at > now {
+		t.above = &old
+	}
+	c.turns[s] = t
+}
+
+// turnOf returns the turn in s that holds calls of a priority, or the zero turn.
+func (c *Client) turnOf(s *Scope, priority int) turn {
+	t, ok := c.turns[s]
+	if !ok || t.stale {
+		return turn{}
+	}
+	for priority > t.call.Priority && t.above != nil {
+		t = *t.above
+	}
+	if priority > t.call.Priority || !slices.Equal(t.limit.Rules(), s.Limit.Rules()) {
+		return turn{}
+	}
+	return t
 }
 
 // Turn returns when to ask the store again for calls of a priority that spend s, or 0
 // for any time. A turn does not hold a higher priority than it was given for.
-func (c *Client) Turn(s *Scope, priority int) meter.Time {
-	t, ok := c.turns[s]
-	if !ok || t.stale || priority > t.call.Priority || !slices.Equal(t.limit.Rules(), s.Limit.Rules()) {
-		return 0
-	}
-	return t.at
-}
+func (c *Client) Turn(s *Scope, priority int) meter.Time { return c.turnOf(s, priority).at }
 
 // TurnFor is Turn for one call, after ahead. A turn says nothing of a lighter
 // call than it was given for, and asking sooner does not lose it.
 func (c *Client) TurnFor(s *Scope, ahead meter.Charge, call Call) meter.Time {
-	at := c.Turn(s, call.Priority)
+	t := c.turnOf(s, call.Priority)
 	lighter := func(rule meter.Rule) bool {
-		return ahead.Of(rule.Unit)+call.Charge.Of(rule.Unit) < c.turns[s].call.Charge.Of(rule.Unit)
+		return ahead.Of(rule.Unit)+call.Charge.Of(rule.Unit) < t.call.Charge.Of(rule.Unit)
 	}
-	if at > 0 && slices.ContainsFunc(s.Limit.Rules(), lighter) {
+	if t.at > 0 && slices.ContainsFunc(s.Limit.Rules(), lighter) {
 		return 0
 	}
-	return at
+	return t.at
 }
 
 // MovedAt returns when the store last granted a call of a priority in s, to any process, as
@@ -64,7 +86,7 @@ func (s *Scope) noteMove(now meter.Time, priority int, reply throttle.Reply) {
 
 // NextMove is Forecast for the front of the whole fleet's line, and not for this process's place in it.
 func (c *Client) NextMove(now meter.Time, s *Scope, ahead meter.Charge, call Call) meter.Time {
-	return max(c.ShareAt(now, s, ahead, call.Charge), min(c.Forecast(now, s, ahead, call), c.turns[s].nextMove))
+	return max(c.ShareAt(now, s, ahead, call.Charge), min(c.Forecast(now, s, ahead, call), c.turnOf(s, call.Priority).nextMove))
 }
 
 // Recheck has the process ask again without waiting for its turn in s, if it was given that
