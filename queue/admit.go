@@ -80,7 +80,7 @@ func (w *waiter) check(now meter.Time, f *forecast, p *path, top level, isNew bo
 		}
 		// A round trip to the store is not a wait, so it takes no room.
 		if !isNew || p.queue().store == nil || at > now || !p.isOpen(now, w.Charge()) {
-			return p.noRoom(now, g)
+			return w.noRoom(now, p, g)
 		}
 		w.noWait = true
 	}
@@ -131,12 +131,12 @@ func (gr *group) makeRoom(now meter.Time, w *waiter, p *path) {
 		// A noWait waiter takes no room, so to refuse one makes none. If only those rank below w, w has no room.
 		for victim := p.victim(g, w); victim != nil; victim = p.victim(g, w) {
 			theirs := victim.path()
-			gr.refuse(victim, theirs.noRoom(now, g))
+			gr.refuse(victim, victim.noRoom(now, &theirs, g))
 			if !victim.noWait || p.room(now, g, !w.Retry) >= 0 {
 				return
 			}
 			if p.victim(g, w) == nil {
-				gr.refuse(w, p.noRoom(now, g))
+				gr.refuse(w, w.noRoom(now, p, g))
 				return
 			}
 		}

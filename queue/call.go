@@ -34,6 +34,7 @@ type Call struct {
 	seq       int64
 	attempts  int // how many have left
 	lostRaces int // see forgiveLostRace
+	early     earlyAttempts
 	backoff   retry.State
 	notBefore meter.Time // for the next attempt
 	spreadTo  meter.Time // the same, for as long as no other call passes

@@ -54,7 +54,7 @@ type Error struct {
 	// Scope says how wide that hold is, if it was learned. See [Event].Scope.
 	Scope string
 	// RetryAfter is how long to wait before another try may succeed. It is zero if
-	// waiting cannot help.
+	// waiting cannot help. It follows a downstream's hint or reset past MaxPause, up to a day.
 	RetryAfter time.Duration
 	// Cause is the store's error, or that of an earlier attempt that never left.
 	Cause error

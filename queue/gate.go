@@ -62,6 +62,7 @@ type gate struct {
 	waits        *waitSet   // nil while no call waits
 	stoppedUntil meter.Time // the end of a manual pause; at queueLevel
 	pausedUntil  meter.Time
+	statedUntil  meter.Time // when that pause would end without MaxPause, if this process heard so
 	probeUntil   meter.Time // until then, or until its answer, the first call after a pause goes alone
 	meter        meter.Meter
 	latency      latency
@@ -151,6 +152,9 @@ func (g *gate) spend(now, since meter.Time, c meter.Charge) (probe bool) {
 func (g *gate) pause(now, until meter.Time) bool {
 	if until <= max(now, g.pausedUntil) {
 		return false
+	}
+	if now >= g.pausedUntil {
+		g.statedUntil = 0 // it was about an earlier pause
 	}
 	g.pausedUntil, g.needsProbe, g.probeUntil = until, true, 0
 	g.meter.Hold(now, until)

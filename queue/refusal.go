@@ -62,8 +62,8 @@ func (g *gate) settingOf(rule meter.Rule) string {
 	return g.limitCause().String()
 }
 
-// noRoom refuses a call because the gate full has no room for it.
-func (p *path) noRoom(now meter.Time, full *gate) *Error {
+// noRoom refuses w because the gate full has no room for it.
+func (w *waiter) noRoom(now meter.Time, p *path, full *gate) *Error {
 	why := p.refusal(ErrFull, SettingCapacity, strconv.Itoa(full.capacity))
 	if full.level == totalLevel {
 		why.Setting = SettingTotalCapacity
@@ -75,7 +75,7 @@ func (p *path) noRoom(now meter.Time, full *gate) *Error {
 			nextLeaves = max(nextLeaves, at)
 		}
 	}
-	why.RetryAfter = p.retryAfter(now, nextLeaves)
+	why.RetryAfter = max(p.retryAfter(now, nextLeaves), w.statedWait(now, p))
 	return why
 }
 
@@ -96,6 +96,7 @@ func (w *waiter) tooLate(now meter.Time, p *path, at meter.Time) *Error {
 		at = meter.Never // an answer will free a slot long before the limit lapses
 	}
 	why.HeldBy, why.Scope, why.RetryAfter = w.heldBy.String(), w.heldWidth.String(), p.retryAfter(now, at)
+	why.RetryAfter = max(why.RetryAfter, w.statedWait(now, p))
 	w.blameOutage(now, p, why)
 	if p[queueLevel].stoppedUntil > now { // a host is often paused because something else is wrong too
 		w.heldBy, w.heldWidth = byManualPause, 0

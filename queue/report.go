@@ -105,6 +105,10 @@ func (l *eventList) add(event *Event) {
 func (c *Call) learn(ctx context.Context, now meter.Time, quotas []throttle.Quota, ended error, events *eventList) {
 	o, a, q := &c.outcome, &c.attempt, c.queue
 	q.timeAnswer(now, a, o)
+	c.forgiveEarlyAttempt(now, o) // first, since it goes by what was known before this answer
+	if o.Result == ResultDone && !o.Slow {
+		a.forgetStated()
+	}
 	quotaTightened := q.learnQuotas(now, a, o, quotas)
 	throttled, held := q.learnThrottles(now, a, o)
 	events.add(&throttled)

@@ -64,8 +64,11 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 }
 
 // AttemptsUsed returns how many of the call's attempts count against MaxAttempts. The tests of an
-// outage do not, nor do lost races. It is at least 1, so that a MaxAttempts of 1 allows no repeat.
-func (c *Call) AttemptsUsed() int { return max(1, c.attempts-c.failures.tests-c.lostRaces) }
+// outage do not, nor do lost races or attempts that left before a far time that the downstream
+// had stated. It is at least 1, so that a MaxAttempts of 1 allows no repeat.
+func (c *Call) AttemptsUsed() int {
+	return max(1, c.attempts-c.failures.tests-c.lostRaces-c.early.count)
+}
 
 // forgiveLostRace gives a call another attempt if its last shows only that other calls got to
 // a scarce allowance first: many are being throttled, or a quota shows other clients, though
@@ -73,7 +76,7 @@ func (c *Call) AttemptsUsed() int { return max(1, c.attempts-c.failures.tests-c.
 // A MaxAttempts or Backoff that is set allows no more than it says.
 func (c *Call) forgiveLostRace(now meter.Time, o *Outcome) {
 	q, t := c.queue, c.queue.throttles
-	if t == nil || c.AttemptsUsed() < retry.DefaultAttempts || c.lostRaces >= maxLostRaces {
+	if t == nil || c.attempt.sentAt < c.early.until || c.AttemptsUsed() < retry.DefaultAttempts || c.lostRaces >= maxLostRaces {
 		return
 	}
 	hasDefaults := cmp.Or(o.MaxAttempts, c.policy.MaxAttempts) == 0 && c.policy.Backoff == nil

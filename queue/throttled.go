@@ -110,6 +110,7 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 	}
 	if stated != nil && event.Wait > 0 {
 		slower = stated.pause(now, meter.Add(now, event.Wait))
+		stated.statedUntil = max(stated.statedUntil, now+believable(cmp.Or(o.After, o.quotaWait)))
 		if slower && q.store != nil {
 			q.store.client.Pause(stated.scope, stated.pausedUntil)
 		}
@@ -128,7 +129,7 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 	if (stated == nil || event.Wait == 0) && !isExplained {
 		hint := cmp.Or(event.Wait, untilReset)
 		found = q.throttles.holds.Answered(now, hold.Outcome{
-			Call: a.id.call(), SentAt: a.sentAt, Throttled: true, Hint: hint, Widest: widest, Renews: q.renews(now, a, o),
+			Call: a.id.call(), SentAt: a.sentAt, Throttled: true, Hint: hint, Stated: believable(o.After), Widest: widest, Renews: q.renews(now, a, o),
 		}, func(d *hold.Door) { q.failDoor(now, d) })
 		q.shareHolds(found.Changes)
 	}

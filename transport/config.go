@@ -100,7 +100,8 @@ type Host struct {
 	Idempotent func(*http.Request) bool
 	// MaxAttempts bounds a call's attempts, the first included. Zero means 5, and up
 	// to 10 for a call that keeps losing the race for an allowance that others want too. Unless
-	// it is 1, attempts that test an outage do not count.
+	// it is 1, attempts that test an outage do not count, nor do those that test a pause or
+	// a spent quota long before the host said that it would end.
 	MaxAttempts int
 	// AttemptTimeout bounds each attempt until its response headers arrive. Zero
 	// means no bound.

@@ -85,6 +85,7 @@ type run struct {
 	since, until meter.Time    // when the first and the latest throttled calls left
 	latency      time.Duration // of the latest throttle
 	hintEnds     meter.Time    // 0 if no throttle had a hint
+	statedEnds   meter.Time    // when the hints end as the provider gave them
 	sharedTo     meter.Time    // the end of the hint that other processes know of
 
 	renews bool // see Outcome.Renews
@@ -116,7 +117,7 @@ func (b *breaker) throttle(now meter.Time, o Outcome, explained, isStranger bool
 	b.until, b.latency = max(b.until, o.SentAt), now-o.SentAt
 	b.renews = o.Renews || o.Hint == 0 && b.ramp.HasBegun()
 	if o.Hint > 0 && (!explained || b.state == confirmed) {
-		b.hintEnds = max(b.hintEnds, now+o.Hint)
+		b.hintEnds, b.statedEnds = max(b.hintEnds, now+o.Hint), max(b.statedEnds, now+o.Stated)
 	}
 	b.nextRetest = max(b.nextRetest, b.testAfter(o.SentAt))
 	if explained {

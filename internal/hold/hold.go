@@ -53,6 +53,7 @@ type Outcome struct {
 	SentAt    meter.Time
 	Throttled bool
 	Hint      time.Duration // zero if it had none
+	Stated    time.Duration // the hint before any bound shortened it, if that is believable
 	Widest    scope.Width   // the throttle is known to be about no wider a scope
 	Renews    bool          // it comes from an allowance that is known to come back soon
 }
@@ -162,6 +163,17 @@ func (s *Set) Doors(now meter.Time, c scope.Call, visit func(*Door)) {
 			b.wakeAll(visit)
 		}
 	}
+}
+
+// StatedUntil returns the time for which the provider has asked a call to wait, or 0. That can
+// be later than the hold's end. A hint about other calls counts only once a test has borne it out.
+func (s *Set) StatedUntil(now meter.Time, c scope.Call) (until meter.Time) {
+	for _, b := range s.pathOf(now, c) {
+		if b != nil && (b.width == scope.OwnResource || b.isProven(now)) {
+			until = max(until, b.statedEnds)
+		}
+	}
+	return until
 }
 
 // Sent records that a call leaves, and reports whether it tests a breaker. wake is as for Answered.

@@ -89,6 +89,20 @@ func (b *Binding) ProvenAt(now meter.Time, ahead, own meter.Charge) meter.Time {
 	return at
 }
 
+// StatedUntil returns the reset of the quotas that have too little left for own after ahead,
+// or 0. Unlike ReadyAt, it takes no account of the probes that may go sooner. b may be nil.
+func (b *Binding) StatedUntil(now meter.Time, ahead, own meter.Charge, provenOnly bool) (until meter.Time) {
+	for _, q := range b.list() {
+		low, amount := q.count.lowest(), q.amount(own)
+		isSpent := amount > 0 && low.left < q.amount(ahead)+amount && low.due != meter.Never
+		isBucket := q.rate > 0 || q.slope.holds() // its reset is when it is full, and calls fit long before
+		if isSpent && !isBucket && q.binds() && (!provenOnly || !b.doubts(q)) {
+			until = max(until, min(low.due, q.coveredAt(now, q.needs(amount))))
+		}
+	}
+	return until
+}
+
 // readyAt is ReadyAt for one of b's quotas.
 func (b *Binding) readyAt(q *quota, now meter.Time, ahead, own meter.Charge) meter.Time {
 	amount := q.amount(own)
