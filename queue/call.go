@@ -27,6 +27,7 @@ type Call struct {
 	policy *Policy
 	route  *Route // matched under policy
 	host   string
+	stray  *strayUnit // to be reported as the call leaves
 
 	arrival   meter.Time
 	firstSent meter.Time

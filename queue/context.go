@@ -45,6 +45,8 @@ func WithCost(ctx context.Context, n int) context.Context {
 
 // WithUnits estimates how much of a unit each call spends, for limits made with
 // [throttle.Limit.Of]. The estimate stands unless [Receipt.Settle] corrects it.
+// A host ignores units that it does not count, but refuses with [ErrCost] one that differs
+// from its cap's only in case, punctuation or a final s. See also [EventUnknownUnit].
 func WithUnits(ctx context.Context, unit string, n int) context.Context {
 	if unit == "" {
 		return WithCost(ctx, n)

@@ -40,6 +40,7 @@ type Engine struct {
 	slots    lazySlots
 	seq      atomic.Int64 // numbers the waiters
 	caps     capWatch
+	strays   reportedUnits
 	pauses   manualPauses
 	lastRead atomic.Pointer[pauseReading]
 	rosters  [len(rosterKeys)]roster

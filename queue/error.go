@@ -14,7 +14,7 @@ var (
 	// ErrClosed means that Shutdown has been called.
 	ErrClosed = errors.New("shut down")
 	// ErrCost means that the call's cost or units are negative, or more than a
-	// limit could ever pass.
+	// limit could ever pass, or that it misspells the unit of a cap.
 	ErrCost = errors.New("cost can never fit")
 	// ErrFull means that there was no room to wait, or that the call lost its
 	// place to a call of higher priority, or of a tenant with fewer calls waiting.

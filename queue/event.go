@@ -38,6 +38,10 @@ const (
 	// EventCapRestored means that the Store had lost some of a cap's count, and that this
 	// process has restored the last count that it saw.
 	EventCapRestored = "cap_restored"
+	// EventUnknownUnit means that a call under a cap on units has named a unit that none of its
+	// limits counts, so that it may have slipped past the cap. Err names both units. It comes once
+	// for each Pattern and unit. With no OnEvent hook it is written to [log/slog.Default].
+	EventUnknownUnit = "unknown_unit"
 )
 
 // An Event is something that a queue did. The OnEvent hook gets it on the calling

@@ -25,7 +25,7 @@ const (
 //
 //	Error  the downstream is down, or the Store fails
 //	Warn   a call is refused, an answer says to slow down, concurrency is cut, a lost cap is restored,
-//	       or a host is paused or resumed
+//	       a host is paused or resumed, or a unit is unknown
 //	Info   a call left or hung up after a second or more, a call will be retried, the downstream or
 //	       Store is back, or a concurrency limit is lifted
 //	Debug  an attempt failed, or a call left or hung up after a shorter wait
@@ -53,8 +53,8 @@ func Log(logger *slog.Logger) func(context.Context, Event) {
 		if !l.target().Enabled(ctx, level) {
 			return
 		}
-		// A Pause or a Resume is someone's decision, so none is suppressed.
-		isDue := e.Kind == EventPaused || e.Kind == EventResumed || l.record(topicOf(&e, level), &e)
+		// A Pause or a Resume is someone's decision, and an unknown unit comes only once, so none is suppressed.
+		isDue := e.Kind == EventPaused || e.Kind == EventResumed || e.Kind == EventUnknownUnit || l.record(topicOf(&e, level), &e)
 		if isDue {
 			l.write(ctx, &e)
 		}
@@ -199,6 +199,8 @@ func describe(e *Event) (slog.Level, string) {
 		return slog.LevelDebug, "sluice: attempt failed"
 	case EventCapRestored:
 		return slog.LevelWarn, "sluice: the store had lost a cap's tally, which is now restored"
+	case EventUnknownUnit:
+		return slog.LevelWarn, "sluice: a call names a unit that its cap does not count"
 	case EventRefused:
 		return slog.LevelWarn, "sluice: call refused"
 	case EventThrottled:

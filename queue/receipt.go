@@ -83,13 +83,17 @@ func (r *Receipt) HeldBy() string {
 // it has left. The difference from its estimate is refunded, or becomes a debt
 // that later calls wait out. After redirects it goes to the hop that was charged
 // the unit. A negative amount is ignored. With a Store, Settle returns once the
-// store has the figure or has failed.
+// store has the figure or has failed. A unit that no limit counts, and that differs from a
+// cap's only in case, punctuation or a final s, counts as the cap's. See [EventUnknownUnit].
 func (r *Receipt) Settle(unit string, actual int) {
 	r.mu.Lock()
 	b := r.last
 	r.mu.Unlock()
 	if b == nil || actual < 0 {
 		return
+	}
+	if b.follows == nil || b.follows.kept[unit] == nil {
+		unit = b.settledUnit(r.ctx, unit)
 	}
 	if b.follows != nil && b.follows.kept[unit] != nil {
 		b = b.follows.kept[unit]

@@ -41,7 +41,10 @@ func (p *path) misfit(c meter.Charge) *Error {
 			return p.badAmount(g.settingOf(rule), text, c, rule.Unit, rule.Most())
 		}
 	}
-	return nil
+	if p.queue().store == nil { // then it has no cap
+		return nil
+	}
+	return p.misspelt(c)
 }
 
 // badAmount refuses a charge whose amount of a unit is negative, or is more than most.

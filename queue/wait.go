@@ -50,6 +50,9 @@ func (c *Call) tryAdmit(ctx context.Context, slotsWatched bool) error {
 		p[routeLevel] = q.routeGate(now, c.route)
 	}
 	c.attempt.charge.Cost, c.attempt.charge.Units = c.opts.costOn(c.route), c.opts.charge.Units
+	if q.store != nil && !isRetry { // a cap needs a store
+		c.stray = p.firstStray(c.attempt.charge)
+	}
 	if c.mayLeaveAtOnce(now, &p) {
 		if q.store != nil {
 			q.store.spendAdvance(now, &p, &c.attempt)
@@ -249,6 +252,9 @@ func (c *Call) left(ctx context.Context, waited time.Duration) {
 	c.unreported, c.inFlight = true, true
 	if c.opts.receipt != nil {
 		c.bill = c.opts.receipt.left(c, waited)
+	}
+	if c.stray != nil {
+		c.reportStray(ctx, *c.stray)
 	}
 	if c.queue.engine.onEvent != nil {
 		event := Event{Kind: EventSent, Wait: waited}

@@ -1,7 +1,10 @@
 package transport_test
 
 import (
+	"bytes"
 	"context"
+	"log"
+	"strings"
 	"testing"
 	"time"
 
@@ -73,4 +76,88 @@ func TestErrCostSaysWhatDidNotFitWhere(t *testing.T) {
 			assert.EqualError(t, &refusal, "sluice: api.test: not sent: cost can never fit "+want)
 		})
 	}
+}
+
+// unknownUnits returns what the rig's EventUnknownUnit events said.
+func (r *rig) unknownUnits() (texts []string) {
+	r.locked(func() {
+		for _, e := range r.events {
+			if e.Kind == queue.EventUnknownUnit {
+				texts = append(texts, e.Err.Error())
+			}
+		}
+	})
+	return texts
+}
+
+func TestAMisspeltUnitDoesNotSlipPastACap(t *testing.T) {
+	for where, host := range map[string]transport.Host{
+		"Limit":    {Limit: centsAMonth(30)},
+		"KeyLimit": {KeyLimit: forEveryKey(centsAMonth(30))},
+		"Overall":  {Overall: centsAMonth(30)},
+		"a route":  {Routes: map[string]transport.Route{"POST /": {Limit: centsAMonth(30)}}},
+	} {
+		for _, unit := range []string{"cent", "Cents", "cents "} {
+			want := `no limit counts the unit "` + unit + `", and the cap counts "cents"`
+			bubble(t, where+"/an estimate of "+unit, func(t *testing.T) {
+				r := storeRig(t, host)
+				refusal := r.do(queue.WithUnits(t.Context(), unit, 10), "POST /").refused(t, queue.ErrCost, 0)
+				require.ErrorContains(t, &refusal, want)
+				assert.Empty(t, r.sent())
+			})
+			bubble(t, where+"/a settlement of "+unit, func(t *testing.T) {
+				r := storeRig(t, host)
+				ctx, receipt := queue.Track(queue.WithUnits(t.Context(), "cents", 1))
+				for range 3 {
+					require.NoError(t, r.do(ctx, "POST /").err)
+					receipt.Settle(unit, 10)
+				}
+				require.ErrorIs(t, r.do(ctx, "POST /").err, queue.ErrCapSpent)
+				assert.Equal(t, []string{want}, r.unknownUnits())
+			})
+		}
+	}
+}
+
+func TestAUnitThatMayBeAnotherHostsIsReportedOnceAndRefusesNothing(t *testing.T) {
+	capped := transport.Host{Limit: throttle.All(centsAMonth(30), throttle.Window(99, sec).Of("pages"))}
+	for name, tc := range map[string]struct {
+		host    transport.Host
+		units   []string
+		reports int
+	}{
+		"alone":                  {capped, []string{"usd"}, 1},
+		"beside the cap's":       {capped, []string{"usd", "cents"}, 0},
+		"a respelling beside it": {capped, []string{"cent", "cents"}, 1},
+		"a rate counts it":       {capped, []string{"pages"}, 0},
+		"quotas may count it":    {capped, []string{"tokens"}, 0},
+		"a preset's, respelt":    {transport.Host{Limit: throttle.Daily(9, time.UTC).Of("Tokens")}, []string{"tokens"}, 1},
+		"with no cap on units":   {transport.Host{Limit: throttle.Daily(9, time.UTC)}, []string{"cent"}, 0},
+	} {
+		bubble(t, name, func(t *testing.T) {
+			r, ctx := storeRig(t, tc.host), t.Context()
+			for _, unit := range tc.units {
+				ctx = queue.WithUnits(ctx, unit, 1)
+			}
+			for range 3 {
+				require.NoError(t, r.do(ctx, "POST /").err)
+			}
+			assert.Len(t, r.unknownUnits(), tc.reports)
+		})
+	}
+}
+
+func TestAnUnknownUnitIsLoggedIfThereIsNoHook(t *testing.T) {
+	var logged bytes.Buffer
+	defer log.SetOutput(log.Writer())
+	log.SetOutput(&logged) // slog's default logger writes through package log
+	q, err := queue.New(queue.Config{Name: "sms", Limit: centsAMonth(30), Store: memstore.New()})
+	require.NoError(t, err)
+	ctx, receipt := queue.Track(t.Context())
+	for range 2 {
+		require.NoError(t, q.Do(ctx, func(context.Context) error { return nil }))
+		receipt.Settle("usd", 1)
+	}
+	require.NoError(t, q.Shutdown(ctx))
+	assert.Equal(t, 1, strings.Count(logged.String(), "WARN sluice: a call names a unit that its cap does not count host=sms"), logged.String())
 }

@@ -18,3 +18,6 @@ var unitNames = [...]string{Calls: "", Tokens: "tokens", InputTokens: "input-tok
 
 // unitNamed returns the unit with that name. A unit that is not known counts as calls.
 func unitNamed(name string) Unit { return Unit(max(slices.Index(unitNames[:], name), 0)) }
+
+// IsUnit reports whether a quota may count the unit with that name.
+func IsUnit(name string) bool { return unitNamed(name) != Calls }
