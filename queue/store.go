@@ -151,6 +151,11 @@ func (s *storeSide) dispatch(now, due meter.Time, w *waiter, p *path) {
 		granted.overall, overallAt = o.spend(now, since, w, p, &granted)
 	}
 	granted.own, ownAt = s.spend(now, since, w, p, &granted)
+	if o != nil {
+		// Either grant may have waited for the other.
+		s.client.LeftLate(s.call(w, p), granted.own, now-ownAt)
+		o.client.LeftLate(o.call(w, p), granted.overall, now-overallAt)
+	}
 	if granted.own != 0 {
 		s.asleep.Add(1)
 	}
@@ -160,6 +165,7 @@ func (s *storeSide) dispatch(now, due meter.Time, w *waiter, p *path) {
 	if o != nil {
 		o.followUp(now, overallAt)
 		s.stockOverall(now)
+		s.queue.flush(now)
 	}
 }
 

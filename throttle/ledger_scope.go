@@ -211,6 +211,9 @@ func (o *openScope) settle(s Settlement) {
 	if !s.CapsOnly {
 		o.meter.SettleReserved(o.Clock, at+o.Shift, s.Unit, s.Delta)
 	}
+	if s.Cost > 0 {
+		o.meter.Postpone(o.Clock, at+o.Shift, meter.Ticks(s.Late), s.Cost)
+	}
 	if o.Count > 0 && !s.CapsOnly && s.Unit == "" && s.Delta < 0 {
 		o.Count = max(0, o.Count+s.Delta)
 	}

@@ -101,6 +101,10 @@ type Settlement struct {
 	Unit     string    // empty for calls
 	Delta    int64     // negative for a refund, positive for a debt
 	CapsOnly bool      // correct only the caps: the call was sent, so rates still count it
+	// Late and Cost say that a call of that cost left so long after At. Each window of calls
+	// then counts it from when it left, and so does not give out its place again too soon.
+	Late time.Duration
+	Cost int64
 }
 
 // A Sent is an amount that a process sent without a grant, in an outage.

@@ -149,6 +149,17 @@ func (m *Meter) SettleReserved(now, at Time, unit string, delta int64) {
 	}
 }
 
+// Postpone has the windows of calls count a cost that was reserved for one time from a later one.
+func (m *Meter) Postpone(now, at, by Time, cost int64) {
+	for _, mr := range m.metered {
+		w, isWindow := mr.counter.(*window)
+		if isWindow && mr.Unit == "" && now-(at+by) < mr.Per {
+			w.settle(now, at, -cost)
+			w.reserve(now, at+by, cost)
+		}
+	}
+}
+
 // Record counts an amount that left at an earlier time without having been reserved. It
 // fills windows and drains buckets. It puts none into debt, since it left at their rate.
 func (m *Meter) Record(now, at Time, unit string, n int64) {

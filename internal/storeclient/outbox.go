@@ -82,6 +82,22 @@ func (c *Client) settleScope(s *Scope, stamp Stamp, unit string, delta int64, ca
 	}
 }
 
+// LeftLate reports that a call has left so long after the time of its grant. A window would
+// otherwise free the call's place that much too soon. It ignores a delay as short as a timer's.
+func (c *Client) LeftLate(call Call, stamp Stamp, late time.Duration) {
+	if stamp == 0 || late <= meter.CatchUp {
+		return
+	}
+	late += meter.Tick // the stamp was rounded down
+	countsCalls := func(rule meter.Rule) bool { return rule.Kind == meter.Window && rule.Unit == "" }
+	for _, s := range c.scopes(call) {
+		if s != nil && slices.ContainsFunc(s.Limit.Rules(), countsCalls) {
+			r := c.outbox.reportOn(s)
+			r.settlements = append(r.settlements, throttle.Settlement{At: time.Unix(0, int64(stamp)), Late: late, Cost: call.Charge.Cost})
+		}
+	}
+}
+
 // HasReports reports whether the outbox holds anything.
 func (c *Client) HasReports() bool {
 	return len(c.outbox.reports) > 0 || len(c.outbox.notes) > 0 || c.Resending()

@@ -177,7 +177,7 @@ func (c *Client) Receive(now meter.Time, req *Request, reply throttle.Reply, err
 	since := c.outbox.reports[s]
 	c.setTurn(now, s, turn{
 		at: result.Turn, call: req.calls[decided], limit: meter.Unbox(req.body.Scopes[reply.TurnScope].Limit),
-		noSlot: reply.NoSlot, stale: since != nil && (len(since.settlements) > 0 || since.freed && reply.NoSlot),
+		noSlot: reply.NoSlot, stale: since != nil && (slices.ContainsFunc(since.settlements, changesAmount) || since.freed && reply.NoSlot),
 		heardAt: req.sentAt, nextMove: meter.Add(req.sentAt, reply.NextMove),
 	})
 	s.noteMove(now, req.calls[decided].Priority, reply)
@@ -197,3 +197,5 @@ func (c *Client) ReceiveLate(req *Request, reply throttle.Reply) {
 func stampOf(reply throttle.Reply, d throttle.Decision) Stamp {
 	return Stamp(max(1, reply.Now.Add(d.Wait).UnixNano()))
 }
+
+func changesAmount(s throttle.Settlement) bool { return s.Delta != 0 }

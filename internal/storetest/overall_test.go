@@ -166,6 +166,23 @@ func TestAKeyWhoseCapIsSpentTakesNoneOfTheOverallRate(t *testing.T) {
 	})
 }
 
+func TestAWindowHoldsThoughOneGrantWaitsForTheOther(t *testing.T) {
+	window := throttle.Window(20, sec)
+	for keys, host := range map[int]transport.Host{4: {Limit: throttle.Leaky(100, sec), Overall: window}, 1: {Limit: window, Overall: throttle.Leaky(50, sec)}} {
+		for _, rtt := range []time.Duration{ms, 60 * ms} {
+			inBubble(t, func(t *testing.T, r *rig) {
+				r.setRTT(rtt)
+				provider, pods := r.keyed(3, 150*ms, host)
+				r.send(t.Context(), 10*sec, keys, 24/keys, pods)
+				r.workers.Wait()
+				// A reply's way back varies by a quarter of rtt, and a delay of 2 ms is not reported.
+				assert.Equal(t, 20, storetest.Peak(provider.all, sec-rtt/4-2*ms), "%d keys, %v", keys, rtt)
+				assert.GreaterOrEqual(t, len(provider.all), 180)
+			})
+		}
+	}
+}
+
 func TestOneBusyKeyCanUseAllOfAFastOverallLimit(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
 		r.setRTT(ms)

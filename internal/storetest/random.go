@@ -219,6 +219,7 @@ func (tr *traffic) settle(scopes []throttle.Scope) {
 		throttle.Settlement{At: g.at, Delta: -g.Cost, CapsOnly: tr.IntN(2) == 0},
 		throttle.Settlement{At: g.at, Unit: "tokens", Delta: tr.Int64N(500) - g.Units["tokens"]},
 		throttle.Settlement{At: g.at, Unit: "tokens", Delta: -g.Units["tokens"]},
+		throttle.Settlement{At: g.at, Late: time.Duration(tr.IntN(200)) * time.Millisecond, Cost: g.Cost},
 	)
 	for _, i := range slices.Compact([]int{0, g.Scope}) {
 		scopes[i].Settlements = append(scopes[i].Settlements, s)

@@ -161,6 +161,16 @@ local function settle(s, at, unit, n, capsOnly)
   end
 end
 
+local function postpone(s, at, late, cost)
+  local ago = s.clock - (at + late)
+  for _, r in ipairs(s.rateRules) do
+    if r.kind == window and r.unit == '' and ago < r.per then
+      window.settle(s, r, r.counter, at, -cost)
+      window.record(s, r, r.counter, ago, cost)
+    end
+  end
+end
+
 local function record(s, ago, unit, n)
   for _, r in ipairs(s.rateRules) do
     if r.unit == unit then r.kind.record(s, r, r.counter, ago, n) end

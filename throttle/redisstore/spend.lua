@@ -255,7 +255,9 @@ for i, s in ipairs(scopes) do
   if mergeSeen(s) then reply[5] = 1 end
   for _ = 1, number() do
     local at, unit, n, capsOnly = number(), text(), number(), number() == 1
+    local late, cost = number(), number()
     if isNewRequest() and n ~= 0 then settle(s, at, unit, n, capsOnly) end
+    if isNewRequest() and cost > 0 then postpone(s, at + s.shift, late, cost) end
   end
   for _ = 1, number() do
     local ago, unit, n = number(), text(), number()

@@ -49,7 +49,7 @@ func isCappedRoute(s throttle.Scope) bool { return s.Route != "" && meter.Unbox(
 // in microseconds, except for per, which is in nanoseconds.
 //
 //	member, seq, list of each scope's pointer as an index into KEYS, or 0
-//	for each scope: pause, leave, counted, list of rules, slots, list of tallies, list of (at, unit, delta, caps only),
+//	for each scope: pause, leave, counted, list of rules, slots, list of tallies, list of (at, unit, delta, caps only, late, cost),
 //	    list of (ago, unit, amount)
 //	    slots: 0, or else the bound, the index into KEYS, and how many the process holds
 //	    a tally: rule, start, used, record, charged, list of (key, amount)
@@ -103,7 +103,7 @@ func encode(now time.Time, req throttle.Request) []any {
 		}
 		args = append(args, len(s.Settlements))
 		for _, st := range s.Settlements {
-			args = append(args, st.At.UnixMicro(), st.Unit, st.Delta, st.CapsOnly)
+			args = append(args, st.At.UnixMicro(), st.Unit, st.Delta, st.CapsOnly, meter.Ticks(st.Late).Microseconds(), st.Cost)
 		}
 		args = append(args, len(s.Sent))
 		for _, sent := range s.Sent {
