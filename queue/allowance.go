@@ -94,6 +94,7 @@ type listing struct {
 	policy *Policy
 	limit  meter.Limit
 	queue  *hostQueue // nil if no call of this process has needed it
+	ports  []string   // those of the host that once had caps of their own
 }
 
 // A listingID is a host's name, and what follows that in a store's key.
@@ -109,7 +110,7 @@ func (q *hostQueue) listing() listing {
 	if q.gate.level == overallLevel {
 		suffix = overallSuffix
 	}
-	return listing{listingID{q.name, suffix}, q.policy, q.gate.meter.Limit(), q}
+	return listing{listingID{q.name, suffix}, q.policy, q.gate.meter.Limit(), q, nil}
 }
 
 // hasKeys reports whether p expects its host's calls to have keys.
@@ -145,8 +146,10 @@ func (e *Engine) listings(ctx context.Context) ([]listing, error) {
 		}
 	}
 	others, err := e.readRosters(ctx)
+	ports := map[string][]string{}
 	for _, l := range others {
 		add(l)
+		ports[l.host] = append(ports[l.host], l.ports...)
 	}
 
 	for _, l := range slices.Collect(maps.Values(byID)) {
@@ -154,6 +157,10 @@ func (e *Engine) listings(ctx context.Context) ([]listing, error) {
 	}
 	for _, p := range named {
 		add(e.overallListing(p.Pattern, p))
+	}
+	for id, l := range byID {
+		l.ports = ports[l.host]
+		byID[id] = l
 	}
 	return slices.SortedFunc(maps.Values(byID), func(a, b listing) int {
 		return cmp.Or(cmp.Compare(a.host, b.host), cmp.Compare(a.suffix, b.suffix))
@@ -163,7 +170,7 @@ func (e *Engine) listings(ctx context.Context) ([]listing, error) {
 func (e *Engine) overallListing(host string, p *Policy) listing {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return listing{listingID{host, overallSuffix}, p, meter.Unbox(p.Overall), e.overalls[host]}
+	return listing{listingID{host, overallSuffix}, p, meter.Unbox(p.Overall), e.overalls[host], nil}
 }
 
 // queuesToList returns the queues of the hosts that the settings name, those of one key on such

@@ -130,6 +130,9 @@ func (e *Engine) storeKeys(l listing) (keys storeclient.Keys) {
 	for _, spelling := range former {
 		keys.Former = append(keys.Former, spelling+suffix)
 	}
+	for _, port := range l.ports {
+		keys.Former = append(keys.Former, port+suffix)
+	}
 	if wider != "" {
 		keys.Wider = wider + suffix
 	}

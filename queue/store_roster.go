@@ -17,6 +17,7 @@ import (
 // The settings do not say which keys, or which hosts under a wildcard, are in use, and a store
 // cannot list its keys. So processes enter such queues in a roster, as notes in the store, and
 // Allowances finds them there. A store keeps only the latest notes, which bounds the roster.
+// A capped port is entered too, since later settings may merge it into its host and no longer name it.
 
 // rosterKeys is part of a stored format. Queues with caps have the second roster to
 // themselves, or a crowd of short-lived queues would push them out.
@@ -48,7 +49,7 @@ type roster struct {
 // enterInRoster is told when the store has answered the queue.
 func (s *storeSide) enterInRoster(now meter.Time) {
 	q := s.queue
-	if now < s.enterAt || !q.engine.forHosts || s.isOverall() || !q.isTransient(q.policy) && !q.policy.hasKeys() {
+	if now < s.enterAt || !q.engine.forHosts || s.isOverall() || !q.isTransient(q.policy) && !q.policy.hasKeys() && !s.isCappedPort() {
 		return
 	}
 	s.enterAt = now + rosterGap
@@ -82,6 +83,12 @@ func (s *storeSide) enterInRoster(now meter.Time) {
 		q.engine.busy.Add(1)
 		go q.engine.writeRoster(which)
 	}
+}
+
+// isCappedPort reports whether the queue, or its Overall limit, has a cap on only a part of a host.
+func (s *storeSide) isCappedPort() bool {
+	o := s.overall()
+	return s.client.Keys().Wider != "" || o != nil && o.client.Keys().Wider != ""
 }
 
 // rosterNote returns q's entry, which lasts for as long as any of its limits could show its calls.
@@ -151,6 +158,11 @@ func (e *Engine) parseRosterNote(note throttle.Note) (l listing, ok bool) {
 	host, hash, hasKey := strings.Cut(note.Name, "#")
 	l.host, l.policy = e.settings.Load().Resolve(destinationOf(value.Scheme, host))
 	l.suffix, l.limit = note.Name[len(host):], meter.Unbox(l.policy.Limit)
+	if capNames := e.settings.Load().CapNames; l.host != host && capNames != nil {
+		if _, _, whole := capNames(host); whole == l.host {
+			l.ports, host = []string{host}, whole
+		}
+	}
 	if l.host != host || hasKey && (len(hash) < shortHash || l.policy.ignoresKey) {
 		return l, false
 	}

@@ -116,6 +116,9 @@ func (c *Client) SetKeys(keys Keys) {
 	c.keys = keys
 }
 
+// Keys returns what SetKeys was last given.
+func (c *Client) Keys() Keys { return c.keys }
+
 // scopes returns the scopes that a call spends. The first is nil if it has no route.
 func (c *Client) scopes(call Call) [2]*Scope { return [2]*Scope{call.Route, &c.Queue} }
 

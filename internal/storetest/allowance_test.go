@@ -172,6 +172,8 @@ func TestACapKeepsItsCountWhenItsSettingMoves(t *testing.T) {
 	for name, steps := range map[string][]hosts{
 		"to Overall and back":  {{"pay.test": {Limit: limit}}, {"pay.test": {Overall: limit}}, {"pay.test": {Limit: limit}}},
 		"to Limit and back":    {{"pay.test": {Overall: limit}}, {"pay.test": {Limit: limit}}, {"pay.test": {Overall: limit}}},
+		"from a port":          {{"pay.test:8443": {Limit: limit}}, {"pay.test": {Limit: limit}}},
+		"Overall, from a port": {{"pay.test:8443": {Overall: limit}}, {"pay.test": {Overall: limit}}},
 		"to a port of its own": {{"pay.test": {Limit: limit}}, {"pay.test:8443": {Limit: limit}}},
 	} {
 		inBubble(t, func(t *testing.T, r *rig) {
