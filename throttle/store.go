@@ -132,7 +132,7 @@ type Call struct {
 	// long. It then takes no turn that it would only give up.
 	Stall time.Duration
 	// Priority is 0 for an ordinary call. No call is granted while one of a higher
-	// priority, in any process, waits for the same scope.
+	// priority, in any process, has a turn in the same scope.
 	Priority int
 }
 
