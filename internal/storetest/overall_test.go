@@ -66,6 +66,14 @@ func (r *rig) send(ctx context.Context, until time.Duration, keys, callers int, 
 	}
 }
 
+// shutDown ends the pods' watch on their caps, whose reads could outlast the test.
+func shutDown(t *testing.T, pods []pod) {
+	t.Helper()
+	for _, p := range pods {
+		require.NoError(t, p.Shutdown(t.Context()))
+	}
+}
+
 func TestSendersShareTheSlotsOfTheirAccount(t *testing.T) {
 	for _, processes := range sample(1, []int{4, 0}) {
 		inBubble(t, func(t *testing.T, r *rig) {
@@ -133,6 +141,7 @@ func TestAnOverallLimitThatHasRoomCostsAKeyNoRateWithAFarStore(t *testing.T) {
 					r.send(t.Context(), 13*sec, 1, 30, pods)
 					r.workers.Wait()
 					assert.GreaterOrEqual(t, storetest.Between(provider.all, 3*sec, 13*sec), 190, "%v, %v, %d processes", limit, overall, processes)
+					shutDown(t, pods)
 				})
 			}
 		}
@@ -141,6 +150,8 @@ func TestAnOverallLimitThatHasRoomCostsAKeyNoRateWithAFarStore(t *testing.T) {
 
 func TestAKeyWhoseCapIsSpentTakesNoneOfTheOverallRate(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
+		time.Sleep(24*time.Hour - 10*sec)
+		r.start = time.Now() // ten seconds before midnight
 		r.setRTT(25 * ms)
 		provider, pods := r.keyed(4, 0, transport.Host{Overall: throttle.Leaky(50, sec), KeyLimit: func(key string) throttle.Limit {
 			if key == "/spent" {
@@ -161,8 +172,9 @@ func TestAKeyWhoseCapIsSpentTakesNoneOfTheOverallRate(t *testing.T) {
 		r.workers.Wait()
 		assert.GreaterOrEqual(t, storetest.Between(provider.all, 2*sec, 6*sec), 190)
 
-		r.sleepUntil(24 * time.Hour)
+		r.sleepUntil(10 * sec)
 		assert.NoError(t, pods[1].get(t.Context(), "/spent"), "The cap has started afresh.")
+		shutDown(t, pods)
 	})
 }
 
