@@ -83,17 +83,21 @@ func (c *Client) settleScope(s *Scope, stamp Stamp, unit string, delta int64, ca
 }
 
 // LeftLate reports that a call has left so long after the time of its grant. A window would
-// otherwise free the call's place that much too soon. It ignores a delay as short as a timer's.
+// otherwise free the call's place that much too soon. A report may take a round trip of its own, so it
+// ignores a delay of up to a five-hundredth of the period, within the bounds below.
 func (c *Client) LeftLate(call Call, stamp Stamp, late time.Duration) {
-	if stamp == 0 || late <= meter.CatchUp {
+	const least, most = meter.CatchUp, 20 * time.Millisecond
+	if stamp == 0 || late <= least {
 		return
 	}
-	late += meter.Tick // the stamp was rounded down
-	countsCalls := func(rule meter.Rule) bool { return rule.Kind == meter.Window && rule.Unit == "" }
+	matters := func(rule meter.Rule) bool {
+		return rule.Kind == meter.Window && rule.Unit == "" && late > min(rule.Per/500, most)
+	}
 	for _, s := range c.scopes(call) {
-		if s != nil && slices.ContainsFunc(s.Limit.Rules(), countsCalls) {
+		if s != nil && slices.ContainsFunc(s.Limit.Rules(), matters) {
 			r := c.outbox.reportOn(s)
-			r.settlements = append(r.settlements, throttle.Settlement{At: time.Unix(0, int64(stamp)), Late: late, Cost: call.Charge.Cost})
+			// The tick makes up for a stamp that was rounded down.
+			r.settlements = append(r.settlements, throttle.Settlement{At: time.Unix(0, int64(stamp)), Late: late + meter.Tick, Cost: call.Charge.Cost})
 		}
 	}
 }
