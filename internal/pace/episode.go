@@ -65,13 +65,13 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 }
 
 // isBan reports whether a throttle is a ban, which says nothing of the rate. That is a first long
-// hint from a provider whose limit has been measured, and has always reopened within a second.
+// hint from a provider whose limit has been measured over many calls, and has always reopened within a second.
 func (p *Pace) isBan(o Outcome) bool {
 	if o.SentAt < p.banEnds {
 		return o.Hint > 0
 	}
 	isFirst := p.banEnds == 0 || o.SentAt > p.banEnds+banMemory
-	return isFirst && o.Hint > leastWindow && p.basis == measured && p.window <= time.Second
+	return isFirst && o.Hint > leastWindow && p.basis == measured && p.window <= time.Second && p.sent >= int64(probeCalls/3*p.unit)
 }
 
 // isNoise reports whether a throttle says nothing of the rate. isNew says whether it
