@@ -54,7 +54,7 @@ var guards = []guard{
 	{"retry-ban", 5, nil},
 	{"retry-charge", 1, nil},
 	{"retry-outage", 5, nil},
-	{"share-keys", firstCell, nil},
+	{"share-keys", 3, nil},
 	{"share-priority", 2, nil},
 	{"share-routes", 4, nil},
 	{"share-tenants", firstCell, nil},
