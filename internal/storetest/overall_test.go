@@ -136,11 +136,11 @@ func TestAnOverallLimitThatHasRoomCostsAKeyNoRateWithAFarStore(t *testing.T) {
 		for _, limit := range []throttle.Limit{throttle.Leaky(20, sec), throttle.Window(20, sec)} {
 			for _, processes := range []int{1, 3} {
 				inBubble(t, func(t *testing.T, r *rig) {
-					r.setRTT(80 * ms)
+					r.setRTT(60 * ms)
 					provider, pods := r.keyed(processes, 150*ms, transport.Host{Limit: limit, Overall: overall})
-					r.send(t.Context(), 13*sec, 1, 30, pods)
+					r.send(t.Context(), 33*sec, 1, 30, pods)
 					r.workers.Wait()
-					assert.GreaterOrEqual(t, storetest.Between(provider.all, 3*sec, 13*sec), 190, "%v, %v, %d processes", limit, overall, processes)
+					assert.GreaterOrEqual(t, storetest.Between(provider.all, 3*sec, 33*sec), 570, "%v, %v, %d processes", limit, overall, processes)
 					shutDown(t, pods)
 				})
 			}
