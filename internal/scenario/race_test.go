@@ -102,7 +102,7 @@ func TestAPaceMovesForCallsThatOtherGuessesTellApart(t *testing.T) {
 			limit{algorithm: bucket, size: 2, period: time.Second}.rule(),
 			limit{algorithm: fixedWindow, size: 1000, period: time.Hour, per: perEndpoint, headers: gitHubHeaders}.rule(),
 		)
-		for i := range len(collections) {
+		for i := range collections {
 			r.do(request{target: nthEndpoint(i, len(collections))})
 			time.Sleep(time.Second)
 		}
