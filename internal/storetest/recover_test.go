@@ -35,7 +35,7 @@ func (b *banner) RoundTrip(req *http.Request) (*http.Response, error) {
 // None of these faults says anything of the provider's rate.
 func TestALearnedPaceIsBackWithin30sOfAFault(t *testing.T) {
 	if !*playAll {
-		t.Skip("it runs with -all: about one case in ten is still slow")
+		t.Skip("it runs with -all: a few cases in a hundred are still slow")
 	}
 	const rate, lasts = 20, 12 * sec
 	setLimit := func(r *rig, pods []pod, limit throttle.Limit) {
