@@ -28,7 +28,7 @@ func (r *Receipt) Throttled(after time.Duration) {
 	c := Call{Request: b.request, opts: b.opts, route: b.route, attempt: b.attempt, attempts: attempts}
 	b.mu.Unlock()
 
-	// The caller asks for a pause, and may by now be using the request's body for another call.
+	// The caller asks for a pause, and may by now be using the request's message for another call.
 	o := Outcome{Result: ResultFailed, Slow: true, After: max(after, 0), coversResource: true}
 	o.OnRoute = b.route != nil && !meter.Unbox(b.route.Limit).IsZero()
 	// A throttle with no hint is usually weighed against successes, but this attempt has

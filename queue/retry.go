@@ -52,15 +52,20 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 		return wait, c.failures.inOutage && !c.acted && wait <= longestRetryWait
 	}
 	if t := q.throttles; t != nil && o.isBareThrottle() && rules.Backoff == nil && patience != Interactive && t.passedAt <= c.attempt.sentAt {
-		c.spreadTo = c.firstSent + rules.SpreadAge(c.AttemptsUsed(), min(waitEnds, deadline)-c.firstSent, t.shutFor)
-		if c.lostRaces > 0 {
-			c.spreadTo = now + min(lostRaceWait, (min(waitEnds, deadline)-now)/2)
-		}
+		c.spreadTo = c.spreadTime(now, min(waitEnds, deadline), rules)
 	}
 	if c.attempts > 1 && (o.Slow || o.Busy) && q.policy.boundsStall(c.opts, patience) && deadline == meter.Never {
 		c.arrival, c.seq = min(now, c.arrival+slip), q.engine.seq.Add(1)
 	}
 	return wait, !c.needsBudget(now, o) || q.budget.Take(now, q.gate.sent-q.counts.Retries)
+}
+
+// spreadTime returns when the next attempt is due if no other call passes, for a call that must leave by the given time.
+func (c *Call) spreadTime(now, leaveBy meter.Time, rules retry.Rules) meter.Time {
+	if c.lostRaces > 0 {
+		return now + min(lostRaceWait, (leaveBy-now)/2)
+	}
+	return c.firstSent + rules.SpreadAge(c.AttemptsUsed(), leaveBy-c.firstSent, c.queue.throttles.shutFor)
 }
 
 // AttemptsUsed returns how many of the call's attempts count against MaxAttempts. The tests of an

@@ -32,13 +32,14 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 	fresh := o.Stamp.sent > e.cut
 	// The provider sees calls slightly out of order, so a few may have passed at the start.
 	continues := fresh && e.newest <= e.cut && 5*e.passed <= o.Stamp.sent-e.first && p.sent-e.cut <= int64(fewCalls*p.unit)+p.unheard
-	if p.isNoise(now, o, fresh && !continues) {
+	isNew := fresh && !continues
+	if p.isNoise(now, o, isNew) {
 		p.span.refused += o.Cost
 		return
 	}
 
 	p.unit, p.ceiling, p.isUntested = float64(max(o.Cost, 1)), o.Ceiling, false
-	if fresh && !continues {
+	if isNew {
 		p.beginEpisode(now, o)
 	}
 	e.throttles++
@@ -52,7 +53,7 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 	}
 
 	p.cut(o, fresh, continues)
-	needsTest := fresh && !continues && p.noise.cutTo(p.start)
+	needsTest := isNew && p.noise.cutTo(p.start)
 	if fresh || p.sent == 0 {
 		// The provider has nothing saved, and calls reach it unevenly.
 		p.next = max(p.next, p.leftAt+p.interval(p.unit)+e.trip/5)
