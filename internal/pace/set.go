@@ -178,6 +178,15 @@ func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
 	return spacing
 }
 
+// ForgetBusy drops the evidence from the Busy outcomes of calls like c, which an outage has explained.
+func (s *Set) ForgetBusy(now meter.Time, c scope.Call) {
+	for _, e := range s.evidence.Path(now, c) {
+		if e != nil {
+			e.busy = busy{}
+		}
+	}
+}
+
 // TakesBusy reports whether a Pace spaces a call on account of Busy outcomes.
 func (s *Set) TakesBusy(now meter.Time, c scope.Call) bool {
 	p := s.Find(now, c)
