@@ -50,8 +50,8 @@ type hostQueue struct {
 	health      *outage.Set // nil while no failure is remembered
 	hasAnswered bool        // the downstream has answered a call, if only with an error
 	passedAt    meter.Time  // when the latest call that it dealt with left
-	heldAloneAt meter.Time  // see Call.failsAlone
-	usual       latency     // of the calls that pass; a timeout must not make the next one look usual
+	lone        loneCalls
+	usual       latency // of the calls that pass; a timeout must not make the next one look usual
 	baseline    concurrency.Baseline
 	overload    *concurrency.Controller // nil while no loss is remembered
 	latencies   scope.Table[*latency]   // of the endpoints whose calls have waited with a deadline

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math"
 	"net"
 	"time"
 
@@ -18,21 +19,34 @@ import (
 // interactiveOutageWait is the longest that an Interactive call with no MaxWait waits for an outage to end.
 const interactiveOutageWait = 2 * time.Second
 
-// badItemWait is how long a call that has failed waits, once an outage that may be only a row of
-// bad items has outlasted the default wait. Until such calls give up, a pool sends no other.
-const badItemWait = 15 * time.Second
-
 // loneFailures is how many failures of one call may hold it: all but the last of its default attempts.
 const loneFailures = retry.DefaultAttempts - 1
 
 // loneCallers is the most calls in flight that are too few to show an outage within so many failures each.
 const loneCallers = 3
 
-// statusInternalError is the Status that a healthy downstream gives for an item that it cannot handle.
-const statusInternalError = 500
+// The Statuses that a healthy downstream may give for an item that it cannot handle.
+const (
+	statusInternalError = 500
+	statusUnavailable   = 503
+)
+
+// longestRow returns how many items in a row a healthy downstream may fail as it did in o. A 503
+// mostly means an outage, in which each item that is given up is lost for nothing, so it has a bound.
+func (o *Outcome) longestRow() int {
+	const unavailableItems = 256
+	switch o.Status {
+	case statusInternalError:
+		return math.MaxInt
+	case statusUnavailable:
+		return unavailableItems
+	}
+	return 0
+}
 
 // lateTests is how many calls may wait to be the next tests of an outage that is MaxPause old.
-// lateTestWait is the time in which all of them are sent.
+// lateTestWait is the time in which all of them are sent. A pool's safe calls are sent closer
+// together, so more of those may wait.
 const (
 	lateTests    = 20
 	lateTestWait = (lateTests + 1) * outage.MaxInterval
@@ -44,12 +58,13 @@ type failures struct {
 	since    meter.Time // see outage.Failure
 	tests    int        // the attempts that tested an outage, which MaxAttempts does not count
 	inOutage bool       // the latest failure was part of one
+	lastTry  meter.Time // when its last attempt is due, if that is later than backoff would have it
 }
 
 // learnHealth acts on an outcome, adds its events to a list, and reports whether an outage has begun.
 func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome, events *eventList) (wentDown bool) {
 	q, a := c.queue, &c.attempt
-	c.failures.inOutage = false
+	c.failures.inOutage, c.failures.lastTry = false, 0
 	if q.health != nil && now >= q.health.Expires() && q.gate.waits == nil {
 		q.health = nil
 	}
@@ -76,18 +91,19 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome, even
 	if f.history == 0 || a.heldBy == byOutage || a.heldBy == byRamp || a.testsOutage {
 		f.since = a.sentAt
 	}
-	isAlone := c.failsAlone(o)
-	if isAlone {
-		q.heldAloneAt = now
+	failure := outage.Failure{
+		Call: a.id.whole(), Fingerprint: a.id.fingerprint, SentAt: a.sentAt, Stamp: a.outageStamp, Since: f.since, Silent: !q.hasAnswered,
+		LongestRow: o.longestRow(), NewItem: f.history == 0, Safe: a.id.Safe, Late: a.isTest && !a.testsOutage,
+	}
+	if c.failsAlone(o) {
+		failure.Alone, f.lastTry = q.lone.judge(now, c.firstSent, q.passedAt, o)
+	}
+	isBatch := q.engine.deadline(ctx) == meter.Never && q.policy.boundsStall(c.opts, c.patience(ctx))
+	if isBatch && failure.NewItem {
+		failure.Batch = q.gate.waiting() + max(1, int(q.gate.inFlight()))
 	}
 	var opened outage.Change
-	opened, f.inOutage = q.health.Failed(now, outage.Failure{
-		Call: a.id.whole(), Fingerprint: a.id.fingerprint, SentAt: a.sentAt, Stamp: a.outageStamp, Since: f.since, Silent: !q.hasAnswered,
-		Alone:      isAlone,
-		Particular: o.Status == statusInternalError,
-		// Such a call then waits, until the outage is MaxPause old, so a pool has few of them to send.
-		NewItem: f.history == 0 && a.testsOutage && a.id.Safe && q.engine.deadline(ctx) == meter.Never && q.policy.boundsStall(c.opts, c.patience(ctx)),
-	})
+	opened, f.inOutage = q.health.Failed(now, failure)
 	f.history = f.history.Failed(a.testsOutage)
 	if opened.Happened {
 		events.add(&Event{Kind: EventDown, Scope: opened.Scope.String(), Status: o.Status, Err: o.plainErr()})
@@ -95,18 +111,44 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome, even
 	return opened.Happened
 }
 
-// failsAlone reports whether a call's failures are enough to hold it, though they are too few for
-// an outage. They are if the host used to answer, and has passed nothing since the first of them.
-// A bad URL looks the same, and costs the whole wait. So once calls have passed while such a
-// call still failed, none is held like this again until an outage has come and gone.
+// failsAlone reports whether a call is about to run out of attempts in what may be an outage, with
+// too few failures to show one. It is if the host used to answer, and has passed nothing since the first of them.
 func (c *Call) failsAlone(o *Outcome) bool {
 	q := c.queue
-	if c.AttemptsUsed() != loneFailures || !o.Retry || o.Status == statusInternalError || c.attempt.testsOutage {
+	if c.AttemptsUsed() != loneFailures || !o.Retry || c.attempt.testsOutage {
 		return false
 	}
-	hasMisled := q.heldAloneAt > 0 && q.passedAt >= q.heldAloneAt
 	hasAttemptLeft := cmp.Or(o.MaxAttempts, c.policy.MaxAttempts, retry.DefaultAttempts) > loneFailures
-	return hasAttemptLeft && q.usual.samples > 0 && q.passedAt <= c.firstSent && q.gate.inFlight() <= loneCallers && !hasMisled
+	return hasAttemptLeft && q.usual.samples > 0 && q.passedAt <= c.firstSent && q.gate.inFlight() <= loneCallers
+}
+
+// loneCalls is what a queue remembers of the calls that have failed alone.
+type loneCalls struct {
+	heldAt meter.Time // when the latest was held, or 0 if an outage has ended since
+	since  meter.Time // when the first was sent, of those that have failed since a call passed
+}
+
+// judge decides about a call that fails alone. passedAt is when the last call to pass was sent.
+//
+// A bad URL looks the same as an outage, and to hold it costs the whole wait. So a 500 is not
+// held. Nor is any other failure, once calls have passed while a held call still failed. Such a
+// call has its last attempt when a client that only retries would, so as to lose no more than that.
+func (l *loneCalls) judge(now, firstSent, passedAt meter.Time, o *Outcome) (hold bool, lastTry meter.Time) {
+	const plainTime = outage.ItemTime + time.Second // with time for its answers
+	hasMisled, followsFailure := l.heldAt > 0 && passedAt >= l.heldAt, l.since > passedAt
+	if !followsFailure {
+		l.since = firstSent
+	}
+	switch {
+	case !hasMisled && o.Status != statusInternalError:
+		l.heldAt = now
+		return true, 0
+	case followsFailure:
+		return false, max(l.since+2*plainTime, firstSent+outage.ItemTime)
+	case !hasMisled:
+		return false, firstSent + plainTime
+	}
+	return false, 0
 }
 
 // passedHealth records that the downstream dealt with an attempt, if only to throttle it.
@@ -118,7 +160,10 @@ func (q *hostQueue) passedHealth(now meter.Time, a *attempt, events *eventList) 
 	if !closed.Happened {
 		return
 	}
-	q.heldAloneAt = 0
+	q.lone.heldAt = 0
+	if q.throttles != nil && closed.Age >= outage.MaxInterval {
+		q.throttles.paces.ForgetBusy(now, a.id.call()) // or one more 503 would start a pace at the rate of the tests
+	}
 	// The outage's timeouts would make the calls that it has held look too late for an answer.
 	cmp.Or(a.route, &q.gate).latency, q.latencies = q.usual, scope.Table[*latency]{}
 	if q.gate.waiting() > 0 {
@@ -217,9 +262,9 @@ func (w *waiter) outageWaitEnds(p *path) (ends meter.Time, setting string) {
 	if w.Arrival >= ends && w.isLateTest(p) {
 		ends = w.Arrival + lateTestWait
 	}
-	if w.history != 0 && p[guessLevel].guesses.outage.MayBeBadItems() && q.policy.boundsStall(w.opts, w.patience) {
+	if w.history != 0 && q.policy.boundsStall(w.opts, w.patience) {
 		// Such a call returns its own failure, so no refusal names this bound.
-		ends = min(ends, max(since+defaultMaxWait, w.movedAt+badItemWait))
+		ends = min(ends, p[guessLevel].guesses.outage.GivesWayAt(w.movedAt))
 	}
 	if at := w.Arrival + interactiveOutageWait; at < ends && w.patience == Interactive && q.policy.boundsStall(w.opts, Patient) {
 		ends, setting = at, SettingMaxWait
@@ -237,8 +282,22 @@ func (w *waiter) isLateTest(p *path) bool {
 	if w.history != 0 || w.patience == Interactive || min(w.waitEnds(p), w.deadline) < w.Arrival+lateTestWait {
 		return false
 	}
+	most := lateTests
+	if w.deadline == meter.Never && p.queue().policy.boundsStall(w.opts, w.patience) && w.identity(p).Safe {
+		most = max(most, p[guessLevel].guesses.outage.LateTests())
+	}
 	hasJoined := w.Resource(queueLevel.layer()) != nil
-	return hasJoined || p[guessLevel].waiting() < lateTests
+	return hasJoined || p[guessLevel].waiting() < most
+}
+
+// putOffLastTry returns the wait before a lone call's retry, which backoff has set to the given
+// time. The call must leave by leaveBy. Settings for retries allow no more than they say.
+func (c *Call) putOffLastTry(now, leaveBy meter.Time, wait time.Duration, rules retry.Rules, patience Patience) time.Duration {
+	due := c.failures.lastTry
+	if rules.MaxAttempts != 0 || rules.Backoff != nil || patience == Interactive || due > now+(leaveBy-now)/2 {
+		return wait
+	}
+	return max(wait, due-now)
 }
 
 // blameOutage completes the refusal of a waiter that has run out of time, if its downstream is down.

@@ -44,8 +44,9 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 	q, patience, deadline := c.queue, c.patience(ctx), c.queue.engine.deadline(ctx)
 	gr, now := q.lock()
 	defer gr.unlock(now)
-	c.notBefore, c.spreadTo = meter.Add(now, wait), 0
 	waitEnds := c.waitEnds(patience)
+	wait = c.putOffLastTry(now, min(waitEnds, deadline), wait, rules, patience)
+	c.notBefore, c.spreadTo = meter.Add(now, wait), 0
 	inTime := c.notBefore < waitEnds || q.policy.maxWait(c.opts) == NoWait && wait == 0
 	if !inTime || wait > max(longestRetryWait, q.policy.maxPause()) || c.notBefore >= deadline {
 		// In an outage the queue will refuse the retry, and that tells the caller more than a failed dial does.

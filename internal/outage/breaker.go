@@ -52,12 +52,12 @@ type run struct {
 	spread       scope.Spread
 	families     scope.Members
 	fingerprints [4]uint64     // of the latest of them
-	general      bool          // one of them was not Particular
 	since        meter.Time    // when the earliest of them left
 	latency      time.Duration // of the slowest of them
 	noticed      meter.Time    // when the first of them came back
 	first        uint32        // the earliest one's place among the calls that have left
 	ignored      int           // the failures meanwhile that did not count
+	row          row
 
 	open       bool
 	openedAt   meter.Time
@@ -84,7 +84,7 @@ func (b *breaker) fail(now meter.Time, f Failure, explained bool) {
 		return
 	}
 	if b.failures == 0 {
-		b.run = run{since: f.SentAt, noticed: now, first: f.Stamp[b.width]}
+		b.run = run{since: f.SentAt, noticed: now, first: f.Stamp[b.width], row: row{longest: f.LongestRow}}
 	}
 	if f.SentAt < b.since {
 		b.since, b.first = f.SentAt, f.Stamp[b.width]
@@ -93,11 +93,10 @@ func (b *breaker) fail(now meter.Time, f Failure, explained bool) {
 	b.failures++
 	b.spread.Add(f.Call, b.width)
 	b.addFamily(f.Call)
-	b.general = b.general || !f.Particular
 	b.latency = max(b.latency, now-f.SentAt)
-	if b.open && !b.general && f.NewItem {
-		// A good item may wait behind a row of bad ones, and must have its turn before its time is up.
-		b.nextTest = min(b.nextTest, now+MinInterval)
+	b.row.add(now-b.since, f)
+	if b.open && f.NewItem {
+		b.nextTest = min(b.nextTest, max(b.testedAt, b.openedAt)+b.row.spacing)
 	}
 	isEnough := b.hasRun(runLength) || f.Alone && b.width == scope.OwnResource
 	if b.open || f.Silent || !isEnough {
@@ -138,6 +137,8 @@ func (b *breaker) test(now meter.Time, h History) {
 	b.nextTest = now + min(max((now-b.since)/testsPerAge, MinInterval), MaxInterval)
 	if h != 0 {
 		b.turn = h
+	} else if b.row.items > 0 {
+		b.nextTest = min(b.nextTest, now+b.row.spacing)
 	}
 }
 
@@ -223,9 +224,6 @@ func (d Door) DownSince() meter.Time {
 	}
 	return d.breaker.since
 }
-
-// MayBeBadItems reports whether every failure of the outage may have been about its own call alone.
-func (d Door) MayBeBadItems() bool { return !d.breaker.general }
 
 // ReadyAt returns when a call may pass the door, unless another call does first.
 func (d Door) ReadyAt(now meter.Time) meter.Time {

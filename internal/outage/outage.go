@@ -20,6 +20,8 @@
 //     own, and one whose fingerprint is unlike those of the latest failures.
 //   - Failures often come back sooner than successes, and so look like a run. A breaker
 //     closes again if most calls that left beside them have outlasted them.
+//   - A pool whose workers all have items that always fail looks like an outage. Only new
+//     items can show that it is none, so they are sent sooner than other tests.
 package outage
 
 import (
@@ -83,10 +85,17 @@ type Failure struct {
 	Since meter.Time
 	// Silent means that the host has never answered any call. No breaker opens then.
 	Silent bool
-	// Particular means that the answer is one that a healthy downstream gives for a bad item.
-	Particular bool
-	// NewItem means that this was the first attempt of a safe call in a batch.
+	// LongestRow is how many items in a row a healthy downstream may fail like this. It is zero
+	// if the failure says nothing about its item.
+	LongestRow int
+	// NewItem means that this was the call's first failure.
 	NewItem bool
+	// Batch is set for such a call if it can wait as long as a batch's. It counts the calls that
+	// wait or are in flight, and so estimates the batch's workers.
+	Batch int
+	Safe  bool // as in Call
+	// Late means that the outage is so old that no call is repeated.
+	Late bool
 	// Alone means that the call is running out of attempts, and that no other has passed since its first.
 	Alone bool
 }

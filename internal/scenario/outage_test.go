@@ -3,6 +3,7 @@ package scenario
 import (
 	"context"
 	"fmt"
+	"math"
 	"net"
 	"net/http"
 	"sync/atomic"
@@ -157,11 +158,15 @@ func TestCallsThatCanNeverPassDoNotProlongAnOutage(t *testing.T) {
 
 // work has a pool get so many items. Those for which isBad holds are doomed.
 func work(r *run, workers, items int, isBad func(int) bool) {
+	workBy(r, http.MethodGet, workers, items, isBad)
+}
+
+func workBy(r *run, method string, workers, items int, isBad func(int) bool) {
 	var taken atomic.Int64
 	for range workers {
 		r.wg.Go(func() {
 			for i := int(taken.Add(1)); i <= items; i = int(taken.Add(1)) {
-				req := request{role: limited, target: withID("GET /v1/items", i)}
+				req := request{role: limited, target: withID(method+" /v1/items", i)}
 				if isBad(i) {
 					req.role = doomed
 				}
@@ -190,6 +195,85 @@ func TestARowOfBadItemsCostsNoGoodOne(t *testing.T) {
 			atMost(t, "good items that failed", r.figures().Failed, 0)
 			atMost(t, "seconds taken", r.now().Seconds(), c.seconds)
 		})
+	}
+}
+
+// A plain client spends 15 s on each bad item. Sluice first waits 90 s, as for an outage.
+func TestAPoolGetsPastALongRowOfBadItemsAtAPlainClientsPace(t *testing.T) {
+	for _, c := range []struct {
+		method          string
+		status, workers int
+	}{
+		{http.MethodGet, http.StatusServiceUnavailable, 32},
+		{http.MethodGet, http.StatusServiceUnavailable, 100},
+		{http.MethodPost, http.StatusServiceUnavailable, 32},
+		{http.MethodPost, http.StatusInternalServerError, 100},
+	} {
+		inBubble(t, fmt.Sprintf("%+v", c), func(t *testing.T) {
+			const bad = 200
+			r := newRun(unconfigured(t), Conditions{})
+			r.provide(only(isDoomed, refuse(c.status, 0)))
+			workBy(r, c.method, c.workers, 700, func(i int) bool { return i > 300 && i <= 300+bad })
+			atMost(t, "good items that failed", r.figures().Failed, 0)
+			atMost(t, "seconds taken", r.now().Seconds(), 90+15*math.Ceil(bad/float64(c.workers)))
+		})
+	}
+}
+
+func TestARowThatPassesForAnOutageCostsNoGoodItemThatIsSafe(t *testing.T) {
+	for workers, bad := range map[int]int{32: 300, 150: 200} { // the first outlasts MaxPause
+		inBubble(t, fmt.Sprint(workers, " workers"), func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{})
+			r.provide(only(isDoomed, refuse(http.StatusBadGateway, 0)))
+			work(r, workers, 750, func(i int) bool { return i > 300 && i <= 300+bad })
+			atMost(t, "good items that failed", r.figures().Failed, 0)
+		})
+	}
+}
+
+func TestALongOutageCostsAPoolFewerCallsThanAPlainClient(t *testing.T) {
+	const workers = 32 // of which a plain client loses 19 calls each
+	for status, lost := range map[int]int{http.StatusBadGateway: 3 * workers, http.StatusServiceUnavailable: 256 + workers} {
+		inBubble(t, fmt.Sprint(status), func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{Latency: time.Second})
+			r.provide(r.during(outageBegins, outageBegins+5*time.Minute, refuse(status, 0)))
+			work(r, workers, 700, noneIsBad)
+			atMost(t, "calls that failed", r.figures().Failed, lost)
+		})
+	}
+}
+
+func TestChargesThatKeepComingAreNotSentToFindAGoodItem(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		o, r := Outage{Fault{"500s", refuse(http.StatusInternalServerError, 0)}, 2 * time.Minute}, newRun(unconfigured(t), Conditions{})
+		r.provide(o.on(r))
+		r.steady(5, o.ends(), same(request{role: limited, target: "POST /v1/charges"}))
+		atMost(t, "charges with an unknown outcome", r.outageFigures(o.ends()).Reached, 80)
+	})
+}
+
+func TestALoneWorkerLosesNoMoreToAnOutageThanAPlainClient(t *testing.T) {
+	for _, c := range []struct {
+		status, badItem int
+		length          time.Duration
+	}{
+		{http.StatusInternalServerError, 0, 12 * time.Second},
+		{http.StatusInternalServerError, 0, 30 * time.Second},
+		{http.StatusBadGateway, 5, 30 * time.Second}, // after a bad item has misled the breaker
+	} {
+		var lost [2]int
+		for i, client := range []func(*testing.T) Client{unconfigured, plain} {
+			synctest.Test(t, func(t *testing.T) {
+				const begins = 2 * time.Minute
+				r := newRun(client(t), Conditions{})
+				r.provide(only(isDoomed, refuse(c.status, 0)), r.during(begins, begins+c.length, refuse(c.status, 0)))
+				work(r, 1, 10, func(i int) bool { return i == c.badItem })
+				r.sleepUntil(begins - time.Second)
+				work(r, 1, 50, noneIsBad)
+				lost[i] = r.figures().Failed
+			})
+		}
+		assert.LessOrEqual(t, lost[0], lost[1], "%+v", c)
 	}
 }
 
