@@ -146,29 +146,22 @@ func (e *Engine) checkBatch(batch []*storeSide) (lost bool, err error) {
 		lost bool
 		err  error
 	}
-	// There is time to read and then to restore. A store may ignore its context, so the timeout does not wait for it.
-	ctx, cancel := context.WithTimeout(context.Background(), 2*e.link.Timeout())
-	defer cancel()
 	results := make(chan result, len(batch))
 	for _, s := range batch {
 		go func() {
-			lost, err := s.checkCaps(ctx)
+			lost, err := s.checkCaps()
 			results <- result{lost, err}
 		}()
 	}
 	for range batch {
-		select {
-		case r := <-results:
-			lost, err = lost || r.lost, cmp.Or(err, r.err)
-		case <-ctx.Done():
-			return lost, ctx.Err()
-		}
+		r := <-results
+		lost, err = lost || r.lost, cmp.Or(err, r.err)
 	}
 	return lost, err
 }
 
 // checkCaps reads the queue's tallies, and restores any that the store has lost. It takes the lock.
-func (s *storeSide) checkCaps(ctx context.Context) (lost bool, err error) {
+func (s *storeSide) checkCaps() (lost bool, err error) {
 	q := s.queue
 	gr, now := q.lock()
 	var routes []*storeclient.Scope
@@ -184,9 +177,7 @@ func (s *storeSide) checkCaps(ctx context.Context) (lost bool, err error) {
 		return false, nil
 	}
 
-	readCtx, cancel := context.WithTimeout(ctx, q.engine.link.Timeout())
-	defer cancel()
-	reply, err := check.Send(readCtx)
+	reply, err := check.Send()
 	if err != nil {
 		return false, err
 	}
@@ -198,7 +189,7 @@ func (s *storeSide) checkCaps(ctx context.Context) (lost bool, err error) {
 		delivered = q.flush(now)
 	}
 	gr.unlock(now)
-	delivered.wait(ctx)
+	delivered.wait(context.Background())
 	return lost, nil
 }
 

@@ -73,20 +73,13 @@ func (s *storeSide) run(trip *roundTrip) {
 		return
 	}
 
-	ctx, cancel := context.WithTimeout(context.Background(), link.Timeout())
-	defer cancel()
-	// A store may ignore its context, so the timeout does not wait for it to return.
-	stopTimeout := context.AfterFunc(ctx, func() {
-		permit.Release(true)
-		s.finish(trip, throttle.Reply{}, link.ErrTimeout())
-	})
-	reply, err := trip.request.Send(ctx)
-	inTime := stopTimeout()
-	if inTime {
-		permit.Release(false)
-		deliveries{pausesRead}.wait(context.Background())
+	reply, isLate := trip.request.Send(permit, func(reply throttle.Reply, err error) {
+		if err == nil {
+			deliveries{pausesRead}.wait(context.Background())
+		}
 		s.finish(trip, reply, err)
-	} else if err == nil {
+	})
+	if isLate {
 		gr, now := q.lock()
 		s.client.ReceiveLate(trip.request, reply)
 		q.flush(now)

@@ -11,7 +11,7 @@ import (
 // A Check reads a queue's tallies, to learn whether the store still has them. It changes
 // nothing in the store, and its failure is no outage. It may run beside a Request.
 type Check struct {
-	store   throttle.Store
+	link    *Link
 	body    throttle.Request
 	scopes  []*Scope // one for each of body.Scopes
 	replies []int    // how many replies each scope had had
@@ -24,7 +24,7 @@ func (c *Client) NewCheck(routes []*Scope) *Check {
 	if len(routes) == 0 && !c.counts(&c.Queue) {
 		return nil
 	}
-	check := &Check{store: c.link.store, body: throttle.Request{Key: c.keys.Own}, scopes: append([]*Scope{&c.Queue}, routes...)}
+	check := &Check{link: c.link, body: throttle.Request{Key: c.keys.Own}, scopes: append([]*Scope{&c.Queue}, routes...)}
 	for _, s := range check.scopes {
 		check.body.Scopes = append(check.body.Scopes, throttle.Scope{Route: s.Route, Limit: meter.Box[throttle.Limit](s.Limit)})
 		replies := 0
@@ -42,7 +42,7 @@ func (c *Client) counts(s *Scope) bool {
 }
 
 // Send makes the round trip.
-func (k *Check) Send(ctx context.Context) (throttle.Reply, error) { return spend(ctx, k.store, k.body) }
+func (k *Check) Send() (throttle.Reply, error) { return k.link.askAtOnce(context.Background(), k.body) }
 
 // ReceiveCheck takes the reply to a Check, and reports whether the store has lost a
 // tally. If so, the outbox now holds that scope, so that the next request restores it.

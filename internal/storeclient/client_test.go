@@ -63,7 +63,9 @@ func (s rigStore) Spend(_ context.Context, req throttle.Request) (throttle.Reply
 // trip makes a round trip that takes no time.
 func (r *rig) trip(now meter.Time, calls ...storeclient.Call) storeclient.Result {
 	req := r.NewRequest(now, calls)
-	reply, err := req.Send(context.Background())
+	var reply throttle.Reply
+	var err error
+	req.Send(storeclient.Permit{}, func(r throttle.Reply, e error) { reply, err = r, e })
 	return r.Receive(now, req, reply, err)
 }
 

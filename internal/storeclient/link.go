@@ -24,12 +24,13 @@ const (
 
 // A Link is a process's connection to a store. It is safe for concurrent use.
 type Link struct {
-	store     throttle.Store
-	policy    throttle.Policy
-	member    string
-	seq       atomic.Uint64
-	roundTrip atomic.Int64 // a moving average
-	health    health
+	store      throttle.Store
+	policy     throttle.Policy
+	errTimeout error
+	member     string
+	seq        atomic.Uint64
+	roundTrip  atomic.Int64 // a moving average
+	health     health
 
 	requests chan struct{} // has an element for each request under way
 	answers  atomic.Uint64 // how many requests have ended in time
@@ -43,14 +44,12 @@ func NewLink(store throttle.Store) *Link {
 	l := &Link{store: store, policy: store.Policy(), member: rand.Text()}
 	l.requests, l.silence = make(chan struct{}, maxRequests), make(chan struct{})
 	l.policy.Timeout = cmp.Or(max(l.policy.Timeout, 0), defaultTimeout)
+	l.errTimeout = fmt.Errorf("no answer within %v", l.policy.Timeout)
 	return l
 }
 
 // Timeout returns how long a request may take before that is an outage.
 func (l *Link) Timeout() time.Duration { return l.policy.Timeout }
-
-// ErrTimeout returns the error for a request that has timed out.
-func (l *Link) ErrTimeout() error { return fmt.Errorf("no answer within %v", l.policy.Timeout) }
 
 // RoundTrip returns how long requests have lately taken, or 0 if the store is near.
 func (l *Link) RoundTrip() time.Duration {
@@ -70,7 +69,7 @@ func (l *Link) timeRoundTrip(took time.Duration) {
 }
 
 // Acquire waits until the process has fewer than maxRequests under way. Unless it returns
-// an error, the caller must call Release once its request has ended or timed out.
+// an error, the caller must pass the Permit to [Request.Send].
 //
 // That wait is no outage for as long as the store answers other requests. Once it has
 // answered none for a whole timeout, every request that waits fails too.
@@ -87,7 +86,7 @@ func (l *Link) Acquire() (Permit, error) {
 	case l.requests <- struct{}{}:
 		return Permit{l, l.answers.Load()}, nil
 	case <-silence:
-		return Permit{}, l.ErrTimeout()
+		return Permit{}, l.errTimeout
 	}
 }
 
@@ -97,8 +96,8 @@ type Permit struct {
 	answers uint64 // the link's, when the Permit was given
 }
 
-// Release lets another request be sent. It does nothing for the zero Permit.
-func (p Permit) Release(timedOut bool) {
+// release lets another request be sent. It does nothing for the zero Permit.
+func (p Permit) release(timedOut bool) {
 	l := p.link
 	if l == nil {
 		return

@@ -64,53 +64,6 @@ func (r *Read) Send(ctx context.Context) ([]State, error) {
 	return states, nil
 }
 
-// ask makes one request within the Link's bounds. It returns as soon as ctx ends.
-func (l *Link) ask(ctx context.Context, req throttle.Request) (throttle.Reply, error) {
-	return l.askWith(ctx, req, l.Acquire)
-}
-
-// askAtOnce is ask for the few requests that a process makes one at a time. They go ahead
-// of those that wait for a Permit, since granted calls may be waiting for their reply.
-func (l *Link) askAtOnce(ctx context.Context, req throttle.Request) (throttle.Reply, error) {
-	return l.askWith(ctx, req, func() (Permit, error) { return Permit{}, nil })
-}
-
-func (l *Link) askWith(ctx context.Context, req throttle.Request, acquire func() (Permit, error)) (throttle.Reply, error) {
-	type result struct {
-		reply throttle.Reply
-		err   error
-	}
-	done := make(chan result, 1)
-	go func() {
-		permit, err := acquire()
-		if err != nil {
-			done <- result{err: err}
-			return
-		}
-		limited, cancel := context.WithTimeout(context.WithoutCancel(ctx), l.Timeout())
-		defer cancel()
-		// A store may ignore its context, so the timeout does not wait for it to return.
-		stopTimeout := context.AfterFunc(limited, func() {
-			permit.Release(true)
-			done <- result{err: l.ErrTimeout()}
-		})
-		reply, err := spend(limited, l.store, req)
-		if stopTimeout() {
-			permit.Release(false)
-			done <- result{reply, err}
-		}
-	}()
-	select {
-	case r := <-done:
-		if r.err == nil {
-			l.health.successes.Add(1)
-		}
-		return r.reply, r.err
-	case <-ctx.Done():
-		return throttle.Reply{}, ctx.Err()
-	}
-}
-
 // excess returns by how much own would overfill a rule, once ahead has gone.
 func (s State) excess(rule int, ahead, own meter.Charge) int64 {
 	r := s.rules[rule]

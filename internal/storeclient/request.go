@@ -3,7 +3,6 @@ package storeclient
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
@@ -13,7 +12,7 @@ import (
 
 // A Request is one round trip to the store. A Client has at most one under way.
 type Request struct {
-	store   throttle.Store
+	link    *Link
 	body    throttle.Request
 	sentAt  meter.Time
 	scopes  []*Scope // one for each of body.Scopes
@@ -26,7 +25,7 @@ type Request struct {
 // NewRequest empties the outbox into a request for grants for the calls. It keeps calls
 // until the reply has been received. There must be none while c is Resending.
 func (c *Client) NewRequest(now meter.Time, calls []Call) *Request {
-	req := &Request{store: c.link.store, sentAt: now, calls: calls}
+	req := &Request{link: c.link, sentAt: now, calls: calls}
 	req.body = throttle.Request{Key: c.keys.Own, Member: c.member, RoundTrip: c.link.RoundTrip(), Calls: make([]throttle.Call, len(calls))}
 	req.scopeIndex(&c.Queue)
 	c.takeReports(now, req)
@@ -68,26 +67,21 @@ func (r *Request) scopeIndex(s *Scope) int {
 // Scope returns the scope that has the given index in a reply.
 func (r *Request) Scope(i int) *Scope { return r.scopes[min(max(i, 0), len(r.scopes)-1)] }
 
-// Send makes the round trip. A store that panics, or whose reply does not fit, gives an error.
-func (r *Request) Send(ctx context.Context) (throttle.Reply, error) {
-	if err := r.readFormerKeys(ctx); err != nil {
-		return throttle.Reply{}, err
-	}
-	return spend(ctx, r.store, r.body)
-}
-
-func spend(ctx context.Context, store throttle.Store, req throttle.Request) (reply throttle.Reply, err error) {
-	defer func() {
-		if p := recover(); p != nil {
-			err = fmt.Errorf("panic: %v", p)
+// Send makes the round trip, after any that read former keys. Each has a timeout of its own.
+// Send releases the Permit, and calls done once, perhaps on another goroutine. A reply that
+// comes after done has been told of a timeout is returned, for ReceiveLate.
+func (r *Request) Send(permit Permit, done func(throttle.Reply, error)) (late throttle.Reply, isLate bool) {
+	if len(r.reads) > 0 {
+		began := time.Now()
+		err := r.readFormerKeys()
+		if err != nil {
+			permit.release(errors.Is(err, r.link.errTimeout))
+			done(throttle.Reply{}, err)
+			return throttle.Reply{}, false
 		}
-	}()
-	reply, err = store.Spend(ctx, req)
-	if err == nil && (len(reply.Decisions) > len(req.Calls) || len(reply.Paused) > len(req.Scopes) ||
-		reply.TurnScope < 0 || reply.TurnScope >= len(req.Scopes)) {
-		err = errors.New("the reply does not match the request")
+		r.sentAt += time.Since(began) // the times in the reply count from here
 	}
-	return reply, err
+	return r.link.exchange(context.Background(), permit, r.body, done)
 }
 
 // A Result is what a queue has to act on after a round trip. The reply's Decisions

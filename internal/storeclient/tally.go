@@ -100,14 +100,11 @@ func (c *Client) formerKeysOf(s *Scope, calls []Call) map[string]formerKind {
 }
 
 // readFormerKeys adds to the request what its former keys have counted.
-func (r *Request) readFormerKeys(ctx context.Context) error {
-	if len(r.reads) == 0 {
-		return nil
-	}
+func (r *Request) readFormerKeys() error {
 	errs := make([]error, len(r.reads))
 	var wg sync.WaitGroup
 	for i := range r.reads {
-		wg.Go(func() { errs[i] = r.readFormerKey(ctx, &r.reads[i]) })
+		wg.Go(func() { errs[i] = r.readFormerKey(&r.reads[i]) })
 	}
 	wg.Wait()
 	for _, read := range r.reads {
@@ -117,13 +114,13 @@ func (r *Request) readFormerKeys(ctx context.Context) error {
 	return cmp.Or(errs...)
 }
 
-func (r *Request) readFormerKey(ctx context.Context, read *formerRead) error {
+func (r *Request) readFormerKey(read *formerRead) error {
 	wanted := r.body.Scopes[read.scope]
 	scopes := []throttle.Scope{{Route: wanted.Route, Limit: wanted.Limit}}
 	if read.scope > 0 {
 		scopes = slices.Insert(scopes, 0, throttle.Scope{}) // the whole queue always comes first
 	}
-	reply, err := spend(ctx, r.store, capsRequest(read.key, scopes))
+	reply, err := r.link.askAtOnce(context.Background(), capsRequest(read.key, scopes))
 	for _, t := range reply.Tallies[len(scopes)-1] {
 		if read.kind.passesOn(t, r.body.Key) {
 			read.found = append(read.found, inherit(t, read.key, r.body.Key))

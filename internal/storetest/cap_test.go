@@ -509,3 +509,12 @@ func TestUpdateCannotAddAStore(t *testing.T) {
 		assert.ErrorContains(t, q.Update(queue.Config{Store: r.store.Load()}), "Store cannot be added")
 	})
 }
+
+func TestANewCapWorksWithAStoreThatTakesMostOfItsTimeout(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.setRTT(490 * ms)
+		s := new(shop)
+		r.open(s, hosts{"api.test": {Limit: monthly(3)}}).post(t.Context(), 5, "https://api.test/")
+		assert.EqualValues(t, 3, s.billed.Load())
+	})
+}
