@@ -518,3 +518,36 @@ func TestANewCapWorksWithAStoreThatTakesMostOfItsTimeout(t *testing.T) {
 		assert.EqualValues(t, 3, s.billed.Load())
 	})
 }
+
+// The first release stores a host under its key in Hosts, whatever the port.
+func TestACappedHostWithADefaultPortSharesItsAllowanceWithTheFirstRelease(t *testing.T) {
+	for key, url := range map[string]string{"api.test:443": "https://api.test/", "api.test:80": "http://api.test/"} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			limit := throttle.All(throttle.Token(1, time.Hour, 5), monthly(2))
+			p := r.open(new(shop), hosts{key: {Limit: limit}})
+			p.post(t.Context(), 2, url)
+			reply, err := r.store.Load().Spend(t.Context(), throttle.Request{
+				Key: key, Member: "the first release", Scopes: []throttle.Scope{{Limit: limit}}, Calls: []throttle.Call{{Cost: 1}},
+			})
+			require.NoError(t, err)
+			assert.True(t, reply.Decisions[0].Capped, key)
+
+			reply, err = r.store.Load().Spend(t.Context(), throttle.Request{Key: key, Scopes: []throttle.Scope{{Limit: limit}}})
+			require.NoError(t, err)
+			assert.EqualValues(t, 2, reply.Usage[0][0].Used, "the rate of %s", key)
+		})
+	}
+}
+
+func TestProcessesThatSpellAHostDifferentlyComeToCountEachOthersCalls(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		s := new(shop)
+		bare, spelt := r.open(s, hosts{"api.test": {Limit: monthly(10)}}), r.open(s, hosts{"api.test:443": {Limit: monthly(10)}})
+		for range 3 {
+			bare.post(t.Context(), 3, "https://api.test/")
+			spelt.post(t.Context(), 3, "https://api.test/")
+			time.Sleep(time.Minute)
+		}
+		assert.EqualValues(t, 10, s.billed.Load())
+	})
+}
