@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"sync/atomic"
 	"time"
 	"weak"
 
@@ -45,14 +46,16 @@ type pauseNote struct {
 	For time.Duration `json:"for"` // from when the note was written
 }
 
-// A pauseWatch says when to read the orders. manualPauses.mu guards all but turn.
+// A pauseWatch says when to read the orders. manualPauses.mu guards all but turn and spare.
 type pauseWatch struct {
 	turn             chan struct{} // has an element during sharePauses
 	reading          delivery      // nil unless checkPauses has a read under way
 	dueAt, goodUntil meter.Time
 	triedAt          meter.Time // when the last read ended, well or badly
 	timer            *time.Timer
-	wrote            bool // since the last reading began, so a write of another process may have crossed it
+	took             time.Duration // by the last read that succeeded
+	spare            atomic.Int64  // the least time that a call could wait for a read; 0 until one has had to. It needs no lock
+	wrote            bool          // since the last reading began, so a write of another process may have crossed it
 }
 
 // checkPauses starts to read the orders if that is due. It returns what a call has to wait
@@ -93,6 +96,24 @@ func (s *storeSide) mayMissPause(w *waiter) bool {
 	return w.Arrival >= e.pauses.watch.triedAt+pausesGoodFor
 }
 
+// noteSpare is told how long a call can wait for the store before it goes without.
+func (e *Engine) noteSpare(spare time.Duration) {
+	w := &e.pauses.watch
+	least := time.Duration(w.spare.Load())
+	// A call must have much less than the last, so that most calls take no lock.
+	if e.forHosts && spare < e.link.Timeout() && (least == 0 || spare < least*3/4) {
+		w.spare.Store(int64(max(spare, 1)))
+		e.watchPauses()
+	}
+}
+
+// isTooSlow reports whether some of this process's calls might not be able to wait for a read.
+// The process then reads the orders even while it is idle, so that those calls need not.
+func (w *pauseWatch) isTooSlow() bool {
+	spare := time.Duration(w.spare.Load())
+	return spare > 0 && spare < 2*w.took
+}
+
 func (e *Engine) readPauses(began meter.Time) {
 	defer e.done()
 	_ = e.sharePauses(context.Background()) // the known pauses stand, and the queues report the store's outages
@@ -123,6 +144,9 @@ func (e *Engine) sharePauses(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	p.mu.Lock()
+	p.watch.took = e.now() - askedAt
+	p.mu.Unlock()
 	stored := parseOrders(e.now(), notes)
 	p.stampOrders(storeTime.Add(-askedAt), stored)
 	news := p.adopt(e.now(), stored)
@@ -300,11 +324,12 @@ func (p *manualPauses) markSent(sent map[string]manualPause) {
 
 // watchPauses has the orders read again soon, if a host is paused or an order is unsent or
 // just written. A paused queue sends the store no requests, so nothing else would hear of a Resume.
+// It also does so for calls that cannot wait for a read.
 func (e *Engine) watchPauses() {
 	p, w := &e.pauses, &e.pauses.watch
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	now, needed := e.now(), w.wrote
+	now, needed := e.now(), w.wrote || w.isTooSlow()
 	for _, order := range p.byHost {
 		needed = needed || order.until > now || order.unsent
 	}

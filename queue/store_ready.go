@@ -1,6 +1,8 @@
 package queue
 
 import (
+	"time"
+
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/internal/storeclient"
 )
@@ -23,7 +25,7 @@ func (s *storeSide) patience(w *waiter, p *path) meter.Time {
 	case !bypasses && s.client.Limited(call):
 		return meter.Never
 	}
-	halfway := w.Arrival + (w.aimsFor(w.Arrival, p)-w.Arrival)/2
+	halfway := w.Arrival + w.spareTime(p)
 	if call.Learned == nil && s.queue.engine.link.SlowerThan(w.Arrival, halfway-w.Arrival) {
 		// To wait would only use up the call's time. It still asks, for the sake of later calls.
 		halfway = min(halfway, w.Arrival+1)
@@ -41,6 +43,9 @@ func (s *storeSide) patience(w *waiter, p *path) meter.Time {
 	return max(halfway, s.trip.startedAt+2*s.lead())
 }
 
+// spareTime returns how long w can wait for a store that it could do without.
+func (w *waiter) spareTime(p *path) time.Duration { return (w.aimsFor(w.Arrival, p) - w.Arrival) / 2 }
+
 // arrived keeps the calls ahead of a new waiter from waiting for the store longer than it can.
 func (s *storeSide) arrived(now meter.Time, w *waiter, p *path) {
 	if s.isListening(now) {
@@ -49,7 +54,11 @@ func (s *storeSide) arrived(now meter.Time, w *waiter, p *path) {
 	if o := s.overall(); o != nil {
 		o.arrived(now, w, p)
 	}
-	if at := s.patience(w, p); at != meter.Never && at > now && at != s.giveUpAt {
+	at := s.patience(w, p)
+	if at != meter.Never && !w.noWait && !w.Retry {
+		s.queue.engine.noteSpare(w.spareTime(p))
+	}
+	if at != meter.Never && at > now && at != s.giveUpAt {
 		s.giveUpAt = at
 		s.queue.gate.mark()
 	}

@@ -410,6 +410,26 @@ func TestACallThatMayNotWaitObeysAPauseInANewProcess(t *testing.T) {
 	})
 }
 
+func TestAnIdleProcessObeysAPauseThoughItsCallsCannotWaitForTheStore(t *testing.T) {
+	for _, idle := range []time.Duration{2 * sec, time.Minute} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			r.setRTT(80 * ms)
+			s := r.server(nil)
+			call := func() error {
+				ctx, cancel := context.WithTimeout(t.Context(), 60*ms)
+				defer cancel()
+				return s.get(ctx, "", payURL)
+			}
+			require.NoError(t, call())
+			time.Sleep(idle)
+			require.NoError(t, r.server(payHost(transport.Host{})).Pause(t.Context(), "pay.test", time.Hour))
+			time.Sleep(2 * sec)
+			assertPaused(t, call())
+			assert.Len(t, s.provider.Arrivals(), 1)
+		})
+	}
+}
+
 func TestNothingWritesAPauseAfterShutdown(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
 		s := r.server(payHost(transport.Host{}))

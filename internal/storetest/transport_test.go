@@ -32,6 +32,7 @@ func (r *rig) pods(n int, cfg transport.Config) (pods []pod) {
 		cfg.Store = line
 		tr, err := transport.New(cfg)
 		require.NoError(r.t, err)
+		r.t.Cleanup(func() { assert.NoError(r.t, tr.Shutdown(context.Background())) }) // as for a server
 		pods = append(pods, pod{tr, line})
 	}
 	return pods
