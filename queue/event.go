@@ -39,8 +39,9 @@ const (
 	// process has restored the last count that it saw.
 	EventCapRestored = "cap_restored"
 	// EventUnknownUnit means that a call under a cap on units has named a unit that none of its
-	// limits counts, so that it may have slipped past the cap. Err names both units. It comes once
-	// for each Pattern and unit. With no OnEvent hook it is written to [log/slog.Default].
+	// limits counts, or has neither an estimate nor a Receipt, so that it may have slipped past the cap.
+	// Err says which. It comes once for each Pattern and unit. With no OnEvent hook it is written to
+	// [log/slog.Default].
 	EventUnknownUnit = "unknown_unit"
 )
 

@@ -200,6 +200,9 @@ func describe(e *Event) (slog.Level, string) {
 	case EventCapRestored:
 		return slog.LevelWarn, "sluice: the store had lost a cap's tally, which is now restored"
 	case EventUnknownUnit:
+		if errors.Is(e.Err, errNoEstimate) {
+			return slog.LevelWarn, "sluice: a call has no units for its cap to count"
+		}
 		return slog.LevelWarn, "sluice: a call names a unit that its cap does not count"
 	case EventRefused:
 		return slog.LevelWarn, "sluice: call refused"

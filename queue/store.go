@@ -176,7 +176,14 @@ func (s *storeSide) obtain(now meter.Time, w *waiter, p *path) bool {
 	switch {
 	case granted && s.client.Expired(now, grantAt) && !s.isClaimedBy(w, p):
 		s.tidy(now)
-	case granted || now >= s.patience(w, p):
+	case granted:
+		why := s.lacksRoomToSettle(now, w, p)
+		if why == nil {
+			return true
+		}
+		s.queue.group.Load().refuse(w, why)
+		s.tidy(now)
+	case now >= s.patience(w, p):
 		return true
 	case now < s.client.RetryAt():
 		why := p.refusal(ErrStore, SettingStore, "")

@@ -193,6 +193,32 @@ func (s *storeSide) checkCaps() (lost bool, err error) {
 	return lost, nil
 }
 
+// lacksRoomToSettle refuses a call that has a grant, if it has no estimate for a cap that is exactly
+// spent, and a Receipt that may charge it later. It returns nil for any other call. The store
+// grants such a call, since to the store it is free.
+func (s *storeSide) lacksRoomToSettle(now meter.Time, w *waiter, p *path) *Error {
+	if w.opts.receipt == nil {
+		return nil
+	}
+	full, reopens := s.client.FullFor(s.call(w, p))
+	if full == nil {
+		return nil
+	}
+	d := throttle.Decision{Wait: reopens, Capped: true}
+	if full != &s.client.Queue {
+		d.Scope = 1
+	}
+	return s.refusal(now, w, d, full)
+}
+
+// capSetting names the setting from which g has the cap that refuses c.
+func (g *gate) capSetting(c meter.Charge) string {
+	if rule, found := g.scope.SpentCap(c); found {
+		return g.settingOf(rule)
+	}
+	return g.limitCause().String()
+}
+
 // partKey returns the key that would count w's caps if its part of the host had its own, or "".
 func (s *storeSide) partKey(w *waiter, call storeclient.Call) string {
 	q := s.queue

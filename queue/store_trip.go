@@ -296,7 +296,7 @@ func (s *storeSide) refusal(now meter.Time, w *waiter, d throttle.Decision, by *
 	}
 	why := w.tooLate(now, &p, meter.Add(now, d.Wait))
 	if d.Capped {
-		why.Setting, why.Value = g.limitCause().String(), ""
+		why.Setting, why.Value = g.capSetting(w.Charge()), ""
 		why.HeldBy, why.Scope = HeldByCap, "" // even in an outage
 	}
 	return why

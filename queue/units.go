@@ -18,9 +18,12 @@ import (
 // this host does not count may be another's. So only a respelling of a cap's unit is
 // taken for a mistake, and any other unit that may be one is reported once.
 
+// errNoEstimate is in the event for a call that a cap on units can never count.
+var errNoEstimate = errors.New("a call has no estimate and no Receipt to settle")
+
 // A strayUnit is a unit that no limit on a call counts, though a cap counts some other.
 type strayUnit struct {
-	name   string // empty if there is no such unit
+	name   string // empty if there is no such unit, or if the call lacks the cap's
 	capped string // the cap's unit: the one that name respells, if any
 }
 
@@ -98,6 +101,31 @@ func (p *path) firstStray(c meter.Charge) *strayUnit {
 	return nil
 }
 
+// unestimated returns the unit of a cap on p for which c has no estimate, or "". An estimate of zero is one.
+func (p *path) unestimated(c meter.Charge) string {
+	for rule := range p.rules {
+		if rule.IsCap() && rule.Unit != "" && !lists(c, rule.Unit) {
+			return rule.Unit
+		}
+	}
+	return ""
+}
+
+// findStray returns what there is to report about the units of the call's first attempt, or nil.
+func (c *Call) findStray(p *path) *strayUnit {
+	if s := p.firstStray(c.attempt.charge); s != nil {
+		return s
+	}
+	// Only a Receipt could still charge the call. An earlier hop of a redirect may have kept the estimate.
+	if c.opts.receipt != nil || c.Follows != nil {
+		return nil
+	}
+	if unit := p.unestimated(c.attempt.charge); unit != "" {
+		return &strayUnit{capped: unit}
+	}
+	return nil
+}
+
 // misspelt refuses a charge that has a respelling of a cap's unit in place of that unit. It
 // returns nil for any other.
 func (p *path) misspelt(c meter.Charge) *Error {
@@ -140,10 +168,13 @@ func (b *bill) settledUnit(ctx context.Context, unit string) string {
 // stake, so with no hook it goes to the default logger. No lock may be held.
 func (c *Call) reportStray(ctx context.Context, s strayUnit) {
 	e := c.queue.engine
-	if s.name == "" || !e.strays.add(c.policy.Pattern, s.name) {
+	if s == (strayUnit{}) || !e.strays.add(c.policy.Pattern, s.name) {
 		return
 	}
 	event := Event{Kind: EventUnknownUnit, Err: errors.New(s.String())}
+	if s.name == "" {
+		event.Err = fmt.Errorf("%w, so the cap on %q misses it; use WithUnits or Estimate, with 0 if it is free", errNoEstimate, s.capped)
+	}
 	if e.onEvent != nil {
 		c.emit(ctx, event)
 		return

@@ -51,7 +51,7 @@ func (c *Call) tryAdmit(ctx context.Context, slotsWatched bool) error {
 	}
 	c.attempt.charge.Cost, c.attempt.charge.Units = c.opts.costOn(c.route), c.opts.charge.Units
 	if q.store != nil && !isRetry { // a cap needs a store
-		c.stray = p.firstStray(c.attempt.charge)
+		c.stray = c.findStray(&p)
 	}
 	if c.mayLeaveAtOnce(now, &p) {
 		if q.store != nil {

@@ -3,7 +3,10 @@ package transport_test
 import (
 	"bytes"
 	"context"
+	"errors"
+	"fmt"
 	"log"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -142,7 +145,8 @@ func TestAUnitThatMayBeAnotherHostsIsReportedOnceAndRefusesNothing(t *testing.T)
 			for range 3 {
 				require.NoError(t, r.do(ctx, "POST /").err)
 			}
-			assert.Len(t, r.unknownUnits(), tc.reports)
+			lacksEstimate := func(text string) bool { return strings.Contains(text, "no estimate") }
+			assert.Len(t, slices.DeleteFunc(r.unknownUnits(), lacksEstimate), tc.reports)
 		})
 	}
 }
@@ -160,4 +164,61 @@ func TestAnUnknownUnitIsLoggedIfThereIsNoHook(t *testing.T) {
 	}
 	require.NoError(t, q.Shutdown(ctx))
 	assert.Equal(t, 1, strings.Count(logged.String(), "WARN sluice: a call names a unit that its cap does not count host=sms"), logged.String())
+}
+
+func TestErrCapSpentNamesTheSettingThatHasTheCap(t *testing.T) {
+	for i, tc := range []struct {
+		host transport.Host
+		want string
+	}{
+		{transport.Host{KeyLimit: forEveryKey(centsAMonth(10))}, queue.SettingKeyLimit},
+		{transport.Host{Limit: throttle.Daily(9, time.UTC), KeyLimit: forEveryKey(centsAMonth(10))}, queue.SettingKeyLimit},
+		{transport.Host{Limit: centsAMonth(10), KeyLimit: forEveryKey(throttle.Daily(9, time.UTC))}, queue.SettingLimit},
+	} {
+		bubble(t, fmt.Sprint(i), func(t *testing.T) {
+			r, ctx := storeRig(t, tc.host), queue.WithUnits(transport.WithKey(t.Context(), "model"), "cents", 10)
+			require.NoError(t, r.do(ctx, "POST /").err)
+			refusal, _ := errors.AsType[*queue.Error](r.do(ctx, "POST /").err)
+			require.ErrorIs(t, refusal, queue.ErrCapSpent)
+			assert.Equal(t, tc.want, refusal.Setting)
+		})
+	}
+}
+
+func TestCallsThatAreOnlySettledStopAtACapThatIsExactlySpent(t *testing.T) {
+	for where, host := range map[string]transport.Host{
+		"Limit":   {Limit: centsAMonth(30)},
+		"Overall": {Overall: centsAMonth(30)},
+		"a route": {Routes: map[string]transport.Route{"POST /": {Limit: centsAMonth(30)}}},
+	} {
+		bubble(t, where, func(t *testing.T) {
+			r := storeRig(t, host)
+			ctx, receipt := queue.Track(t.Context())
+			for range 3 {
+				require.NoError(t, r.do(ctx, "POST /").err)
+				receipt.Settle("cents", 10)
+			}
+			refusal, _ := errors.AsType[*queue.Error](r.do(ctx, "POST /").err)
+			require.ErrorIs(t, refusal, queue.ErrCapSpent)
+			assert.Equal(t, 31*24*time.Hour, refusal.RetryAfter)
+			require.NoError(t, r.do(queue.WithUnits(ctx, "cents", 0), "POST /").err, "a call that is known to be free")
+			assert.Empty(t, r.unknownUnits())
+
+			time.Sleep(refusal.RetryAfter)
+			require.NoError(t, r.do(ctx, "POST /").err)
+		})
+	}
+}
+
+func TestACallThatACapCanNeverCountIsReportedOnce(t *testing.T) {
+	bubble(t, "", func(t *testing.T) {
+		r := storeRig(t, transport.Host{Limit: centsAMonth(30)})
+		require.NoError(t, r.do(queue.WithUnits(t.Context(), "cents", 0), "POST /").err)
+		require.Empty(t, r.unknownUnits())
+		for range 2 {
+			require.NoError(t, r.do(t.Context(), "POST /").err)
+		}
+		require.Len(t, r.unknownUnits(), 1)
+		assert.Contains(t, r.unknownUnits()[0], `so the cap on "cents" misses it`)
+	})
 }

@@ -54,7 +54,7 @@ func (c *Client) ReceiveCheck(check *Check, reply throttle.Reply) (lost bool) {
 			c.outbox.reportOn(s)
 			lost = true
 		default:
-			s.caps.seen = reply.Tallies[i] // so that the count outlives the process that spent it
+			s.caps.seen, s.caps.seenAt = reply.Tallies[i], reply.Now // so that the count outlives the process that spent it
 		}
 	}
 	return lost

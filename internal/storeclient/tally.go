@@ -27,6 +27,7 @@ const (
 type tallies struct {
 	key     string                // the allowance that they are of
 	seen    []throttle.Tally      // as the last reply had them
+	seenAt  time.Time             // by the store's clock
 	replies int                   // how often seen has been set
 	due     map[string]meter.Time // when to read each former key again
 }
@@ -154,7 +155,7 @@ func inherit(t throttle.Tally, from, to string) throttle.Tally {
 func (c *Client) keepTallies(now meter.Time, req *Request, reply throttle.Reply) {
 	for i, s := range req.scopes {
 		if s.caps != nil && s.caps.key == req.body.Key {
-			s.caps.seen = reply.Tallies[i]
+			s.caps.seen, s.caps.seenAt = reply.Tallies[i], reply.Now
 			s.caps.replies++
 		}
 	}

@@ -144,6 +144,36 @@ func (c *Client) SeemsSpent(call Call) bool {
 	return false
 }
 
+// SpentCap returns the cap that the last reply showed to be furthest from having room for a
+// charge, and false if it showed no cap. s may be nil.
+func (s *Scope) SpentCap(c meter.Charge) (spent meter.Rule, found bool) {
+	var most int64
+	for rule, used := range s.seenCaps() {
+		if short := used + c.Of(rule.Unit) - rule.N; !found || short > most {
+			spent, most, found = rule, short, true
+		}
+	}
+	return spent, found
+}
+
+// FullFor returns a scope with a cap that has nothing left of a unit for which a call has no estimate,
+// by the last reply, and how long it is until that cap starts afresh. The scope is nil if there is none.
+func (c *Client) FullFor(call Call) (full *Scope, reopens time.Duration) {
+	for _, s := range c.scopes(call) {
+		for rule, used := range s.seenCaps() {
+			isEstimated := rule.Unit == "" || slices.ContainsFunc(call.Charge.Units, func(u meter.Unit) bool { return u.Name == rule.Unit })
+			if isEstimated || used < rule.N {
+				continue
+			}
+			_, end := rule.Period(s.caps.seenAt)
+			if wait := end.Sub(s.caps.seenAt); wait > reopens {
+				full, reopens = s, wait
+			}
+		}
+	}
+	return full, reopens
+}
+
 // seenCaps yields each of the scope's caps, with its use in the last reply. s may be nil.
 func (s *Scope) seenCaps() iter.Seq2[meter.Rule, int64] {
 	return func(yield func(meter.Rule, int64) bool) {
