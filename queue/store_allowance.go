@@ -127,6 +127,9 @@ func (e *Engine) storeKeys(l listing) (keys storeclient.Keys) {
 		suffix = ""
 	}
 	keys.Own = name + suffix
+	if name != l.host && !isOverall {
+		keys.Released = l.host + suffix
+	}
 	for _, spelling := range former {
 		keys.Former = append(keys.Former, spelling+suffix)
 	}
@@ -143,6 +146,9 @@ func (e *Engine) storeKeys(l listing) (keys storeclient.Keys) {
 	case !l.limit.HasCap() || !e.forHosts:
 	case isOverall && p.KeyLimit == nil && !meter.Unbox(p.Limit).HasCap():
 		keys.Sibling = name
+		if name != l.host {
+			keys.Former = append(keys.Former, l.host) // where Limit is counted beside the first release
+		}
 	case !isOverall && p.ignoresKey && !meter.Unbox(p.Overall).HasCap():
 		keys.Sibling = name + overallSuffix
 	}

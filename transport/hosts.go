@@ -191,20 +191,17 @@ func (d *directory) resolve(to queue.Destination) (string, *queue.Policy) {
 
 // capNames returns the name under which a store counts the caps of the queues called
 // name, and the other spellings under which it may once have. A default port is left
-// out unless the Config spells it, as the first release has it, or tells the host's ports apart. For any other port it returns the
+// out, unless the Config tells the host's ports apart. For any other port it returns the
 // whole host, whose cap may have covered that port.
 func (d *directory) capNames(name string) (stored string, former []string, whole string) {
-	stored = name
 	bare := name
 	if host, port, err := net.SplitHostPort(name); err == nil {
 		if port != "443" && port != "80" {
 			return name, nil, host
 		}
 		bare = host
-		if d.ports[[2]string{host, port}] == nil {
-			stored = host
-		}
 	}
+	stored = bare
 	for _, port := range []string{"", "443", "80"} {
 		spelling, other := address(bare, port), d.ports[[2]string{bare, port}]
 		if port == "" {

@@ -86,11 +86,15 @@ type Client struct {
 
 	link   *Link
 	member string
-	keys   Keys
+	keys   Keys // those in use; see chooseKeys
 	grants []grant
 	turns  map[*Scope]turn
 	outbox outbox
 	outage outage
+
+	given       Keys   // by SetKeys
+	joinedKey   string // the first release's, while the Client uses it
+	joinedUntil meter.Time
 
 	used         usage
 	notesVersion int64 // of the last reply
@@ -109,15 +113,12 @@ func (c *Client) Member() string { return c.member }
 
 // SetKeys names the allowance, and the other keys under which its caps may have been counted.
 func (c *Client) SetKeys(keys Keys) {
-	if keys.Own != c.keys.Own {
-		c.notesVersion = 0
-		clear(c.turns)
-	}
-	c.keys = keys
+	c.given = keys
+	c.chooseKeys()
 }
 
 // Keys returns what SetKeys was last given.
-func (c *Client) Keys() Keys { return c.keys }
+func (c *Client) Keys() Keys { return c.given }
 
 // scopes returns the scopes that a call spends. The first is nil if it has no route.
 func (c *Client) scopes(call Call) [2]*Scope { return [2]*Scope{call.Route, &c.Queue} }

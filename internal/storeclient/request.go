@@ -12,20 +12,22 @@ import (
 
 // A Request is one round trip to the store. A Client has at most one under way.
 type Request struct {
-	link    *Link
-	body    throttle.Request
-	sentAt  meter.Time
-	scopes  []*Scope // one for each of body.Scopes
-	calls   []Call   // one for each of body.Calls
-	reports map[*Scope]*report
-	notes   map[string]note
-	reads   []formerRead
+	link     *Link
+	body     throttle.Request
+	sentAt   meter.Time
+	scopes   []*Scope // one for each of body.Scopes
+	calls    []Call   // one for each of body.Calls
+	reports  map[*Scope]*report
+	notes    map[string]note
+	reads    []formerRead
+	released string // as in Keys
 }
 
 // NewRequest empties the outbox into a request for grants for the calls. It keeps calls
 // until the reply has been received. There must be none while c is Resending.
 func (c *Client) NewRequest(now meter.Time, calls []Call) *Request {
-	req := &Request{link: c.link, sentAt: now, calls: calls}
+	c.leaveRelease(now)
+	req := &Request{link: c.link, sentAt: now, calls: calls, released: c.keys.Released}
 	req.body = throttle.Request{Key: c.keys.Own, Member: c.member, RoundTrip: c.link.RoundTrip(), Calls: make([]throttle.Call, len(calls))}
 	req.scopeIndex(&c.Queue)
 	c.takeReports(now, req)
@@ -80,6 +82,9 @@ func (r *Request) Send(permit Permit, done func(throttle.Reply, error)) (late th
 			return throttle.Reply{}, false
 		}
 		r.sentAt += time.Since(began) // the times in the reply count from here
+		if r.findRelease() != nil {
+			r.calls, r.body.Calls = nil, nil // the next request asks for them, under that release's key
+		}
 	}
 	return r.link.exchange(context.Background(), permit, r.body, done)
 }
@@ -143,6 +148,7 @@ func (c *Client) Receive(now meter.Time, req *Request, reply throttle.Reply, err
 			result.Pauses = append(result.Pauses, Pause{req.scopes[i], req.sentAt, d})
 		}
 	}
+	c.joinRelease(now, req, reply)
 	c.grants = slices.Grow(c.grants, len(reply.Decisions))
 	unused := len(c.grants)
 	for i, d := range reply.Decisions {

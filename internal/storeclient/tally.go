@@ -13,12 +13,9 @@ import (
 )
 
 const (
-	// rereadAfter is how often a former key that holds a tally is read, since a
-	// process of an earlier release may still spend under it.
+	// rereadAfter is how often a former key is read if it holds a tally or is the first
+	// release's, since a process of an earlier release may still spend under it.
 	rereadAfter = 10 * time.Second
-	// rereadSpellingAfter is how often another spelling of the host is read while it holds none.
-	// A process whose settings have that spelling may begin to spend at any time.
-	rereadSpellingAfter = time.Minute
 	// maxFormerKeys bounds the former keys that are remembered as read.
 	maxFormerKeys = 1024
 )
@@ -165,10 +162,8 @@ func (c *Client) keepTallies(now meter.Time, req *Request, reply throttle.Reply)
 			clear(due)
 		}
 		due[read.key] = now + untilNextPeriod(req.body.Scopes[read.scope].Limit, reply.Now)
-		if slices.ContainsFunc(read.found, hasCount) {
+		if slices.ContainsFunc(read.found, hasCount) || read.key == req.released {
 			due[read.key] = now + rereadAfter
-		} else if slices.Contains(c.keys.Former, read.key) {
-			due[read.key] = min(due[read.key], now+rereadSpellingAfter)
 		}
 	}
 }

@@ -23,6 +23,8 @@ var errNoUsage = errors.New("the reply has no Usage")
 type Keys struct {
 	Own    string
 	Former []string
+	// Released is the one of Former under which the first release keeps the allowance, if that is not Own.
+	Released string
 	// Sibling is where the same caps would be counted under another setting, to which they may move and come back.
 	Sibling string
 	Wider   string // may have counted its calls among others; may be empty
@@ -67,6 +69,15 @@ func (l *Link) ReadUse(ctx context.Context, keys Keys, scopes []throttle.Scope) 
 
 // read returns the store's reply for an allowance, with what its other keys have counted added to its tallies.
 func (l *Link) read(ctx context.Context, keys Keys, scopes []throttle.Scope) (throttle.Reply, error) {
+	if keys.Released != "" {
+		reply, err := l.ask(ctx, capsRequest(keys.Released, scopes))
+		if err != nil {
+			return reply, err
+		}
+		if anyCount(reply.Tallies) {
+			keys = keys.joined()
+		}
+	}
 	reply, err := l.ask(ctx, throttle.Request{Key: keys.Own, Scopes: scopes})
 	if err != nil || len(reply.Tallies) == 0 {
 		return reply, err

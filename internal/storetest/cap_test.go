@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"maps"
 	"net"
 	"net/http"
 	"runtime"
@@ -519,35 +520,50 @@ func TestANewCapWorksWithAStoreThatTakesMostOfItsTimeout(t *testing.T) {
 	})
 }
 
-// The first release stores a host under its key in Hosts, whatever the port.
+// spendAsFirstRelease asks for so many calls under a key of Hosts, where the first release stores a host. It returns how many were granted.
+func (r *rig) spendAsFirstRelease(key string, limit throttle.Limit, calls int) (granted int) {
+	reply, err := r.store.Load().Spend(r.t.Context(), throttle.Request{
+		Key: key, Member: "old", Scopes: []throttle.Scope{{Limit: limit}}, Calls: slices.Repeat([]throttle.Call{{Cost: 1}}, calls),
+	})
+	require.NoError(r.t, err)
+	return len(slices.DeleteFunc(reply.Decisions, func(d throttle.Decision) bool { return !d.Granted }))
+}
+
 func TestACappedHostWithADefaultPortSharesItsAllowanceWithTheFirstRelease(t *testing.T) {
 	for key, url := range map[string]string{"api.test:443": "https://api.test/", "api.test:80": "http://api.test/"} {
-		inBubble(t, func(t *testing.T, r *rig) {
-			limit := throttle.All(throttle.Token(1, time.Hour, 5), monthly(2))
-			p := r.open(new(shop), hosts{key: {Limit: limit}})
-			p.post(t.Context(), 2, url)
-			reply, err := r.store.Load().Spend(t.Context(), throttle.Request{
-				Key: key, Member: "the first release", Scopes: []throttle.Scope{{Limit: limit}}, Calls: []throttle.Call{{Cost: 1}},
+		for _, limit := range []throttle.Limit{monthly(10), throttle.All(throttle.Token(1, time.Hour, 10), monthly(99))} {
+			inBubble(t, func(t *testing.T, r *rig) {
+				s, h := new(shop), hosts{key: {Limit: limit}}
+				require.Equal(t, 2, r.spendAsFirstRelease(key, limit, 2))
+				r.open(s, h).post(t.Context(), 1, url)
+				require.Equal(t, 2, r.spendAsFirstRelease(key, limit, 2))
+				r.open(s, h).post(t.Context(), 2, url)
+				assert.Contains(t, slices.Collect(maps.Values(r.server(h).left(t.Context()))), 3)
+				assert.Equal(t, 3, r.spendAsFirstRelease(key, limit, 9), "%s, %s", key, limit)
+				r.open(s, h).post(t.Context(), 2, url)
+				assert.EqualValues(t, 3, s.billed.Load(), "%s, %s", key, limit)
 			})
-			require.NoError(t, err)
-			assert.True(t, reply.Decisions[0].Capped, key)
-
-			reply, err = r.store.Load().Spend(t.Context(), throttle.Request{Key: key, Scopes: []throttle.Scope{{Limit: limit}}})
-			require.NoError(t, err)
-			assert.EqualValues(t, 2, reply.Usage[0][0].Used, "the rate of %s", key)
-		})
+		}
 	}
 }
 
-func TestProcessesThatSpellAHostDifferentlyComeToCountEachOthersCalls(t *testing.T) {
+func TestAProcessJoinsTheFirstReleaseOnceThatSpendsAndLeavesItWithThePeriod(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
-		s := new(shop)
-		bare, spelt := r.open(s, hosts{"api.test": {Limit: monthly(10)}}), r.open(s, hosts{"api.test:443": {Limit: monthly(10)}})
+		const key, url = "api.test:443", "https://api.test/"
+		s, limit := new(shop), throttle.Daily(10, time.UTC)
+		p := r.open(s, hosts{key: {Limit: limit}})
+		p.post(t.Context(), 3, url)
+		require.Equal(t, 2, r.spendAsFirstRelease(key, limit, 2))
+		time.Sleep(10 * sec)
+		p.post(t.Context(), 1, url)
+		assert.Equal(t, 4, r.spendAsFirstRelease(key, limit, 9))
+
+		r.sleepUntil(25 * time.Hour)
+		bare := r.open(s, hosts{"api.test": {Limit: limit}})
 		for range 3 {
-			bare.post(t.Context(), 3, "https://api.test/")
-			spelt.post(t.Context(), 3, "https://api.test/")
-			time.Sleep(time.Minute)
+			bare.post(t.Context(), 3, url)
+			p.post(t.Context(), 3, url)
 		}
-		assert.EqualValues(t, 10, s.billed.Load())
+		assert.EqualValues(t, 4+10, s.billed.Load())
 	})
 }
