@@ -18,17 +18,15 @@ const maxPathBytes = 8 << 10
 // path. The endpoint is its route, or else its method and path with the ids blanked.
 // The hashes are the same in every process and release, since stores keep them.
 // Only the credential can be zero, which means that there is none.
-func identify(request any, route string, keyed bool) queue.Identity {
+func identify(request any, route string, keyed bool) (id queue.Identity) {
 	req := asHTTP(request)
 	method := cmp.Or(req.Method, http.MethodGet)
 	// RawPath is set if the path has an escaped slash, which does not end a segment.
 	path := cmp.Or(req.URL.RawPath, req.URL.Path, "/")
 	path = path[:min(len(path), maxPathBytes)]
 
-	id := queue.Identity{
-		Resource: digest.Add(digest.Of(method), path),
-		Safe:     seemsSafe(method, req),
-	}
+	methodSum := digest.Of(method)
+	id.Resource, id.Safe = digest.Add(methodSum, path), seemsSafe(method, req)
 	if !keyed {
 		id.Credential = header.Credential(req.Header, req.URL.RawQuery)
 	}
@@ -43,7 +41,7 @@ func identify(request any, route string, keyed bool) queue.Identity {
 	case isRPC: // a method's name has no ids, whatever it looks like
 		id.Endpoint, id.Family = id.Resource, id.Resource
 	default:
-		id.Endpoint, id.Family = endpoint.Hash(method, path), endpoint.Family(path)
+		id.Endpoint, id.Family = endpoint.Hash(methodSum, path)
 	}
 	return id
 }

@@ -16,42 +16,75 @@ import (
 // blank stands for an id. No segment can be equal to it.
 const blank = "/"
 
-// Hash returns the hash of a method and a path whose ids are blanked. It is never zero.
-func Hash(method, path string) uint64 {
-	sum := digest.Of(method)
-	for segment := range strings.SplitSeq(strings.Trim(path, "/"), "/") {
-		if isWord(segment) {
-			sum = digest.Add(sum, segment)
-			continue
+// Hash returns the hash of a path whose ids are blanked, following a method whose hash is given.
+// It is never zero.
+//
+// family is the same for paths that differ only in names, such as "/repos/alice/stats" and
+// "/repos/bob/stats". It takes in their length, and their segments up to the first that says
+// what they are about.
+func Hash(method uint64, path string) (endpoint, family uint64) {
+	endpoint, path = method, strings.Trim(path, "/")
+	hasTopic := false
+	for slashes := uint64(0); ; slashes++ {
+		segment, holds := firstSegment(path)
+		name, verb := segment, ""
+		if holds&colon != 0 {
+			name, verb = cutVerb(segment)
 		}
-		name, verb := cutVerb(segment)
-		if isID(name) {
+		// Most segments are a word in lower case or a number, and need no closer look.
+		isWord := holds&^hexLetter == laterLetter
+		isBlank := holds == digit || !isWord && isID(name)
+		if isBlank {
 			name = blank
 		}
-		sum = digest.Add(sum, name)
+		endpoint = digest.Add(endpoint, name)
 		if verb != "" {
-			sum = digest.Add(sum, verb)
+			endpoint, isBlank = digest.Add(endpoint, verb), isID(segment)
 		}
+		if !hasTopic && !isBlank {
+			family, hasTopic = digest.Add(family, segment), segment != "api" && !isVersion(segment)
+		}
+		if len(segment) == len(path) {
+			return endpoint, family + slashes
+		}
+		path = path[len(segment)+1:]
 	}
-	return sum
 }
 
-// Family returns a hash that is the same for paths that differ only in names, such as
-// "/repos/alice/stats" and "/repos/bob/stats". It takes in their length, and their
-// segments up to the first that says what they are about.
-func Family(path string) uint64 {
-	path = strings.Trim(path, "/")
-	var sum uint64
-	for segment := range strings.SplitSeq(path, "/") {
-		if !isWord(segment) && isID(segment) {
-			continue
-		}
-		sum = digest.Add(sum, segment)
-		if segment != "api" && !isVersion(segment) {
-			break
+// The kinds of byte, as bits.
+const (
+	hexLetter   = 1 << iota // a to f
+	laterLetter             // g to z
+	digit
+	colon
+	otherByte
+)
+
+var kindOf = func() (kinds [256]uint8) {
+	for c := range kinds {
+		switch {
+		case isLower(byte(c)) && c <= 'f':
+			kinds[c] = hexLetter
+		case isLower(byte(c)):
+			kinds[c] = laterLetter
+		case isDigit(byte(c)):
+			kinds[c] = digit
+		case c == ':':
+			kinds[c] = colon
+		default:
+			kinds[c] = otherByte
 		}
 	}
-	return sum + uint64(strings.Count(path, "/"))
+	return kinds
+}()
+
+// firstSegment returns path up to its first slash, and the kinds of byte that this holds.
+func firstSegment(path string) (segment string, holds uint8) {
+	end := 0
+	for ; end < len(path) && path[end] != '/'; end++ {
+		holds |= kindOf[path[end]]
+	}
+	return path[:end], holds
 }
 
 // cutVerb splits off a custom method, as in Google's "/operations/123:cancel".
@@ -61,19 +94,6 @@ func cutVerb(segment string) (name, verb string) {
 		return segment, ""
 	}
 	return segment[:i], segment[i:]
-}
-
-// isWord reports whether s is all in lower case and not all hex, as most segments are.
-// Such a segment is no id and has no verb.
-func isWord(s string) bool {
-	var highest byte
-	for i := range len(s) {
-		if !isLower(s[i]) {
-			return false
-		}
-		highest = max(highest, s[i])
-	}
-	return highest > 'f'
 }
 
 func isID(segment string) bool {
@@ -125,7 +145,7 @@ func isGenerated(segment string, start, end int) bool {
 
 // isTerm reports whether a word, whose first digit is at the given index, is part
 // of an API's vocabulary.
-func isTerm(word string, digit int) bool {
+func isTerm(word string, firstDigit int) bool {
 	switch word {
 	case "oauth1", "oauth2", "OAuth2", "saml2", "s3", "ec2", "r2", "d1", "k8s", "route53", "2fa", "3ds", "3ds2", "3d",
 		"i18n", "l10n", "b2b", "b2c", "p2p", "x509", "md5", "sha1", "sha256", "sha512", "base64", "utf8", "ipv4", "ipv6",
@@ -133,7 +153,7 @@ func isTerm(word string, digit int) bool {
 		return true
 	}
 	// A version may end a name, as in "listObjectsV2".
-	endsName := digit == len(word)-1 && digit > 1 && word[digit-1] == 'V' && !isID(word[:digit-1])
+	endsName := firstDigit == len(word)-1 && firstDigit > 1 && word[firstDigit-1] == 'V' && !isID(word[:firstDigit-1])
 	return endsName || isVersion(word)
 }
 

@@ -17,11 +17,15 @@ var signerParams = [...]string{"Credential", "oauth_consumer_key", "oauth_token"
 // Their order does not count. The hash is the same in every process and release.
 func Credential(h http.Header, rawQuery string) (sum uint64) {
 	for key, lines := range h {
-		if sameName(key, "Cookie") {
+		switch {
+		case sameName(key, "Cookie"):
 			sum += credentialPairs(lines, ";")
-			continue
+		case mayNameCredential(key):
+			sum += credentialPart(key, firstLine(lines, maxCredentialBytes))
 		}
-		sum += credentialPart(key, firstLine(lines, maxCredentialBytes))
+	}
+	if rawQuery == "" {
+		return sum
 	}
 	return sum + credentialPairs([]string{rawQuery}, "&")
 }
@@ -38,7 +42,9 @@ func credentialPairs(lines []string, separator string) (sum uint64) {
 			var pair string
 			pair, line, _ = strings.Cut(line, separator)
 			key, value, _ := strings.Cut(pair, "=")
-			sum += credentialPart(key, value)
+			if mayNameCredential(key) {
+				sum += credentialPart(key, value)
+			}
 		}
 	}
 	return sum
@@ -47,7 +53,7 @@ func credentialPairs(lines []string, separator string) (sum uint64) {
 // credentialPart returns the hash of a named value, or zero if it is no credential.
 // The name counts too, or account 1 of tenant 2 would be account 2 of tenant 1.
 func credentialPart(key, value string) uint64 {
-	if value == "" || !mayNameCredential(key) {
+	if value == "" {
 		return 0
 	}
 	if sameName(key, "Authorization") {
@@ -76,7 +82,10 @@ func keyID(credential string) string {
 }
 
 func signer(authorization string) (sum uint64) {
-	scheme, rest, _ := strings.Cut(authorization, " ")
+	scheme, rest := authorization, ""
+	if i := strings.IndexByte(authorization, ' '); i >= 0 { // strings.Cut is slower, by way of strings.Index
+		scheme, rest = authorization[:i], authorization[i+1:]
+	}
 	switch scheme {
 	case "Bearer", "Basic", "token":
 		return digest.Of(rest)
