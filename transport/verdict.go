@@ -61,38 +61,50 @@ const (
 // judge turns an attempt's result into an outcome, and reports that.
 func (c *call) judge(ctx context.Context, r *result) {
 	o := queue.Outcome{Err: r.err}
-	if r.resp == nil {
+	if r.resp != nil {
+		o.Status = r.resp.StatusCode
+	}
+	switch {
+	case r.resp == nil, c.Layout() == 0 && header.IsSilent(r.resp.Header):
 		c.conclude(ctx, r, false, &o)
 		c.Report(ctx, o, nil)
-		return
+	case c.Layout() == 0:
+		c.judgeInFull(ctx, r, false, &o)
+	default:
+		c.judgeByCounts(ctx, r, &o)
 	}
-	o.Status = r.resp.StatusCode
-	counts, isCounted := c.recount(r.resp, make([]int64, 0, header.MaxQuotas))
-	if isCounted {
-		c.conclude(ctx, r, false, &o)
+}
+
+// judgeByCounts is judge while an answer's quotas are far from spent. Of a success whose headers
+// look like the last one's, it reads only the remaining counts.
+func (c *call) judgeByCounts(ctx context.Context, r *result, o *queue.Outcome) {
+	h := r.resp.Header
+	counts, isUsual := header.Layout(c.Layout()).Counts(h, make([]int64, 0, header.MaxQuotas))
+	isUsual = isUsual && o.Status < http.StatusBadRequest && (c.host.Classify == nil || !header.HasHint(h))
+	if isUsual {
+		c.conclude(ctx, r, false, o)
 		if o.Result == queue.ResultDone && !o.Slow && c.ReportCounts(counts) {
 			return
 		}
 	}
-	quotas, layout, hasHint := header.Read(r.resp.Header, time.Now, make([]throttle.Quota, 0, header.MaxQuotas))
-	if !isCounted {
-		c.conclude(ctx, r, hasHint, &o)
-	}
-	o.Layout = uint64(layout)
-	c.Report(ctx, o, quotas)
+	c.judgeInFull(ctx, r, isUsual, o)
 }
 
-// recount appends the remaining counts of a success whose headers look like the last one's,
-// while its quotas are far from spent. It reports false if the headers have to be read in full.
-func (c *call) recount(resp *http.Response, into []int64) (counts []int64, ok bool) {
-	if c.Layout() == 0 || resp.StatusCode >= http.StatusBadRequest || c.host.Classify != nil && header.HasHint(resp.Header) {
-		return nil, false
+// judgeInFull is judge for an answer whose headers all have to be read.
+func (c *call) judgeInFull(ctx context.Context, r *result, isConcluded bool, o *queue.Outcome) {
+	quotas, layout, hasHint := header.Read(r.resp.Header, time.Now, make([]throttle.Quota, 0, header.MaxQuotas))
+	if !isConcluded {
+		c.conclude(ctx, r, hasHint, o)
 	}
-	return header.Layout(c.Layout()).Counts(resp.Header, into)
+	o.Layout = uint64(layout)
+	c.Report(ctx, *o, quotas)
 }
 
 // conclude completes o, which comes with its Status and Err.
 func (c *call) conclude(ctx context.Context, r *result, hasHint bool, o *queue.Outcome) {
+	if r.err == nil && o.Status < http.StatusBadRequest && c.host.Classify == nil {
+		return // only a classifier can object to a success
+	}
 	v := c.defaultVerdict(ctx, r, hasHint)
 	if o.Status >= http.StatusBadRequest {
 		v.Retry = serverSays(r.resp.Header, v.Retry)
@@ -146,7 +158,7 @@ func (c *call) defaultVerdict(ctx context.Context, r *result, hasHint bool) Verd
 	status := r.resp.StatusCode
 	if status < http.StatusBadRequest {
 		var v Verdict
-		if hasHint && c.host.Classify != nil { // only a classifier has a use for a success's hint
+		if hasHint {
 			v.After, _ = header.RetryAfter(r.resp.Header, time.Now)
 		}
 		return v

@@ -45,7 +45,9 @@ var periodWords = [...]struct {
 }
 
 // mayBeCount is a quick test that rules out nearly every other header.
-func mayBeCount(key string) bool {
+func mayBeCount(key string) bool { return len(key) >= minPatternBytes && hasCountWord(key) }
+
+func hasCountWord(key string) bool {
 	// Few names have a "g", and a byte is much quicker to find than a word.
 	return len(key) <= maxPatternBytes && strings.IndexByte(key, 'g') >= 0 && strings.Contains(key, countWord[1:])
 }

@@ -42,14 +42,25 @@ func Quotas(h http.Header, now func() time.Time, into []throttle.Quota) []thrott
 	return into
 }
 
+// IsSilent reports whether h surely has no quota and no hint, as most answers do not.
+// It is much quicker than [Read].
+func IsSilent(h http.Header) bool {
+	for key := range h {
+		if hasNews[slot(key)] || mayBeCount(key) {
+			return false
+		}
+	}
+	return true
+}
+
 // Read is Quotas, and also returns their layout and whether h has a header that [RetryAfter]
-// reads. A pass over the headers is much of what a call costs, so Read makes only one.
+// reads.
 func Read(h http.Header, now func() time.Time, into []throttle.Quota) (quotas []throttle.Quota, layout Layout, hasHint bool) {
 	var s sheet
 	for key, lines := range h {
 		first := firstField[slot(key)]
 		isQuota := first != 0 && s.note(first, key, lines)
-		if !isQuota && len(key) >= minPatternBytes && mayBeCount(key) {
+		if !isQuota && mayBeCount(key) {
 			s.others.add(key)
 		}
 	}

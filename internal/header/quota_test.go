@@ -236,6 +236,19 @@ func TestEverySpellingIsReadWithoutAllocating(t *testing.T) {
 	}
 }
 
+func TestNoAnswerWithAQuotaOrAHintIsSilent(t *testing.T) {
+	names := []string{"Fastly-RateLimit-Remaining", "x-ratelimit-remaining-month"}
+	for _, f := range fields[1:] {
+		if f.use == forHint || f.use == forQuota && f.role == remaining {
+			names = append(names, f.name, strings.ToLower(f.name), strings.ToUpper(f.name))
+		}
+	}
+	for _, name := range names {
+		assert.False(t, IsSilent(http.Header{name: {"1"}, "Server": {"nginx"}}), name)
+	}
+	assert.True(t, IsSilent(answer("Content-Type: text/plain", "Content-Encoding: gzip", "Age: 5", "X-RateLimit-Limit: 5")))
+}
+
 func TestNamesMayBeInAnyCase(t *testing.T) {
 	h := http.Header{"x-ratelimit-remaining": {"4"}, "X-RateLimit-Limit": {"5"}, "": nil}
 	assert.Equal(t, readings{{Limit: 5, Remaining: 4}}, unnamed(Quotas(h, ourNow, nil)))
@@ -291,6 +304,7 @@ func FuzzQuotas(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text string) {
 		got := Quotas(headers(strings.Split(text, "\n")...), ourNow, nil)
 		require.LessOrEqual(t, len(got), MaxQuotas)
+		require.False(t, len(got) > 0 && IsSilent(headers(strings.Split(text, "\n")...)))
 		for _, r := range got {
 			require.True(t, r.Remaining >= 0 && r.Remaining <= meter.MaxAmount && (r.Limit == 0 || r.Limit >= r.Remaining), "%+v", r)
 			for _, d := range []time.Duration{r.Wait(), r.Period, r.Grain} {

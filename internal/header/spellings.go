@@ -152,6 +152,16 @@ var fields, firstField = func() (list []field, first [1 << slotBits]uint8) {
 	return list, first
 }()
 
+// hasNews marks the slots of hints and remaining counts. The other fields mean nothing by themselves.
+var hasNews = func() (slots [1 << slotBits]bool) {
+	for _, f := range fields[1:] {
+		if f.use == forHint || f.use == forQuota && f.role == remaining {
+			slots[slot(f.name)] = true
+		}
+	}
+	return slots
+}()
+
 const slotBits = 11
 
 // slot hashes a name's length and three of its letters, in either case. The letters are
