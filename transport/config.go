@@ -113,6 +113,9 @@ type Host struct {
 	// Classify may replace the verdict on any answer. It is given Sluice's own verdict,
 	// and returns that to leave it unchanged.
 	Classify func(*Answer, Verdict) Verdict
+
+	// mayObject reports whether Classify has to see a request's success. New and Update set it in their copy.
+	mayObject func(*http.Request) bool
 }
 
 // Route holds the settings for some of a host's calls.

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"strings"
 
+	"github.com/sluice/sluice/internal/classifier"
 	"github.com/sluice/sluice/internal/memo"
 	"github.com/sluice/sluice/queue"
 )
@@ -18,6 +19,7 @@ func newPolicy(h Host, hasStore bool) (*queue.Policy, error) {
 	case strings.ContainsFunc(h.IdempotencyHeader, func(r rune) bool { return r <= ' ' || r > '~' || r == ':' }):
 		return nil, fmt.Errorf(`IdempotencyHeader %q is not a header name; write it like "Idempotency-Key"`, h.IdempotencyHeader)
 	}
+	h.mayObject = classifier.MayObject(h.Classify)
 	p := &queue.Policy{
 		Limit: h.Limit, Overall: h.Overall, Capacity: h.Capacity, MaxInFlight: h.MaxInFlight, MaxWait: h.MaxWait, MaxPause: h.MaxPause,
 		NoLearning: h.NoLearning, MaxAttempts: h.MaxAttempts, Backoff: h.Backoff, KeyLimit: h.KeyLimit,

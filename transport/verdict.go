@@ -80,7 +80,7 @@ func (c *call) judge(ctx context.Context, r *result) {
 func (c *call) judgeByCounts(ctx context.Context, r *result, o *queue.Outcome) {
 	h := r.resp.Header
 	counts, isUsual := header.Layout(c.Layout()).Counts(h, make([]int64, 0, header.MaxQuotas))
-	isUsual = isUsual && o.Status < http.StatusBadRequest && (c.host.Classify == nil || !header.HasHint(h))
+	isUsual = isUsual && o.Status < http.StatusBadRequest && !(c.host.mayObject(c.req) && header.HasHint(h))
 	if isUsual {
 		c.conclude(ctx, r, false, o)
 		if o.Result == queue.ResultDone && !o.Slow && c.ReportCounts(counts) {
@@ -102,8 +102,8 @@ func (c *call) judgeInFull(ctx context.Context, r *result, isConcluded bool, o *
 
 // conclude completes o, which comes with its Status and Err.
 func (c *call) conclude(ctx context.Context, r *result, hasHint bool, o *queue.Outcome) {
-	if r.err == nil && o.Status < http.StatusBadRequest && c.host.Classify == nil {
-		return // only a classifier can object to a success
+	if r.err == nil && o.Status < http.StatusBadRequest && !hasHint && !c.host.mayObject(c.req) {
+		return // it is a plain success
 	}
 	v := c.defaultVerdict(ctx, r, hasHint)
 	if o.Status >= http.StatusBadRequest {
@@ -158,7 +158,7 @@ func (c *call) defaultVerdict(ctx context.Context, r *result, hasHint bool) Verd
 	status := r.resp.StatusCode
 	if status < http.StatusBadRequest {
 		var v Verdict
-		if hasHint {
+		if hasHint && c.host.Classify != nil { // only a classifier has a use for a success's hint
 			v.After, _ = header.RetryAfter(r.resp.Header, time.Now)
 		}
 		return v

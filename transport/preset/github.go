@@ -89,13 +89,15 @@ func estimateGitHub(req *http.Request) map[string]int {
 		return nil
 	case createsContent(req.URL.Path):
 		return map[string]int{contentUnit: 1}
-	case req.URL.Path != "/graphql":
+	case !isGitHubGraphQL(req):
 		return nil
 	case isGraphQLQuery(req):
 		return map[string]int{graphQLUnit: 1}
 	}
 	return map[string]int{graphQLUnit: pointsPerWrite}
 }
+
+func isGitHubGraphQL(req *http.Request) bool { return req.URL.Path == "/graphql" }
 
 // createsContent reports whether a POST to a path creates content.
 func createsContent(path string) bool {
@@ -182,7 +184,7 @@ func gitHubThrottled(a *transport.Answer, v transport.Verdict) bool {
 		type body struct{ Message string }
 		return v.Slow != transport.SlowNobody || gitHubSpent(a) || strings.Contains(peekJSON[body](a).Message, "secondary rate limit")
 	case http.StatusOK:
-		if a.Request.URL.Path != "/graphql" {
+		if !isGitHubGraphQL(a.Request) {
 			return false
 		}
 		type problem struct{ Type, Message string }

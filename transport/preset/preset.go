@@ -23,8 +23,18 @@ import (
 	"encoding/json"
 	"time"
 
+	"github.com/sluice/sluice/internal/classifier"
 	"github.com/sluice/sluice/transport"
 )
+
+// A classifier that comes to look inside a success must be taken off this list.
+func init() {
+	for _, classify := range []any{classifyStripe, classifyPayPal, classifyAdyen, classifySquare, classifyOpenAI, classifyAnthropic, classifyNginx} {
+		classifier.Declare(classify, classifier.Never)
+	}
+	classifier.Declare(classifyGitHub, isGitHubGraphQL)
+	classifier.Declare(classifyShopify, isShopifyGraphQL)
+}
 
 // status returns the answer's status, or 0 if the attempt got none.
 func status(a *transport.Answer) int {
