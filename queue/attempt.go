@@ -137,9 +137,10 @@ func (a *attempt) undo(now meter.Time, isRetry bool) {
 	q.passed(now, a, &unsent)
 	q.untellHealth(now, a)
 	q.learnConcurrency(now, a, concurrency.Ignored)
-	a.flight().count()
-	if a.grants.leased {
-		q.store.freed(now, a.flight())
+	f := a.flight()
+	f.count()
+	if f.leased {
+		q.store.freed(now, f)
 	}
 	q.markAll()
 	q.counts.Sent--

@@ -31,7 +31,7 @@ func (e *Engine) Forecast(ctx context.Context, c *Call) (time.Duration, error) {
 			return 0, err
 		}
 	}
-	if e.slots.count.Load() > 0 {
+	if e.slots.mayHoldAny.Load() {
 		e.slots.watch() // or the slot of an abandoned response would seem to be taken
 	}
 

@@ -4,8 +4,6 @@ import (
 	"context"
 	"sync"
 	"sync/atomic"
-
-	"github.com/sluice/sluice/internal/heap"
 )
 
 // A Slot keeps an attempt's place among the calls in flight after its [Call] has finished,
@@ -49,7 +47,7 @@ func (s *Slot) Free() {
 	if s.stream != nil {
 		s.stream.free()
 	}
-	if s.flight.queue == nil || s.freed.Swap(true) {
+	if s.flight.queue == nil || s.freed.Load() || s.freed.Swap(true) { // a body is usually both read and closed
 		return
 	}
 	if s.ctx != nil {
@@ -70,12 +68,17 @@ func (a *attempt) flight() flight {
 }
 
 // count records at each gate that the attempt is done.
-func (f flight) count() {
+func (f *flight) count() {
 	f.queue.gate.done.Add(1)
-	for _, g := range [...]*gate{f.route, f.overall, f.total} {
-		if g != nil {
-			g.done.Add(1)
-		}
+	f.route.countDone()
+	f.overall.countDone()
+	f.total.countDone()
+}
+
+// countDone records that a call is no longer in flight at g, which may be nil.
+func (g *gate) countDone() {
+	if g != nil {
+		g.done.Add(1)
 	}
 }
 
@@ -107,25 +110,26 @@ func (f flight) end() {
 // lazySlots holds the slots whose contexts nothing watches yet. To watch one takes
 // three allocations, and matters only once a call wants a slot.
 type lazySlots struct {
-	count atomic.Int32
+	// mayHoldAny stays set when the last slot is removed, so that most calls need not write it.
+	mayHoldAny atomic.Bool
+
 	mu    sync.Mutex
-	slots heap.Heap[*Slot, unordered]
+	slots []*Slot // in any order; slots[i] has the index i+1
 }
 
 // maxLazySlots bounds the memory of bodies that are abandoned with their contexts.
 const maxLazySlots = 256
 
-type unordered struct{}
-
-func (unordered) Less(_, _ *Slot) bool { return false }
-func (unordered) Index(s *Slot) *int32 { return &s.index }
-
 func (l *lazySlots) add(s *Slot) {
 	l.mu.Lock()
-	l.slots.Put(s)
-	n := l.count.Add(1)
+	l.slots = append(l.slots, s)
+	n := len(l.slots)
+	s.index = int32(n) //nolint:gosec // it stays near maxLazySlots
+	if !l.mayHoldAny.Load() {
+		l.mayHoldAny.Store(true)
+	}
 	l.mu.Unlock()
-	// A new waiter counts itself as busy before it reads count, so one of the two sees the other.
+	// A new waiter counts itself as busy before it reads mayHoldAny, so one of the two sees the other.
 	if n >= maxLazySlots || s.flight.queue.engine.busy.Load() > 0 {
 		l.watch()
 	}
@@ -135,8 +139,11 @@ func (l *lazySlots) remove(s *Slot) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if s.index > 0 {
-		l.slots.Remove(s)
-		l.count.Add(-1)
+		last := len(l.slots) - 1
+		moved := l.slots[last]
+		l.slots[s.index-1], moved.index = moved, s.index
+		l.slots[last] = nil
+		l.slots = l.slots[:last]
 	} else if s.stopWatching != nil {
 		s.stopWatching()
 	}
@@ -157,7 +164,7 @@ func (l *lazySlots) watch() {
 	}
 	clear(l.slots)
 	l.slots = l.slots[:0]
-	l.count.Store(0)
+	l.mayHoldAny.Store(false)
 	l.mu.Unlock()
 	for _, s := range ended {
 		s.Free()

@@ -66,7 +66,7 @@ func (c *Call) tryAdmit(ctx context.Context, slotsWatched bool) error {
 	// From here on, whoever frees or hands over a slot knows to look for waiters.
 	e := q.engine
 	e.busy.Add(1)
-	if slotsWatched || e.slots.count.Load() == 0 {
+	if slotsWatched || !e.slots.mayHoldAny.Load() {
 		return c.wait(ctx, gr, now, &p)
 	}
 	gr.unlock(now)

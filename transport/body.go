@@ -15,8 +15,6 @@ type watchedBody struct {
 	io.ReadCloser
 	slot queue.Slot
 	end  context.CancelFunc // may be nil
-
-	original, copied *http.Response // both nil unless the caller has a copy of the response
 }
 
 // watchBody makes the attempt last as long as its response body.
@@ -28,14 +26,15 @@ func (c *call) watchBody(ctx context.Context, r *result) {
 		return
 	}
 	b := &watchedBody{ReadCloser: r.resp.Body, end: r.end}
+	w, isUpgraded := r.resp.Body.(io.Writer)
 	if c.HandOver(ctx, &b.slot) {
 		// net/http holds on to its response until the body ends, so a body that the caller
 		// forgets would never be collected. The caller gets a copy.
 		original := r.resp
 		r.resp = new(*original)
-		b.original, b.copied = original, r.resp
+		b.ReadCloser = &trailerCopier{original.Body, original, r.resp}
 	}
-	if w, ok := r.resp.Body.(io.Writer); ok {
+	if isUpgraded {
 		r.resp.Body = upgradedBody{b, w}
 	} else {
 		r.resp.Body = b
@@ -44,9 +43,6 @@ func (c *call) watchBody(ctx context.Context, r *result) {
 
 func (b *watchedBody) Read(p []byte) (int, error) {
 	n, err := b.ReadCloser.Read(p)
-	if err == io.EOF && b.copied != nil {
-		b.copied.Trailer = b.original.Trailer
-	}
 	if err != nil {
 		b.finish()
 	}
@@ -63,6 +59,20 @@ func (b *watchedBody) finish() {
 	if b.end != nil {
 		b.end()
 	}
+}
+
+// A trailerCopier is a body that gives its trailer to a copy of its response.
+type trailerCopier struct {
+	io.ReadCloser
+	original, copied *http.Response
+}
+
+func (b *trailerCopier) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	if err == io.EOF {
+		b.copied.Trailer = b.original.Trailer
+	}
+	return n, err
 }
 
 // An upgradedBody is the body of a 101, which is the connection itself.
