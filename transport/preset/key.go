@@ -13,21 +13,18 @@ import (
 // KeyLimit funcs see keys, so the credentials are hashed. The hash has no seed, since
 // every process that shares a Store must arrive at the same key.
 func keyOf(name string, credentials ...string) string {
-	var room [256]byte // enough for the usual credentials to stay on the stack
-	joined := room[:0]
-	for i, c := range credentials {
-		if i > 0 {
-			joined = append(joined, '\n')
-		}
-		joined = append(joined, c...)
+	var low, high uint64
+	for _, c := range credentials {
+		const shift = 31 // any odd factor makes their order count
+		low, high = low*shift+maphash.String(seeds[0], c), high*shift+maphash.String(seeds[1], c)
 	}
-	mark := fingerprint{maphash.Bytes(seeds[0], joined), maphash.Bytes(seeds[1], joined)}
-	slot := &recentKeys[(mark[0]^maphash.String(seeds[0], name))%uint64(len(recentKeys))]
+	mark := fingerprint{low, high}
+	slot := &recentKeys[(mark.low^maphash.String(seeds[0], name))%uint64(len(recentKeys))]
 	recent := slot.Load()
 	if recent != nil && recent.mark == mark && recent.key[:len(recent.key)-keySuffix] == name {
 		return recent.key
 	}
-	sum := sha256.Sum256(joined)
+	sum := sha256.Sum256([]byte(strings.Join(credentials, "\n")))
 	var digits [2 * digestBytes]byte
 	hex.Encode(digits[:], sum[:digestBytes])
 	key := name + " " + string(digits[:])
@@ -55,7 +52,7 @@ type recentKey struct {
 }
 
 // A fingerprint is wider than the digest in a key, so the cache confuses no more credentials than keys do.
-type fingerprint [2]uint64
+type fingerprint struct{ low, high uint64 }
 
 // headerOf is Header.Get for a name that is in canonical form, which Get takes time to check.
 func headerOf(req *http.Request, name string) string {
