@@ -18,9 +18,10 @@ var signerParams = [...]string{"Credential", "oauth_consumer_key", "oauth_token"
 func Credential(h http.Header, rawQuery string) (sum uint64) {
 	for key, lines := range h {
 		switch {
+		case !mayNameCredential(key):
 		case sameName(key, "Cookie"):
 			sum += credentialPairs(lines, ";")
-		case mayNameCredential(key):
+		default:
 			sum += credentialPart(key, firstLine(lines, maxCredentialBytes))
 		}
 	}

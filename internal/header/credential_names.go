@@ -34,11 +34,11 @@ func mayNameCredential(name string) bool {
 	return !ok || credentialTails[tail]
 }
 
-// credentialTails marks the tails of all that namesCredential accepts.
+// credentialTails marks the tails of all that namesCredential accepts, and of the header for cookies.
 var credentialTails = func() (tails [1 << 10]bool) {
 	for _, nouns := range credentialNouns {
 		for _, noun := range nouns {
-			for _, name := range [...]string{noun, noun + "id", "sid"} {
+			for _, name := range [...]string{noun, noun + "id", "sid", "cookie"} {
 				tail, _ := tailOf(name)
 				tails[tail] = true
 			}
@@ -48,18 +48,13 @@ var credentialTails = func() (tails [1 << 10]bool) {
 }()
 
 // tailOf returns a hash of a name's last three bytes, and false unless they are all letters.
-func tailOf(name string) (tail int, ok bool) {
+func tailOf(name string) (tail uint, ok bool) {
 	if len(name) < 3 {
 		return 0, false
 	}
-	for _, c := range []byte(name[len(name)-3:]) {
-		letter := (c | 0x20) - 'a'
-		if letter >= 26 {
-			return 0, false
-		}
-		tail = tail*26 + int(letter)
-	}
-	return tail % (1 << 10), true
+	letter := func(fromEnd int) uint { return uint(name[len(name)-fromEnd]|0x20) - 'a' }
+	x, y, z := letter(3), letter(2), letter(1)
+	return (x*26*26 + y*26 + z) % (1 << 10), max(x, y, z) < 26
 }
 
 // namesCredential reports whether a plain name suggests a token, key, session, tenant or account.
