@@ -122,6 +122,11 @@ func (c *Call) mayLeaveAtOnce(now meter.Time, p *path) bool {
 		return !q.mayRamp(now, p)
 	}
 	c.identify()
+	if q.quotas != nil && q.countsSuffice() {
+		if b := q.quotas.Find(sourceOf(a.id)); b != nil {
+			return b.ReadyAt(now, meter.Charge{}, a.charge) <= now // nothing else can hold the call
+		}
+	}
 	if q.hasObjections() {
 		q.addFingerprint(&a.id, c.Request)
 	}
