@@ -45,6 +45,8 @@ type Engine struct {
 	lastRead atomic.Pointer[pauseReading]
 	rosters  [len(rosterKeys)]roster
 
+	lastHosts atomic.Int64 // how many the last Stats listed, which sizes the next
+
 	closed  atomic.Bool
 	busy    atomic.Int64 // waiters, and round trips to the store
 	drained chan struct{}

@@ -31,8 +31,12 @@ func (q *hostQueue) countsAgainstMax(p *Policy, limit meter.Limit) bool {
 
 // enrol makes q a candidate for eviction, or not, as its settings say. It needs e.mu.
 func (e *Engine) enrol(q *hostQueue, p *Policy, limit meter.Limit) {
+	isBounded := q.countsAgainstMax(p, limit)
+	if q.idleIndex > 0 && q.idleAt == 0 && q.isTransient(p) && q.bounded == isBounded {
+		return // to move it in the heap would load a dozen other queues
+	}
 	e.unenrol(q)
-	q.bounded, q.idleAt = q.countsAgainstMax(p, limit), 0
+	q.bounded, q.idleAt = isBounded, 0
 	if q.bounded {
 		e.bounded++
 	}

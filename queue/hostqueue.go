@@ -69,6 +69,10 @@ type hostQueue struct {
 	allIndex  int32
 	keys      int32 // for an Overall limit, how many queues are under it
 	bounded   bool  // it counts against MaxQueues
+
+	// Engine.updating guards these.
+	hasNextLimit bool
+	nextLimit    meter.Limit // under the settings that an Update is about to apply
 }
 
 // lock locks q's group, and reads the clock. The clock is read under the lock, so that

@@ -56,7 +56,7 @@ func (e *Engine) Stats() map[string]Stats {
 	queues := e.allQueues()
 	evicted := maps.Clone(e.evicted)
 	e.mu.Unlock()
-	all := make(map[string]Stats, len(evicted))
+	all := make(map[string]Stats, len(evicted)+int(e.lastHosts.Load()))
 	for pattern, s := range evicted {
 		s.Pattern = pattern
 		all[pattern] = s
@@ -79,6 +79,7 @@ func (e *Engine) Stats() map[string]Stats {
 		}
 	}
 	e.lastRead.Load().addTo(now, all)
+	e.lastHosts.Store(int64(len(all)))
 	return all
 }
 

@@ -1,6 +1,8 @@
 package queue
 
 import (
+	"cmp"
+
 	"github.com/sluice/sluice/internal/meter"
 )
 
@@ -15,38 +17,33 @@ func (e *Engine) Update(cfg EngineConfig) error {
 	e.mu.Lock()
 	queues := e.allQueues()
 	e.mu.Unlock()
-	limits, err := e.limitsUnder(s, queues)
-	if err != nil {
+	if err := e.planLimits(s, queues); err != nil {
 		return err
 	}
-	missed := e.apply(s, limits)
+	missed := e.apply(s)
 	if len(missed) > 0 {
-		limits, _ = e.limitsUnder(s, missed) // it is too late to fail, so a bad limit leaves the old one
-		e.apply(s, limits)
+		_ = e.planLimits(s, missed) // it is too late to fail, so a bad limit leaves the old one
+		e.apply(s)
 	}
 	return nil
 }
 
-// limitsUnder returns the queues' new limits. That runs users' code, which may
+// planLimits sets the queues' nextLimit. That runs users' code, which may
 // fail or panic, so it comes before any change and outside the locks.
-func (e *Engine) limitsUnder(s *settings, queues []*hostQueue) (limits map[*hostQueue]meter.Limit, first error) {
-	limits = make(map[*hostQueue]meter.Limit, len(queues))
+func (e *Engine) planLimits(s *settings, queues []*hostQueue) (first error) {
 	for _, q := range queues {
 		_, p := s.Resolve(q.to)
 		limit, err := p.limitFor(q.key, e.link != nil)
-		if err == nil {
-			limits[q] = limit
-		} else if first == nil {
-			first = err
-		}
+		q.nextLimit, q.hasNextLimit = limit, err == nil
+		first = cmp.Or(first, err)
 	}
-	return limits, first
+	return first
 }
 
-// apply puts s into effect. A queue that limits lacks keeps its limit, and is
+// apply puts s into effect. A queue with no nextLimit keeps its limit, and is
 // returned. The shared group stays locked throughout, or a new total could release a
 // call under its queue's old limit.
-func (e *Engine) apply(s *settings, limits map[*hostQueue]meter.Limit) (missed []*hostQueue) {
+func (e *Engine) apply(s *settings) (missed []*hostQueue) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	shared := &e.shared
@@ -57,11 +54,11 @@ func (e *Engine) apply(s *settings, limits map[*hostQueue]meter.Limit) (missed [
 	for _, q := range e.allQueues() {
 		q.own.mu.Lock()
 		now := e.now()
-		limit, known := limits[q]
-		if !known {
-			limit, missed = q.gate.meter.Limit(), append(missed, q)
+		if !q.hasNextLimit {
+			q.nextLimit, missed = q.gate.meter.Limit(), append(missed, q)
 		}
-		e.reconfigure(now, q, limit)
+		q.hasNextLimit = false
+		e.reconfigure(now, q, q.nextLimit)
 		q.own.unlock(now)
 	}
 
@@ -74,7 +71,7 @@ func (e *Engine) apply(s *settings, limits map[*hostQueue]meter.Limit) (missed [
 // reconfigure needs e.mu, and the locks of both the shared group and q's own.
 func (e *Engine) reconfigure(now meter.Time, q *hostQueue, limit meter.Limit) {
 	name, p := e.settings.Load().Resolve(q.to)
-	if e.find(queueID{name, q.key}) == nil { // the host's port has started or stopped mattering
+	if name != q.name && e.find(queueID{name, q.key}) == nil { // the host's port has started or stopped mattering
 		e.queues.Delete(queueID{q.name, q.key}.mapKey())
 		q.name = name
 		e.queues.Store(queueID{name, q.key}.mapKey(), q)
@@ -113,17 +110,8 @@ func (q *hostQueue) joinGroup() {
 // their debts and pauses.
 func (q *hostQueue) setPolicy(now meter.Time, p *Policy, limit meter.Limit) {
 	q.gate.configure(now, limit, p)
-	var routes map[*Route]*gate
-	if len(p.Routes) > 0 {
-		routes = map[*Route]*gate{}
-	}
-	for g := range q.gates() {
-		if r := p.sameRoute(g.route); r != nil {
-			routes[r] = g
-			g.setRoute(now, r)
-		}
-	}
-	q.policy, q.routes = p, routes
+	q.policy = p
+	q.setRoutes(now)
 	q.gate.stoppedUntil = q.engine.pauses.until(q.name)
 	if q.store != nil {
 		q.store.setKey()
@@ -135,4 +123,22 @@ func (q *hostQueue) setPolicy(now meter.Time, p *Policy, limit meter.Limit) {
 		q.quotas.SetMaxPause(p.maxPause())
 	}
 	q.learning.Store(q.hasGuesses())
+}
+
+// setRoutes moves the gates of q's routes to the same routes of its policy, and drops the rest.
+func (q *hostQueue) setRoutes(now meter.Time) {
+	gates := make([]*gate, 0, 8)
+	for _, g := range q.routes {
+		gates = append(gates, g)
+	}
+	clear(q.routes)
+	if q.routes == nil && len(q.policy.Routes) > 0 {
+		q.routes = map[*Route]*gate{}
+	}
+	for _, g := range gates {
+		if r := q.policy.sameRoute(g.route); r != nil {
+			q.routes[r] = g
+			g.setRoute(now, r)
+		}
+	}
 }

@@ -121,6 +121,10 @@ func (m *Meter) RestAt(now Time) Time {
 // SetLimit changes the limit. Each new rule takes over from the most similar
 // old rule on its unit, so that debts stay and no fresh burst is granted.
 func (m *Meter) SetLimit(now Time, l Limit) {
+	if slices.Equal(l.rules, m.limit.rules) { // as for most limits at most updates
+		m.limit = l
+		return
+	}
 	var metered []meteredRule
 	for i := range l.rules {
 		if r := &l.rules[i]; r.IsRate() {
