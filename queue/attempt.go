@@ -10,29 +10,36 @@ import (
 	"github.com/sluice/sluice/internal/quota"
 )
 
-// An attempt records what one try at a call was charged as it left.
-type attempt struct {
+// A departure records what one try at a call was charged as it left. It is all that a Receipt
+// keeps, so it has whatever Settle or a late throttle needs.
+type departure struct {
 	queue                 *hostQueue
 	route, overall, total *gate // any may be nil
 	sentAt                meter.Time
 	charge                meter.Charge
 	grants                grants
+	paceStamp             pace.Stamp
 
-	id        Identity // if identified is set
-	paceStamp pace.Stamp
-	tracker   *quota.Tracker // the one that was told of the attempt, if any
-	mark      quota.Mark
-	slot      *concurrency.Limit // the learned limit that counts it, if any
-	endpoint  uint32             // as in waiter
+	history outage.History // of its call, as it left
+	heldBy  cause
+	isRetry bool
+}
+
+// An attempt is a departure, with what the guesses need to know at its answer.
+type attempt struct {
+	departure
+
+	id       Identity       // if identified is set
+	tracker  *quota.Tracker // the one that was told of the attempt, if any
+	mark     quota.Mark
+	slot     *concurrency.Limit // the learned limit that counts it, if any
+	endpoint uint32             // as in waiter
 
 	outageStamp outage.Stamp
-	history     outage.History // of its call, as it left
-	testsOutage bool           // and so it does not count against MaxAttempts
+	testsOutage bool // and so it does not count against MaxAttempts
 
-	heldBy     cause
 	heldWidth  width
 	identified bool
-	isRetry    bool
 	isTest     bool // it tests a pause or a hold
 	watched    bool // its answer is to be timed and searched for quotas
 	hasSlot    bool // it counts against a bound on calls in flight
@@ -100,7 +107,7 @@ func (q *hostQueue) release(now, due meter.Time, w *waiter, p *path, granted gra
 }
 
 // settle corrects what a was charged by delta, in which a refund is negative.
-func (a *attempt) settle(now meter.Time, delta meter.Charge) {
+func (a *departure) settle(now meter.Time, delta meter.Charge) {
 	q := a.queue
 	q.gate.meter.Settle(now, a.sentAt, delta)
 	if a.route != nil {

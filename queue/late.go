@@ -25,7 +25,7 @@ func (r *Receipt) Throttled(after time.Duration) {
 		return
 	}
 	b.mu.Lock()
-	c := Call{Request: b.request, opts: b.opts, route: b.route, attempt: b.attempt, attempts: attempts}
+	c := Call{Request: b.request, opts: b.opts, route: b.route, attempt: attempt{departure: b.attempt}, attempts: attempts}
 	b.mu.Unlock()
 
 	// The caller asks for a pause, and may by now be using the request's message for another call.

@@ -33,7 +33,7 @@ type bill struct {
 	route   *Route
 
 	mu      sync.Mutex
-	attempt attempt
+	attempt departure
 }
 
 // Track returns a context whose calls the Receipt records: every attempt, every
@@ -110,7 +110,7 @@ func (r *Receipt) Settle(unit string, actual int) {
 
 // lockQueue locks the queue of an attempt that left some time ago. If that has been evicted,
 // it moves the attempt to the queue that takes its place. If it fails, no lock is held.
-func (a *attempt) lockQueue() (gr *group, now meter.Time, ok bool) {
+func (a *departure) lockQueue() (gr *group, now meter.Time, ok bool) {
 	gr, now = a.queue.lock()
 	var route *Route
 	if a.route != nil {
@@ -132,7 +132,7 @@ func (a *attempt) lockQueue() (gr *group, now meter.Time, ok bool) {
 }
 
 // correct changes how much of a unit an attempt was charged. It takes the lock.
-func (a *attempt) correct(class fair.Class, unit string, actual int64) {
+func (a *departure) correct(class fair.Class, unit string, actual int64) {
 	gr, now, ok := a.lockQueue()
 	if !ok {
 		return
@@ -172,7 +172,7 @@ func (r *Receipt) left(c *Call, waited time.Duration) (b *bill) {
 			if r.last != nil {
 				b = new(bill)
 			}
-			b.attempt, b.opts, b.follows = c.attempt, c.opts, c.Follows
+			b.attempt, b.opts, b.follows = c.attempt.departure, c.opts, c.Follows
 			b.request, b.route = c.Request, c.route
 		}
 		r.exposed++

@@ -95,7 +95,7 @@ func (c *Call) Redirected(ctx context.Context, moved bool) *Redirect {
 // keepCharge adds the charge of c's attempt to the record for the next hop.
 func (c *Call) keepCharge(ctx context.Context, next *Redirect, moved bool) {
 	a, q := &c.attempt, c.queue
-	b := cmp.Or(c.bill, &bill{attempt: *a, opts: c.opts})
+	b := cmp.Or(c.bill, &bill{attempt: a.departure, opts: c.opts})
 	gr, now := q.lock()
 	for _, rule := range slices.Concat(a.route.rules(), q.gate.rules(), q.overallGate().rules()) {
 		if rule.Unit == "" || next.kept[rule.Unit] != nil {

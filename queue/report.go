@@ -47,7 +47,7 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 		a.settle(now, refund.Negated())
 	}
 	if a.grants.capped && !o.acted() {
-		q.store.unbill(a)
+		q.store.unbill(&a.departure)
 	}
 	var events eventList
 	c.learn(ctx, now, quotas, ended, &events)

@@ -36,7 +36,8 @@ func (c *Call) tryAdmit(ctx context.Context, slotsWatched bool) error {
 	c.host = q.name
 	c.setPolicy(q.policy)
 	if isRetry {
-		c.attempt = attempt{history: c.failures.history, id: c.attempt.id, identified: c.attempt.identified}
+		c.attempt = attempt{id: c.attempt.id, identified: c.attempt.identified}
+		c.attempt.history = c.failures.history
 	} else {
 		// If it is retried, it is older than any waiter that came at this instant.
 		c.arrival, c.movedAt, c.seq = now, now, math.MinInt64+q.gate.sent
