@@ -162,8 +162,8 @@ func (a *attempt) roundTrip(ctx context.Context, deadline time.Time, req *http.R
 		}
 		return noMiss
 	}
-	if seen.stopped != nil {
-		r.err = seen.stopped
+	if seen.stopped != notStopped {
+		r.err = seen.stopped.err()
 	}
 	m := a.judgeFailure(req, seen, r)
 	if late {

@@ -26,31 +26,46 @@ import (
 type tracedRequest struct {
 	context.Context // the request's
 
-	hooks      httptrace.ClientTrace
-	stop       context.CancelCauseFunc
-	halt       chan struct{} // the copy's Request.Cancel, for a base that detaches the context; may be nil
-	direct     bool          // the base is net/http's Transport, with nothing in between
-	bodiless   bool
-	rewindable bool // Sluice can get the body again
+	hooks httptrace.ClientTrace
+	stop  context.CancelCauseFunc
+	halt  chan struct{} // the copy's Request.Cancel, for a base that detaches the context; may be nil
 
 	mu       sync.Mutex
 	req      http.Request
-	noBody   io.ReadCloser // nil or http.NoBody, whichever the decoy stands in for
-	conn     net.Conn      // the latest connection
+	conn     net.Conn // the latest connection
+	interim  int32    // how many 1xx responses have come
 	stage    stage
 	http2    bool // the latest headers were written as HTTP/2
 	replays  bool // net/http takes the request to be idempotent
-	interim  int  // how many 1xx responses have come
 	finished bool // the base has returned
 	progress
+
+	// These never change. They come last to keep the struct within 512 bytes, past which it is slower to allocate.
+	direct     bool // the base is net/http's Transport, with nothing in between
+	bodiless   bool
+	nilBody    bool // the decoy stands in for nil, and not for http.NoBody
+	rewindable bool // Sluice can get the body again
 }
 
 // progress is what a trace has seen of a request.
 type progress struct {
-	sought   bool  // a connection was asked for
-	got      bool  // a connection was given
-	replayed bool  // the request may have arrived more than once
-	stopped  error // why the trace cancelled the request, if it did
+	sought   bool // a connection was asked for
+	got      bool // a connection was given
+	replayed bool // the request may have arrived more than once
+	stopped  stopReason
+}
+
+// A stopReason is why a trace has cancelled its request.
+type stopReason uint8
+
+const (
+	notStopped stopReason = iota
+	forReplay
+	forClosedBody
+)
+
+func (s stopReason) err() error {
+	return [...]error{notStopped: nil, forReplay: errNoReplay, forClosedBody: errBodyClosed}[s]
 }
 
 // A stage is how far a request has come on its latest connection.
@@ -90,11 +105,7 @@ func newTracedRequest(ctx context.Context, stop context.CancelCauseFunc, req *ht
 		t.Context = httptrace.WithClientTrace(ctx, &t.hooks) // which adds the caller's hooks to t's
 	}
 	t.req = *req.WithContext(t)
-	if t.bodiless {
-		t.noBody = req.Body
-	} else {
-		t.rewindable = req.GetBody != nil
-	}
+	t.nilBody, t.rewindable = req.Body == nil, !t.bodiless && req.GetBody != nil
 	//nolint:staticcheck // Request.Cancel is deprecated, but Client.Timeout sets it
 	if stop != nil && t.bodiless {
 		if !t.direct {
@@ -192,8 +203,10 @@ func (t *tracedRequest) setDecoyLocked(in bool) {
 	switch _, isIn := t.req.Body.(decoy); {
 	case in && !isIn:
 		t.req.Body = decoy{}
+	case !in && isIn && t.nilBody:
+		t.req.Body = nil
 	case !in && isIn:
-		t.req.Body = t.noBody
+		t.req.Body = http.NoBody
 	}
 }
 
@@ -214,8 +227,8 @@ func (t *tracedRequest) gotConn(info httptrace.GotConnInfo) {
 	case before == connected:
 		// HTTP/2 has closed the body, unread, and for want of GetBody would now send it.
 		if t.stop != nil && t.rewindable && isHTTP2(info.Conn, true) {
-			t.stopped = errBodyClosed
-			t.cancelLocked(t.stopped)
+			t.stopped = forClosedBody
+			t.cancelLocked(t.stopped.err())
 		}
 	case t.stop == nil:
 		t.replayed = true
@@ -224,8 +237,8 @@ func (t *tracedRequest) gotConn(info httptrace.GotConnInfo) {
 		// this request only if no byte left. Another base may have reasons of its own.
 		t.replayed = t.replayed || !t.direct
 	default:
-		t.replayed, t.stopped = true, errNoReplay
-		t.cancelLocked(t.stopped)
+		t.replayed, t.stopped = true, forReplay
+		t.cancelLocked(t.stopped.err())
 		// HTTP/2 looks at the context before it writes, and shares its connection. HTTP/1 does neither.
 		if info.Conn != nil && !isHTTP2(info.Conn, t.http2) {
 			_ = info.Conn.Close()
@@ -262,7 +275,7 @@ func (t *tracedRequest) wroteHeaderField(name string, _ []string) {
 	if t.http2 {
 		t.setDecoyLocked(true)
 	}
-	if t.stopped != nil && t.conn != nil {
+	if t.stopped != notStopped && t.conn != nil {
 		// The base has hidden the cancellation from net/http. To close the connection
 		// fails its other streams too, but nothing else can stop the replay now.
 		_ = t.conn.Close()
