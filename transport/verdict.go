@@ -80,7 +80,7 @@ func (c *call) judge(ctx context.Context, r *result) {
 func (c *call) judgeByCounts(ctx context.Context, r *result, o *queue.Outcome) {
 	h := r.resp.Header
 	counts, isUsual := header.Layout(c.Layout()).Counts(h, make([]int64, 0, header.MaxQuotas))
-	isUsual = isUsual && o.Status < http.StatusBadRequest && !(c.host.mayObject(c.req) && header.HasHint(h))
+	isUsual = isUsual && o.Status < http.StatusBadRequest && (!c.host.mayObject(c.req) || !header.HasHint(h))
 	if isUsual {
 		c.conclude(ctx, r, false, o)
 		if o.Result == queue.ResultDone && !o.Slow && c.ReportCounts(counts) {

@@ -83,10 +83,7 @@ func keyID(credential string) string {
 }
 
 func signer(authorization string) (sum uint64) {
-	scheme, rest := authorization, ""
-	if i := strings.IndexByte(authorization, ' '); i >= 0 { // strings.Cut is slower, by way of strings.Index
-		scheme, rest = authorization[:i], authorization[i+1:]
-	}
+	scheme, rest, _ := strings.Cut(authorization, " ")
 	switch scheme {
 	case "Bearer", "Basic", "token":
 		return digest.Of(rest)
