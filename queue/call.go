@@ -13,7 +13,7 @@ import (
 type Call struct {
 	To Destination
 	// Request is the protocol's own request, for the funcs of Policy and EngineConfig.
-	// The engine is done with it after Finish, unless the call is [Call.Tracked].
+	// The engine is done with it after Finish, unless a [Receipt] records the call.
 	Request any
 	// Cancel ends a wait as the context does. It may be nil.
 	Cancel <-chan struct{}
@@ -133,24 +133,41 @@ func (c *Call) Finish() {
 	}
 }
 
-// Policy returns the policy and the route, which may be nil, of the latest attempt.
-// An Update may have changed them since the one before.
-func (c *Call) Policy() (*Policy, *Route) { return c.policy, c.route }
+// An Attempt is what a protocol may need to know to send one attempt of a [Call].
+type Attempt struct {
+	// Number counts from 1. Counted leaves out the attempts that MaxAttempts does not count, such
+	// as the tests of an outage.
+	Number, Counted int
+	// An Update may have changed Policy and Route since the attempt before. Route may be nil.
+	Policy *Policy
+	Route  *Route
+	// Layout is that of an earlier Outcome, if the attempt spends the same quotas and they are far
+	// from spent. The protocol may then try [Call.ReportCounts]. Otherwise it is zero.
+	Layout uint64
 
-// Attempts returns how many attempts have left, including any that is being sent.
-func (c *Call) Attempts() int { return c.attempts }
+	// Capped means that the attempt counts against a cap. It must then reach the downstream once at most.
+	Capped bool
+	// Tracked means that a [Receipt] records the call. It is then worth some cost to tell
+	// [ResultNotSent] from [ResultFailed].
+	Tracked bool
+	// HoldsSlot means that the attempt counts against MaxInFlight or an InFlight limit. See [Call.HandOver].
+	HoldsSlot bool
+}
+
+// Attempt describes the latest attempt to have left. It returns the zero Attempt if none has.
+func (c *Call) Attempt() Attempt {
+	if c.attempts == 0 {
+		return Attempt{}
+	}
+	return Attempt{
+		Number: c.attempts, Counted: c.attemptsUsed(), Policy: c.policy, Route: c.route, Layout: c.attempt.mark.Layout,
+		Capped: c.attempt.grants.capped, Tracked: c.opts.receipt != nil, HoldsSlot: c.holdsSlot(),
+	}
+}
 
 // Watched reports whether the engine wants the quotas of the attempt's answer even if
 // that is a plain success. If not, the protocol can save itself reading them.
 func (c *Call) Watched() bool { return c.attempt.watched || c.queue.learning.Load() }
-
-// Tracked reports whether a [Receipt] records the call. It is then worth some cost to
-// tell [ResultNotSent] from [ResultFailed].
-func (c *Call) Tracked() bool { return c.opts.receipt != nil }
-
-// Capped reports whether the attempt counts against a cap. It must then reach the
-// downstream once at most.
-func (c *Call) Capped() bool { return c.attempt.grants.capped }
 
 // emit completes an event and gives it to the user's hook. No lock may be held.
 func (c *Call) emit(ctx context.Context, event Event) {

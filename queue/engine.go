@@ -27,7 +27,7 @@ type Engine struct {
 	onEvent     func(context.Context, Event)
 	identify    func(request any, route string, keyed bool) Identity
 	fingerprint func(request any) uint64 // may be nil
-	patience    func(ctx context.Context, request any) Patience
+	patience    func(ctx context.Context, request any) (isAwaited, goesStale bool)
 	ramps       bool
 	forHosts    bool              // it is not a Queue's, so it has manual pauses and rosters
 	link        *storeclient.Link // nil without a store
@@ -82,17 +82,23 @@ type EngineConfig struct {
 	Total     *Policy
 	MaxQueues int
 
-	// Update does not change these. Identify, Fingerprint and Patience may be called under
-	// a queue's lock, and may be nil. A keyed call's key is its credential, so Identify need
-	// not find one. Fingerprint returns a hash of what else a request carries, such as its
-	// message, or zero if nothing. Calls of one resource that differ in it are not taken for the
-	// same call. It is used only once a downstream has objected. Ramps lets a crowd of calls to a cold host go by stages.
-	Identify    func(request any, route string, keyed bool) Identity
+	// Update does not change the rest. Identify, Fingerprint and Patience may be called under
+	// a queue's lock, and may be nil.
+
+	// Identify tells calls apart. A keyed call's key is its credential, so Identify need not find one.
+	Identify func(request any, route string, keyed bool) Identity
+	// Fingerprint returns a hash of what else a request carries, such as its message, or zero if
+	// nothing. Calls of one resource that differ in it are not taken for the same call. It is used
+	// only once a downstream has objected.
 	Fingerprint func(request any) uint64
-	Patience    func(ctx context.Context, request any) Patience
-	Ramps       bool
-	Store       throttle.Store
-	OnEvent     func(context.Context, Event)
+	// Patience reports whether someone is waiting for a call, and whether it goes stale, as one that
+	// is signed with a time does. The default wait of either counts from its arrival, and not from when
+	// its queue last moved. The attempts of a call that is awaited are not spread out.
+	Patience func(ctx context.Context, request any) (isAwaited, goesStale bool)
+	// Ramps lets a crowd of calls to a cold host go by stages.
+	Ramps   bool
+	Store   throttle.Store
+	OnEvent func(context.Context, Event)
 }
 
 // A Destination is where a call goes, as the caller wrote it.

@@ -30,7 +30,7 @@ func (c *toyClient) do(ctx context.Context, host, command string) (string, error
 	}
 	err := c.engine.Run(ctx, &call, send, nil)
 	// If only a retry was refused, the earlier answer tells the caller more.
-	if _, refused := errors.AsType[*queue.Error](err); refused && call.Attempts() > 0 {
+	if _, refused := errors.AsType[*queue.Error](err); refused && call.Attempt().Number > 0 {
 		return answer, nil
 	}
 	return answer, err

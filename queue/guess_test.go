@@ -28,8 +28,8 @@ type request struct {
 	latency time.Duration
 	first   queue.Outcome // of its first attempt; any other succeeds
 
-	patience queue.Patience
-	fails    func() bool // if set, says whether an attempt fails, for good, instead
+	isAwaited bool
+	fails     func() bool // if set, says whether an attempt fails, for good, instead
 }
 
 // playEngine is play for an Engine with a ramp. start is like timeline.call.
@@ -41,7 +41,7 @@ func playEngine(t *testing.T, p *queue.Policy, script func(t *testing.T, l *time
 		e := queue.NewEngine(queue.EngineConfig{
 			Resolve:  func(queue.Destination) (string, *queue.Policy) { return "host", p },
 			Identify: func(r any, _ string, _ bool) queue.Identity { return r.(request).id },
-			Patience: func(_ context.Context, r any) queue.Patience { return r.(request).patience },
+			Patience: func(_ context.Context, r any) (isAwaited, goesStale bool) { return r.(request).isAwaited, false },
 			Ramps:    true,
 		})
 		script(t, l, func(ctx context.Context, r request) {
@@ -151,7 +151,7 @@ func TestHandlerWaitsTwoSecondsForAnOutageThatComesBack(t *testing.T) {
 		}
 		synctest.Wait()
 		came := time.Since(l.start)
-		start(l.ctx, request{name: "handler", patience: queue.Interactive})
+		start(l.ctx, request{name: "handler", isAwaited: true})
 		assert.Equal(t, []string{"handler cannot leave in time"}, names(l.at(came+2*sec)))
 	})
 }

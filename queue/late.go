@@ -30,17 +30,15 @@ func (r *Receipt) Throttled(after time.Duration) {
 
 	// The caller asks for a pause, and may by now be using the request's message for another call.
 	o := Outcome{Result: ResultFailed, Slow: true, After: max(after, 0), coversResource: true}
-	o.OnRoute = b.route != nil && !meter.Unbox(b.route.Limit).IsZero()
+	o.OnRoute = b.route.TakesThrottles()
 	// A throttle with no hint is usually weighed against successes, but this attempt has
 	// counted as one of those. Calls with no request, as in a Queue, are all alike.
 	o.OnQueue = !o.OnRoute && (o.After == 0 || b.request == nil)
-	c.ReportLate(r.ctx, o)
+	c.reportLate(r.ctx, &o)
 }
 
-// ReportLate tells the engine that the last attempt ended badly, after [Engine.Run] had
-// returned. A throttle slows other calls, and a failure is counted. Nothing is repeated
-// or refunded, since the downstream has been at work on the call.
-func (c *Call) ReportLate(ctx context.Context, o Outcome) {
+// reportLate is Report for an attempt that has been reported already.
+func (c *Call) reportLate(ctx context.Context, o *Outcome) {
 	if c.attempts == 0 || !o.Slow && (o.Result != ResultFailed || ctx.Err() != nil) {
 		return
 	}
@@ -57,7 +55,7 @@ func (c *Call) ReportLate(ctx context.Context, o Outcome) {
 		if !o.coversResource {
 			q.addFingerprint(&a.id, c.Request)
 		}
-		event = q.slowDownLate(now, &a, &o)
+		event = q.slowDownLate(now, &a, o)
 	} else {
 		q.counts.Failed++
 	}

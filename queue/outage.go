@@ -16,7 +16,7 @@ import (
 
 // This file acts on failures. It joins the circuit breakers of package outage to the queue.
 
-// interactiveOutageWait is the longest that an Interactive call with no MaxWait waits for an outage to end.
+// interactiveOutageWait is the longest that an interactive call with no MaxWait waits for an outage to end.
 const interactiveOutageWait = 2 * time.Second
 
 // loneFailures is how many failures of one call may hold it: all but the last of its default attempts.
@@ -115,7 +115,7 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome, even
 // too few failures to show one. It is if the host used to answer, and has passed nothing since the first of them.
 func (c *Call) failsAlone(o *Outcome) bool {
 	q := c.queue
-	if c.AttemptsUsed() != loneFailures || !o.Retry || c.attempt.testsOutage {
+	if c.attemptsUsed() != loneFailures || !o.Retry || c.attempt.testsOutage {
 		return false
 	}
 	hasAttemptLeft := cmp.Or(o.MaxAttempts, c.policy.MaxAttempts, retry.DefaultAttempts) > loneFailures
@@ -266,7 +266,7 @@ func (w *waiter) outageWaitEnds(p *path) (ends meter.Time, setting string) {
 		// Such a call returns its own failure, so no refusal names this bound.
 		ends = min(ends, p[guessLevel].guesses.outage.GivesWayAt(w.movedAt))
 	}
-	if at := w.Arrival + interactiveOutageWait; at < ends && w.patience == Interactive && q.policy.boundsStall(w.opts, Patient) {
+	if at := w.Arrival + interactiveOutageWait; at < ends && w.patience == interactive && q.policy.boundsStall(w.opts, patient) {
 		ends, setting = at, SettingMaxWait
 	}
 	// A call that left with no time for its answer would have an unknown outcome, where ErrDown is a known one.
@@ -279,7 +279,7 @@ func (w *waiter) outageWaitEnds(p *path) (ends meter.Time, setting string) {
 // isLateTest reports whether w may wait to test an outage that is MaxPause old. If no call
 // could, a pool would have the rest of its job refused between two tests.
 func (w *waiter) isLateTest(p *path) bool {
-	if w.history != 0 || w.patience == Interactive || min(w.waitEnds(p), w.deadline) < w.Arrival+lateTestWait {
+	if w.history != 0 || w.patience == interactive || min(w.waitEnds(p), w.deadline) < w.Arrival+lateTestWait {
 		return false
 	}
 	most := lateTests
@@ -292,9 +292,9 @@ func (w *waiter) isLateTest(p *path) bool {
 
 // putOffLastTry returns the wait before a lone call's retry, which backoff has set to the given
 // time. The call must leave by leaveBy. Settings for retries allow no more than they say.
-func (c *Call) putOffLastTry(now, leaveBy meter.Time, wait time.Duration, rules retry.Rules, patience Patience) time.Duration {
+func (c *Call) putOffLastTry(now, leaveBy meter.Time, wait time.Duration, rules retry.Rules, patience patienceKind) time.Duration {
 	due := c.failures.lastTry
-	if rules.MaxAttempts != 0 || rules.Backoff != nil || patience == Interactive || due > now+(leaveBy-now)/2 {
+	if rules.MaxAttempts != 0 || rules.Backoff != nil || patience == interactive || due > now+(leaveBy-now)/2 {
 		return wait
 	}
 	return max(wait, due-now)

@@ -41,7 +41,7 @@ type Outcome struct {
 	Err    error
 
 	// Layout is the protocol's own note of where the answer had the remaining counts of its
-	// quotas. It may be zero. See [Call.Layout].
+	// quotas. It may be zero. See [Attempt].Layout.
 	Layout uint64
 
 	// These replace the Policy's for the retry, if they are set.

@@ -47,7 +47,7 @@ type Policy struct {
 	// Share returns what Key and Estimate are both given in place of a request, so that they can share work.
 	Share func(request any) any
 
-	// Protocol is for the protocol's own settings, which an attempt finds through [Call.Policy].
+	// Protocol is for the protocol's own settings, which an attempt finds through [Call.Attempt].
 	Protocol any
 
 	prepared   bool
@@ -193,6 +193,10 @@ func (p *Policy) limitFor(key string, hasStore bool) (meter.Limit, error) {
 	}
 	return meter.Unbox(l).WithCapsOf(meter.Unbox(p.Limit)), nil
 }
+
+// TakesThrottles reports whether a throttle of one of r's calls is about r alone, unless the
+// downstream says otherwise. That is so if r has a limit of its own. r may be nil.
+func (r *Route) TakesThrottles() bool { return r != nil && !meter.Unbox(r.Limit).IsZero() }
 
 // name returns the pattern of r, or "" if r is nil.
 func (r *Route) name() string {

@@ -69,12 +69,8 @@ func (q *hostQueue) countsSuffice() bool {
 	return q.store == nil && !q.hasObjections() && q.overload == nil && q.guessGates == nil
 }
 
-// Layout returns the Layout of an earlier Outcome, if the attempt spends the same quotas and they
-// are far from spent. The protocol may then try [Call.ReportCounts]. Otherwise it returns zero.
-func (c *Call) Layout() uint64 { return c.attempt.mark.Layout }
-
 // ReportCounts is [Call.Report] for a plain success of which the protocol has read only the
-// remaining counts, in the order of the quotas that came with [Call.Layout]. If the engine
+// remaining counts, in the order of the quotas that came with [Attempt].Layout. If the engine
 // needs to know more it does nothing and returns false, and Report must follow.
 func (c *Call) ReportCounts(counts []int64) bool {
 	a, q := &c.attempt, c.queue

@@ -11,9 +11,17 @@ import (
 // This file passes an attempt's outcome to the limits and the guesses.
 
 // Report tells the engine what became of the attempt, and what its answer said about
-// the downstream's quotas. It does not keep quotas. Call it once at most, from the func
-// that sends the attempt. An attempt that is not reported is a plain success.
+// the downstream's quotas. It does not keep quotas. Call it from the func that sends the
+// attempt. An attempt that is not reported there is a plain success.
+//
+// A later Report says that the attempt has ended badly after all, as when a stream breaks off. A
+// throttle then slows other calls, and a failure is counted. Nothing is repeated or refunded, since
+// the downstream has been at work on the call, and quotas are ignored.
 func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Quota) {
+	if !c.unreported {
+		c.reportLate(ctx, &outcome)
+		return
+	}
 	c.outcome = outcome
 	o, a, q := &c.outcome, &c.attempt, c.queue
 	if o.Slow {

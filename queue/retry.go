@@ -36,7 +36,7 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 	if c.policy.NoLearning {
 		hint = cmp.Or(hint, o.quotaWait) // with learning, the quota itself holds the retry
 	}
-	wait, ok := waits.Next(rules, c.AttemptsUsed(), hint)
+	wait, ok := waits.Next(rules, c.attemptsUsed(), hint)
 	if !ok {
 		return 0, false
 	}
@@ -52,7 +52,7 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 		// In an outage the queue will refuse the retry, and that tells the caller more than a failed dial does.
 		return wait, c.failures.inOutage && !c.acted && wait <= longestRetryWait
 	}
-	if t := q.throttles; t != nil && o.isBareThrottle() && rules.Backoff == nil && patience != Interactive && t.passedAt <= c.attempt.sentAt {
+	if t := q.throttles; t != nil && o.isBareThrottle() && rules.Backoff == nil && patience != interactive && t.passedAt <= c.attempt.sentAt {
 		c.spreadTo = c.spreadTime(now, min(waitEnds, deadline), rules)
 	}
 	if c.attempts > 1 && (o.Slow || o.Busy) && q.policy.boundsStall(c.opts, patience) && deadline == meter.Never {
@@ -66,13 +66,13 @@ func (c *Call) spreadTime(now, leaveBy meter.Time, rules retry.Rules) meter.Time
 	if c.lostRaces > 0 {
 		return now + min(lostRaceWait, (leaveBy-now)/2)
 	}
-	return c.firstSent + rules.SpreadAge(c.AttemptsUsed(), leaveBy-c.firstSent, c.queue.throttles.shutFor)
+	return c.firstSent + rules.SpreadAge(c.attemptsUsed(), leaveBy-c.firstSent, c.queue.throttles.shutFor)
 }
 
-// AttemptsUsed returns how many of the call's attempts count against MaxAttempts. The tests of an
+// attemptsUsed returns how many of the call's attempts count against MaxAttempts. The tests of an
 // outage do not, nor do lost races or attempts that left before a far time that the downstream
 // had stated. It is at least 1, so that a MaxAttempts of 1 allows no repeat.
-func (c *Call) AttemptsUsed() int {
+func (c *Call) attemptsUsed() int {
 	return max(1, c.attempts-c.failures.tests-c.lostRaces-c.early.count)
 }
 
@@ -82,7 +82,7 @@ func (c *Call) AttemptsUsed() int {
 // A MaxAttempts or Backoff that is set allows no more than it says.
 func (c *Call) forgiveLostRace(now meter.Time, o *Outcome) {
 	q, t := c.queue, c.queue.throttles
-	if t == nil || c.attempt.sentAt < c.early.until || c.AttemptsUsed() < retry.DefaultAttempts || c.lostRaces >= maxLostRaces {
+	if t == nil || c.attempt.sentAt < c.early.until || c.attemptsUsed() < retry.DefaultAttempts || c.lostRaces >= maxLostRaces {
 		return
 	}
 	hasDefaults := cmp.Or(o.MaxAttempts, c.policy.MaxAttempts) == 0 && c.policy.Backoff == nil
@@ -121,7 +121,7 @@ func (c *Call) needsBudget(now meter.Time, o *Outcome) bool {
 }
 
 // waitEnds returns when the call's MaxWait runs out, as far as is known between two attempts.
-func (c *Call) waitEnds(patience Patience) meter.Time {
+func (c *Call) waitEnds(patience patienceKind) meter.Time {
 	policy := c.queue.policy
 	from := policy.waitsFrom(c.opts, patience, c.arrival, c.movedAt)
 	return meter.Add(from, max(policy.maxWait(c.opts), 0))

@@ -19,14 +19,13 @@ type Slot struct {
 	stopWatching func() bool
 }
 
-// HoldsSlot reports whether the attempt counts against MaxInFlight or an InFlight limit.
-func (c *Call) HoldsSlot() bool { return c.inFlight && c.attempt.hasSlot }
+func (c *Call) holdsSlot() bool { return c.inFlight && c.attempt.hasSlot }
 
 // HandOver moves the attempt's slot, if it holds one, to s. That keeps it until Free is
 // called or ctx ends. HandOver reports whether the slot is leased from a store. Such a slot
 // is also freed once s is collected as garbage, so only the caller should refer to s.
 func (c *Call) HandOver(ctx context.Context, s *Slot) (leased bool) {
-	if !c.HoldsSlot() {
+	if !c.holdsSlot() {
 		return false
 	}
 	c.inFlight = false

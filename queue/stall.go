@@ -12,31 +12,39 @@ import (
 // that time, and foresees stalls. If a store applies the gate's limit, the calls of every
 // process count: each turn says when that line last moved, and when it next can.
 
-// Patience says how long a call with no MaxWait may wait.
-type Patience uint8
+// A patienceKind says how long a call with no MaxWait may wait.
+type patienceKind uint8
 
 const (
-	// Patient is for a call that waits for as long as its queue moves.
-	Patient Patience = iota
-	// Perishable is for a call that goes stale, such as one that is signed with a time.
+	// patient is for a call that waits for as long as its queue moves.
+	patient patienceKind = iota
+	// perishable is for a call that goes stale, such as one that is signed with a time.
 	// Its default wait counts from its arrival.
-	Perishable
-	// Interactive is for a call that someone is waiting for. It is Perishable, and its
+	perishable
+	// interactive is for a call that someone is waiting for. It is perishable, and its
 	// attempts are not spread out.
-	Interactive
+	interactive
 )
 
 // patience returns how patient the call is.
-func (c *Call) patience(ctx context.Context) Patience {
-	if ask := c.queue.engine.patience; ask != nil {
-		return ask(ctx, c.Request)
+func (c *Call) patience(ctx context.Context) patienceKind {
+	ask := c.queue.engine.patience
+	if ask == nil {
+		return patient
 	}
-	return Patient
+	isAwaited, goesStale := ask(ctx, c.Request)
+	switch {
+	case isAwaited:
+		return interactive
+	case goesStale:
+		return perishable
+	}
+	return patient
 }
 
 // waitsFrom returns the time from which a call's MaxWait counts, if its queue last moved
 // at movedAt.
-func (p *Policy) waitsFrom(o *options, patience Patience, arrival, movedAt meter.Time) meter.Time {
+func (p *Policy) waitsFrom(o *options, patience patienceKind, arrival, movedAt meter.Time) meter.Time {
 	if !p.boundsStall(o, patience) {
 		return arrival
 	}
@@ -44,8 +52,8 @@ func (p *Policy) waitsFrom(o *options, patience Patience, arrival, movedAt meter
 }
 
 // boundsStall reports whether a call's wait is bounded only by a stall.
-func (p *Policy) boundsStall(o *options, patience Patience) bool {
-	return patience == Patient && o.maxWait == 0 && p.MaxWait == 0
+func (p *Policy) boundsStall(o *options, patience patienceKind) bool {
+	return patience == patient && o.maxWait == 0 && p.MaxWait == 0
 }
 
 // lastMove returns when w's queue last moved.

@@ -108,7 +108,7 @@ func (c *Call) mayLeaveAtOnce(now meter.Time, p *path) bool {
 	if q.store != nil && !q.store.hasAdvance(now, p, a.charge) || c.notBefore > now || q.engine.closed.Load() {
 		return false
 	}
-	if c.attempts > 0 && q.policy.maxWait(c.opts) != NoWait && now >= c.waitEnds(Perishable) {
+	if c.attempts > 0 && q.policy.maxWait(c.opts) != NoWait && now >= c.waitEnds(perishable) {
 		return false // the slow path finds out whether it is more patient than that
 	}
 	if (a.charge.Cost != 1 || a.charge.Units != nil) && p.misfit(a.charge) != nil {

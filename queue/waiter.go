@@ -25,7 +25,7 @@ type waiter struct {
 	alarmIndex int32
 	endpoint   uint32 // a hash, if its room is kept apart from that of its route or queue
 	holder     level  // of the gate that holds it
-	patience   Patience
+	patience   patienceKind
 	history    outage.History
 	heldBy     cause
 	heldWidth  width
@@ -116,7 +116,7 @@ func (w *waiter) aimsFor(now meter.Time, p *path) meter.Time {
 // testBy returns the time past which a guess has to be tested before it holds w.
 func (w *waiter) testBy(now meter.Time, p *path) meter.Time {
 	untested := longestUntested
-	if w.patience != Patient && w.opts.maxWait == 0 && p.queue().policy.MaxWait == 0 {
+	if w.patience != patient && w.opts.maxWait == 0 && p.queue().policy.MaxWait == 0 {
 		// Its wait ends at 90 s even if the line moves, so a test then would come too late for the calls behind it.
 		untested = time.Minute + 5*time.Second
 	}

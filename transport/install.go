@@ -84,8 +84,8 @@ func (i *installed) RoundTrip(req *http.Request) (*http.Response, error) {
 	if resp != nil && resp.Request == c.original {
 		resp.Request = req
 	}
-	if c.Attempts() > 1 {
-		return markTries(resp, err, req, c.Attempts())
+	if tries := c.Attempt().Number; tries > 1 {
+		return markTries(resp, err, req, tries)
 	}
 	return resp, err
 }

@@ -3,18 +3,13 @@ package transport
 import (
 	"context"
 	"net/http"
-
-	"github.com/sluice/sluice/queue"
 )
 
-// patience says how long a request with no MaxWait may wait.
-func patience(ctx context.Context, request any) queue.Patience {
+// patience reports whether a server's handler waits for a request with no deadline, and whether the request goes stale.
+func patience(ctx context.Context, request any) (isAwaited, goesStale bool) {
 	_, hasDeadline := ctx.Deadline()
-	switch {
-	case !hasDeadline && (ctx.Value(http.ServerContextKey) != nil || isInRPCHandler(request)):
-		return queue.Interactive
-	case signedWithTime(asHTTP(request)):
-		return queue.Perishable
+	if !hasDeadline && (ctx.Value(http.ServerContextKey) != nil || isInRPCHandler(request)) {
+		return true, false
 	}
-	return queue.Patient
+	return false, signedWithTime(asHTTP(request))
 }

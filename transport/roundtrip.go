@@ -31,8 +31,9 @@ type call struct {
 	copy     *bodyCopy     // of that body, unless it was whole before the call queued
 	body     io.ReadCloser // a request body that the base has yet to take
 
-	last result // of the attempt in hand, until it is delivered or kept
-	kept result // of the earlier attempt to return if no later one is better
+	admitted queue.Attempt // the one in hand
+	last     result        // of the attempt in hand, until it is delivered or kept
+	kept     result        // of the earlier attempt to return if no later one is better
 
 	hook         retryHook // may be nil
 	prepareRetry func(*http.Request) error
@@ -93,9 +94,8 @@ func (c *call) roundTrip() (*http.Response, error) {
 
 // try makes the attempt that the engine has admitted, and reports its outcome.
 func (c *call) try(ctx context.Context) error {
-	var policy *queue.Policy
-	policy, c.route = c.Policy()
-	c.host = policy.Protocol.(*Host)
+	c.admitted = c.Attempt()
+	c.host, c.route = c.admitted.Policy.Protocol.(*Host), c.admitted.Route
 	req, err := c.nextRequest()
 	if err != nil {
 		return err
@@ -127,7 +127,7 @@ func (c *call) deliver(ctx context.Context) (*http.Response, error) {
 		return c.kept.resp, c.kept.err
 	case r.err != nil:
 		return nil, r.err
-	case r.end != nil || c.HoldsSlot():
+	case r.end != nil || c.admitted.HoldsSlot:
 		c.watchBody(ctx, r)
 	}
 	resp := r.resp

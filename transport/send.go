@@ -18,7 +18,7 @@ func (c *call) nextRequest() (*http.Request, error) {
 		req = req.WithContext(req.Context())
 		req.GetBody = c.copy.openStream
 	}
-	if c.Attempts() == 1 {
+	if c.admitted.Number == 1 {
 		return req, nil
 	}
 	// The base may still be reading the last attempt's request.
@@ -54,14 +54,14 @@ func (c *call) send(ctx context.Context, req *http.Request, r *result) {
 		r.err, c.body = err, nil
 		return
 	}
-	capped := c.Capped()
+	capped := c.admitted.Capped
 	a := attempt{base: base, timeout: c.host.AttemptTimeout}
 	// A cap must count each arrival, so under one even a safe call is repeated only through the queue.
 	a.once = capped || !c.safe()
 	_, a.direct = a.base.(*http.Transport)
 	// The commonest write, a body in memory that goes straight to net/http, is spared the guard's cost.
 	a.guarded = a.once && (!a.direct || !isNopCloser(req.Body))
-	a.traced = a.guarded || capped || c.billed() || c.Tracked()
+	a.traced = a.guarded || capped || c.billed() || c.admitted.Tracked
 	if a.once || a.traced || a.timeout > 0 {
 		a.run(ctx, req, r)
 	} else { // the commonest read needs no copy, trace or timer

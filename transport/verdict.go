@@ -11,7 +11,6 @@ import (
 
 	"github.com/sluice/sluice/internal/answer"
 	"github.com/sluice/sluice/internal/header"
-	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/queue"
 	"github.com/sluice/sluice/throttle"
 )
@@ -65,10 +64,10 @@ func (c *call) judge(ctx context.Context, r *result) {
 		o.Status = r.resp.StatusCode
 	}
 	switch {
-	case r.resp == nil, c.Layout() == 0 && header.IsSilent(r.resp.Header):
+	case r.resp == nil, c.admitted.Layout == 0 && header.IsSilent(r.resp.Header):
 		c.conclude(ctx, r, false, &o)
 		c.Report(ctx, o, nil)
-	case c.Layout() == 0:
+	case c.admitted.Layout == 0:
 		c.judgeInFull(ctx, r, false, &o)
 	default:
 		c.judgeByCounts(ctx, r, &o)
@@ -79,7 +78,7 @@ func (c *call) judge(ctx context.Context, r *result) {
 // look like the last one's, it reads only the remaining counts.
 func (c *call) judgeByCounts(ctx context.Context, r *result, o *queue.Outcome) {
 	h := r.resp.Header
-	counts, isUsual := header.Layout(c.Layout()).Counts(h, make([]int64, 0, header.MaxQuotas))
+	counts, isUsual := header.Layout(c.admitted.Layout).Counts(h, make([]int64, 0, header.MaxQuotas))
 	isUsual = isUsual && o.Status < http.StatusBadRequest && (!c.host.mayObject(c.req) || !header.HasHint(h))
 	if isUsual {
 		c.conclude(ctx, r, false, o)
@@ -109,10 +108,10 @@ func (c *call) conclude(ctx context.Context, r *result, hasHint bool, o *queue.O
 	if o.Status >= http.StatusBadRequest {
 		v.Retry = serverSays(r.resp.Header, v.Retry)
 	}
-	c.decide(r, v, c.Attempts(), o)
+	c.decide(r, v, c.admitted.Number, o)
 	o.Retry = o.Retry && (!hasBody(c.req) || c.req.GetBody != nil) // a body that was streamed is gone
 	if o.Retry && c.hook != nil {
-		plan := c.hook(ctx, c.host, c.AttemptsUsed(), r.resp, r.err)
+		plan := c.hook(ctx, c.host, c.admitted.Counted, r.resp, r.err)
 		o.Retry, o.MaxAttempts, o.Backoff, c.prepareRetry = plan.retry, plan.maxAttempts, plan.backoff, plan.prepare
 	}
 }
@@ -143,7 +142,7 @@ func (c *subject) decide(r *result, v Verdict, attempt int, o *queue.Outcome) {
 
 // throttledScope returns whom a throttle slows by default.
 func (c *subject) throttledScope() Scope {
-	if c.route != nil && !meter.Unbox(c.route.Limit).IsZero() {
+	if c.route.TakesThrottles() {
 		return SlowRoute
 	}
 	return SlowQueue

@@ -26,6 +26,8 @@ type call struct {
 
 	err    error        // of the attempt that tells the caller most
 	result queue.Result // of that attempt
+
+	isUntracked bool // a unary attempt has left, and no receipt records it
 }
 
 // makeAttempts is Engine.Run for the call. As with a plain client, WaitForReady outlasts any
@@ -46,10 +48,9 @@ func (c *call) makeAttempts(e *queue.Engine, opts []grpc.CallOption, send func()
 }
 
 // host returns the settings for the attempt in hand.
-func (c *call) host() *transport.Host {
-	policy, _ := c.Policy()
-	return policy.Protocol.(*transport.Host)
-}
+func (c *call) host() *transport.Host { return hostFor(c.Attempt().Policy) }
+
+func hostFor(p *queue.Policy) *transport.Host { return p.Protocol.(*transport.Host) }
 
 // report tells the engine what an attempt came to. If the attempt never began, report
 // returns its error instead, so that the engine takes it as never made and as no sign of an outage.
@@ -75,19 +76,19 @@ func (c *call) report(ctx context.Context, r *result) error {
 
 func (c *call) judge(r *result) queue.Outcome {
 	a, forbidden := r.read()
-	a.Attempt = c.Attempts()
-	policy, route := c.Policy()
+	attempt := c.Attempt()
+	a.Attempt = attempt.Number
 	// Unknown is what any error of a handler becomes, so it shows a server that is up.
 	isFailure := a.Transient && status.Code(r.err) != codes.Unknown
 	declared := c.declaredAttempts(r)
 	if declared > 0 {
 		a.Transient, a.Safe = true, true
 	}
-	o := bridge.Judge(c.request, policy, route, &a)
+	o := bridge.Judge(c.request, attempt.Policy, attempt.Route, &a)
 	if a.Transient && !isFailure && o.Result == queue.ResultFailed && o.Err == nil && !o.Slow {
 		o.Result = queue.ResultDone
 	}
-	if policy.MaxAttempts == 0 && !a.Rejected {
+	if attempt.Policy.MaxAttempts == 0 && !a.Rejected {
 		o.MaxAttempts = declared
 	}
 	// A classifier may object to a success, but the caller has that reply already.

@@ -73,7 +73,7 @@ func (c *streamCall) run() error {
 		r = a.result()
 	})
 	if r.err != nil && !s.hasHungUp() {
-		c.ReportLate(s.ctx, c.judge(&r))
+		c.Report(s.ctx, c.judge(&r), nil)
 	}
 	return r.err
 }

@@ -20,7 +20,9 @@ func (c *client) unary(ctx context.Context, method string, req, reply any, cc *g
 	defer call.finishUnary()
 
 	err := call.makeAttempts(c.engine, opts, func() error {
-		host := call.host()
+		admitted := call.Attempt()
+		host := hostFor(admitted.Policy)
+		call.isUntracked = !admitted.Tracked
 		attempt := new(unaryAttempt)
 		all := attempt.options(opts)
 		err := within(ctx, host.AttemptTimeout, func(ctx context.Context) error { return invoke(ctx, method, req, reply, cc, all...) })
@@ -61,7 +63,7 @@ var requests = sync.Pool{New: func() any { return new(request) }}
 // a receipt, or the HTTP form that users' funcs have seen.
 func (c *call) finishUnary() {
 	c.Finish()
-	if r := c.request; c.Attempts() > 0 && !c.Tracked() && r.http.Load() == nil {
+	if r := c.request; c.isUntracked && r.http.Load() == nil {
 		r.ctx, r.conn, r.message = nil, nil, nil
 		requests.Put(r)
 	}
