@@ -241,16 +241,16 @@ func slidingCounter(size int, period time.Duration) *quotaCounter {
 	}}
 }
 
-// roundedWindow allows ten calls in a second that begins with a call. Its resets are rounded down.
-func roundedWindow() *quotaCounter {
+// roundedWindow allows so many calls in a period that begins with a call. Its resets are rounded down.
+func roundedWindow(size int, period time.Duration) *quotaCounter {
 	var end time.Time
 	var left int
 	return &quotaCounter{rule: func(now time.Time) (bool, []string) {
 		if !now.Before(end) {
-			end, left = now.Add(time.Second), 10
+			end, left = now.Add(period), size
 		}
 		left--
-		return left >= 0, quotaLines(10, max(left, 0), end.Unix())
+		return left >= 0, quotaLines(size, max(left, 0), end.Unix())
 	}}
 }
 
@@ -275,7 +275,7 @@ func TestSmallSlidingWindowCounterLosesNoCallToRounding(t *testing.T) {
 
 func TestWindowWhoseEndIsRoundedDownIsNotWaitedOutTwice(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		server := roundedWindow()
+		server := roundedWindow(10, time.Second)
 		took := quotaBatch(t, quotaTransport(t, server, transport.Host{}), 1000, 5)
 		assert.LessOrEqual(t, server.throttled, 2)
 		assert.Less(t, took, 108*time.Second)
@@ -283,16 +283,43 @@ func TestWindowWhoseEndIsRoundedDownIsNotWaitedOutTwice(t *testing.T) {
 }
 
 func TestProcessesThatRaceForAShortWindowAllGetAShare(t *testing.T) {
-	for name, server := range map[string]*quotaCounter{"a window": roundedWindow(), "a sliding-window counter": slidingCounter(10, time.Second)} {
+	for name, server := range map[string]*quotaCounter{"a window": roundedWindow(10, time.Second), "a sliding-window counter": slidingCounter(10, time.Second)} {
 		synctest.Test(t, func(t *testing.T) {
 			var total int64
 			for _, served := range quotaProcesses(t, server, 4, 3, 100*time.Second) {
-				assert.Greater(t, served, int64(40), "%s: shares are uneven over so short a run, but nobody starves", name)
+				assert.Greater(t, served, int64(80), "%s: shares are uneven over so short a run, but nobody starves", name)
 				total += served
 			}
 			assert.Greater(t, total, int64(700), name)
 			assert.Less(t, server.throttled, 120, name)
 		})
+	}
+}
+
+func TestAProcessThatJoinsABacklogLateComesToAnEvenShare(t *testing.T) {
+	const size = 60
+	shaped := func(shape quotatest.Shape) func(time.Duration) http.RoundTripper {
+		return func(period time.Duration) http.RoundTripper {
+			return quotatest.New(quotatest.Config{Shape: shape, Spelling: quotatest.Named("draft 6"), Size: size, Period: period, Latency: 20 * time.Millisecond, Jitter: 0.2})
+		}
+	}
+	for name, serve := range map[string]func(time.Duration) http.RoundTripper{
+		"a window on the clock":    shaped(quotatest.Fixed),
+		"a bucket":                 shaped(quotatest.BucketFull),
+		"a window from a call":     func(period time.Duration) http.RoundTripper { return roundedWindow(size, period) },
+		"a sliding-window counter": func(period time.Duration) http.RoundTripper { return slidingCounter(size, period) },
+	} {
+		for _, period := range []time.Duration{2 * time.Second, time.Minute} {
+			synctest.Test(t, func(t *testing.T) {
+				server := serve(period)
+				var wg sync.WaitGroup
+				wg.Go(func() { quotaProcesses(t, server, 2, 4, 16*period) })
+				time.Sleep(4 * period)
+				served := quotaProcesses(t, server, 1, 4, 12*period)[0]
+				wg.Wait()
+				assert.Greater(t, served, int64(12*size/3/2), "%s of %v: half of an equal share", name, period)
+			})
+		}
 	}
 }
 

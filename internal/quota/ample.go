@@ -18,7 +18,7 @@ const (
 // isAmple reports whether so much of q is left, besides the calls in flight, that no rule
 // holds a call of that amount.
 func (q *quota) isAmple(left, amount float64) bool {
-	isContested := q.probed && q.rivals.signs >= enoughSigns
+	isContested := q.isContested(q.heard)
 	return left-q.flying() >= max(q.size/2, ampleCalls*amount) && !isContested && !q.count.lowest().hinted
 }
 

@@ -18,7 +18,6 @@ func (q *quota) land(now meter.Time, a *Answer, counted bool) (amount float64, p
 		q.stock -= amount
 		q.supply.spent += amount
 		q.history.add(max(now-q.tracker.timing.lead, a.SentAt), amount)
-		q.fadeMargin(now)
 	}
 	return amount, probe
 }
@@ -73,9 +72,6 @@ func (q *quota) see(now meter.Time, a *Answer, r *throttle.Quota) {
 		s = q.read(now, a, r)
 	}
 	q.noteRivals(now, a, &s)
-	if now < q.rivals.seenUntil {
-		q.race.note(now, &s, q.size)
-	}
 	*r = q.resets.correct(r)
 	q.notePeriod(r, &s)
 	amount, probe := q.land(now, a, a.spent())
@@ -191,7 +187,7 @@ func (q *quota) refused(now meter.Time, a *Answer, r *throttle.Quota, probe bool
 	case probe && (q.blind() || a.SentAt >= q.overdueAt()):
 		return // nothing had promised that it would fit
 	}
-	q.lostRace(now, a)
+	q.surprise(now)
 	q.supply.forget()
 	q.history.disbelieve()
 	q.slope.disbelieve()

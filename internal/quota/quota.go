@@ -1,7 +1,6 @@
 package quota
 
 import (
-	"math"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -18,8 +17,7 @@ import (
 //
 // A bucket has to be proved (refill.go), so a window is never taken for one. A sliding-window
 // counter is paced like a bucket (window.go). Where the headers do not tell when quota returns,
-// reserved calls find out (search.go). Other clients make it leave room (rivals.go),
-// or space its calls (spacing.go).
+// reserved calls find out (search.go). While other clients contest the quota, its calls are spaced instead (rivals.go).
 type quota struct {
 	quotaID
 	tracker *Tracker
@@ -67,7 +65,6 @@ type quota struct {
 	slope   slope
 	window  window
 	rivals  rivals
-	race    race
 	supply  supply
 	history history
 	search  search
@@ -137,7 +134,7 @@ func (q *quota) needs(amount float64) float64 {
 	if q.undeclared() {
 		amount += max(q.price.each, q.size/50) // the price is only an average
 	}
-	return min(amount+math.Round(q.rivals.margin), q.size)
+	return min(amount, q.size)
 }
 
 // undeclared reports whether the quota counts tokens, and calls do not say how many.
@@ -154,16 +151,14 @@ func (q *quota) readyAt(now meter.Time, amount float64, testing bool) meter.Time
 
 // fitsAt returns when there is reason to think that a call of that amount fits.
 func (q *quota) fitsAt(now meter.Time, amount float64) meter.Time {
-	spaced, isSpaced := q.spacedAt(now, amount)
-	if isSpaced {
-		return spaced
+	if q.isContested(now) {
+		at := min(q.spacedAt(amount), q.overdueAt())
+		if q.unit != Calls {
+			at = max(at, q.freeAt(now, q.needs(amount))) // one call may take far more than another
+		}
+		return at
 	}
-	at := q.freeAt(now, q.needs(amount))
-	if q.rivals.signs >= enoughSigns && (q.window.slides() || q.count.lowest().left >= amount+q.declared()) {
-		// The calls of others return too, and a client with a smaller margin would starve us.
-		at = min(at, q.lastSent+longestGap)
-	}
-	return max(at, q.spreadAt(now))
+	return max(q.freeAt(now, q.needs(amount)), q.unseenRivalAt(now, amount))
 }
 
 // freeAt returns when need is free, or is worth a probe.

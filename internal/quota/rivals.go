@@ -1,6 +1,7 @@
 package quota
 
 import (
+	"cmp"
 	"math"
 	"slices"
 	"time"
@@ -8,95 +9,206 @@ import (
 	"github.com/sluice/sluice/internal/meter"
 )
 
-// Other clients may spend a quota too, and race us for its last calls. A throttle for a call
-// that should have fitted teaches us to leave a margin. Where that is not enough,
-// the count sets the gap between calls instead (spacing.go).
-type rivals struct {
-	margin   float64 // this much is left unspent
-	raisedAt meter.Time
+// Other clients may spend a quota too. While there is enough for all, the count allows for
+// them. Once it runs out the quota is contested, and a client that sent whatever seemed to fit
+// would race the others: the same one would win each time, and the rest would starve.
+//
+// So the calls of a contested quota are spaced, and the count sets the gap: the less is left,
+// the wider. Clients that see the same count keep the same gap, so they share evenly, and the
+// count settles where they take just what returns. That holds whatever the way of counting.
+// How many clients there are is unknown, so the gap is scaled as TCP scales its window. It
+// widens by a factor when the count runs low, and narrows with time.
 
-	signs     int // of other clients, such as throttles that we cannot account for
-	signAt    meter.Time
-	seenUntil meter.Time // a marginTime after the count last fell by more than our calls took
-	full      int        // readings in a row that showed no use but their own call
+// rivals is what is known of the other clients of a quota.
+type rivals struct {
+	// supplied is the most that the count and all our calls have added up to. Only rivals lower that sum.
+	supplied  float64
+	hint      time.Duration // the longest, for which we may be away and see no sign
+	taken     float64       // by them, between our last two readings
+	seenUntil meter.Time    // they count as present until then, since the count has shown them
+	// A surprise is a throttle for a call that should have fitted. A few of those show rivals too.
+	surprises      int
+	surprisesUntil meter.Time
+
+	contestedUntil meter.Time
+	scale          float64    // of the gap; zero if the quota has never been contested
+	widenedAt      meter.Time // a call that left before then brings old news
 }
 
 const (
-	// A margin fades over so many calls or so much time, whichever is the longer.
-	marginCalls = 1000
-	marginTime  = time.Minute
-	longestGap  = 20 * time.Second // between calls, while some of a quota that others spend may be free
+	enoughSurprises = 3
 
-	enoughSigns = 3
-	fullRun     = 8 // readings of a quota that is whole, after which other clients are taken to have gone
-	signsLast   = time.Hour
+	// The gap is horizon / (left + cushion), in calls. The cushion keeps a small quota's gap
+	// from jumping with each call of its count.
+	cushion = 4
+	// At a scale of 1, the horizon is the time in which so many calls return, or so large a share.
+	horizonCalls, horizonShare = 14, 1.0 / 16
+	// The count is low when it is under this share, and at most this many calls.
+	lowShare, lowCalls = 1.0 / 15, 4
+	// The scale grows by these factors.
+	afterLowCount, afterThrottle, afterThrottles = 1.04, 1.2, 2
+	// It halves in the longest of these times.
+	halvingPeriods, halvingCalls, shortestHalving = 15, 400, time.Minute
+	longestHorizon                                = 80 * time.Second // unless two periods are longer
+
+	// With no time to go by, the gap is emptyGap when nothing is left. It halves for each call
+	// that is left, or so many times over a whole quota if that is more.
+	emptyGap = 16 * time.Second
+	halvings = 14
 )
 
-// fadeMargin notes a call that was counted.
-func (q *quota) fadeMargin(now meter.Time) {
-	r, share := &q.rivals, min(1.0/marginCalls, float64(now-q.heard)/float64(marginTime))
-	if q.window.slides() || q.history.trusted {
-		share = max(share, 1/(4*q.size)) // the margin is lost in every window, or nobody else is spending
-	}
-	r.margin *= 1 - share
-}
-
-// noteRivals looks for signs of other clients in a reading that q has yet to take.
-func (q *quota) noteRivals(now meter.Time, a *Answer, s *reading) {
-	r, low, taken := &q.rivals, q.count.lowest(), q.taken(a)
-	r.full++
-	if s.left+taken < q.size || !s.spent {
-		r.full = 0
-	}
-	if now-r.signAt > signsLast || r.full >= fullRun {
-		r.signs = 0
-	}
-	hasFallen := q.count.n > 0 && s.left < low.left-taken-q.declared()
-	if hasFallen {
-		r.seenUntil = now + marginTime
-	}
-	switch {
-	case q.inFlight() > 0 || q.isTest(a):
-		return // our own calls may explain it
-	case !s.spent && q.supply.spent == 0:
-		// It was spent before we came. A long first gap shows how much it can hold.
-		r.signs, q.lastGap = r.signs+enoughSigns, emptyGap
-	case !s.spent && a.Mark.seq != 0 && (q.throttles == 1 || low.hinted && s.sent >= low.due), hasFallen:
-		r.signs++
-	default:
-		return
-	}
-	r.signAt = now
-}
+func (q *quota) isContested(now meter.Time) bool { return now < q.rivals.contestedUntil }
 
 // IsLostToRivals reports whether one of b's quotas is spent, and other clients have lately spent it too.
 func (b *Binding) IsLostToRivals(now meter.Time, c meter.Charge) bool {
-	return slices.ContainsFunc(b.list(), func(q *quota) bool { return now < q.rivals.seenUntil && q.lastLeft < q.amount(c) })
+	return slices.ContainsFunc(b.list(), func(q *quota) bool {
+		return now < max(q.rivals.seenUntil, q.rivals.contestedUntil) && q.lastLeft < q.amount(c)
+	})
 }
 
-// spreadAt returns when the next call may go, so that what is left of a window lasts half of
-// the time to its reset. That applies only while we and others all wait for each reset: the
-// first to notice one would otherwise take everything, and the last would starve.
-func (q *quota) spreadAt(now meter.Time) meter.Time {
-	low := q.count.lowest()
-	isWindow := q.unit == Calls && q.rate == 0 && q.window.state != slideRefuted && low.due != meter.Never
-	allWait := q.rivals.signs >= enoughSigns && q.probed && now-q.probedAt <= 2*q.window.period
-	if !isWindow || !allWait || low.due <= q.lastSent {
-		return 0
+// rivalsLast returns for how long a sign of rivals counts.
+func (q *quota) rivalsLast() time.Duration {
+	return q.rivals.hint + 2*max(cmp.Or(q.history.period, time.Minute), 15*time.Second)
+}
+
+// surprise notes a throttle for a call that should have fitted.
+func (q *quota) surprise(now meter.Time) {
+	r := &q.rivals
+	if now > r.surprisesUntil {
+		r.surprises = 0
 	}
-	return q.lastSent + time.Duration(float64(low.due-q.lastSent)/(2*(low.left+1)))
+	if q.throttles <= 1 { // the rest of a run are the same mistake
+		r.surprises++
+	}
+	r.surprisesUntil = now + max(q.rivalsLast(), 10*time.Minute)
+	if r.surprises >= enoughSurprises || r.scale > 0 {
+		q.contest(now)
+	}
 }
 
-// lostRace widens the margin after a throttle for a call that should have fitted.
-func (q *quota) lostRace(now meter.Time, a *Answer) {
+// contest begins a contest, or prolongs one.
+func (q *quota) contest(now meter.Time) {
+	r := &q.rivals
+	if !q.isContested(now) {
+		r.scale, r.widenedAt = max(r.scale, 1), now
+	}
+	r.contestedUntil = now + q.rivalsLast()
+}
+
+// noteRivals looks for other clients in a reading that q has yet to take.
+func (q *quota) noteRivals(now meter.Time, a *Answer, s *reading) {
 	r, amount := &q.rivals, q.amount(a.Charge)
-	r.signs, r.signAt = r.signs+1, now
-	if a.SentAt >= r.raisedAt {
-		r.margin, r.raisedAt = 1.5*r.margin, now // what the last mistake taught was not enough
+	r.hint = max(r.hint, min(a.Hint, longHold))
+	r.supplied = max(r.supplied, q.count.lowest().left+q.supply.spent)
+	supplied := s.left + q.supply.spent + q.taken(a) + q.declared()
+	r.taken = 0
+	if supplied < r.supplied && q.unit == Calls { // tokens are only estimated
+		r.taken, r.supplied, r.seenUntil = r.supplied-supplied, 0, now+q.rivalsLast()
 	}
-	most := q.size / 5 // what a window leaves unspent is lost, but a bucket loses nothing
-	if q.rate > 0 && !q.window.slides() || q.search.run > 0 {
-		most = q.size / 2
+	isSpent, used := s.left < amount, q.size-s.left
+	switch {
+	case q.isContested(now):
+		q.rescale(now, s, amount)
+		if !s.spent || used > q.size/2 && (r.taken > 0 || q.history.out(now) < 0.75*used) {
+			q.contest(now)
+		}
+	case isSpent && now < r.seenUntil:
+		q.contest(now)
+	case isSpent && !s.spent && q.supply.spent == 0 && s.due == meter.Never && q.inFlight() == 0 && !q.isTest(a):
+		// Others spent it before we came. A long first gap shows how much it can hold.
+		q.lastGap = emptyGap
+		q.contest(now)
 	}
-	r.margin = min(r.margin+amount, max(r.margin/1.5, math.Floor(most)))
+}
+
+// rescale adjusts the gap to a reading. Time narrows it at the same pace for every client, while
+// low counts widen it more often for one that calls more often. That evens out their shares.
+func (q *quota) rescale(now meter.Time, s *reading, amount float64) {
+	r, period := &q.rivals, q.history.period
+	halving := max(halvingPeriods*period.Seconds(), halvingCalls*amount*q.interval(), shortestHalving.Seconds())
+	speed := min(r.scale, 1)
+	if s.left >= q.size/2 {
+		speed = r.scale // with plenty left, a client that has fallen far behind catches up
+	}
+	r.scale /= 1 + speed*(now-q.heard).Seconds()/halving
+
+	isLow := s.left < min(max(lowShare*q.size, amount), lowCalls*amount)
+	switch {
+	case !isLow || s.sent < r.widenedAt:
+		return
+	case s.spent:
+		r.scale *= afterLowCount
+	case q.throttles > 1 && period <= shortPeriod:
+		r.scale *= afterThrottles // so short a reset may be a bucket's next call, and the gap far too narrow
+	default:
+		r.scale *= afterThrottle
+	}
+	r.scale, r.widenedAt = min(r.scale, max(longestHorizon, 2*period).Seconds()/q.horizon(amount)), now
+}
+
+// interval returns the seconds in which one unit of the quota returns.
+func (q *quota) interval() float64 {
+	if q.slope.holds() && q.rate > 0 {
+		return 1 / q.rate
+	}
+	return max(q.resets.shortest, time.Second).Seconds() / q.size
+}
+
+// horizon returns the horizon at a scale of 1, in seconds.
+func (q *quota) horizon(amount float64) float64 {
+	return max(horizonCalls*amount, horizonShare*q.size) * q.interval()
+}
+
+// spacedAt returns when the next call of a contested quota may go.
+func (q *quota) spacedAt(amount float64) meter.Time {
+	low := q.count.lowest()
+	left, taken := max(low.left-q.flying(), 0)/amount, q.rivals.taken/amount
+	// Gaps vary by the last digits of the time, or clients would fall into step at unequal shares.
+	jitter := float64(q.lastSent%1009)/1009 - 0.5
+	if !q.resets.timed {
+		return q.lastSent + q.untimedGap(left, amount, jitter)
+	}
+
+	horizon := q.rivals.scale * q.horizon(amount)
+	isWindow := !q.slope.holds() && q.window.state != slideRefuted && low.due != meter.Never
+	if isWindow {
+		// What is left has to last for most of the window, or the last client to notice its start gets
+		// none. More rivals spend it faster. To allow for that in full would favour the fastest client.
+		horizon = max(horizon, 0.7*math.Sqrt(1+taken)*(low.due-q.lastSent).Seconds())
+	}
+	at := meter.Add(q.lastSent, meter.Seconds(horizon/(left+cushion)*(1+jitter/5)))
+	switch {
+	case !isWindow || q.window.slides():
+		return at
+	case left < 1+taken:
+		at = max(at, low.due) // the others will have taken the rest before our next turn
+	}
+	if low.due > q.lastSent && q.history.period > shortPeriod {
+		return min(at, low.due)
+	}
+	return at
+}
+
+// untimedGap returns the gap for a quota that gives no time, with so many calls left.
+func (q *quota) untimedGap(left, amount, jitter float64) time.Duration {
+	if q.limit > 0 {
+		left *= max(halvings*amount/q.size, 1)
+	}
+	// Throttles in a row mean a window that has yet to end.
+	doublings := float64(min(max(q.throttles-1, 0), 2))
+	gap := time.Duration(float64(emptyGap) * math.Exp2(doublings-left+jitter))
+	// A bucket that refills fast would overflow during a sudden long gap.
+	return min(gap, max(4*q.lastGap, time.Second))
+}
+
+// unseenRivalAt returns when a backlog may take the last call of the quota. It leaves that call
+// for a moment, since a client that took everything as it returned would never see a rival.
+func (q *quota) unseenRivalAt(now meter.Time, amount float64) meter.Time {
+	const moment = 1250 * time.Millisecond // a rival may know the reset only to the second
+	period := q.history.period
+	isCheap := q.size >= 50*amount || period >= 30*time.Second
+	if q.proof != enforced || !q.probed || !q.resets.timed || !isCheap {
+		return now
+	}
+	return min(q.coveredAt(now, q.needs(2*amount)), q.lastSent+min(period/4, moment))
 }

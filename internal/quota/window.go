@@ -87,7 +87,7 @@ func (q *quota) noteWindow(now meter.Time, r *throttle.Quota, s *reading, amount
 		}
 	}
 	w.current += amount
-	if w.state == slideUnknown && w.period > 0 && q.carriesOver(s) {
+	if w.state == slideUnknown && w.period > 0 && w.last > 0 && q.carriesOver(s) {
 		w.state, w.assumedAt = slideAssumed, now
 	}
 }
@@ -123,7 +123,7 @@ func (q *quota) carriesOver(s *reading) bool {
 	}
 	// In whole seconds, the resets of a sliding log or a bucket look like short windows too. But
 	// those are rounded up, and a slow bucket gives back far less than a whole quota in each.
-	slow := q.supply.rate*w.period.Seconds() < 0.6*q.size && q.rivals.signs < enoughSigns
+	slow := q.supply.rate*w.period.Seconds() < 0.6*q.size && q.rivals.surprises == 0 && !q.isContested(s.counted)
 	if w.period <= shortPeriod && (q.resets.late == 0 || slow) {
 		return false
 	}
