@@ -101,20 +101,21 @@ func (q *quota) noteRivals(now meter.Time, a *Answer, s *reading) {
 	r.hint = max(r.hint, min(a.Hint, longHold))
 	r.supplied = max(r.supplied, q.count.lowest().left+q.supply.spent)
 	supplied := s.left + q.supply.spent + q.taken(a) + q.declared()
-	r.taken = 0
-	if supplied < r.supplied && q.unit == Calls { // tokens are only estimated
+	isSeen := supplied < r.supplied && q.unit == Calls // tokens are only estimated
+	r.taken = math.Floor(r.taken) / 2                  // so that one quiet gap is not taken for their absence
+	if isSeen {
 		r.taken, r.supplied, r.seenUntil = r.supplied-supplied, 0, now+q.rivalsLast()
 	}
-	isSpent, used := s.left < amount, q.size-s.left
+	used := q.size - s.left
 	switch {
 	case q.isContested(now):
 		q.rescale(now, s, amount)
-		if !s.spent || used > q.size/2 && (r.taken > 0 || q.history.out(now) < 0.75*used) {
+		if !s.spent || used > q.size/2 && (isSeen || q.history.out(now) < 0.75*used) {
 			q.contest(now)
 		}
-	case isSpent && now < r.seenUntil:
+	case now < r.seenUntil && (s.left < amount || q.probed && q.isLow(s, amount)):
 		q.contest(now)
-	case isSpent && !s.spent && q.supply.spent == 0 && s.due == meter.Never && q.inFlight() == 0 && !q.isTest(a):
+	case s.left < amount && !s.spent && q.supply.spent == 0 && s.due == meter.Never && q.inFlight() == 0 && !q.isTest(a):
 		// Others spent it before we came. A long first gap shows how much it can hold.
 		q.lastGap = emptyGap
 		q.contest(now)
@@ -132,9 +133,8 @@ func (q *quota) rescale(now meter.Time, s *reading, amount float64) {
 	}
 	r.scale /= 1 + speed*(now-q.heard).Seconds()/halving
 
-	isLow := s.left < min(max(lowShare*q.size, amount), lowCalls*amount)
 	switch {
-	case !isLow || s.sent < r.widenedAt:
+	case !q.isLow(s, amount) || s.sent < r.widenedAt:
 		return
 	case s.spent:
 		r.scale *= afterLowCount
@@ -144,6 +144,10 @@ func (q *quota) rescale(now meter.Time, s *reading, amount float64) {
 		r.scale *= afterThrottle
 	}
 	r.scale, r.widenedAt = min(r.scale, max(longestHorizon, 2*period).Seconds()/q.horizon(amount)), now
+}
+
+func (q *quota) isLow(s *reading, amount float64) bool {
+	return s.left < min(max(lowShare*q.size, amount), lowCalls*amount)
 }
 
 // interval returns the seconds in which one unit of the quota returns.
@@ -180,7 +184,7 @@ func (q *quota) spacedAt(amount float64) meter.Time {
 	switch {
 	case !isWindow || q.window.slides():
 		return at
-	case left < 1+taken:
+	case left < 1+1.25*taken:
 		at = max(at, low.due) // the others will have taken the rest before our next turn
 	}
 	if low.due > q.lastSent && q.history.period > shortPeriod {

@@ -127,7 +127,7 @@ func (q *quota) carriesOver(s *reading) bool {
 	if w.period <= shortPeriod && (q.resets.late == 0 || slow) {
 		return false
 	}
-	if w.steady && w.period > shortPeriod {
+	if w.steady || w.period <= shortPeriod {
 		return true
 	}
 	most := h.since(s.sent-w.period) + q.declared()
