@@ -45,24 +45,28 @@ func TestHighCallsGoAheadOfABatchInOtherProcesses(t *testing.T) {
 	for _, c := range sample(1, []struct {
 		limit    throttle.Limit
 		rtt, p99 time.Duration
+		seconds  int
 	}{
-		{throttle.Leaky(100, sec), ms, 100 * ms},
-		{throttle.Leaky(100, sec), 40 * ms, 200 * ms},
-		{throttle.Token(100, sec, 20), ms, 100 * ms},
-		{throttle.Window(100, sec), ms, sec}, // as in one process, the batch may empty a window first
+		{throttle.Leaky(100, sec), ms, 100 * ms, 20},
+		{throttle.Leaky(100, sec), 40 * ms, 200 * ms, 20},
+		{throttle.Token(100, sec, 20), ms, 100 * ms, 20},
+		// As in one process, the batch may empty a window first. Processes get equal numbers of turns, but a
+		// window frees its room in bursts, so one turn brings a single call or many. That takes longer to even out.
+		{throttle.Window(100, sec), ms, sec, 120},
 	}) {
 		t.Run(fmt.Sprint(c.limit, ", ", c.rtt), func(t *testing.T) {
 			inBubble(t, func(t *testing.T, r *rig) {
 				r.setRTT(c.rtt)
+				end := time.Duration(c.seconds) * sec
 				fleet := r.fleet(10, queue.Config{Limit: c.limit})
-				r.workAs(queue.WithPriority(t.Context(), queue.Low), 20*sec, 8, fleet[2:]...)
-				waits := r.checkout(20*sec, 40, func(ctx context.Context, i int) error { return fleet[i%2].call(ctx) })
+				r.workAs(queue.WithPriority(t.Context(), queue.Low), end, 8, fleet[2:]...)
+				waits := r.checkout(end, 40, func(ctx context.Context, i int) error { return fleet[i%2].call(ctx) })
 
 				assert.LessOrEqual(t, p99(waits), c.p99)
-				assert.GreaterOrEqual(t, r.between(sec, 20*sec), 1900*97/100)
-				assert.LessOrEqual(t, r.requests.Load(), int64(5000), "Nobody should poll.")
+				assert.GreaterOrEqual(t, r.between(sec, end), (c.seconds-1)*97)
+				assert.LessOrEqual(t, r.requests.Load(), int64(250*c.seconds), "Nobody should poll.")
 				for _, p := range fleet[2:] {
-					assert.Greater(t, p.calls.Load(), int64(100), "The batch's processes should share what is left.")
+					assert.Greater(t, p.calls.Load(), int64(5*c.seconds), "The batch's processes should share what is left.")
 				}
 			})
 		})
