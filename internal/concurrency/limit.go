@@ -158,6 +158,10 @@ func (l *Limit) resize(now meter.Time, s state, size int) {
 func (l *Limit) drain(now meter.Time, r round, size int) {
 	l.sizeBefore, l.shareBefore, l.growth = l.size, r.share(), fastestGrowth
 	l.least, l.interval = 0, r.slowest()*3/4
+	if l.sizeBefore == 0 && r.successes.n >= few && r.isMostlyLate(l.base) {
+		// Some calls make it with no limit, so any backlog is short, and a test that times out may only be unlucky.
+		l.interval /= 4
+	}
 	waits := r.waits(l.base, 0)
 	l.servedBefore = r.concurrency()
 	l.waitBefore, l.isForTimeouts, l.quickest = waits.mean(), r.isMostlyLate(l.base), meter.Never

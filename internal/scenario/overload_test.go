@@ -76,6 +76,16 @@ func TestLossesThatNoLimitHelpsWithCostNothing(t *testing.T) {
 	}
 }
 
+func TestUnluckyTestsDoNotProlongACutForABacklogThatIsNotThere(t *testing.T) {
+	var ours, theirs Figures
+	s, conditions := steppedUp(0.9, 1.1, 0, 100), Conditions{Latency: 200 * time.Millisecond, Seed: 4}
+	synctest.Test(t, func(t *testing.T) { ours = s.Run(unconfigured(t), conditions) })
+	synctest.Test(t, func(*testing.T) {
+		theirs = s.Run(func(base http.RoundTripper) http.RoundTripper { return base }, conditions)
+	})
+	atLeast(t, "calls served, over a plain client's", ours.Used/theirs.Used, 0.92)
+}
+
 func TestRateLimitThatAnswers503IsNotMistakenForASmallCapacity(t *testing.T) {
 	inTime := func(t *testing.T, f jobResult) {
 		t.Helper()
