@@ -47,16 +47,16 @@ func (r *row) add(age time.Duration, f Failure) {
 
 	// From this age on, each item that waits has its turn before the default wait is over.
 	isDue := age >= rideOut-ItemTime-MaxInterval || f.Late && f.Safe
-	switch {
-	case f.Batch == 0 || r.isOpen:
-		r.spacing = MaxInterval
-	case isDue && (f.Safe || r.mayBeBadItems()):
+	r.spacing = MaxInterval
+	if f.Batch == 0 || r.isOpen {
+		return
+	}
+	if isDue && (f.Safe || r.mayBeBadItems()) {
 		// A call that is not repeated frees its worker at once, so only this spacing keeps the pace.
 		r.spacing = ItemTime / time.Duration(min(f.Batch, maxWorkers))
-	case f.Safe && r.mayBeBadItems():
-		r.spacing = MinInterval // a good item may wait behind the bad ones
-	default:
-		r.spacing = MaxInterval
+	}
+	if f.Safe && !f.Late && r.mayBeBadItems() {
+		r.spacing = min(r.spacing, MinInterval) // a good item may wait behind the bad ones
 	}
 }
 
