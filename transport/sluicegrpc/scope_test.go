@@ -59,6 +59,31 @@ func TestBadItemsCostNoGoodOne(t *testing.T) {
 	}
 }
 
+func TestAPoolGetsPastARowOfItemsThatAreUnavailable(t *testing.T) {
+	play(t, setup{}, failBad(status.Error(codes.Unavailable, "no")), func(t *testing.T, r *rig) {
+		items := make(chan string)
+		var pool sync.WaitGroup
+		for range 32 {
+			pool.Go(func() {
+				for item := range items {
+					err := r.Invoke(t.Context(), charge, wrapperspb.String(item), new(wrapperspb.StringValue))
+					assert.Equal(t, item == "good", err == nil, err)
+				}
+			})
+		}
+		for i := range 300 {
+			item := "good"
+			if i >= 50 && i < 250 {
+				item = "bad"
+			}
+			items <- item
+		}
+		close(items)
+		pool.Wait()
+		assert.Less(t, time.Since(r.start), 150*sec)
+	})
+}
+
 func TestAHandlersOwnErrorsAreNoOutage(t *testing.T) {
 	play(t, setup{}, failBad(errors.New("no such row")), func(t *testing.T, r *rig) {
 		require.NoError(t, r.call(t.Context(), charge))
