@@ -76,11 +76,11 @@ func (f *floor) RoundTrip(req *http.Request) (*http.Response, error) {
 	return resp, nil
 }
 
-func scan(h http.Header) (bytes int) {
+// scan visits each header, and does nothing with it.
+func scan(h http.Header) {
 	for name := range h {
-		bytes += len(name)
+		_ = name
 	}
-	return bytes
 }
 
 // traced allocates what a trace needs: a context, its hooks, and a copy of the request.
