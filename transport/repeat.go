@@ -69,11 +69,12 @@ func isRead(method string) bool {
 	return false
 }
 
-// hasAnyHeader is hasHeader for several names, in one pass over the headers.
+// hasAnyHeader is hasHeader for several names, in one pass over the headers. Each name starts with a letter.
 func hasAnyHeader(req *http.Request, names ...string) bool {
+	const lowerCase = 0x20
 	for key := range req.Header {
 		for _, name := range names {
-			if len(key) == len(name) && strings.EqualFold(key, name) && hasHeader(req, name) {
+			if len(key) == len(name) && key[0]|lowerCase == name[0]|lowerCase && strings.EqualFold(key, name) && hasHeader(req, name) {
 				return true
 			}
 		}

@@ -202,3 +202,12 @@ func BenchmarkSummarize(b *testing.B) {
 		summarize(req, promptFields)
 	}
 }
+
+func TestCredentialsInOtherPlacesMakeOtherKeys(t *testing.T) {
+	seen := map[string]bool{}
+	for _, credentials := range [][]string{{""}, {"", ""}, {"a"}, {"", "a"}, {"a", ""}, {"a", "b"}, {"b", "a"}, {"a", "", "b"}} {
+		key := keyOf("name", credentials...)
+		assert.False(t, seen[key], "%q", credentials)
+		seen[key] = true
+	}
+}

@@ -13,10 +13,13 @@ import (
 // KeyLimit funcs see keys, so the credentials are hashed. The hash has no seed, since
 // every process that shares a Store must arrive at the same key.
 func keyOf(name string, credentials ...string) string {
-	var low, high uint64
+	low, high := uint64(len(credentials)), uint64(len(credentials))
 	for _, c := range credentials {
 		const shift = 31 // any odd factor makes their order count
-		low, high = low*shift+maphash.String(seeds[0], c), high*shift+maphash.String(seeds[1], c)
+		low, high = low*shift, high*shift
+		if c != "" { // an account or a workspace is usually absent
+			low, high = low+maphash.String(seeds[0], c), high+maphash.String(seeds[1], c)
+		}
 	}
 	mark := fingerprint{low, high}
 	slot := &recentKeys[(mark.low^maphash.String(seeds[0], name))%uint64(len(recentKeys))]

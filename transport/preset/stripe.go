@@ -86,7 +86,7 @@ func perSecond(n int) throttle.Limit { return throttle.Leaky(n, time.Second) }
 
 func stripeKey(name string, req *http.Request) string {
 	scheme, secret := authorization(req)
-	if strings.EqualFold(scheme, "Basic ") {
+	if len(scheme) == len("Basic ") && strings.EqualFold(scheme, "Basic ") {
 		user, _, ok := req.BasicAuth()
 		if ok {
 			secret = user
