@@ -3,6 +3,7 @@ package transport_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net/http"
 	"strings"
@@ -118,12 +119,27 @@ func TestResponseIsKeptWhileItsCallIsRetried(t *testing.T) {
 		assert.Len(t, r.sent(), 3)
 	})
 	for name, length := range map[string]int64{"known": most + 1, "unknown": -1} {
-		bubble(t, "a larger one is returned whole and unretried/length "+name, func(t *testing.T) {
-			body := strings.Repeat("x", most) + "y"
-			r := hostRig(t, host, status(503).saying(body).with(func(resp *http.Response) { resp.ContentLength = length }), ok200)
-			res := r.get()
-			res.answered(t, 503, 0)
+		body := strings.Repeat("x", most) + "y"
+		large := func(code int) reply {
+			return status(code).saying(body).with(func(resp *http.Response) { resp.ContentLength = length })
+		}
+		for _, code := range []int{429, 503} {
+			bubble(t, fmt.Sprintf("a larger %d is retried/length %s", code, name), func(t *testing.T) {
+				r := hostRig(t, host, large(code), ok200)
+				r.get().answered(t, 200, 5*sec)
+				r.locked(func() { assert.True(t, r.bodies[0].closed.Load()) })
+			})
+		}
+		bubble(t, "a larger one is whole if it is the last/length "+name, func(t *testing.T) {
+			res := hostRig(t, host, large(503)).get()
+			res.answered(t, 503, 5*sec)
 			assert.Equal(t, body, res.body)
+		})
+		bubble(t, "a larger one that was kept ends in an error/length "+name, func(t *testing.T) {
+			res := hostRig(t, host, large(503), retryAfter("1")).get()
+			assert.Equal(t, 503, res.status)
+			assert.Equal(t, body[:most], res.body)
+			assert.ErrorContains(t, res.readErr, "cut at 64 KiB")
 		})
 	}
 	bubble(t, "one that stalls is closed at the time cap", func(t *testing.T) {

@@ -24,7 +24,10 @@ const (
 	glanceTime = 250 * time.Millisecond
 )
 
-var errStalled = errors.New("sluice: the response body stalled, and was closed to make way for a retry")
+var (
+	errStalled = errors.New("sluice: the response body stalled, and was closed to make way for a retry")
+	errTooLong = errors.New("sluice: the response body was cut at 64 KiB, to make way for a retry")
+)
 
 // Peek returns the start of the response body: all of it, or its first 64 KiB, or
 // what arrives within a second. If the Content-Encoding is gzip or deflate, Peek
@@ -166,23 +169,19 @@ func (b *peekedBody) take(p []byte) int {
 
 func (b *peekedBody) Close() error { return b.body.Close() }
 
-// detach copies r's response into memory and lets go of its connection. If the body
-// is too large it reports false, and leaves the response readable.
-func (r *result) detach(ctx context.Context, method string) bool {
+// detach copies the start of r's response into memory, and lets go of its connection.
+// A copy that is not whole ends in an error, so that it cannot pass for the whole.
+func (r *result) detach(ctx context.Context) {
 	if r.resp == nil || r.resp.Body == http.NoBody {
 		r.discard()
-		return true
-	}
-	if r.resp.ContentLength > maxKept && method != http.MethodHead {
-		return false
+		return
 	}
 	data, err := readAhead(r.resp).start(ctx, keepTime)
 	if len(data) > maxKept {
-		return false
+		data, err = data[:maxKept], errTooLong
 	}
 	r.discard()
 	r.resp.Body = &keptBody{bytes.NewReader(data), cmp.Or(err, errStalled)}
-	return true
 }
 
 // A keptBody ends as the body that it was copied from did.

@@ -106,10 +106,9 @@ func (c *call) try(ctx context.Context) error {
 }
 
 // keep makes way for a retry, and remembers the attempt in hand in case no better one comes.
+// It returns true, since no response stands in a retry's way.
 func (c *call) keep(ctx context.Context) bool {
-	if !c.last.detach(ctx, c.req.Method) {
-		return false
-	}
+	c.last.detach(ctx)
 	if c.last.outranks(&c.kept) {
 		c.kept = c.last
 	}
