@@ -1,7 +1,6 @@
 package queue
 
 import (
-	"math"
 	"slices"
 	"time"
 
@@ -75,7 +74,7 @@ func (w *waiter) check(now meter.Time, f *forecast, p *path, top level, isNew bo
 		if g == nil || p.room(now, g, isNew && !w.Retry) > 0 {
 			continue
 		}
-		if isNew && p.victim(g, w) != nil {
+		if isNew && p.victim(now, g, w) != nil {
 			break
 		}
 		// A round trip to the store is not a wait, so it takes no room.
@@ -92,55 +91,6 @@ func (w *waiter) check(now meter.Time, f *forecast, p *path, top level, isNew bo
 	}
 	w.noWait = w.noWait || late
 	return nil
-}
-
-// room returns how many more calls may wait at g. With countRunning, a call whose leaky
-// interval is still running takes a place.
-func (p *path) room(now meter.Time, g *gate, countRunning bool) int {
-	if p[guessLevel].isRamp() {
-		return math.MaxInt
-	}
-	room, route := g.capacity-(g.waiting()-int(g.ramped.Load())), p[routeLevel]
-	if countRunning && room <= 1 && (g.meter.Running(now) || g.level == queueLevel && route != nil && route.meter.Running(now)) {
-		room--
-	}
-	return room
-}
-
-// victim returns the waiter that the gate full would refuse in favour of w, or nil. A call
-// that the ramp holds takes no room, so then one is sought at w's narrower gates.
-func (p *path) victim(full *gate, w *waiter) *waiter {
-	for _, g := range slices.Backward(p[:full.level+1]) {
-		if g == nil || g.waits == nil {
-			continue
-		}
-		victim := g.waits.Victim(&w.Entry, w.opts.class())
-		if victim == nil || !victim.Resource(guessLevel.layer()).isRamp() {
-			return victim
-		}
-	}
-	return nil
-}
-
-// makeRoom refuses a waiter in favour of w, which is new and has overfilled a gate.
-func (gr *group) makeRoom(now meter.Time, w *waiter, p *path) {
-	for _, g := range p[queueLevel:] {
-		if g == nil || p.room(now, g, !w.Retry) >= 0 {
-			continue
-		}
-		// A noWait waiter takes no room, so to refuse one makes none. If only those rank below w, w has no room.
-		for victim := p.victim(g, w); victim != nil; victim = p.victim(g, w) {
-			theirs := victim.path()
-			gr.refuse(victim, victim.noRoom(now, &theirs, g))
-			if !victim.noWait || p.room(now, g, !w.Retry) >= 0 {
-				return
-			}
-			if p.victim(g, w) == nil {
-				gr.refuse(w, w.noRoom(now, p, g))
-				return
-			}
-		}
-	}
 }
 
 // A detached waiter has been removed from its gates, to be admitted again after a

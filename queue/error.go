@@ -17,7 +17,7 @@ var (
 	// limit could ever pass, or that it misspells the unit of a cap.
 	ErrCost = errors.New("cost can never fit")
 	// ErrFull means that there was no room to wait, or that the call lost its
-	// place to a call of higher priority, or of a tenant with fewer calls waiting.
+	// place to a call of higher priority, or of a tenant, route or scope with fewer calls waiting.
 	ErrFull = errors.New("queue full")
 	// ErrTooLate means that the call could not leave within MaxWait, or in time
 	// to be answered before its deadline, or that a cap is spent.

@@ -72,6 +72,9 @@ func (w *waiter) setCost(r *Route) {
 
 func (w *waiter) queue() *hostQueue { return w.Resource(queueLevel.layer()).queue }
 
+// hasJoined reports whether w is a member of its gates.
+func (w *waiter) hasJoined() bool { return w.Resource(queueLevel.layer()) != nil }
+
 // path returns the gates that w has joined.
 func (w *waiter) path() (p path) {
 	for l := range levels {

@@ -326,6 +326,16 @@ func (s *Set[C, R]) Victim(e *Entry[C, R], class Class) (none C) {
 	return none
 }
 
+// Last returns the newest call of the lowest priority and the largest flow, or the zero C.
+func (s *Set[C, R]) Last() (none C) {
+	for priority := range Priorities {
+		if largest := s.bands[priority].flows.First(); largest != nil {
+			return largest.newest.Call
+		}
+	}
+	return none
+}
+
 // HasBelow reports whether any member has a lower priority than the given one.
 func (s *Set[C, R]) HasBelow(priority int) bool {
 	for i := range priority {
