@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"math"
 	"net"
 	"time"
 
@@ -25,27 +24,8 @@ const loneFailures = retry.DefaultAttempts - 1
 // loneCallers is the most calls in flight that are too few to show an outage within so many failures each.
 const loneCallers = 3
 
-// The Statuses that a healthy downstream may give for an item that it cannot handle.
-const (
-	statusInternalError = 500
-	statusUnavailable   = 503
-)
-
-// longestRow returns how many items in a row a healthy downstream may fail as it did in o. A 503
-// mostly means an outage, in which each item that is given up is lost for nothing, so it has a bound.
-func (o *Outcome) longestRow() int {
-	const unavailableItems = 256
-	switch o.Status {
-	case statusInternalError:
-		return math.MaxInt
-	case statusUnavailable:
-		return unavailableItems
-	}
-	return 0
-}
-
 // lateTests is how many calls may wait to be the next tests of an outage that is MaxPause old.
-// lateTestWait is the time in which all of them are sent. A pool's safe calls are sent closer
+// lateTestWait is the time in which all of them are sent. A pool's calls are sent closer
 // together, so more of those may wait.
 const (
 	lateTests    = 20
@@ -93,7 +73,8 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome, even
 	}
 	failure := outage.Failure{
 		Call: a.id.whole(), Fingerprint: a.id.fingerprint, SentAt: a.sentAt, Stamp: a.outageStamp, Since: f.since, Silent: !q.hasAnswered,
-		LongestRow: o.longestRow(), NewItem: f.history == 0, Safe: a.id.Safe, Late: a.isTest && !a.testsOutage,
+		Unreached: !o.acted() || o.failedToDial(), NewItem: f.history == 0, Late: a.isTest && !a.testsOutage,
+		Repeats: o.Retry && c.maxAttempts(o) > 1,
 	}
 	if c.failsAlone(o) {
 		failure.Alone, f.lastTry = q.lone.judge(now, c.firstSent, q.passedAt, o)
@@ -118,8 +99,12 @@ func (c *Call) failsAlone(o *Outcome) bool {
 	if c.attemptsUsed() != loneFailures || !o.Retry || c.attempt.testsOutage {
 		return false
 	}
-	hasAttemptLeft := cmp.Or(o.MaxAttempts, c.policy.MaxAttempts, retry.DefaultAttempts) > loneFailures
-	return hasAttemptLeft && q.usual.samples > 0 && q.passedAt <= c.firstSent && q.gate.inFlight() <= loneCallers
+	return c.maxAttempts(o) > loneFailures && q.usual.samples > 0 && q.passedAt <= c.firstSent && q.gate.inFlight() <= loneCallers
+}
+
+// maxAttempts returns how many attempts the call may use, as of the outcome o.
+func (c *Call) maxAttempts(o *Outcome) int {
+	return cmp.Or(o.MaxAttempts, c.policy.MaxAttempts, retry.DefaultAttempts)
 }
 
 // loneCalls is what a queue remembers of the calls that have failed alone.
@@ -134,7 +119,10 @@ type loneCalls struct {
 // held. Nor is any other failure, once calls have passed while a held call still failed. Such a
 // call has its last attempt when a client that only retries would, so as to lose no more than that.
 func (l *loneCalls) judge(now, firstSent, passedAt meter.Time, o *Outcome) (hold bool, lastTry meter.Time) {
-	const plainTime = outage.ItemTime + time.Second // with time for its answers
+	const (
+		statusInternalError = 500
+		plainTime           = outage.ItemTime + time.Second // with time for its answers
+	)
 	hasMisled, followsFailure := l.heldAt > 0 && passedAt >= l.heldAt, l.since > passedAt
 	if !followsFailure {
 		l.since = firstSent
@@ -283,11 +271,10 @@ func (w *waiter) isLateTest(p *path) bool {
 		return false
 	}
 	most := lateTests
-	if w.deadline == meter.Never && p.queue().policy.boundsStall(w.opts, w.patience) && w.identity(p).Safe {
+	if w.deadline == meter.Never && p.queue().policy.boundsStall(w.opts, w.patience) {
 		most = max(most, p[guessLevel].guesses.outage.LateTests())
 	}
-	hasJoined := w.Resource(queueLevel.layer()) != nil
-	return hasJoined || p[guessLevel].waiting() < most
+	return w.hasJoined() || p[guessLevel].waiting() < most
 }
 
 // putOffLastTry returns the wait before a lone call's retry, which backoff has set to the given

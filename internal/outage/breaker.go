@@ -84,7 +84,7 @@ func (b *breaker) fail(now meter.Time, f Failure, explained bool) {
 		return
 	}
 	if b.failures == 0 {
-		b.run = run{since: f.SentAt, noticed: now, first: f.Stamp[b.width], row: row{longest: f.LongestRow}}
+		b.run = run{since: f.SentAt, noticed: now, first: f.Stamp[b.width]}
 	}
 	if f.SentAt < b.since {
 		b.since, b.first = f.SentAt, f.Stamp[b.width]
@@ -94,10 +94,7 @@ func (b *breaker) fail(now meter.Time, f Failure, explained bool) {
 	b.spread.Add(f.Call, b.width)
 	b.addFamily(f.Call)
 	b.latency = max(b.latency, now-f.SentAt)
-	b.row.add(now-b.since, f)
-	if b.open && f.NewItem {
-		b.nextTest = min(b.nextTest, max(b.testedAt, b.openedAt)+b.row.spacing)
-	}
+	b.row.add(now-b.since, now-f.SentAt, f)
 	isEnough := b.hasRun(runLength) || f.Alone && b.width == scope.OwnResource
 	if b.open || f.Silent || !isEnough {
 		return
@@ -137,8 +134,6 @@ func (b *breaker) test(now meter.Time, h History) {
 	b.nextTest = now + min(max((now-b.since)/testsPerAge, MinInterval), MaxInterval)
 	if h != 0 {
 		b.turn = h
-	} else if b.row.items > 0 {
-		b.nextTest = min(b.nextTest, now+b.row.spacing)
 	}
 }
 
@@ -190,13 +185,12 @@ func (b *breaker) mayHold(now meter.Time, timeLeft time.Duration) bool {
 	return timeLeft > testTime || b.failedTest || b.tests > 0 && now >= b.openedAt+testTime
 }
 
+// wakeAll calls wake for every Door that the breaker can have.
 func (b *breaker) wakeAll(wake func(Door)) {
+	const flags = 4
 	for h := range histories {
-		for _, safe := range [...]bool{false, true} {
-			for _, unlike := range [...]bool{false, true} {
-				wake(Door{breaker: b, history: h, safe: safe, unlike: unlike})
-				wake(Door{breaker: b, history: h, safe: safe, unlike: unlike, hurried: true})
-			}
+		for set := range 1 << flags {
+			wake(Door{breaker: b, history: h, isNew: set&1 != 0, safe: set&2 != 0, hurried: set&4 != 0, unlike: set&8 != 0})
 		}
 	}
 }
@@ -206,6 +200,7 @@ func (b *breaker) wakeAll(wake func(Door)) {
 type Door struct {
 	breaker *breaker
 	history History
+	isNew   bool // its calls have not failed, though others like them may have
 	safe    bool
 	hurried bool // or a poor test for another reason
 	unlike  bool // its calls carry something other than the latest failures did
@@ -236,7 +231,11 @@ func (d Door) ReadyAt(now meter.Time) meter.Time {
 	if d.hurried {
 		places++
 	}
-	at := b.nextTest + time.Duration(places)*headStart
+	at := b.nextTest
+	if d.isNew && b.row.spacing > 0 {
+		at = min(at, max(b.testedAt, b.openedAt)+b.row.spacing)
+	}
+	at += time.Duration(places) * headStart
 	if d.unlike {
 		at -= 3 * headStart / 2 // ahead of its rank, even if it is hurried
 	}

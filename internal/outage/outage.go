@@ -85,15 +85,15 @@ type Failure struct {
 	Since meter.Time
 	// Silent means that the host has never answered any call. No breaker opens then.
 	Silent bool
-	// LongestRow is how many items in a row a healthy downstream may fail like this. It is zero
-	// if the failure says nothing about its item.
-	LongestRow int
+	// Unreached means that the attempt never got to the host, so its item cannot be at fault.
+	Unreached bool
 	// NewItem means that this was the call's first failure.
 	NewItem bool
 	// Batch is set for such a call if it can wait as long as a batch's. It counts the calls that
 	// wait or are in flight, and so estimates the batch's workers.
 	Batch int
-	Safe  bool // as in Call
+	// Repeats means that the call will wait to be sent again, and so keeps its worker busy.
+	Repeats bool
 	// Late means that the outage is so old that no call is repeated.
 	Late bool
 	// Alone means that the call is running out of attempts, and that no other has passed since its first.
@@ -151,6 +151,7 @@ func (s *Set) Find(now meter.Time, c Call) (longest Door) {
 			continue
 		}
 		door := Door{breaker: b, history: c.History &^ Hurried, safe: c.Safe, hurried: c.History&Hurried != 0}
+		door.isNew = door.history == 0
 		// A part with an outage of its own makes a poor test of the whole. Its calls may never
 		// answer in time, as with long polls.
 		door.hurried = door.hurried || p.explains(w)

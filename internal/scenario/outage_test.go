@@ -3,7 +3,6 @@ package scenario
 import (
 	"context"
 	"fmt"
-	"math"
 	"net"
 	"net/http"
 	"sync/atomic"
@@ -186,7 +185,7 @@ func TestARowOfBadItemsCostsNoGoodOne(t *testing.T) {
 		{http.StatusInternalServerError, 1, 9, 220},
 		{http.StatusInternalServerError, 8, 30, 140},
 		{http.StatusInternalServerError, 32, 100, 140},
-		{http.StatusBadGateway, 1, 12, 720}, // which outlasts MaxPause
+		{http.StatusBadGateway, 1, 12, 360},
 	} {
 		inBubble(t, fmt.Sprintf("%+v", c), func(t *testing.T) {
 			r := newRun(unconfigured(t), Conditions{})
@@ -198,48 +197,61 @@ func TestARowOfBadItemsCostsNoGoodOne(t *testing.T) {
 	}
 }
 
-// A plain client spends 15 s on each bad item. Sluice first waits 90 s, as for an outage.
-func TestAPoolGetsPastALongRowOfBadItemsAtAPlainClientsPace(t *testing.T) {
+// beside plays a pool's job through Sluice and through a plain client.
+func beside(t *testing.T, c Conditions, play func(*run)) (ours, theirs Figures, delay time.Duration) {
+	t.Helper()
+	measure := func(client func(*testing.T) Client) (f Figures, took time.Duration) {
+		synctest.Test(t, func(t *testing.T) {
+			r := newRun(client(t), c)
+			play(r)
+			f = r.figures()
+			took = r.now()
+		})
+		return f, took
+	}
+	ours, ourTime := measure(unconfigured)
+	theirs, theirTime := measure(plain)
+	return ours, theirs, ourTime - theirTime
+}
+
+func TestARowOfBadItemsDelaysAPoolByOneWaitAtMostWhateverItsStatus(t *testing.T) {
 	for _, c := range []struct {
-		method          string
-		status, workers int
+		method               string
+		status, workers, bad int
 	}{
-		{http.MethodGet, http.StatusServiceUnavailable, 32},
-		{http.MethodGet, http.StatusServiceUnavailable, 100},
-		{http.MethodPost, http.StatusServiceUnavailable, 32},
-		{http.MethodPost, http.StatusInternalServerError, 100},
+		{http.MethodGet, http.StatusServiceUnavailable, 32, 200},
+		{http.MethodGet, http.StatusServiceUnavailable, 100, 300},
+		{http.MethodGet, http.StatusBadGateway, 150, 200},
+		{http.MethodGet, http.StatusGatewayTimeout, 8, 350}, // which outlasts MaxPause
+		{http.MethodPost, http.StatusServiceUnavailable, 32, 200},
+		{http.MethodPost, http.StatusInternalServerError, 100, 200},
+		{http.MethodPost, http.StatusBadGateway, 150, 400},
+		{http.MethodPost, http.StatusGatewayTimeout, 24, 1100}, // and so does this
 	} {
-		inBubble(t, fmt.Sprintf("%+v", c), func(t *testing.T) {
-			const bad = 200
-			r := newRun(unconfigured(t), Conditions{})
-			r.provide(only(isDoomed, refuse(c.status, 0)))
-			workBy(r, c.method, c.workers, 700, func(i int) bool { return i > 300 && i <= 300+bad })
-			atMost(t, "good items that failed", r.figures().Failed, 0)
-			atMost(t, "seconds taken", r.now().Seconds(), 90+15*math.Ceil(bad/float64(c.workers)))
+		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {
+			ours, _, delay := beside(t, Conditions{}, func(r *run) {
+				r.provide(only(isDoomed, refuse(c.status, 0)))
+				workBy(r, c.method, c.workers, 500+c.bad, func(i int) bool { return i > 300 && i <= 300+c.bad })
+			})
+			atMost(t, "good items that failed", ours.Failed, 0)
+			atMost(t, "seconds more than a plain client", delay.Seconds(), 90)
 		})
 	}
 }
 
-func TestARowThatPassesForAnOutageCostsNoGoodItemThatIsSafe(t *testing.T) {
-	for workers, bad := range map[int]int{32: 300, 150: 200} { // the first outlasts MaxPause
-		inBubble(t, fmt.Sprint(workers, " workers"), func(t *testing.T) {
-			r := newRun(unconfigured(t), Conditions{})
-			r.provide(only(isDoomed, refuse(http.StatusBadGateway, 0)))
-			work(r, workers, 750, func(i int) bool { return i > 300 && i <= 300+bad })
-			atMost(t, "good items that failed", r.figures().Failed, 0)
-		})
-	}
-}
-
-func TestALongOutageCostsAPoolFewerCallsThanAPlainClient(t *testing.T) {
-	const workers = 32 // of which a plain client loses 19 calls each
-	for status, lost := range map[int]int{http.StatusBadGateway: 3 * workers, http.StatusServiceUnavailable: 256 + workers} {
-		inBubble(t, fmt.Sprint(status), func(t *testing.T) {
-			r := newRun(unconfigured(t), Conditions{Latency: time.Second})
-			r.provide(r.during(outageBegins, outageBegins+5*time.Minute, refuse(status, 0)))
-			work(r, workers, 700, noneIsBad)
-			atMost(t, "calls that failed", r.figures().Failed, lost)
-		})
+func TestALongOutageCostsAPoolNoMoreCallsThanAPlainClient(t *testing.T) {
+	const workers = 24
+	// A plain client saves the POSTs that it has in hand at the end, by repeating them.
+	for method, extra := range map[string]int{http.MethodGet: 0, http.MethodPost: workers} {
+		for _, length := range []time.Duration{2 * time.Minute, 15 * time.Minute} {
+			t.Run(fmt.Sprint(method, length), func(t *testing.T) {
+				ours, theirs, _ := beside(t, Conditions{Latency: time.Second}, func(r *run) {
+					r.provide(r.during(outageBegins, outageBegins+length, refuse(http.StatusBadGateway, 0)))
+					workBy(r, method, workers, 1200, noneIsBad)
+				})
+				atMost(t, "calls that failed", ours.Failed, theirs.Failed+extra)
+			})
+		}
 	}
 }
 
@@ -287,25 +299,35 @@ func TestALoneWorkerWaitsForOnlyOneOfItsBadItems(t *testing.T) {
 	})
 }
 
+func refuseConnection(_ *call, a *answer) {
+	a.status, a.latency, a.err = 0, time.Millisecond, &net.OpError{Op: "dial", Net: "tcp", Err: syscall.ECONNREFUSED}
+}
+
 func TestAPoolKeepsItsJobThroughAnOutageOfMoreThanMaxPause(t *testing.T) {
-	// 500s may be a row of bad items, so each worker gives up a call every 15 s.
-	for status, lost := range map[int]int{http.StatusBadGateway: 50, http.StatusInternalServerError: 160} {
-		inBubble(t, fmt.Sprint(status), func(t *testing.T) {
+	// Answers may be about a row of bad items, so each worker gives up a call every 15 s. No item can refuse a connection.
+	for lost, fault := range map[int]Fault{50: {"no connection", refuseConnection}, 160: FailsFast} {
+		inBubble(t, fault.Name, func(t *testing.T) {
 			r := newRun(unconfigured(t), Conditions{})
-			r.provide(r.during(outageBegins, 11*time.Minute, refuse(status, 0)))
+			r.provide(r.during(outageBegins, 11*time.Minute, fault.rule))
 			work(r, 4, 600, noneIsBad)
 			atMost(t, "calls that failed", r.figures().Failed, lost)
 		})
 	}
 }
 
+func TestAPoolThatRepeatsNothingDoesNotSpendItsItemsOnTests(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const workers = 32
+		f := Outage{Unavailable, 30 * time.Second}.Batch(sluice(t, transport.Host{MaxAttempts: 1}), Conditions{}, http.MethodGet, workers, 1)
+		atMost(t, "calls that failed", f.Failed, workers+60)
+	})
+}
+
 func TestAJobOutlastsAHostThatRefusesConnectionsAtFirst(t *testing.T) {
 	for _, workers := range []int{20, 200} {
 		inBubble(t, fmt.Sprint(workers, " workers"), func(t *testing.T) {
 			r := newRun(unconfigured(t), Conditions{})
-			r.provide(r.during(0, 2*time.Second, func(_ *call, a *answer) {
-				a.status, a.latency, a.err = 0, time.Millisecond, &net.OpError{Op: "dial", Net: "tcp", Err: syscall.ECONNREFUSED}
-			}))
+			r.provide(r.during(0, 2*time.Second, refuseConnection))
 			work(r, workers, 200, noneIsBad)
 			atMost(t, "calls that failed", r.figures().Failed, 0)
 		})
