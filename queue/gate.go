@@ -100,6 +100,9 @@ const (
 
 // configure sets the limit, and takes Capacity and MaxInFlight from p.
 func (g *gate) configure(now meter.Time, limit meter.Limit, p *Policy) {
+	if was := g.meter.Limit().Rate(); g.queue != nil && g.queue.throttles != nil && was > 0 && cmp.Or(limit.Rate(), math.Inf(1)) > was {
+		g.queue.throttles.paces.RaiseCeiling(now)
+	}
 	g.meter.SetLimit(now, limit)
 	slots := int64(p.MaxInFlight)
 	if n := limit.Slots(); n > 0 && (slots == 0 || n < slots) {

@@ -20,10 +20,6 @@ const (
 	// slip is how far back in line a call goes each time that it is throttled again. At the
 	// front it would be the first to find each spent allowance, until it had no attempt left.
 	slip = 3 * time.Second
-	// maxLostRaces ends a call that can never pass, among others that can.
-	maxLostRaces = 5
-	// lostRaceWait is how long such a call waits while no other passes. It divides no common window.
-	lostRaceWait = 13 * time.Second
 )
 
 // planRetry returns how long the next attempt has to wait, and false if there is to be none.
@@ -41,6 +37,10 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 		return 0, false
 	}
 
+	if c.lostRaces > 0 {
+		wait = max(hint, min(wait, lostRaceWait)) // or it would sleep through the allowance's return
+	}
+
 	q, patience, deadline := c.queue, c.patience(ctx), c.queue.engine.deadline(ctx)
 	gr, now := q.lock()
 	defer gr.unlock(now)
@@ -52,8 +52,8 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 		// In an outage the queue will refuse the retry, and that tells the caller more than a failed dial does.
 		return wait, c.failures.inOutage && !c.acted && wait <= longestRetryWait
 	}
-	if t := q.throttles; t != nil && o.isBareThrottle() && rules.Backoff == nil && patience != interactive && t.passedAt <= c.attempt.sentAt {
-		c.spreadTo = c.spreadTime(now, min(waitEnds, deadline), rules)
+	if patience != interactive && rules.Backoff == nil && c.spreadsAttempts(o) {
+		c.spreadTo = c.firstSent + rules.SpreadAge(c.attemptsUsed(), min(waitEnds, deadline)-c.firstSent)
 	}
 	if c.attempts > 1 && (o.Slow || o.Busy) && q.policy.boundsStall(c.opts, patience) && deadline == meter.Never {
 		c.arrival, c.seq = min(now, c.arrival+slip), q.engine.seq.Add(1)
@@ -61,12 +61,10 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 	return wait, !c.needsBudget(now, o) || q.budget.Take(now, q.gate.sent-q.counts.Retries)
 }
 
-// spreadTime returns when the next attempt is due if no other call passes, for a call that must leave by the given time.
-func (c *Call) spreadTime(now, leaveBy meter.Time, rules retry.Rules) meter.Time {
-	if c.lostRaces > 0 {
-		return now + min(lostRaceWait, (leaveBy-now)/2)
-	}
-	return c.firstSent + rules.SpreadAge(c.attemptsUsed(), leaveBy-c.firstSent, c.queue.throttles.shutFor)
+// spreadsAttempts reports whether the call has to make its few attempts outlast a spent window.
+func (c *Call) spreadsAttempts(o *Outcome) bool {
+	t := c.queue.throttles
+	return t != nil && o.isBareThrottle() && t.passedAt <= c.attempt.sentAt && !c.expectsReopening(o)
 }
 
 // attemptsUsed returns how many of the call's attempts count against MaxAttempts. The tests of an
@@ -74,25 +72,6 @@ func (c *Call) spreadTime(now, leaveBy meter.Time, rules retry.Rules) meter.Time
 // had stated. It is at least 1, so that a MaxAttempts of 1 allows no repeat.
 func (c *Call) attemptsUsed() int {
 	return max(1, c.attempts-c.failures.tests-c.lostRaces-c.early.count)
-}
-
-// forgiveLostRace gives a call another attempt if its last shows only that other calls got to
-// a scarce allowance first: many are being throttled, or a quota shows other clients, though
-// the downstream has served some. With a store, the calls of all processes count.
-// A MaxAttempts or Backoff that is set allows no more than it says.
-func (c *Call) forgiveLostRace(now meter.Time, o *Outcome) {
-	q, t := c.queue, c.queue.throttles
-	if t == nil || c.attempt.sentAt < c.early.until || c.attemptsUsed() < retry.DefaultAttempts || c.lostRaces >= maxLostRaces {
-		return
-	}
-	hasDefaults := cmp.Or(o.MaxAttempts, c.policy.MaxAttempts) == 0 && c.policy.Backoff == nil
-	isThrottle := o.Slow || o.Busy && t.passedAt > c.firstSent // a 503 among no successes is an outage
-	hasServed := q.gate.done.Load() > q.counts.Throttled || q.store.hasWinners(now)
-	if hasDefaults && isThrottle && hasServed && (t.isContested() || q.store.hasRivals(now) || q.isLostToRivals(now, &c.attempt)) {
-		c.lostRaces++
-		c.backoff = retry.State{} // or it would sleep through the allowance's return
-		c.movedAt = max(c.movedAt, t.passedAt)
-	}
 }
 
 // retryRules returns the rules for the retry that follows o, and the backoff to go on with.

@@ -55,7 +55,7 @@ func (c *Call) shareRace(now meter.Time, o *Outcome) {
 	switch {
 	case o.Slow && t != nil:
 		isShutOut := t.passedAt <= c.firstSent && (c.attempt.isRetry || o.After > 0)
-		if isShutOut || t.isContested() {
+		if isShutOut || t.isContested(now) {
 			s.noteLoss(now)
 		}
 	case !o.Slow && o.Result == ResultDone:

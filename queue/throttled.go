@@ -23,23 +23,27 @@ type throttles struct {
 	trip     time.Duration  // how long the latest throttle took to come back
 	spent    *quota.Binding // that explained the latest throttle, or nil
 	passedAt meter.Time     // when the latest call to pass left
+	// retriesPassTo is when the latest retry to pass stops counting.
+	retriesPassTo meter.Time
 	// When the first call left that has been throttled since one passed, and the latest.
 	shutAt, throttledAt meter.Time
-	shutFor             time.Duration // the time between those two, when a call last passed after them
+	// mayReopen means that if the downstream is shut, that is likely to be a spent window and not one bad
+	// call. The last time it ended with a retry that passed or, if this is the first, a rush of calls came before it.
+	mayReopen bool
 	// spread holds the retries that wait longer than their backoff for as long as no call
 	// passes, each with the end of that backoff.
 	spread map[*waiter]meter.Time
 }
 
 const (
-	recentCalls = 16
+	recentCalls = 32
 	longestTrip = time.Second // one slow throttle says little of the next
 )
 
 // makeThrottles returns q's throttles, and makes them if it has none.
 func (q *hostQueue) makeThrottles() *throttles {
 	if q.throttles == nil {
-		q.throttles = new(throttles)
+		q.throttles = &throttles{mayReopen: q.traffic.IsRush()}
 	}
 	return q.throttles
 }
@@ -57,8 +61,11 @@ func (t *throttles) findDoor(now, leaveBy meter.Time, id Identity) *hold.Door {
 	return t.holds.Find(now, hold.Call{Call: id.call(), Safe: id.Safe, TimeLeft: leaveBy - now})
 }
 
-// isContested reports whether more than one of the last several calls has been throttled.
-func (t *throttles) isContested() bool { return t.share > 1.25/recentCalls }
+// isContested reports whether more than one of the last several calls has been throttled. That
+// does not count if retries never pass while other calls do, since those calls are just bad.
+func (t *throttles) isContested(now meter.Time) bool {
+	return t.share > 1.25/recentCalls && (t.isShut() || now < t.retriesPassTo)
+}
 
 // weigh adds a's outcome, which is 1 for a throttle and 0 for a success, to the share.
 func (t *throttles) weigh(a *attempt, outcome float64) {
@@ -76,12 +83,20 @@ func (t *throttles) noteThrottle(now meter.Time, a *attempt) {
 	t.throttledAt = max(t.throttledAt, a.sentAt)
 }
 
+// isShut reports whether every call has been throttled for a second or more.
+func (t *throttles) isShut() bool {
+	return t.passedAt < t.throttledAt && t.throttledAt-t.shutAt >= time.Second
+}
+
 func (t *throttles) notePass(a *attempt) {
 	t.weigh(a, 0)
-	if t.passedAt < t.throttledAt && t.throttledAt < a.sentAt {
-		t.shutFor = t.throttledAt - t.shutAt
+	if t.isShut() && t.throttledAt < a.sentAt {
+		t.mayReopen = a.isRetry
 	}
 	t.passedAt = max(t.passedAt, a.sentAt)
+	if a.isRetry {
+		t.retriesPassTo = a.sentAt + raceLife
+	}
 }
 
 // learnThrottles takes any outcome. It returns what slowDown does, if that is a throttle.

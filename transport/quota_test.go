@@ -336,7 +336,7 @@ func TestRacesLostToOtherClientsUseNoAttemptUnlessMaxAttemptsIsSet(t *testing.T)
 		counts            []int
 		maxAttempts, want int
 	}{
-		"others spend it":    {[]int{9, 3}, 0, 10},
+		"others spend it":    {[]int{9, 3}, 0, 15},
 		"nobody else does":   {[]int{1, 0}, 0, 5},
 		"MaxAttempts is set": {[]int{9, 3}, 5, 5},
 	} {

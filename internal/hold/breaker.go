@@ -17,8 +17,10 @@ const (
 )
 
 const (
+	ms = time.Millisecond
+
 	// ShortTest is the longest that a suspect breaker holds a call.
-	ShortTest = 250 * time.Millisecond
+	ShortTest = 250 * ms
 	// probeTimeout is the least that calls wait for the first call after their own hint.
 	probeTimeout = time.Second
 	// memory is how long a breaker is kept after its last throttle or hint.
@@ -26,7 +28,7 @@ const (
 
 	// Trouble that recurs is tested this often once bareTests have run out, and for this long.
 	// The interval divides no common window, so the tests fall in every part of one.
-	recurringTest = 7 * time.Second
+	recurringTest = 7300 * ms
 	recurringFor  = 3 * time.Minute
 
 	// afterBan is how many calls leave at once when a confirmed breaker closes.
@@ -43,13 +45,14 @@ const (
 )
 
 // The tests of a confirmed breaker come when the trouble is this old, and then every
-// minute. With no hint the likely cause is a spent window, so they fall at the lengths
-// that windows have. A hint says when to come back, so those tests only check its scope.
+// minute. With no hint the likely cause is a spent window, so they fall just after the lengths
+// that windows have. Each is in another part of the second, or a rival that takes a bucket's
+// refill first would do so every time. A hint says when to come back, so those tests only check its scope.
 var (
 	bareTests = []time.Duration{
-		ShortTest, time.Second, 2 * time.Second, 5 * time.Second, 10 * time.Second, 20 * time.Second, 30 * time.Second, 45 * time.Second, time.Minute,
-		61 * time.Second,                   // a window that the first call began may end a moment after the minute
-		72 * time.Second, 85 * time.Second, // the last chances before the default wait runs out
+		ShortTest, 1000 * ms, 2200 * ms, 5600 * ms, 10400 * ms, 20800 * ms, 30300 * ms, 45700 * ms, time.Minute,
+		61500 * ms,             // a window that the first call began may end a moment after the minute
+		72900 * ms, 85200 * ms, // the last chances before the default wait runs out
 	}
 	hintedTests = []time.Duration{ShortTest, 2 * time.Second, 10 * time.Second}
 )

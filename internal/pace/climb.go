@@ -13,10 +13,9 @@ const (
 	// which is about how late a timer fires.
 	trim = 0.04
 
-	// reach is how fast doubt and height go together: a climb may go this
-	// many times its doubt above its start before it speeds up, and then gains
-	// this much doubt for each part that it goes further.
-	reach = 8
+	// A climb may go reach times its doubt above its start, which is a little past the rate
+	// that failed. For each part that it goes further, it gains surprise parts of doubt.
+	reach, surprise = 3, 8
 
 	// unbounded, in calls a second, is as good as no limit.
 	unbounded = 1e6
@@ -59,7 +58,7 @@ func (c *climb) before(d time.Duration) float64 {
 
 // spread returns the doubt at the present height.
 func (c *climb) spread() float64 {
-	return min(c.doubt+reach*max(c.rate/c.top-1, 0), 1)
+	return min(c.doubt+surprise*max(c.rate/c.top-1, 0), 1)
 }
 
 // growth returns the share by which the rate rises in a second.

@@ -20,19 +20,24 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 	}
 	if o.Stamp.isTest {
 		p.span.refused += o.Cost
+		if e.newest <= e.cut {
+			e.cut = max(e.cut, o.Stamp.sent)
+		}
 		p.answerTest(now, o)
-		return
-	}
-	if p.isBan(o) {
-		p.banEnds = max(p.banEnds, now+o.Hint)
-		p.expires = max(p.expires, p.banEnds+time.Second)
-		p.span.refused += o.Cost
 		return
 	}
 	fresh := o.Stamp.sent > e.cut
 	// The provider sees calls slightly out of order, so a few may have passed at the start.
 	continues := fresh && e.newest <= e.cut && 5*e.passed <= o.Stamp.sent-e.first && p.sent-e.cut <= int64(fewCalls*p.unit)+p.unheard
 	isNew := fresh && !continues
+	if p.beginsBan(o, continues) {
+		p.ban = ban{began: o.SentAt, ended: meter.Never}
+	}
+	if o.SentAt < p.ban.ended {
+		p.expires = max(p.expires, now+o.Hint+time.Minute)
+		p.span.refused += o.Cost
+		return
+	}
 	if p.isNoise(now, o, isNew) {
 		p.span.refused += o.Cost
 		return
@@ -48,31 +53,36 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 	if o.Hint > time.Second {
 		p.window = max(p.window, min(o.Hint, time.Minute))
 	}
-	if age := o.SentAt - e.began; continues && p.rate > 0 && age > p.interval(4*p.unit) {
+	if age := o.SentAt - e.began; continues && !o.Busy && p.rate > 0 && age > p.interval(4*p.unit) {
 		p.window = max(p.window, min(age, time.Minute))
 	}
 
 	p.cut(o, fresh, continues)
-	needsTest := isNew && p.noise.cutTo(p.start)
 	if fresh || p.sent == 0 {
 		// The provider has nothing saved, and calls reach it unevenly.
 		p.next = max(p.next, p.leftAt+p.interval(p.unit)+e.trip/5)
 		e.cut = p.sent
 	}
-	if needsTest {
-		p.beginTest(now, o)
+	if isNew || fresh && o.Busy {
+		p.followSlide(now, o)
 	}
 	p.planClimb(o)
 }
 
-// isBan reports whether a throttle is a ban, which says nothing of the rate. That is a first long
-// hint from a provider whose limit has been measured over many calls, and has always reopened within a second.
-func (p *Pace) isBan(o Outcome) bool {
-	if o.SentAt < p.banEnds {
-		return o.Hint > 0
+// A ban is a time in which the provider refused every call, whatever the rate.
+type ban struct{ began, ended meter.Time }
+
+// beginsBan reports whether a throttle shows a ban. That is the first time that a provider stays
+// shut, if its limit has been measured over many calls and it has always reopened soon.
+// A second time shows that both were a spent window.
+func (p *Pace) beginsBan(o Outcome, continues bool) bool {
+	shut := o.Hint
+	if continues {
+		shut = max(shut, o.SentAt-p.episode.began)
 	}
-	isFirst := p.banEnds == 0 || o.SentAt > p.banEnds+banMemory
-	return isFirst && o.Hint > leastWindow && p.basis == measured && p.window <= time.Second && p.sent >= int64(probeCalls/3*p.unit)
+	isFirst := p.ban.ended == 0 || o.SentAt-banMemory > p.ban.ended
+	isKnown := p.basis == measured && p.sent >= int64(probeCalls/3*p.unit)
+	return shut > leastWindow && isFirst && isKnown && !p.isWindowed()
 }
 
 // isNoise reports whether a throttle says nothing of the rate. isNew says whether it
@@ -92,7 +102,7 @@ func (p *Pace) isNoise(now meter.Time, o Outcome, isNew bool) bool {
 	if !p.noise.explains(now) {
 		return false
 	}
-	p.expires = max(p.expires, p.noise.until)
+	p.expires = max(p.expires, p.noise.until+leastProbe)
 	return isNew
 }
 
@@ -115,6 +125,10 @@ func (p *Pace) beginEpisode(now meter.Time, o Outcome) {
 	isFirst := p.failed == 0
 	if p.basis == guessed {
 		p.mean = max(p.mean, p.unit)
+	}
+	p.agreed = min(p.agreed+1, mostAgreed)
+	if math.Abs(p.mean-p.last) > trim*p.mean {
+		p.agreed = 0
 	}
 	p.basis, p.last, p.failed, p.unsure = measured, p.mean, p.capped(p.before(p.episode.trip)), p.spread()
 	// A part of a window says nothing of the whole, so it joins the span before.
@@ -164,19 +178,22 @@ func (p *Pace) isNearCeiling(rate float64) bool { return p.ceiling > 0 && rate >
 func (p *Pace) measure(brief bool) {
 	accepted, seconds := p.span.accepted(), p.span.seconds()
 	p.mean = accepted / seconds
-	rate := max(accepted+p.unit/4, p.unit) / seconds // no span can show less than one call in its length
+	// No span can show less than one call in its length. A rate that was well known counts as
+	// a few more calls, or two throttles that came close together by chance would halve it.
+	known := fewCalls * p.unit * max(0, 0.5-p.unsure)
+	rate := (max(accepted+p.unit/4, p.unit) + known) / (seconds + known/p.failed)
 	// A provider that saves up gives the same mean each time. If the mean rose, there is more.
 	if brief && p.last > 0 && p.mean > p.last {
 		rate *= math.Sqrt(p.mean / p.last)
 	}
 	// A handful of calls is weak evidence, and so is a ban against a known rate.
 	if accepted < fewCalls*p.unit || !brief && p.unsure <= 2*trim {
-		rate = max(rate, p.failed/3)
+		rate = max(rate, p.failed/(3+5*p.unsure))
 	}
 	rate = min(rate, p.rate, p.failed*(1-trim))
 
-	doubt := (1 - rate/p.failed) / 2
-	if seconds < 1 { // the span may have seen only the spent part of a window
+	doubt := max((1-rate/p.failed)/2, 3*p.unit/float64(p.sent)) // a young Pace has seen too few calls to be sure
+	if seconds < 1 {                                            // the span may have seen only the spent part of a window
 		doubt = max(2*doubt, 0.6*p.unsure)
 	}
 	if p.episode.wasSlack { // the traffic may have been a lull, far below the limit
@@ -189,14 +206,15 @@ func (p *Pace) measure(brief bool) {
 func (p *Pace) planClimb(o Outcome) {
 	e := &p.episode
 	p.at, p.period, p.fastest = max(e.endedAt, p.next), 0, tripsToClimb*e.trip
-	if p.basis != guessed {
+	if p.doubt < 1 {
 		cost := p.unit
 		if p.doubt <= 2*trim {
 			cost *= float64(e.throttles) // the next probe is likely to cost as many
 		}
-		p.period = min(max(meter.Seconds(probeCalls*cost/p.rate), leastProbe), mostProbe)
+		// The longer that the limit has stayed the same, the less there is to find.
+		p.period = min(max(meter.Seconds(probeCalls*cost/p.rate), leastProbe), time.Duration(1+p.agreed)*mostProbe)
 		if p.isNearCeiling(p.rate) { // there is little to gain
-			p.period = mostProbe
+			p.period = max(p.period, mostProbe)
 		}
 		// Under a few calls a second even mostProbe holds too few calls. The period grows more slowly
 		// than the interval, so that the slowest of several clients of one allowance gains on the rest.

@@ -254,6 +254,12 @@ func (t *Traffic) Add(now meter.Time, cost int64) {
 	t.sent += min(cost, maxCost)
 }
 
+// IsRush reports whether several calls left in the last second or two of the traffic.
+func (t *Traffic) IsRush() bool {
+	const several = 4
+	return t.sent-t.older.cost >= several
+}
+
 // recent returns the cost sent of late, and over how long.
 func (t *Traffic) recent(now meter.Time) (cost float64, over time.Duration) {
 	return float64(t.sent - t.older.cost), now - t.older.at

@@ -1,6 +1,7 @@
 package pace
 
 import (
+	"cmp"
 	"math"
 	"time"
 
@@ -12,73 +13,66 @@ import (
 // Under a limit, about the same rate is accepted from one episode to the next. Under noise
 // each cut lowers it again. Other clients of the same allowance cause such a slide too, so it
 // is tested: just after a throttle, a few calls go at once. A limit is spent at that moment
-// and refuses them, and the cuts stand. Noise refuses only its usual share. The cuts are then
-// undone, and for a while throttles are ignored while their share does not grow.
+// and refuses them. Noise refuses only its usual share. One test can pass by luck, as when a
+// window opens, so a larger one follows if the slide goes on. If that passes too, the cuts are undone, and
+// for a while throttles are ignored unless their share grows.
 type noise struct {
-	slide
-	test
-	peak      float64 // the highest rate that an episode has cut to
-	failures  int     // of tests, in a row. Each makes the next wait for a deeper slide.
-	isDoubted bool    // tests come sooner, the first at any fall
+	top      float64 // the highest rate that an episode has cut to since the last test
+	peak     float64 // the same, whatever the tests showed
+	failures int     // of tests, in a row. Each makes the next wait for a slide twice as deep.
+	wins     int     // the same, for tests that passed
+	test     test
+
+	// These count the answers of the last few episodes. Runs of throttles over successes
+	// is the share of noise, since a spent window adds only one run.
+	runs, throttles, passed float64
+	inRun                   bool
 
 	lasts  time.Duration // for how long the latest test was trusted
-	until  meter.Time
-	share  float64 // of the answers, that noise may explain
-	excess float64 // of throttles, over that share
-}
-
-// A slide follows the rates to which episodes have cut.
-type slide struct {
-	from, to float64
-	lows     int // how many episodes have set a new low
-	level    int // how many in a row have not
-
-	// Runs of throttles over successes is the share of noise, and a spent window adds only one run.
-	runs, passed float64
-	inRun        bool
+	until  meter.Time    // throttles are taken for noise until then
+	share  float64       // of the answers, that noise may explain
+	excess float64       // of throttles, over that share
 }
 
 // A test is a few calls that leave faster than the rate.
 type test struct {
 	began              meter.Time
 	unsent, unanswered int
-	passes             float64
-	saved, regains     float64 // the calls that a limit might let through: at once, and in each second
+	// The test passes once needed is zero. That grows by regains in each second, as a limit's allowance might.
+	needed, regains float64
 }
+
+// stages are the first test, which is cheap, and the second, which is sure. So many of a test's calls must pass,
+// besides those that a limit might regain. Other clients may be spending most of the allowance, so that
+// can come back outrun times as fast as the rate.
+var stages = [...]struct{ passes, outrun float64 }{{2, 2}, {4, 6}}
 
 const (
-	// A slide is tested once it has set so many lows and fallen to that depth, or four times deeper.
-	slideLows, slideDepth = 5, 0.85
-
-	// leastPasses is how many calls of a test must pass, besides those that a limit might regain.
-	leastPasses = 4
+	// mostFailures bounds the depth of a slide, at about a quarter of its top.
+	mostFailures = 5
+	// likelyLimit is the failures that a limit counts as, if throttles came all at once or outgrew the noise.
+	likelyLimit = 2
 	// mostCalls bounds what a test costs under a real limit.
 	mostCalls = 32
-	// burstTests is how many tests in a row send their calls at once. A provider that allows
-	// no burst fails those at any rate, so under light noise later ones only go testSpeed times as fast.
-	burstTests, testSpeed = 3, 8
+	// A provider that allows no burst fails calls that go at once, at any rate. So under
+	// light noise, the tests that follow mostFailures only go testSpeed times as fast.
+	testSpeed = 8
+	// Busy outcomes start a Pace only if they outnumber successes, so their noise is no less than this.
+	busyShare = 0.7
 
-	// A test can pass by luck, so it is trusted briefly at first, and longer each time.
-	firstNoise, longestNoise = 4 * time.Second, 5 * time.Minute
-	// Noise may explain leastShare of the answers at least. Busy outcomes start a Pace only if
-	// they outnumber successes, so their noise is heavy.
-	leastShare, leastBusyShare = 1.0 / 6, 0.9
+	// Tests that pass are trusted for longer each time, unless the throttles outgrow the noise.
+	firstNoise, longestNoise = 30 * time.Second, 5 * time.Minute
+	// Noise may explain leastShare of the answers at least.
+	leastShare = 1.0 / 6
 )
 
-// add takes the rate of one more episode.
-func (s *slide) add(rate float64) {
-	switch {
-	case rate >= s.from || s.level >= slideLows:
-		*s = slide{from: rate, to: rate}
-	case rate < s.to*(1-trim/2):
-		s.to, s.lows, s.level = rate, s.lows+1, 0
-	default:
-		s.level++
-	}
-}
-
 // usualShare returns the share of answers that are throttles, if those are noise.
-func (s *slide) usualShare() float64 { return min(s.runs/max(s.passed, 1), 0.75) }
+func (p *Pace) usualShare() float64 {
+	if p.isBusy {
+		return busyShare
+	}
+	return min(p.noise.runs/max(p.noise.passed, 1), busyShare)
+}
 
 func (n *noise) isOn(now meter.Time) bool { return now < n.until }
 
@@ -89,7 +83,7 @@ func (n *noise) throttle() {
 	if !n.inRun {
 		n.runs++
 	}
-	n.inRun = true
+	n.throttles, n.inRun = n.throttles+1, true
 	n.excess += 1 - n.share
 }
 
@@ -98,98 +92,94 @@ func (n *noise) pass() {
 	n.excess = max(n.excess-n.share, 0)
 }
 
-// cutTo takes the rate that an episode has cut to, and reports whether a test is due.
-func (n *noise) cutTo(rate float64) bool {
-	// More throttles have come than noise explains, so the test may have passed by luck.
-	n.share, n.excess = max(0.75*n.share, leastShare), min(n.excess, highPressure/2)
-	n.peak = max(n.peak, rate)
-	n.add(rate)
-	if n.isDoubted {
-		return n.lows > 0 && (n.failures < burstTests || n.to <= n.from/2)
+// followSlide is told that an episode has cut the rate, and begins a test if one is due.
+func (p *Pace) followSlide(now meter.Time, o Outcome) {
+	const kept = 0.8
+	n := &p.noise
+	n.runs, n.throttles, n.passed = kept*n.runs, kept*n.throttles, kept*n.passed
+	if n.isOn(now) {
+		n.failures, n.lasts = likelyLimit, 0
 	}
-	deepEnough := n.from * math.Pow(slideDepth, math.Exp2(float64(min(n.failures, burstTests))))
-	return n.lows >= slideLows && n.to <= deepEnough || n.to <= deepEnough/4
+	n.until, n.top, n.peak = 0, max(n.top, min(p.rate, cmp.Or(p.mean, p.rate))), max(n.peak, p.rate)
+	if !p.isBusy && n.throttles > 2*n.passed { // the rate is on its way down to a limit
+		n.top = p.rate
+	}
+	depth := math.Pow(1-trim, math.Exp2(float64(n.failures)))
+	if n.wins > 0 {
+		depth = 1 - trim/2
+	}
+	if n.test.unanswered == 0 && p.rate <= n.top*depth {
+		p.beginTest(now, o)
+	}
 }
 
-// beginTest begins a test that is long enough for noise to pass.
-func (n *noise) beginTest(now meter.Time, saved, regains float64) {
-	const margin = 0.7 // noise seldom lets so much less than its usual share through
-	passing := margin * (1 - n.usualShare())
-	saved = max(0, min(saved, mostCalls*passing-leastPasses))
-	calls := int(math.Ceil((leastPasses + saved) / passing))
-	n.test, n.lows = test{began: now, unsent: calls, unanswered: calls, saved: saved, regains: regains}, 0
-}
-
-// space takes the interval that the rate puts after a call that leaves. If the call is
-// part of a test, it returns a shorter one.
-func (n *noise) space(interval time.Duration) (_ time.Duration, isTest bool) {
-	if n.unsent == 0 {
-		return interval, false
-	}
-	n.unsent--
-	switch {
-	case n.unsent == 0:
-		return interval, true
-	case n.failures < burstTests || n.usualShare() > leastShare:
-		return 0, true
-	}
-	return interval / testSpeed, true
-}
-
-// answerTest takes the answer to a call that was part of a test. If that shows the throttles
-// to be noise, it returns the rate from before their cuts, and otherwise 0.
-func (n *noise) answerTest(now meter.Time, o Outcome) (uncut float64) {
-	if n.unanswered == 0 {
-		return 0
-	}
-	n.unanswered--
-	if !o.Throttled {
-		n.passes++
-	}
-	needed := leastPasses + math.Floor(n.saved+n.regains*(o.SentAt-n.began).Seconds())
-	switch {
-	case n.passes >= needed:
-		passing := 1 - n.usualShare()
-		uncut = n.peak
-		lasts := min(max(8*n.lasts, firstNoise), longestNoise)
-		*n = noise{isDoubted: true, lasts: lasts, until: now + lasts, share: max(1-passing*passing, leastShare)}
-	case n.passes+float64(n.unanswered) < needed:
-		n.slide, n.test = slide{}, test{}
-		n.failures++
-	}
-	return uncut
-}
-
-// beginTest tests whether p's throttles, of which o is the latest, are noise.
+// beginTest begins a test that is long enough for noise to pass. o is the latest throttle.
 func (p *Pace) beginTest(now meter.Time, o Outcome) {
-	// Other clients may be spending the same allowance, so it can come back faster than the rate.
-	regains := 3 * p.start / p.unit
-	// After a deep cut it has also saved what came back while the throttle was on its way.
-	saved := 2 * (p.noise.peak - p.start) / p.unit * p.episode.trip.Seconds()
-	if p.ceiling > 0 {
-		saved, regains = 0, 0 // the configured limit keeps the test from outrunning anything
+	t, stage := test{began: now}, stages[p.noise.wins]
+	if p.isBusy { // the provider has not spoken of a limit, so one test is enough
+		stage = stages[1]
 	}
-	p.noise.beginTest(now, saved, regains)
+	if p.ceiling == 0 { // a configured limit keeps the test from outrunning anything
+		t.regains = stage.outrun * p.rate / p.unit
+	}
+	const margin = 0.7 // noise seldom lets so much less than its usual share through
+	passing := margin * (1 - p.usualShare())
+	t.needed = min(stage.passes+t.regains*p.episode.trip.Seconds(), mostCalls*passing)
+	t.unsent = int(math.Ceil(t.needed / passing))
+	t.unanswered = t.unsent
+	p.noise.test = t
 	if o.Hint == 0 {
 		p.next = now
 	}
 }
 
+// space returns the time that is to follow a call that leaves, and whether the call is part of a test.
+func (p *Pace) space(cost int64) (_ time.Duration, isTest bool) {
+	interval, t := p.interval(float64(cost)), &p.noise.test
+	if t.unsent == 0 {
+		return interval, false
+	}
+	t.unsent--
+	switch {
+	case t.unsent == 0:
+		return interval, true
+	case p.noise.failures < mostFailures || p.usualShare() > leastShare:
+		return 0, true
+	}
+	return interval / testSpeed, true
+}
+
 // answerTest takes the answer to a call that tested p's rate.
 func (p *Pace) answerTest(now meter.Time, o Outcome) {
-	uncut := p.noise.answerTest(now, o)
-	if uncut == 0 || p.rate == 0 {
+	n, t := &p.noise, &p.noise.test
+	if t.unanswered == 0 {
 		return
 	}
-	if p.isBusy {
-		p.noise.share = max(p.noise.share, leastBusyShare)
+	t.unanswered--
+	if !o.Throttled {
+		t.needed--
 	}
-	if p.noise.share < 2*leastShare {
-		// Light noise costs little to trust. It starts no Pace, so this one lasts only while it holds calls.
-		p.noise.until = max(p.noise.until, now+time.Minute)
-		p.expires = p.noise.until
+	switch lacking := math.Floor(t.needed + t.regains*(o.SentAt-t.began).Seconds()); {
+	case lacking > float64(t.unanswered):
+		n.test, n.top, n.wins, n.failures = test{}, p.rate, 0, min(n.failures+1, mostFailures)
+		if p.isBusy || n.lasts > 0 { // noise is likely all the same
+			n.failures = min(n.failures, likelyLimit)
+		}
+	case lacking > 0:
+	case n.wins == 0 && !p.isBusy:
+		n.test, n.top, n.wins = test{}, p.start, 1
+	default:
+		p.takeForNoise(now)
 	}
-	p.restart(max(uncut, p.rate), 0.5)
-	p.at, p.window = now, 0
-	p.period, p.fastest = 0, tripsToClimb*p.episode.trip
+}
+
+// takeForNoise undoes the cuts, and has p ignore throttles for a while.
+func (p *Pace) takeForNoise(now meter.Time) {
+	passing, peak := 1-p.usualShare(), p.noise.peak
+	lasts := min(max(firstNoise, 4*p.noise.lasts), longestNoise)
+	p.noise = noise{lasts: lasts, until: now + lasts, share: max(1-passing*passing, leastShare)}
+	p.expires = p.noise.until
+	if p.rate > 0 {
+		p.search(now, max(peak, p.rate))
+	}
 }

@@ -13,7 +13,7 @@ const (
 	leastGuess = 4
 	// leastWindow is the shortest time that counts as a long window.
 	leastWindow = 2 * time.Second
-	// banMemory is how soon after a ban another long hint shows that both were a spent window.
+	// banMemory is how soon after a ban another shows that both were a spent window.
 	banMemory = 2 * time.Minute
 	// fewCalls is the number of calls under which a span says little.
 	fewCalls = 8
@@ -23,11 +23,12 @@ const (
 	probeCalls = 300
 	leastProbe = 6 * time.Second
 	mostProbe  = 30 * time.Second
-	slowProbe  = time.Minute // at one call a second
+	mostAgreed = 6
+	slowProbe  = 50 * time.Second // at one call a second
 
 	// A climb takes so many round trips and calls at least to gain its doubt. That bounds
 	// how far it can overshoot before a throttle comes back.
-	tripsToClimb, callsToClimb = 10, 20
+	tripsToClimb, callsToClimb = 10, 5
 
 	// catchUpBelow is the interval below which a trimmed limit makes up for late timers.
 	// At longer ones little is lost, and the short gap that catching up makes is the
@@ -80,8 +81,9 @@ type Pace struct {
 	mean, last float64 // the rates accepted in this span and the one before
 	failed     float64 // the rate that brought on this episode
 	unsure     float64 // the doubt at that moment
+	agreed     int     // how many spans in a row have measured the same as the one before
 
-	banEnds meter.Time // of the latest throttle that was taken for a ban
+	ban     ban // the latest
 	episode episode
 	window  time.Duration // of recent episodes and hints: the provider's window is no shorter
 
@@ -133,7 +135,10 @@ func start(now meter.Time, w scope.Width, e *evidence, o Outcome) *Pace {
 	}
 	p.pressure = max(0, e.pressure-1)
 	if o.Busy {
-		p.pressure, p.noise.isDoubted = highPressure, true // the provider has not spoken of a limit
+		p.pressure = highPressure
+	}
+	if !o.Busy && e.calms == 0 {
+		p.noise.failures = likelyLimit
 	}
 	sent, over := e.before.recent(now)
 	p.guess = guess{sent - float64(e.refused-o.Cost), over}
@@ -221,7 +226,7 @@ func (p *Pace) depart(now, since meter.Time, cost int64) (isTest bool) {
 	if p.isUntested && now < p.next {
 		return false // the call could not wait, and must not put off those that do
 	}
-	spacing, isTest := p.noise.space(p.interval(float64(cost)))
+	spacing, isTest := p.space(cost)
 	p.next = max(p.next, since) + spacing
 	p.expires = max(p.expires, p.next)
 	return isTest
@@ -230,6 +235,9 @@ func (p *Pace) depart(now, since meter.Time, cost int64) (isTest bool) {
 func (p *Pace) pass(now meter.Time, o Outcome) {
 	if o.Stamp.isTest {
 		p.answerTest(now, o)
+	}
+	if o.SentAt > p.ban.began {
+		p.ban.ended = min(p.ban.ended, o.SentAt)
 	}
 	p.pressure.pass()
 	p.noise.pass()
@@ -245,6 +253,13 @@ func (p *Pace) pass(now meter.Time, o Outcome) {
 		e.passed += o.Cost
 		e.newest = max(e.newest, o.Stamp.sent)
 	}
+}
+
+// search has p climb from a rate as fast as throttles can keep up with.
+func (p *Pace) search(now meter.Time, rate float64) {
+	p.restart(rate, 1)
+	p.at, p.window = now, 0
+	p.period, p.fastest = 0, tripsToClimb*p.episode.trip
 }
 
 // reopened is told when a call left that found a spent window open again.

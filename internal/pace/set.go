@@ -209,6 +209,15 @@ func (s *Set) Rate(now meter.Time) (lowest float64) {
 	return lowest
 }
 
+// RaiseCeiling is told that a configured rate has been raised or removed. It may have hidden
+// how much more the provider accepts.
+func (s *Set) RaiseCeiling(now meter.Time) {
+	for p := range s.paces.All(now) {
+		p.ceiling = 0
+		p.search(now, p.rate)
+	}
+}
+
 // Expires returns the time from which the Set knows nothing.
 func (s *Set) Expires() meter.Time { return s.expires }
 
@@ -216,4 +225,4 @@ func (s *Set) Expires() meter.Time { return s.expires }
 func (p *Pace) covers(c scope.Call) bool { return p.isStated || p.members.Has(c, p.width) }
 
 // Refused records that p has cost a call.
-func (p *Pace) Refused() { p.noise.isDoubted, p.episode.isCostly = true, true }
+func (p *Pace) Refused() { p.episode.isCostly = true }

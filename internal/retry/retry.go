@@ -46,22 +46,14 @@ func (s *State) Next(rules Rules, attempts int, hint time.Duration) (time.Durati
 // is a little over the length of a common window.
 var spreadAges = [...]time.Duration{61 * time.Second, 11 * time.Second, 1500 * time.Millisecond}
 
-// longSpreadAges is spreadAges for a downstream whose windows have outlasted the shorter ages.
-var longSpreadAges = [...]time.Duration{61 * time.Second, 31 * time.Second, 11 * time.Second}
-
 // SpreadAge returns how old a call should be at its next attempt, if it keeps being
 // throttled with no hint, so that its attempts outlast a spent window. The ages shrink
-// to fit a call that has less time. The first retry is never put off. shutFor is how long
-// the downstream refused every call the last time, or zero.
-func (r Rules) SpreadAge(attempts int, available, shutFor time.Duration) time.Duration {
+// to fit a call that has less time. The first retry is never put off.
+func (r Rules) SpreadAge(attempts int, available time.Duration) time.Duration {
 	later := cmp.Or(r.MaxAttempts, DefaultAttempts) - attempts - 1
 	if attempts < 2 || later < 0 || later >= len(spreadAges) {
 		return 0
 	}
-	ages := spreadAges
-	if shutFor >= 10*time.Second {
-		ages = longSpreadAges
-	}
 	const usable = 0.8
-	return time.Duration(float64(ages[later]) * min(1, usable*float64(available)/float64(ages[0])))
+	return time.Duration(float64(spreadAges[later]) * min(1, usable*float64(available)/float64(spreadAges[0])))
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/sluice/sluice/transport"
 )
@@ -54,13 +55,13 @@ func loser(t *testing.T, host transport.Host, throttles int) *call {
 	return r.do(request{target: "GET /v1/prices", user: 1})
 }
 
-func TestACallThatLosesRacesGetsFiveMoreAttempts(t *testing.T) {
+func TestACallThatLosesRacesGetsTenMoreAttempts(t *testing.T) {
 	for _, c := range []struct {
 		host                transport.Host
 		throttles, attempts int
 	}{
 		{transport.Host{}, 7, 8},
-		{transport.Host{}, 100, 10},
+		{transport.Host{}, 100, 15},
 		{transport.Host{MaxAttempts: 5}, 7, 5},
 	} {
 		inBubble(t, fmt.Sprintf("MaxAttempts %d, %d throttles", c.host.MaxAttempts, c.throttles), func(t *testing.T) {
@@ -80,18 +81,36 @@ func TestABadURLAmongHealthyCallsGetsNoMoreAttempts(t *testing.T) {
 	})
 }
 
-func TestALoneCallerLearnsThatWindowsAreLong(t *testing.T) {
+func TestALoneCallerFindsTheEndOfEachWindow(t *testing.T) {
+	for _, period := range []time.Duration{5 * time.Second, 10 * time.Second, 30 * time.Second, time.Minute} {
+		inBubble(t, period.String(), func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{Latency: time.Millisecond})
+			r.provide(limit{algorithm: fixedWindow, size: 10, period: period}.rule())
+			for i := range 21 {
+				assert.True(t, r.do(request{target: withID("GET /v1/orders", i)}).served())
+			}
+			assert.Less(t, r.now(), 2*period+4*time.Second)
+		})
+	}
+}
+
+func TestALoneCallersBadItemsGetMoreAttemptsOnlyOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		r := newRun(unconfigured(t), Conditions{Latency: time.Millisecond})
-		r.provide(limit{algorithm: fixedWindow, size: 10, period: 30 * time.Second}.rule())
-		var waits []time.Duration
-		for i := range 21 {
-			c := r.do(request{target: withID("GET /v1/orders", i)})
-			if len(c.attempts) > 1 {
-				waits = append(waits, (c.end - c.start).Round(time.Second))
+		r := newRun(unconfigured(t), Conditions{})
+		r.provide(only(isDoomed, bare429))
+		var attempts []int
+		for i := range 300 {
+			req := request{target: withID("GET /v1/orders", i)}
+			if i%100 == 99 {
+				req.role = doomed
+			}
+			if c := r.do(req); !c.served() {
+				attempts = append(attempts, len(c.attempts))
 			}
 		}
-		assert.Equal(t, []time.Duration{61 * time.Second, 31 * time.Second}, waits)
+		require.Len(t, attempts, 3)
+		assert.LessOrEqual(t, attempts[0], 15)
+		assert.Equal(t, []int{5, 5}, attempts[1:])
 	})
 }
 

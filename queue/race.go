@@ -1,0 +1,54 @@
+package queue
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/retry"
+)
+
+// A call loses a race when it is throttled only because other calls got to a scarce allowance
+// first. That says nothing against the call, so it must not be what ends it.
+
+const (
+	// maxLostRaces ends a call that can never pass, among others that can.
+	maxLostRaces = 10
+	// lostRaceWait is the longest backoff after a lost race, or the call would sleep through the allowance's return.
+	lostRaceWait = 4 * time.Second
+)
+
+// forgiveLostRace gives a call another attempt, if it has lost a race with its last.
+func (c *Call) forgiveLostRace(now meter.Time, o *Outcome) {
+	t := c.queue.throttles
+	if t == nil || c.attempt.sentAt < c.early.until || c.attemptsUsed() < retry.DefaultAttempts || c.lostRaces >= maxLostRaces {
+		return
+	}
+	if c.hasDefaultAttempts(o) && c.hasLostRace(now, o) {
+		c.lostRaces++
+		c.movedAt = max(c.movedAt, t.passedAt)
+	}
+}
+
+// hasLostRace reports whether o is a throttle from a downstream that serves calls, and
+// something shows that its allowance is scarce. With a store, the calls of all processes count.
+func (c *Call) hasLostRace(now meter.Time, o *Outcome) bool {
+	q, t := c.queue, c.queue.throttles
+	isThrottle := o.Slow || o.Busy && t.passedAt > c.firstSent // a 503 among no successes is an outage
+	hasServed := q.gate.done.Load() > q.counts.Throttled || q.store.hasWinners(now)
+	if !isThrottle || !hasServed {
+		return false
+	}
+	return t.isContested(now) || t.isShut() && c.expectsReopening(o) || q.store.hasRivals(now) || q.isLostToRivals(now, &c.attempt)
+}
+
+// expectsReopening reports whether the call will get more attempts, should o be the start of a
+// time in which every call is throttled.
+func (c *Call) expectsReopening(o *Outcome) bool {
+	return o.isBareThrottle() && c.queue.throttles.mayReopen && c.hasDefaultAttempts(o)
+}
+
+// hasDefaultAttempts reports whether neither MaxAttempts nor Backoff is set. Those allow no more than they say.
+func (c *Call) hasDefaultAttempts(o *Outcome) bool {
+	return cmp.Or(o.MaxAttempts, c.policy.MaxAttempts) == 0 && c.policy.Backoff == nil
+}
