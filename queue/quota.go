@@ -116,6 +116,9 @@ func (q *hostQueue) learnQuotas(now meter.Time, a *attempt, o *Outcome, quotas [
 	answer.Result, answer.Hint, answer.Layout = quotaResult(o), min(o.After, q.policy.maxPause()), o.Layout
 	slower = q.quotas.Answered(now, answer, quotas)
 	if binding := q.quotas.Find(sourceOf(a.id)); binding != nil {
+		if o.quotaWait > 0 && binding.IsSpentInName(a.charge) {
+			o.quotaWait = 0 // something else caused the throttle, and the pace has to learn it
+		}
 		slower = slower || isFirst && q.ramp.IsOn(now) // the quota takes its calls over from the ramp
 		q.quotaSpentUntil = max(q.quotaSpentUntil, binding.ReadyAt(now, meter.Charge{}, meter.Charge{Cost: 1}))
 		q.shareQuota(now, a.id, binding)

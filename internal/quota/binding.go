@@ -12,23 +12,31 @@ import (
 
 // A Binding is the set of quotas that some calls spend.
 type Binding struct {
-	quotas    []*quota
-	sources   int
-	tentative bool // it is only a guess that its sources share a quota with any other
+	quotas  []*quota
+	sources int
+	doubt
 }
 
+// A doubt says which quotas a source is only guessed to share with others.
+type doubt struct {
+	tentative bool   // all of them
+	except    *quota // but this one, which has throttled the source
+}
+
+func (d doubt) guesses(q *quota) bool { return d.tentative && q != d.except }
+
 // bindingOf returns the one Binding for a set of quotas, or nil if the set is empty.
-func bindingOf(quotas []*quota, tentative bool) *Binding {
+func bindingOf(quotas []*quota, d doubt) *Binding {
 	if len(quotas) == 0 {
 		return nil
 	}
 	for _, b := range quotas[0].bindings {
 		lacks := func(q *quota) bool { return !slices.Contains(b.quotas, q) }
-		if b.tentative == tentative && len(b.quotas) == len(quotas) && !slices.ContainsFunc(quotas, lacks) {
+		if b.doubt == d && len(b.quotas) == len(quotas) && !slices.ContainsFunc(quotas, lacks) {
 			return b
 		}
 	}
-	b := &Binding{quotas: quotas, tentative: tentative}
+	b := &Binding{quotas: quotas, doubt: d}
 	for _, q := range quotas {
 		q.bindings = append(q.bindings, b)
 	}
@@ -147,6 +155,13 @@ func (b *Binding) Reach() (credentials, endpoints bool) {
 		}
 	}
 	return credentials, endpoints
+}
+
+// IsSpentInName reports whether some of b's quotas show no room for c, and none of those is enforced.
+func (b *Binding) IsSpentInName(c meter.Charge) bool {
+	isSpent := func(q *quota) bool { return q.lastLeft < q.amount(c) }
+	holds := func(q *quota) bool { return isSpent(q) && q.binds() }
+	return slices.ContainsFunc(b.quotas, isSpent) && !slices.ContainsFunc(b.quotas, holds)
 }
 
 // LastSent returns a time since which each of b's quotas has let a call go.

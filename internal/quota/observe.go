@@ -170,8 +170,8 @@ func (q *quota) refused(now meter.Time, a *Answer, r *throttle.Quota, probe bool
 	switch {
 	case q.count.n == 0 || a.Mark.seq == 0:
 		return // it left before we knew
-	case q.isTest(a):
-		return // it was a test
+	case q.isTest(a) || q.proof.verdict == unenforced:
+		return // it went whether or not it would fit
 	case probe && q.refillAt(q.needs(q.amount(a.Charge))) <= a.SentAt:
 		q.slope.refuted = true
 		return

@@ -2,6 +2,7 @@ package quota
 
 import (
 	"cmp"
+	"math/bits"
 	"slices"
 	"time"
 
@@ -9,64 +10,39 @@ import (
 	"github.com/sluice/sluice/throttle"
 )
 
-// A proof is what is known of whether the downstream enforces a quota.
-type proof uint8
+// Headers may tell of a quota that the downstream does not enforce, or not as they say. So a
+// quota may hold calls on their word, but has to be put on trial before it refuses one or costs
+// much time (trial.go). This file weighs what answers prove. A throttle that the count foretold
+// makes the quota enforced. Calls that pass although it has no room make it unenforced.
+
+// A verdict says whether the downstream enforces a quota.
+type verdict uint8
 
 const (
 	// An unproven quota holds calls, but is tested before it refuses one or holds one for long.
-	unproven proof = iota
-	// An enforced quota has throttled a call, and is not tested again.
+	unproven verdict = iota
+	// An enforced quota has throttled a call, and is not tested again for calls like that one.
 	enforced
 	// An unenforced quota has let calls pass that it had no room for. It holds nothing,
 	// unless throttles make it enforced.
 	unenforced
 )
 
-// throttlesToEnforce is how many throttles in a row prove a quota, if none had a hint or was a test that reported it.
-// A quota that is not enforced is often spent, so any stray throttle would seem to be its doing.
-const throttlesToEnforce = 3
+// A proof is the evidence on whether a quota is enforced.
+type proof struct {
+	verdict   verdict
+	throttles int // in a row, since the last verdict
 
-// longHold is the most that a guess may delay calls before it is worth a 429 to test it.
-const longHold = 90 * time.Second
+	hasShownRoom bool // if not, its count says "spent" whatever happens, for all that is known
+	emptyPasses  uint // calls that passed and showed no room, since an answer last showed some
+	standstill   standstill
 
-// A delay is how long a quota has held calls of one backlog, in all. Each call of a worker
-// pool may wait only briefly, and its job still take many times as long as it need.
-type delay struct {
-	total       time.Duration // before from
-	from, until meter.Time    // the latest hold
+	// A throttle proves the quota only for its own resource, unless resources are known to share it.
+	resource       uint64 // of the last throttle
+	hasOthers      bool   // calls for other resources have come since
+	carries        int    // times in a row that the count has carried on from one resource to another
+	holdsNewcomers bool   // it has throttled the first call to an endpoint, in a test
 }
-
-// note records that calls are held from now until the given time. If none has been held
-// for as long as quiet, they are a new backlog.
-func (d *delay) note(now, until meter.Time, quiet time.Duration) {
-	d.total += min(now, d.until) - d.from
-	if now-d.until > quiet {
-		d.total = 0
-	}
-	d.from, d.until = now, until
-}
-
-// isDelayLong reports whether the delay will be worth a test when the latest hold ends. A search
-// for the period gets a few windows more, since a test would spend the calls that it has reserved.
-func (q *quota) isDelayLong() bool {
-	d, most := &q.delay, longHold
-	if q.search.run <= 0 && q.plan().reserved > 0 {
-		most = 4 * longHold
-	}
-	return d.until-d.from >= most-d.total
-}
-
-// A trial is the tests of a quota: calls that go although it seems to have no room for them.
-type trial struct {
-	isOn        bool
-	first, last meter.Time // just after the first and last of the latest run of tests left, or zero
-	rounds      int        // round trips in which tests passed
-	empty       int        // the last so many of those showed nothing left
-	roundAt     meter.Time // when the last of those ended
-}
-
-// emptyRounds is how many rounds of a growing overdraft, all with nothing left, no enforced quota survives.
-const emptyRounds = 6
 
 // A standstill is a run of accepted calls that all showed the same count.
 type standstill struct {
@@ -76,116 +52,54 @@ type standstill struct {
 	begun bool
 }
 
-// Hold is for a call that ReadyAt puts off. A guess may not put it off until by, nor go on
-// to delay a backlog for longHold in all. The guess is an unproven quota, or one that b's
-// sources may not really share. That quota is then put on trial: it lets tests go, and puts
-// no call off in a forecast, until an answer settles the matter. Hold reports whether
-// ReadyAt may now give an earlier time.
-func (b *Binding) Hold(now, by meter.Time, ahead, own meter.Charge) bool {
-	if ahead.Cost == 0 {
-		b.noteSleeper(now, own)
-	}
-	if !slices.ContainsFunc(b.quotas, b.doubts) {
-		return false
-	}
-	isLate := func(at meter.Time) bool { return at >= max(by, now+1) }
-	if slices.ContainsFunc(b.quotas, func(q *quota) bool { return !b.doubts(q) && isLate(b.readyAt(q, now, ahead, own)) }) {
-		return false
-	}
-	onTrial := false
-	for _, q := range b.quotas {
-		at := b.readyAt(q, now, ahead, own)
-		if at > now && ahead.Cost == 0 && q.proof == unproven {
-			q.delay.note(now, at, q.memory())
-			q.trial.isOn = q.trial.isOn || q.isDelayLong()
-		}
-		q.trial.isOn = q.trial.isOn || isLate(at)
-		onTrial = onTrial || b.tests(q)
-	}
-	return onTrial
-}
-
-// doubts reports whether it is a guess that q would throttle b's calls.
-func (b *Binding) doubts(q *quota) bool {
-	return q.proof == unproven || b.tentative && q.sources > 1
-}
-
-// tests reports whether b's calls go as tests of q.
-func (b *Binding) tests(q *quota) bool { return q.trial.isOn && b.doubts(q) }
-
-// testAt returns when the next test of that amount may go. Tests overdraw the quota by one
-// call, which an honest quota answers with one throttle. A bucket may hide more than one call
-// from us, so the overdraft grows by another for every two round trips that it survives.
-func (q *quota) testAt(now meter.Time, amount float64) meter.Time {
-	t := &q.trial
-	if q.inFlight() == 0 || t.last == 0 {
-		return now
-	}
-	overdraft := amount * float64((t.rounds+1)/2) // the next test waits for the first one's answer
-	return max(now, min(q.coveredAt(now, q.needs(amount)-overdraft), t.last+q.tracker.timing.patience()))
-}
-
-// sendTest notes the departure of a test.
-func (q *quota) sendTest(now meter.Time) {
-	t := &q.trial
-	if t.last != q.lastSent+1 {
-		t.first = now + 1
-	}
-	t.last, q.lastSent = now+1, now
-}
-
-func (q *quota) isTest(a *Answer) bool {
-	return q.trial.first <= a.SentAt+1 && a.SentAt+1 <= q.trial.last
-}
-
-// passTest notes a test that was accepted.
-func (q *quota) passTest(now meter.Time, a *Answer, r *throttle.Quota) {
-	q.passedTest, q.provedFor, q.spansResources = true, 0, false
-	t := &q.trial
-	isEmpty := float64(r.Remaining) < q.amount(a.Charge)
-	if a.SentAt < t.roundAt || !isEmpty && q.rate == 0 {
-		return // a test that found room in a window came after its reset, and overdrew nothing
-	}
-	t.rounds, t.empty, t.roundAt = t.rounds+1, t.empty+1, now
-	if !isEmpty {
-		t.empty = 0
-	}
-}
+const (
+	// throttlesToEnforce is how many throttles in a row prove a quota, unless they have a hint or are
+	// tests that report it. One that is not enforced is often spent, so a stray throttle would seem its doing.
+	throttlesToEnforce = 3
+	// mostEmptyPasses is how many calls may pass with nothing left, if the count is to foretell a throttle.
+	mostEmptyPasses = 2
+	enoughCarries   = 4
+)
 
 // judge notes what an answer proves of q, before q takes its reading. It returns whether
 // calls that wait should be looked at again.
 func (q *quota) judge(now meter.Time, src *source, a *Answer, reports []throttle.Quota) (review bool) {
-	test, r := q.isTest(a), q.among(reports)
+	p, r := &q.proof, q.among(reports)
+	switch t := q.tracker; {
+	case r == nil:
+	case float64(r.Remaining) >= q.amount(a.Charge):
+		p.hasShownRoom, p.emptyPasses = true, 0
+	case p.verdict == unproven && q.quotaID == t.dropped && now < t.droppedUntil:
+		// Counts that stand at zero cannot show whether this is the same quota, or only as untrue.
+		p.verdict, p.emptyPasses = unenforced, mostEmptyPasses+1
+		return true
+	case a.Result == Accepted:
+		p.emptyPasses++
+	}
 	switch {
 	case a.Result == Throttled && q.mayHaveThrottled(now, a, reports):
-		q.throttles, q.trial.empty = q.throttles+1, 0
-		isPlain := a.Hint > 0 || test && r != nil
-		if !isPlain && q.throttles < throttlesToEnforce {
-			return false
-		}
-		return q.enforce(src, a)
+		q.throttles++
+		p.throttles++
+		q.failTest(now)
+		return p.throttles >= q.throttlesNeeded(now, a, r != nil) && q.enforce(src, a)
 	case a.Result == Accepted && r != nil:
-		q.throttles = 0
-		if test && q.proof == unproven {
-			q.passTest(now, a, r)
-		}
-		isOverdrawn := q.overdrawn(now, a, r, test) || q.trial.empty >= emptyRounds
-		if isOverdrawn && q.proof != unenforced {
-			q.proof, review = unenforced, true
-		}
+		return q.judgePass(now, a, r)
 	}
-	return review
+	return false
 }
 
 // mayHaveThrottled reports whether q is the likeliest cause of a throttle.
 func (q *quota) mayHaveThrottled(now meter.Time, a *Answer, reports []throttle.Quota) bool {
+	if p := &q.proof; p.verdict == unenforced && (!p.hasShownRoom || p.emptyPasses > mostEmptyPasses) {
+		return false // the count did not foretell it
+	}
 	r := q.among(reports)
 	// Even a bucket, which has one call back the soonest, would be full by then.
 	fitsHint := func(reset time.Duration) bool {
 		return a.Hint == 0 || q.resets.ignored || reset.Seconds() <= (a.Hint+time.Second).Seconds()*q.size
 	}
 	if r == nil {
-		return q.isTest(a) && !q.passedTest && SpentFor(reports) == 0 && fitsHint(q.count.lowest().soonest-now)
+		return q.isTest(a) && !q.trial.hasPassed && SpentFor(reports) == 0 && fitsHint(q.count.lowest().soonest-now)
 	}
 	endsSooner := func(other throttle.Quota) bool {
 		return other.Remaining == 0 && other.Reset > 0 && other.Reset+time.Second < r.Reset && a.Hint <= other.Wait()+time.Second
@@ -193,37 +107,96 @@ func (q *quota) mayHaveThrottled(now meter.Time, a *Answer, reports []throttle.Q
 	return float64(r.Remaining) < q.amount(a.Charge) && fitsHint(r.Reset) && !slices.ContainsFunc(reports, endsSooner)
 }
 
-// enforce takes a throttle that q caused, and reports whether that is news. Unless counts have
-// shown that resources share q, the throttle proves it only for the call's own resource.
+// throttlesNeeded returns how many throttles in a row prove q, if a is the last of them.
+func (q *quota) throttlesNeeded(now meter.Time, a *Answer, isReported bool) int {
+	isNoisy := now < q.tracker.noisyUntil
+	switch {
+	case a.Hint > 0:
+		return 1
+	case q.isTest(a) && isReported && (isNoisy || !q.proof.hasShownRoom && q.proof.emptyPasses != 1):
+		return 2
+	case q.isTest(a) && isReported:
+		return 1
+	case isNoisy:
+		return 2 * throttlesToEnforce
+	}
+	return throttlesToEnforce
+}
+
+// enforce takes a throttle that q caused, and reports whether that is news.
 func (q *quota) enforce(src *source, a *Answer) (review bool) {
-	isShared := src.apart < 0 || q.isWide() || len(q.endpoints) > 1 && !src.binding.tentative
-	isSecond := q.provedFor != 0 && q.provedFor != a.Source.Resource && src.apart <= 0
-	q.spansResources = q.spansResources || isShared || isSecond
-	q.provedFor = a.Source.Resource
-	if q.hasOthers && !q.spansResources {
+	p := &q.proof
+	if !p.hasShownRoom && p.emptyPasses == 0 && p.resource != a.Source.Resource {
+		p.carries = min(p.carries+1, enoughCarries) // it was spent before we came, so no other count can carry on
+	}
+	p.resource = a.Source.Resource
+	if p.hasOthers && !p.spansResources() {
 		return false
 	}
-	review = q.proof != enforced || q.trial.isOn
-	q.proof, q.delay, q.trial = enforced, delay{}, trial{first: q.trial.first, last: q.trial.last}
-	if q.isTest(a) && q.sources > 1 {
-		q.holdsNewcomers = q.holdsNewcomers || src.answers == 0 && q.isWide()
-		src.score = max(src.score, sureScore)
-		src.replace(q, q)
-	}
+	review = p.verdict != enforced || q.trial.isOn
+	p.verdict, p.throttles = enforced, 0
+	p.holdsNewcomers = p.holdsNewcomers || q.isTest(a) && src.answers == 0 && q.isWide()
+	q.trial.end()
+	src.throttledBy = q
+	src.replace(q, q)
 	return review
 }
 
 // meet is told of a call for a resource. A quota that is proved only for another is unproven again.
 func (q *quota) meet(resource uint64) {
-	if q.proof == enforced && !q.spansResources && resource != q.provedFor {
-		q.proof, q.hasOthers = unproven, true
+	if p := &q.proof; p.verdict == enforced && !p.spansResources() && resource != p.resource {
+		p.verdict, p.hasOthers = unproven, true
 	}
 }
 
+// judgePass is judge for an accepted call that reported q.
+func (q *quota) judgePass(now meter.Time, a *Answer, r *throttle.Quota) (review bool) {
+	p := &q.proof
+	q.throttles, p.throttles = 0, 0
+	if q.count.n > 0 {
+		q.noteCarry(now, a, r)
+	}
+	if q.isTest(a) && p.verdict == unproven {
+		q.passTest(now, a, r)
+	}
+	// A bucket's count can hide a call or two. One that has never shown any gets no such benefit.
+	isOverdrawn := q.overdrawn(now, a, r) || q.trial.empty >= emptyRounds || q.trial.empty > 0 && !p.hasShownRoom
+	isStuck := !p.hasShownRoom && q.limit != 1 && (p.emptyPasses > 1 || p.verdict == enforced)
+	switch {
+	case p.verdict == unenforced:
+		return false
+	case isOverdrawn:
+		p.verdict = unenforced
+		if p.emptyPasses > 0 {
+			q.tracker.dropped, q.tracker.droppedUntil = q.quotaID, now+q.tracker.maxPause
+		}
+	case isStuck && bits.OnesCount(p.emptyPasses) == 1: // so ever more rarely
+		p.verdict, q.trial.isOn = unproven, true
+	default:
+		return false
+	}
+	return true
+}
+
+// noteCarry weighs whether resources share q. Counts that are kept apart fall now and then by
+// chance, from one resource to the next, but they rise as often.
+func (q *quota) noteCarry(now meter.Time, a *Answer, r *throttle.Quota) {
+	p, low, s := &q.proof, q.count.lowest(), q.read(now, a, r)
+	switch {
+	case a.Source.Resource == q.lastSource.Resource:
+	case s.left < low.left && q.continuedBy(a, &s):
+		p.carries = min(p.carries+1, enoughCarries)
+	case q.excludes(a, &s), !p.spansResources() && low.seq < a.Mark.seq: // an answer out of order is no rise
+		p.carries = 0
+	}
+}
+
+func (p *proof) spansResources() bool { return p.carries == enoughCarries }
+
 // overdrawn notes an accepted call. It reports whether the count has now stood still for
 // more calls than can have come back, which no enforced quota allows.
-func (q *quota) overdrawn(now meter.Time, a *Answer, r *throttle.Quota, test bool) bool {
-	run, left, amount := &q.standstill, float64(r.Remaining), q.amount(a.Charge)
+func (q *quota) overdrawn(now meter.Time, a *Answer, r *throttle.Quota) bool {
+	run, left, amount, test := &q.proof.standstill, float64(r.Remaining), q.amount(a.Charge), q.isTest(a)
 	// Once calls are timed to meet quota as it returns, an honest count stands still too.
 	// So does that of a bucket that may fill between any two calls.
 	timed := q.probed && !test
@@ -248,7 +221,8 @@ func (q *quota) overdrawn(now meter.Time, a *Answer, r *throttle.Quota, test boo
 func (q *quota) mayReturn(from, to meter.Time) float64 {
 	rate := max(q.size/cmp.Or(q.resets.shortest, shortestWindow).Seconds(), 2*q.rate)
 	h := &q.history
-	expired := h.back(to+h.period-q.resets.shortest) - h.back(from-q.tracker.timing.spread()-2*h.period/historyEntries)
+	blur := q.tracker.timing.spread() + 2*h.period/historyEntries // of the time of an entry
+	expired := h.back(to+blur+h.period-q.resets.shortest) - h.back(from-blur)
 	return max(rate*(to-from).Seconds(), expired)
 }
 
@@ -258,7 +232,7 @@ func (q *quota) mayReturn(from, to meter.Time) float64 {
 func (q *quota) resetMovedUp(a *Answer, s *reading) bool {
 	const margin = 2 * time.Second // for servers whose clocks differ
 	low := q.count.lowest()
-	later := s.left < low.left || s.left == low.left && low.seq < a.Mark.seq
-	return q.unit == Calls && q.count.n > 0 && later && low.due != meter.Never &&
+	isLater := s.left < low.left || s.left == low.left && (low.seq < a.Mark.seq || !low.spent && low.sent < s.sent)
+	return q.unit == Calls && q.count.n > 0 && isLater && low.due != meter.Never &&
 		s.due != meter.Never && s.soonest > s.counted && s.due+margin < low.soonest
 }

@@ -38,6 +38,68 @@ func TestOnlyTheQuotaThatIsTheCauseIsTested(t *testing.T) {
 	assert.Equal(t, 3*time.Second, r.wait(orders))
 }
 
+func TestThrottlesThatTheCountDidNotForetellProveNothing(t *testing.T) {
+	for name, counts := range map[string][]int64{
+		"it always says spent":        {0, 0, 0, 0},
+		"it understates what is left": {2, 1, 0, 0, 0, 0},
+	} {
+		r := newRig()
+		for _, left := range counts {
+			r.pass(orders, left)
+			r.challenge(orders)
+		}
+		for range 2 * throttlesToEnforce {
+			r.call(orders, Throttled, time.Hour, r.hourly(0))
+		}
+		assert.Zero(t, r.wait(orders), name)
+		assert.True(t, r.Find(orders).IsSpentInName(oneCall), name)
+
+		r.now += time.Hour
+		r.call(orders, Accepted, 0, windowReading(100, 1, time.Minute))
+		r.call(orders, Accepted, 0, windowReading(100, 0, time.Minute))
+		r.call(orders, Throttled, time.Minute, windowReading(100, 0, time.Minute))
+		assert.Equal(t, time.Minute, r.wait(orders), "%s: this one was foretold", name)
+	}
+}
+
+func TestAQuotaThatLooksLikeAnUnenforcedOneHoldsNothing(t *testing.T) {
+	r := spentRig()
+	r.challenge(orders)
+	r.pass(orders, 0)
+	r.call(theirs, Throttled, time.Hour, r.hourly(0))
+	assert.Zero(t, r.wait(theirs))
+}
+
+func TestOneFailedTestIsNoProofAmongThrottlesAtRandom(t *testing.T) {
+	r := spentRig()
+	r.call(invoices, Throttled, 0)
+	r.challenge(orders)
+	r.call(orders, Throttled, 0, r.hourly(0))
+	assert.Zero(t, r.wait(orders))
+	r.call(orders, Throttled, 0, r.hourly(0))
+	assert.Equal(t, maxPause, r.wait(orders))
+}
+
+func TestACountThatIsStillSpentAfterItsResetIsTested(t *testing.T) {
+	r := newRig()
+	r.call(orders, Accepted, 0, windowReading(100, 0, time.Minute))
+	r.now += r.wait(orders)
+	r.call(orders, Accepted, 0, windowReading(100, 0, time.Minute))
+	assert.Zero(t, r.wait(orders))
+	r.call(orders, Throttled, 0, windowReading(100, 0, time.Minute))
+	assert.Equal(t, time.Second, r.wait(orders), "a limit on each second may have caused that")
+}
+
+func TestThrottlesOfTwoResourcesDoNotProveAQuotaForAThird(t *testing.T) {
+	r := newRig()
+	for id := range int64(2) {
+		r.call(channel(id), Accepted, 0, windowReading(1, 0, time.Hour))
+		r.call(channel(id), Throttled, time.Hour, windowReading(1, 0, time.Hour))
+	}
+	r.challenge(channel(2))
+	assert.Zero(t, r.wait(channel(2)))
+}
+
 func TestATestThatPassesDropsTheQuotaUntilThrottlesShowOtherwise(t *testing.T) {
 	r := spentRig()
 	r.challenge(orders)
@@ -71,7 +133,7 @@ func TestWhatProvesAQuota(t *testing.T) {
 			r.challenge(orders)
 		}
 		review := r.call(orders, c.result, c.hint, r.hourly(c.left))
-		assert.Equal(t, c.proved, r.Find(orders).quotas[0].proof == enforced, name)
+		assert.Equal(t, c.proved, r.Find(orders).quotas[0].proof.verdict == enforced, name)
 		if c.proved {
 			assert.True(t, review, name)
 			assert.False(t, r.challenge(orders), name)
@@ -86,7 +148,7 @@ func TestACountThatStandsStillDropsTheQuotaWithNoTest(t *testing.T) {
 			r.now += gap // A bucket of this size regains a call in 36 s.
 			r.call(orders, Accepted, 0, windowReading(100, 2, time.Hour))
 		}
-		assert.Equal(t, dropped, r.Find(orders).quotas[0].proof == unenforced, gap)
+		assert.Equal(t, dropped, r.Find(orders).quotas[0].proof.verdict == unenforced, gap)
 	}
 }
 

@@ -30,17 +30,9 @@ type quota struct {
 	manyCredentials bool       // sources with different credentials have reported it
 	endpoints       []uint64   // the first few that have reported it
 
-	proof      proof
-	delay      delay
-	trial      trial
-	standstill standstill
-	throttles  int  // in a row
-	passedTest bool // a test has been accepted
-
-	provedFor      uint64 // the resource of the last call that it throttled
-	hasOthers      bool   // calls for other resources have come since
-	spansResources bool   // the proof holds for all of them
-	holdsNewcomers bool   // it has throttled the first call to an endpoint, in a test
+	proof     proof
+	trial     trial
+	throttles int // in a row
 
 	stock   float64 // what is left at stockAt, at least, before the calls in flight
 	stockAt meter.Time
@@ -98,7 +90,7 @@ func (id *quotaID) among(reports []throttle.Quota) *throttle.Quota {
 // epsilon absorbs the rounding of sums of amounts.
 const epsilon = 1e-6
 
-func (q *quota) binds() bool { return q.sources > 0 && q.proof != unenforced }
+func (q *quota) binds() bool { return q.sources > 0 && q.proof.verdict != unenforced }
 
 // amount returns how much of the quota c takes. A call that declares no tokens
 // takes what calls usually do.
@@ -151,14 +143,15 @@ func (q *quota) readyAt(now meter.Time, amount float64, testing bool) meter.Time
 
 // fitsAt returns when there is reason to think that a call of that amount fits.
 func (q *quota) fitsAt(now meter.Time, amount float64) meter.Time {
-	if q.isContested(now) {
-		at := min(q.spacedAt(amount), q.overdueAt())
-		if q.unit != Calls {
-			at = max(at, q.freeAt(now, q.needs(amount))) // one call may take far more than another
-		}
-		return at
+	free := q.freeAt(now, q.needs(amount))
+	if !q.isContested(now) {
+		return max(free, q.unseenRivalAt(now, amount))
 	}
-	return max(q.freeAt(now, q.needs(amount)), q.unseenRivalAt(now, amount))
+	spaced := min(q.spacedAt(amount), max(free, q.lastSent+longestGap))
+	if q.unit != Calls {
+		return max(spaced, free) // one call may take far more than another
+	}
+	return spaced
 }
 
 // freeAt returns when need is free, or is worth a probe.
@@ -231,7 +224,7 @@ func (q *quota) probeAt(need float64, p plan) meter.Time {
 // it is full. That is worth a probe while no reading has ruled it out, and the reset is far off.
 func (q *quota) refillAt(need float64) meter.Time {
 	low := q.count.lowest()
-	if q.proof != enforced || q.slope.refuted || q.rate > 0 || q.slope.least <= 0 || low.due == meter.Never || low.due-low.counted <= longHold || low.hinted {
+	if q.proof.verdict != enforced || q.slope.refuted || q.rate > 0 || q.slope.least <= 0 || low.due == meter.Never || low.due-low.counted <= longHold || low.hinted {
 		return meter.Never
 	}
 	return meter.Add(low.counted, meter.Seconds((need-low.left)/q.slope.least))
@@ -260,7 +253,7 @@ func (q *quota) resetAt(need float64, byHistory meter.Time) meter.Time {
 
 // send notes a departure, before it joins the flight.
 func (q *quota) send(now meter.Time, amount float64, testing bool) {
-	q.delay.until = min(q.delay.until, now)
+	q.trial.delay.until = min(q.trial.delay.until, now)
 	if testing && amount > 0 && q.readyAt(now, amount, false) > now {
 		q.sendTest(now)
 		return

@@ -51,6 +51,9 @@ const (
 	halvingPeriods, halvingCalls, shortestHalving = 15, 400, time.Minute
 	longestHorizon                                = 80 * time.Second // unless two periods are longer
 
+	// longestGap is for a call that seems to fit. A longer one would be taken for a stall.
+	longestGap = 65 * time.Second
+
 	// With no time to go by, the gap is emptyGap when nothing is left. It halves for each call
 	// that is left, or so many times over a whole quota if that is more.
 	emptyGap = 16 * time.Second
@@ -174,7 +177,7 @@ func (q *quota) spacedAt(amount float64) meter.Time {
 	}
 
 	horizon := q.rivals.scale * q.horizon(amount)
-	isWindow := !q.slope.holds() && q.window.state != slideRefuted && low.due != meter.Never
+	isWindow := !q.slope.holds() && q.window.state != slideRefuted && !q.count.rolling && low.due != meter.Never
 	if isWindow {
 		// What is left has to last for most of the window, or the last client to notice its start gets
 		// none. More rivals spend it faster. To allow for that in full would favour the fastest client.
@@ -211,7 +214,7 @@ func (q *quota) unseenRivalAt(now meter.Time, amount float64) meter.Time {
 	const moment = 1250 * time.Millisecond // a rival may know the reset only to the second
 	period := q.history.period
 	isCheap := q.size >= 50*amount || period >= 30*time.Second
-	if q.proof != enforced || !q.probed || !q.resets.timed || !isCheap {
+	if q.proof.verdict != enforced || !q.probed || !q.resets.timed || !isCheap {
 		return now
 	}
 	return min(q.coveredAt(now, q.needs(2*amount)), q.lastSent+min(period/4, moment))

@@ -31,13 +31,15 @@ func (t *Tracker) assign(now meter.Time, src *source, a *Answer, r *throttle.Quo
 		explained = own.explains(a, &s)
 		switch {
 		case own.sources == 1:
-		case own.excludes(a, &s) || src.binding.tentative && own.isTest(a) && a.Result == Accepted:
-			src.addScore(-2)
+		case own.excludes(a, &s) || src.binding.guesses(own) && own.isTest(a) && a.Result == Accepted:
+			t.addScore(src, -2)
 			if src.score <= 0 {
 				best, explained = nil, false
 			}
+		case !own.resets.timed && src.score >= sureScore-1:
+			// With no time to go by, any count may be the shared one. So no agreement makes that sure.
 		case own.lastSource != a.Source && s.left < own.count.lowest().left && own.continuedBy(a, &s):
-			src.addScore(1)
+			t.addScore(src, 1)
 		}
 	}
 	if !explained {
@@ -79,9 +81,9 @@ func (t *Tracker) regroup(now meter.Time, src *source, a *Answer, r *throttle.Qu
 	switch {
 	case own != nil && own.sources > 1:
 	case best != nil:
-		src.addScore(1)
+		t.addScore(src, 1)
 	case excluded:
-		src.addScore(-2)
+		t.addScore(src, -2)
 	}
 	// The smaller group joins the larger, so that groups merge and do not swap members.
 	if best == nil || src.score <= 0 || own != nil && best.sources < own.sources {
@@ -90,10 +92,10 @@ func (t *Tracker) regroup(now meter.Time, src *source, a *Answer, r *throttle.Qu
 	return best
 }
 
-func (s *source) addScore(n int) {
+func (t *Tracker) addScore(s *source, n int) {
 	s.score = min(max(s.score+n, -maxScore), maxScore)
-	s.account.countsApart = s.account.countsApart || n < 0
-	if s.account.countsApart {
+	t.countsApart = t.countsApart || n < 0
+	if t.countsApart {
 		s.score = min(s.score, sureScore-1)
 	}
 }
@@ -113,24 +115,24 @@ func (q *quota) isWide() bool { return len(q.endpoints) >= wideEndpoints }
 
 // inherited returns the quotas that an endpoint is likely to report for a's credential, which has
 // not called it: those that it has reported for others, and those that are wide. a may be nil.
-func (a *account) inherited(endpoint uint64) *Binding {
+func (t *Tracker) inherited(a *account, endpoint uint64) *Binding {
 	if a == nil {
 		return nil
 	}
 	unseen := func(q *quota) bool { return !q.manyCredentials || !slices.Contains(q.endpoints, endpoint) }
 	narrow := func(q *quota) bool { return !q.isWide() }
-	doubted := func(q *quota) bool { return !q.holdsNewcomers }
+	doubted := func(q *quota) bool { return !q.proof.holdsNewcomers }
 	var wide []*quota
 	for _, s := range a.sources {
 		switch quotas := s.binding.list(); {
 		case quotas == nil:
 		case !slices.ContainsFunc(quotas, unseen):
-			return s.binding
+			return bindingOf(quotas, doubt{tentative: s.binding.tentative || t.countsApart})
 		case !slices.ContainsFunc(quotas, narrow) && (wide == nil || quotas[0].heard > wide[0].heard):
 			wide = quotas
 		}
 	}
-	return bindingOf(wide, slices.ContainsFunc(wide, doubted))
+	return bindingOf(wide, doubt{tentative: slices.ContainsFunc(wide, doubted)})
 }
 
 // compareResources weighs whether an endpoint's resources are counted apart, as a chat
@@ -216,8 +218,10 @@ func (q *quota) continuedBy(a *Answer, s *reading) bool {
 	case s.left+taken >= q.size:
 		return false // every quota that is unused looks like this
 	case s.left == low.left:
-		// A count that stood still is no evidence, unless q is known to be shared and is spent.
-		return !s.spent && s.left < q.amount(a.Charge) && slices.ContainsFunc(q.bindings, func(b *Binding) bool { return !b.tentative && b.sources > 1 })
+		// A count that stood still is no evidence, unless q is spent, and is the credential's own or known to be shared.
+		isShared := func(b *Binding) bool { return !b.guesses(q) && b.sources > 1 }
+		isLikely := q.lastSource.Credential == a.Source.Credential || slices.ContainsFunc(q.bindings, isShared)
+		return !s.spent && s.left < q.amount(a.Charge) && isLikely
 	}
 	gap := s.left + taken - low.left
 	return gap >= -q.overlap(a) && gap <= q.overlap(a)+q.rate*(s.counted-low.sent).Seconds() && !q.excludes(a, s)

@@ -112,6 +112,18 @@ func TestSharingIsTestedUntilEnoughAnswersAgree(t *testing.T) {
 	}
 }
 
+func TestCountsThatAgreeAreNoProofOfSharingOnAHostThatCountsSomeApart(t *testing.T) {
+	r := newRig()
+	r.pass(Source{Credential: 8, Endpoint: 1}, 99)
+	r.pass(Source{Credential: 9, Endpoint: 1}, 99)
+	r.alternate(50, 30, orders, theirs)
+	r.call(orders, Throttled, time.Hour, r.hourly(0))
+	assert.False(t, r.challenge(orders))
+	require.True(t, r.challenge(theirs))
+	r.call(theirs, Throttled, 0, r.hourly(0))
+	assert.False(t, r.challenge(theirs))
+}
+
 func TestACredentialAndAnEndpointThatEachReportedAQuotaAreBoundTogether(t *testing.T) {
 	r := newRig()
 	r.alternate(12, 0, orders, invoices, theirs)

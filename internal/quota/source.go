@@ -19,9 +19,6 @@ const (
 type account struct {
 	sources []*source
 	calls   int // in flight
-	// countsApart means that counts have told some of the sources from others. Counts that
-	// agree may then do so by chance, and only a test makes sharing sure.
-	countsApart bool
 }
 
 // A source is one credential calling one endpoint or, where those are counted apart, one resource.
@@ -34,7 +31,8 @@ type source struct {
 	answers  uint
 	layout   uint64 // of the last answer that was skimmed; zero if a later one has differed
 
-	score int // see share.go
+	score       int    // see share.go
+	throttledBy *quota // the last of its quotas to throttle it, or nil
 
 	// These are for an endpoint. See compareResources.
 	byResource bool
@@ -86,21 +84,31 @@ func (s *source) land(c meter.Charge) {
 func (s *source) bind(quotas []*quota) {
 	from, f := s.binding, s.flight
 	s.fly(f, -1)
-	s.binding, s.layout = bindingOf(quotas, s.score < sureScore), 0
+	s.binding, s.layout = bindingOf(quotas, s.doubt()), 0
 	s.binding.addSources(1)
 	from.addSources(-1)
 	s.fly(f, 1)
 }
 
+func (s *source) doubt() doubt {
+	if s.score >= sureScore {
+		return doubt{}
+	}
+	return doubt{true, s.throttledBy}
+}
+
 // replace binds s to next in place of old. Either may be nil.
 func (s *source) replace(old, next *quota) {
 	if old == next {
-		if s.binding.tentative != (s.score < sureScore) {
+		if s.binding.doubt != s.doubt() {
 			s.bind(s.binding.quotas)
 		}
 		return
 	}
 	quotas := slices.DeleteFunc(slices.Clone(s.binding.list()), func(q *quota) bool { return q == old })
+	if s.throttledBy == old {
+		s.throttledBy = nil
+	}
 	if len(quotas) == maxBound {
 		slices.SortFunc(quotas, func(x, y *quota) int { return cmp.Compare(x.heard, y.heard) })
 		quotas = quotas[1:]
@@ -181,7 +189,7 @@ func (t *Tracker) record(now meter.Time, credential, target uint64) *source {
 		t.sources++
 	}
 	*src = source{target: target, account: a, lastUsed: now}
-	inherited := a.inherited(target)
+	inherited := t.inherited(a, target)
 	if inherited != nil && !inherited.tentative {
 		src.score = sureScore
 	}

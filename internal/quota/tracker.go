@@ -13,6 +13,7 @@ package quota
 
 import (
 	"math"
+	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -27,6 +28,14 @@ type Tracker struct {
 	accounts map[uint64]*account // by credential
 	sources  int                 // in all the accounts
 	recent   [2]*Binding         // those of the latest answers that reported a quota, newest first
+
+	// countsApart means that counts have told some sources from others. Counts that agree
+	// may then do so by chance, and only a throttle shows that a source shares a quota.
+	countsApart bool
+	noisyUntil  meter.Time // a while after the last throttle that no quota explained
+	// dropped is the last quota that let calls pass with nothing left. For a while, that goes for any that looks the same.
+	dropped      quotaID
+	droppedUntil meter.Time
 
 	seq      uint64 // of the last departure
 	unmarked int    // calls in flight that left before the Tracker existed, and may spend any quota
@@ -93,7 +102,7 @@ func (t *Tracker) lookUp(s Source) *Binding {
 	a := t.accounts[s.Credential]
 	src := a.find(s.Endpoint)
 	if src == nil {
-		return a.inherited(s.Endpoint)
+		return t.inherited(a, s.Endpoint)
 	}
 	if src.byResource {
 		src = a.find(s.Resource)
@@ -150,6 +159,10 @@ func (t *Tracker) study(now meter.Time, a *Answer, reports []throttle.Quota) (re
 	}
 	for i := range live {
 		t.assign(now, src, a, &live[i])
+	}
+	isCause := func(q *quota) bool { return q.mayHaveThrottled(now, a, live) }
+	if a.Result == Throttled && !slices.ContainsFunc(src.binding.list(), isCause) {
+		t.noisyUntil = now + t.maxPause
 	}
 	for _, q := range src.binding.list() {
 		r := q.among(live)

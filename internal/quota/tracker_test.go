@@ -234,3 +234,11 @@ func BenchmarkAmpleQuota(b *testing.B) {
 		call()
 	}
 }
+
+func TestAContestNeverHoldsACallThatFitsForAsLongAsAStall(t *testing.T) {
+	r := newRig()
+	r.pass(orders, 90, 50, 0)
+	r.now = time.Hour
+	r.call(orders, Accepted, 0, windowReading(100, 10, time.Hour))
+	assert.InDelta(t, longestGap, r.wait(orders), float64(time.Second))
+}

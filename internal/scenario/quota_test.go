@@ -203,3 +203,15 @@ func TestQuotasAreSharedOnlyWhenTheirCountsMoveTogether(t *testing.T) {
 		}
 	}
 }
+
+func TestAQuotaThatWasSpentBeforeTheFirstCallCostsFew429s(t *testing.T) {
+	for name, hint := range map[string]bool{"with Retry-After": true, "with only the reset": false} {
+		inBubble(t, name, func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{})
+			r.provide(limit{algorithm: fixedWindow, size: 50, period: time.Hour, spent: 50, hint: hint, headers: gitHubHeaders}.rule())
+			r.steady(5, 5*time.Minute, mixed(doomed, 1, 1))
+
+			atMost(t, "429s for 1,500 calls", measured(t, r).Throttled, 8)
+		})
+	}
+}
