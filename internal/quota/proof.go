@@ -41,7 +41,9 @@ type proof struct {
 	resource       uint64 // of the last throttle
 	hasOthers      bool   // calls for other resources have come since
 	carries        int    // times in a row that the count has carried on from one resource to another
-	holdsNewcomers bool   // it has throttled the first call to an endpoint, in a test
+	throttled      uint64 // a set of the resources that it has throttled, by their last six bits
+	passes         int
+	holdsNewcomers bool // it has throttled the first call to an endpoint, in a test
 }
 
 // A standstill is a run of accepted calls that all showed the same count.
@@ -57,7 +59,7 @@ const (
 	// tests that report it. One that is not enforced is often spent, so a stray throttle would seem its doing.
 	throttlesToEnforce = 3
 	// mostEmptyPasses is how many calls may pass with nothing left, if the count is to foretell a throttle.
-	mostEmptyPasses = 2
+	mostEmptyPasses = 4
 	enoughCarries   = 4
 )
 
@@ -77,7 +79,7 @@ func (q *quota) judge(now meter.Time, src *source, a *Answer, reports []throttle
 		p.emptyPasses++
 	}
 	switch {
-	case a.Result == Throttled && q.mayHaveThrottled(now, a, reports):
+	case a.Result == Throttled && q.mayHaveThrottled(now, src, a, reports):
 		q.throttles++
 		p.throttles++
 		q.failTest(now)
@@ -89,8 +91,8 @@ func (q *quota) judge(now meter.Time, src *source, a *Answer, reports []throttle
 }
 
 // mayHaveThrottled reports whether q is the likeliest cause of a throttle.
-func (q *quota) mayHaveThrottled(now meter.Time, a *Answer, reports []throttle.Quota) bool {
-	if p := &q.proof; p.verdict == unenforced && (!p.hasShownRoom || p.emptyPasses > mostEmptyPasses) {
+func (q *quota) mayHaveThrottled(now meter.Time, src *source, a *Answer, reports []throttle.Quota) bool {
+	if p := &q.proof; p.verdict == unenforced && p.emptyPasses > mostEmptyPasses {
 		return false // the count did not foretell it
 	}
 	r := q.among(reports)
@@ -102,6 +104,9 @@ func (q *quota) mayHaveThrottled(now meter.Time, a *Answer, reports []throttle.Q
 		return q.isTest(a) && !q.trial.hasPassed && SpentFor(reports) == 0 && fitsHint(q.count.lowest().soonest-now)
 	}
 	endsSooner := func(other throttle.Quota) bool {
+		if rival := src.binding.find(&other); rival != nil && rival != q && rival.binds() && !rival.resets.timed && rival.count.n > 0 {
+			return other.Remaining == 0 && q.resets.timed && a.Hint == 0 // for all that is known
+		}
 		return other.Remaining == 0 && other.Reset > 0 && other.Reset+time.Second < r.Reset && a.Hint <= other.Wait()+time.Second
 	}
 	return float64(r.Remaining) < q.amount(a.Charge) && fitsHint(r.Reset) && !slices.ContainsFunc(reports, endsSooner)
@@ -126,8 +131,9 @@ func (q *quota) throttlesNeeded(now meter.Time, a *Answer, isReported bool) int 
 // enforce takes a throttle that q caused, and reports whether that is news.
 func (q *quota) enforce(src *source, a *Answer) (review bool) {
 	p := &q.proof
-	if !p.hasShownRoom && p.emptyPasses == 0 && p.resource != a.Source.Resource {
-		p.carries = min(p.carries+1, enoughCarries) // it was spent before we came, so no other count can carry on
+	p.throttled |= 1 << (a.Source.Resource % 64)
+	if bits.OnesCount64(p.throttled) >= p.passes+enoughCarries {
+		p.carries = enoughCarries // resources are spent that no call of ours can have spent
 	}
 	p.resource = a.Source.Resource
 	if p.hasOthers && !p.spansResources() {
@@ -153,14 +159,14 @@ func (q *quota) meet(resource uint64) {
 func (q *quota) judgePass(now meter.Time, a *Answer, r *throttle.Quota) (review bool) {
 	p := &q.proof
 	q.throttles, p.throttles = 0, 0
+	p.passes++
 	if q.count.n > 0 {
 		q.noteCarry(now, a, r)
 	}
 	if q.isTest(a) && p.verdict == unproven {
 		q.passTest(now, a, r)
 	}
-	// A bucket's count can hide a call or two. One that has never shown any gets no such benefit.
-	isOverdrawn := q.overdrawn(now, a, r) || q.trial.empty >= emptyRounds || q.trial.empty > 0 && !p.hasShownRoom
+	isOverdrawn := q.overdrawn(now, a, r) || q.trial.empty >= emptyRounds
 	isStuck := !p.hasShownRoom && q.limit != 1 && (p.emptyPasses > 1 || p.verdict == enforced)
 	switch {
 	case p.verdict == unenforced:
@@ -201,7 +207,9 @@ func (q *quota) overdrawn(now meter.Time, a *Answer, r *throttle.Quota) bool {
 	// So does that of a bucket that may fill between any two calls.
 	timed := q.probed && !test
 	refilled := q.resets.shortest == 0 && r.Limit > 0 && left+amount >= q.size
-	if !run.begun || left != run.left || timed || refilled {
+	// So does that of a sliding window that others filled, since their calls may come back at any time.
+	wasFilled := q.proof.throttled != 0 && !q.history.whole
+	if !run.begun || left != run.left || timed || refilled || wasFilled {
 		*run = standstill{left: left, since: a.SentAt, begun: true}
 		return false
 	}

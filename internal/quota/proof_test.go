@@ -40,8 +40,8 @@ func TestOnlyTheQuotaThatIsTheCauseIsTested(t *testing.T) {
 
 func TestThrottlesThatTheCountDidNotForetellProveNothing(t *testing.T) {
 	for name, counts := range map[string][]int64{
-		"it always says spent":        {0, 0, 0, 0},
-		"it understates what is left": {2, 1, 0, 0, 0, 0},
+		"it always says spent":        {0, 0, 0, 0, 0},
+		"it understates what is left": {2, 1, 0, 0, 0, 0, 0},
 	} {
 		r := newRig()
 		for _, left := range counts {

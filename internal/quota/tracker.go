@@ -160,7 +160,7 @@ func (t *Tracker) study(now meter.Time, a *Answer, reports []throttle.Quota) (re
 	for i := range live {
 		t.assign(now, src, a, &live[i])
 	}
-	isCause := func(q *quota) bool { return q.mayHaveThrottled(now, a, live) }
+	isCause := func(q *quota) bool { return q.mayHaveThrottled(now, src, a, live) }
 	if a.Result == Throttled && !slices.ContainsFunc(src.binding.list(), isCause) {
 		t.noisyUntil = now + t.maxPause
 	}

@@ -89,7 +89,7 @@ func (b *Binding) Hold(now, by meter.Time, ahead, own meter.Charge) bool {
 
 // doubts reports whether it is a guess that q would throttle b's calls.
 func (b *Binding) doubts(q *quota) bool {
-	return q.proof.verdict == unproven || b.guesses(q) && q.sources > 1
+	return q.proof.verdict == unproven || b.guesses(q) && (q.manyCredentials || len(q.endpoints) > 1 || q.sources > 1)
 }
 
 // tests reports whether b's calls go as tests of q.
