@@ -53,7 +53,7 @@ func (q *quota) balance(now meter.Time) Balance {
 	switch {
 	case due != meter.Never && now < due:
 		b.Reset = due
-	case due != meter.Never && !q.resets.partial, period > 0 && now-q.heard >= period:
+	case due != meter.Never && q.isFixedWindow(), period > 0 && now-q.heard >= period:
 		left = q.size - q.flying() // no answer has said so yet, but all of it is back
 	}
 	b.Remaining = int64(math.Floor(max(0, left) + epsilon))

@@ -10,9 +10,6 @@ import (
 type count struct {
 	readings [4]reading // in order of arrival, and so of what is left
 	n        int
-	// rolling means that a reset has moved later before it came, so the quota is no
-	// fixed window and each call comes back by itself.
-	rolling bool
 }
 
 func (c *count) lowest() *reading { return &c.readings[0] }
@@ -24,16 +21,6 @@ func (s *reading) at(t meter.Time, rate float64) float64 {
 
 // add takes the reading s, which the call numbered seq brought.
 func (c *count) add(s *reading, seq uint64, rate float64) {
-	switch old := c.lowest(); {
-	case c.n == 0 || s.left > old.left || s.hinted:
-	case s.counted < old.soonest && s.soonest > old.due:
-		c.rolling = true
-	case s.counted < old.soonest && old.counted < s.soonest && s.soonest < old.due && old.soonest < s.due:
-		// Two views of one reset, which had not come at either, narrow it down.
-		s.soonest, s.due = max(s.soonest, old.soonest), min(s.due, old.due)
-	case s.left == old.left && old.seq >= seq:
-		s.due = max(s.due, old.due) // either may be the newer
-	}
 	kept := c.readings[:0]
 	for i := range c.n {
 		if old := &c.readings[i]; old.seq >= seq && old.at(s.counted, rate) < s.left {

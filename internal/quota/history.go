@@ -24,7 +24,6 @@ type history struct {
 	dry     bool
 	dryBack float64 // how much had come back when it ran dry
 	trusted bool
-	doubt   float64 // having been wrong, it must stay whole for this many more periods
 }
 
 // An entry is some calls that were counted by one time.
@@ -36,7 +35,6 @@ type entry struct {
 const (
 	// Calls within period/historyEntries of each other share an entry.
 	historyEntries = 256
-	longDoubt      = 32 // periods
 	// No window is shorter than a second. A reset that always is says when a
 	// bucket gains its next call.
 	shortestWindow = 950 * time.Millisecond
@@ -87,13 +85,13 @@ func (h *history) check(newest *reading, size, flying float64, stated bool) {
 	h.whole = (stated || h.period >= shortestWindow) && size-newest.left <= h.total()-back+flying
 	if !h.whole {
 		h.dry, h.trusted = false, false
-	} else if h.dry && back-h.dryBack >= (0.9+h.doubt)*size {
+	} else if h.dry && back-h.dryBack >= 0.9*size {
 		h.trusted = true
 	}
 }
 
 // disbelieve takes a 429 as a sign of a client that is not always seen.
-func (h *history) disbelieve() { h.dry, h.trusted, h.doubt = false, false, longDoubt }
+func (h *history) disbelieve() { h.dry, h.trusted = false, false }
 
 func (h *history) ranDry(now meter.Time) {
 	if !h.dry {

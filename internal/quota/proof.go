@@ -42,8 +42,8 @@ type proof struct {
 	hasOthers      bool   // calls for other resources have come since
 	carries        int    // times in a row that the count has carried on from one resource to another
 	throttled      uint64 // a set of the resources that it has throttled, by their last six bits
-	passes         int
-	holdsNewcomers bool // it has throttled the first call to an endpoint, in a test
+	passes         int    // calls that it has accepted
+	holdsNewcomers bool   // it has throttled the first call to an endpoint, in a test
 }
 
 // A standstill is a run of accepted calls that all showed the same count.
@@ -60,7 +60,8 @@ const (
 	throttlesToEnforce = 3
 	// mostEmptyPasses is how many calls may pass with nothing left, if the count is to foretell a throttle.
 	mostEmptyPasses = 4
-	enoughCarries   = 4
+	// enoughCarries shows that resources share a quota.
+	enoughCarries = 4
 )
 
 // judge notes what an answer proves of q, before q takes its reading. It returns whether
@@ -104,21 +105,27 @@ func (q *quota) mayHaveThrottled(now meter.Time, src *source, a *Answer, reports
 		return q.isTest(a) && !q.trial.hasPassed && SpentFor(reports) == 0 && fitsHint(q.count.lowest().soonest-now)
 	}
 	endsSooner := func(other throttle.Quota) bool {
-		if rival := src.binding.find(&other); rival != nil && rival != q && rival.binds() && !rival.resets.timed && rival.count.n > 0 {
-			return other.Remaining == 0 && q.resets.timed && a.Hint == 0 // for all that is known
+		o := src.binding.find(&other)
+		switch {
+		case other.Remaining > 0:
+			return false
+		case o != nil && o.binds() && o.count.n > 0 && !o.resets.timed:
+			return q.resets.timed && a.Hint == 0 // it may, for all that is known
 		}
-		return other.Remaining == 0 && other.Reset > 0 && other.Reset+time.Second < r.Reset && a.Hint <= other.Wait()+time.Second
+		return other.Reset > 0 && other.Reset+time.Second < r.Reset && a.Hint <= other.Wait()+time.Second
 	}
 	return float64(r.Remaining) < q.amount(a.Charge) && fitsHint(r.Reset) && !slices.ContainsFunc(reports, endsSooner)
 }
 
 // throttlesNeeded returns how many throttles in a row prove q, if a is the last of them.
 func (q *quota) throttlesNeeded(now meter.Time, a *Answer, isReported bool) int {
-	isNoisy := now < q.tracker.noisyUntil
+	p, isNoisy := &q.proof, now < q.tracker.noisyUntil
+	// One call that passed and showed no room may simply have taken the last.
+	isStuck := !p.hasShownRoom && p.emptyPasses != 1
 	switch {
 	case a.Hint > 0:
 		return 1
-	case q.isTest(a) && isReported && (isNoisy || !q.proof.hasShownRoom && q.proof.emptyPasses != 1):
+	case q.isTest(a) && isReported && (isNoisy || isStuck):
 		return 2
 	case q.isTest(a) && isReported:
 		return 1
@@ -176,7 +183,8 @@ func (q *quota) judgePass(now meter.Time, a *Answer, r *throttle.Quota) (review 
 		if p.emptyPasses > 0 {
 			q.tracker.dropped, q.tracker.droppedUntil = q.quotaID, now+q.tracker.maxPause
 		}
-	case isStuck && bits.OnesCount(p.emptyPasses) == 1: // so ever more rarely
+	case isStuck && bits.OnesCount(p.emptyPasses) == 1:
+		// Each call that passes with a count that never moves casts doubt on it. Tests come ever more rarely.
 		p.verdict, q.trial.isOn = unproven, true
 	default:
 		return false
@@ -192,7 +200,7 @@ func (q *quota) noteCarry(now meter.Time, a *Answer, r *throttle.Quota) {
 	case a.Source.Resource == q.lastSource.Resource:
 	case s.left < low.left && q.continuedBy(a, &s):
 		p.carries = min(p.carries+1, enoughCarries)
-	case q.excludes(a, &s), !p.spansResources() && low.seq < a.Mark.seq: // an answer out of order is no rise
+	case q.excludes(a, &s), !q.resets.timed && !p.spansResources() && low.seq < a.Mark.seq: // with no time, nothing is excluded
 		p.carries = 0
 	}
 }
@@ -204,12 +212,10 @@ func (p *proof) spansResources() bool { return p.carries == enoughCarries }
 func (q *quota) overdrawn(now meter.Time, a *Answer, r *throttle.Quota) bool {
 	run, left, amount, test := &q.proof.standstill, float64(r.Remaining), q.amount(a.Charge), q.isTest(a)
 	// Once calls are timed to meet quota as it returns, an honest count stands still too.
-	// So does that of a bucket that may fill between any two calls.
 	timed := q.probed && !test
-	refilled := q.resets.shortest == 0 && r.Limit > 0 && left+amount >= q.size
 	// So does that of a sliding window that others filled, since their calls may come back at any time.
 	wasFilled := q.proof.throttled != 0 && !q.history.whole
-	if !run.begun || left != run.left || timed || refilled || wasFilled {
+	if !run.begun || left != run.left || timed || wasFilled {
 		*run = standstill{left: left, since: a.SentAt, begun: true}
 		return false
 	}
@@ -232,15 +238,4 @@ func (q *quota) mayReturn(from, to meter.Time) float64 {
 	blur := q.tracker.timing.spread() + 2*h.period/historyEntries // of the time of an entry
 	expired := h.back(to+blur+h.period-q.resets.shortest) - h.back(from-blur)
 	return max(rate*(to-from).Seconds(), expired)
-}
-
-// resetMovedUp reports whether s puts the reset well before where an earlier reading did,
-// although no less is used. No way of counting does that, so either s is of another quota,
-// or the resets do not mean what they seem to, as when they are in milliseconds.
-func (q *quota) resetMovedUp(a *Answer, s *reading) bool {
-	const margin = 2 * time.Second // for servers whose clocks differ
-	low := q.count.lowest()
-	isLater := s.left < low.left || s.left == low.left && (low.seq < a.Mark.seq || !low.spent && low.sent < s.sent)
-	return q.unit == Calls && q.count.n > 0 && isLater && low.due != meter.Never &&
-		s.due != meter.Never && s.soonest > s.counted && s.due+margin < low.soonest
 }

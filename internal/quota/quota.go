@@ -17,7 +17,8 @@ import (
 //
 // A bucket has to be proved (refill.go), so a window is never taken for one. A sliding-window
 // counter is paced like a bucket (window.go). Where the headers do not tell when quota returns,
-// reserved calls find out (search.go). While other clients contest the quota, its calls are spaced instead (rivals.go).
+// reserved calls find out (search.go). While other clients contest the quota, its calls are
+// spaced instead (rivals.go).
 type quota struct {
 	quotaID
 	tracker *Tracker
@@ -32,7 +33,7 @@ type quota struct {
 
 	proof     proof
 	trial     trial
-	throttles int // in a row
+	throttles int // in a row, that it may have caused
 
 	stock   float64 // what is left at stockAt, at least, before the calls in flight
 	stockAt meter.Time
@@ -202,9 +203,9 @@ func (q *quota) probeAt(need float64, p plan) meter.Time {
 	case low.due != meter.Never && q.window.slides() && !q.slope.holds():
 		// After the reset, this window's calls begin to return.
 		each := q.history.period.Seconds() / max(q.window.current, q.size/4)
-		at = meter.Add(low.due, meter.Seconds(max(need-low.left, 1)*each))
+		at = meter.Add(max(low.due, low.counted), meter.Seconds(max(need-low.left, 1)*each))
 	case low.due != meter.Never:
-		at = q.resetAt(need, at)
+		at = min(at, low.due)
 	case q.rate > 0:
 		at = meter.Never
 	case q.blind():
@@ -232,24 +233,6 @@ func (q *quota) refillAt(need float64) meter.Time {
 
 // overdueAt returns when the quota has gone without news for as long as it may.
 func (q *quota) overdueAt() meter.Time { return meter.Add(q.heard, q.tracker.maxPause) }
-
-// resetAt returns when some of a quota that gives a reset will have come back.
-func (q *quota) resetAt(need float64, byHistory meter.Time) meter.Time {
-	low, period := q.count.lowest(), q.history.period
-	at := low.due
-	if q.resets.partial && q.unit == Calls {
-		// It may bring back just one call, and more may be wanted.
-		each := period.Seconds() / q.size
-		if period < shortestWindow && q.supply.rate > 0 {
-			each = min(period.Seconds(), 1/q.supply.rate)
-		}
-		at = meter.Add(at, meter.Seconds(max(need-low.left-1, 0)*each))
-	}
-	if period <= shortPeriod && (q.resets.blurred || period < 2*time.Second) && q.probed && q.search.period == 0 {
-		return at // the reset may be a bucket's next call, and then the history means nothing
-	}
-	return min(at, byHistory)
-}
 
 // send notes a departure, before it joins the flight.
 func (q *quota) send(now meter.Time, amount float64, testing bool) {

@@ -23,9 +23,9 @@ import (
 type rivals struct {
 	// supplied is the most that the count and all our calls have added up to. Only rivals lower that sum.
 	supplied  float64
-	hint      time.Duration // the longest, for which we may be away and see no sign
 	taken     float64       // by them, between our last two readings
 	seenUntil meter.Time    // they count as present until then, since the count has shown them
+	hint      time.Duration // the longest so far; for so long we may be away, and see no sign of them
 	// A surprise is a throttle for a call that should have fitted. A few of those show rivals too.
 	surprises      int
 	surprisesUntil meter.Time
@@ -113,6 +113,7 @@ func (q *quota) noteRivals(now meter.Time, a *Answer, s *reading) {
 	switch {
 	case q.isContested(now):
 		q.rescale(now, s, amount)
+		// A count that has settled shows no fall, but it still shows more use than ours.
 		if !s.spent || used > q.size/2 && (isSeen || q.history.out(now) < 0.75*used) {
 			q.contest(now)
 		}
@@ -149,14 +150,18 @@ func (q *quota) rescale(now meter.Time, s *reading, amount float64) {
 	r.scale, r.widenedAt = min(r.scale, max(longestHorizon, 2*period).Seconds()/q.horizon(amount)), now
 }
 
+// isLow reports whether so little is left that a client who has been away might find none.
 func (q *quota) isLow(s *reading, amount float64) bool {
 	return s.left < min(max(lowShare*q.size, amount), lowCalls*amount)
 }
 
 // interval returns the seconds in which one unit of the quota returns.
 func (q *quota) interval() float64 {
-	if q.slope.holds() && q.rate > 0 {
+	switch period := q.history.period; {
+	case q.slope.holds() && q.rate > 0:
 		return 1 / q.rate
+	case period > 0 && period < shortestWindow && q.unit == Calls:
+		return period.Seconds() // so short a reset is a bucket's next call
 	}
 	return max(q.resets.shortest, time.Second).Seconds() / q.size
 }
@@ -177,15 +182,14 @@ func (q *quota) spacedAt(amount float64) meter.Time {
 	}
 
 	horizon := q.rivals.scale * q.horizon(amount)
-	isWindow := !q.slope.holds() && q.window.state != slideRefuted && !q.count.rolling && low.due != meter.Never
-	if isWindow {
+	if q.hasWindows() {
 		// What is left has to last for most of the window, or the last client to notice its start gets
 		// none. More rivals spend it faster. To allow for that in full would favour the fastest client.
 		horizon = max(horizon, 0.7*math.Sqrt(1+taken)*(low.due-q.lastSent).Seconds())
 	}
 	at := meter.Add(q.lastSent, meter.Seconds(horizon/(left+cushion)*(1+jitter/5)))
 	switch {
-	case !isWindow || q.window.slides():
+	case !q.isFixedWindow():
 		return at
 	case left < 1+1.25*taken:
 		at = max(at, low.due) // the others will have taken the rest before our next turn
@@ -213,7 +217,7 @@ func (q *quota) untimedGap(left, amount, jitter float64) time.Duration {
 func (q *quota) unseenRivalAt(now meter.Time, amount float64) meter.Time {
 	const moment = 1250 * time.Millisecond // a rival may know the reset only to the second
 	period := q.history.period
-	isCheap := q.size >= 50*amount || period >= 30*time.Second
+	isCheap := (q.size >= 50*amount || period >= 30*time.Second) && !q.window.slides()
 	if q.proof.verdict != enforced || !q.probed || !q.resets.timed || !isCheap {
 		return now
 	}

@@ -93,12 +93,6 @@ func (q *quota) plan() plan {
 	}
 	s, t, period := &q.search, &q.resets, q.history.period
 	p, gap := q.planTrial(), meter.Seconds(1.5*period.Seconds()/q.size)
-	if s.run > 0 && q.supply.rate > 0 {
-		p, gap = plan{}, meter.Seconds(1/q.supply.rate)
-	}
-	if s.lost {
-		gap = meter.Seconds(3 * gap.Seconds())
-	}
 	vague := t.grain == 0 || (t.grain >= time.Second || t.blurred) && period <= shortPeriod
 	looked := s.sentAt > max(s.since, q.probedAt)
 	if vague && s.run > -2 && gap < min(period/2, shortPeriod) && (p.reserved == 0 || !looked) {
@@ -145,8 +139,6 @@ func (q *quota) planBlind() plan {
 	p := plan{reserved: min(maxReserved, float64(int(q.size)/4)), at: q.lastSent + firstLook}
 	if s.run == sureRun {
 		p.reserved = 1
-	} else if s.period > 0 {
-		p.reserved = min(p.reserved, 3)
 	}
 	if q.supply.rate > 0 {
 		p.at = q.lastSent + min(meter.Seconds(1/q.supply.rate), max(s.passed, 5*time.Second/4))

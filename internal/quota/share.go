@@ -13,7 +13,8 @@ import (
 // on from another source's, and falls when it does not. A source whose score is positive joins
 // the quota whose count it carries on. It leaves when its count is too high to be that quota's.
 
-// A source that shares a quota is tentative while its score is under sureScore.
+// A source that shares a quota is tentative while its score is under sureScore. The quota is then
+// tested before it refuses that source's calls, unless it has throttled one of them.
 const (
 	sureScore = 3
 	maxScore  = 4 // up or down
@@ -31,7 +32,7 @@ func (t *Tracker) assign(now meter.Time, src *source, a *Answer, r *throttle.Quo
 		explained = own.explains(a, &s)
 		switch {
 		case own.sources == 1:
-		case own.excludes(a, &s) || src.binding.guesses(own) && own.isTest(a) && a.Result == Accepted:
+		case own.excludes(a, &s) || src.binding.guesses(own) && own.isRefutedBy(a):
 			t.addScore(src, -2)
 			if src.score <= 0 {
 				best, explained = nil, false
@@ -150,13 +151,9 @@ func (t *Tracker) compareResources(now meter.Time, src *source, a *Answer, r *th
 	switch {
 	case a.Result == Throttled && (q.isTest(a) || a.Hint > 0) && endpoint.apart > 0:
 		endpoint.apart = enough // the quota is about to refuse calls, so any doubt is enough
-	case a.Result == Throttled && src.binding == nil && s.left == 0:
-		endpoint.apart = max(endpoint.apart-2, -enough) // a resource that we have not called was spent
 	case last.Credential != a.Source.Credential || last.Endpoint != a.Source.Endpoint || last.Resource == a.Source.Resource:
 	case s.left < q.lastLeft && q.lastLeft == q.count.lowest().left && q.continuedBy(a, &s):
 		endpoint.apart = max(endpoint.apart-1, -enough)
-	case q.probed && s.left <= q.lastLeft+1, s.left != q.lastLeft && q.count.lowest().seq >= a.Mark.seq:
-		// One quota shows such counts too: as it returns, or when other clients race for it.
 	case q.excludes(a, &s):
 		endpoint.apart = min(endpoint.apart+2, 2*enough)
 	}
@@ -175,6 +172,13 @@ func (q *quota) taken(a *Answer) float64 {
 		return 0
 	}
 	return q.amount(a.Charge)
+}
+
+// isRefutedBy reports whether a is a test that passed when q was surely spent. A test that
+// overlapped other calls may have overtaken one of them.
+func (q *quota) isRefutedBy(a *Answer) bool {
+	low := q.count.lowest()
+	return q.isTest(a) && a.Result == Accepted && low.seq < a.Mark.seq && low.left < q.amount(a.Charge)
 }
 
 // explains reports whether the calls of q's own sources account for a reading.
@@ -201,7 +205,7 @@ func (q *quota) excludes(a *Answer, s *reading) bool {
 		return false // all of q may have come back
 	}
 	most := low.left + s.slack + q.mayReturn(min(low.sent, s.sent), s.counted)
-	if q.rate > 0 || q.count.rolling || q.window.slides() || !q.resets.timed {
+	if q.rate > 0 || !q.isFixedWindow() {
 		most = math.Ceil(most) // the count hides a fraction that had come back already
 	}
 	// Calls that overlapped may be counted in either order, but never to the same figure.

@@ -134,6 +134,12 @@ func TestACredentialAndAnEndpointThatEachReportedAQuotaAreBoundTogether(t *testi
 	assert.True(t, credentials && endpoints)
 }
 
+func TestAThrottledEndpointJoinsItsCredentialsSpentQuota(t *testing.T) {
+	r := spentRig()
+	r.call(invoices, Throttled, 0, r.hourly(0))
+	assert.Same(t, r.Find(orders).quotas[0], r.Find(invoices).quotas[0])
+}
+
 func TestAThrottledNewcomerJoinsASpentQuotaOnlyIfThatIsKnownToBeShared(t *testing.T) {
 	for sources, joins := range map[int]bool{1: false, 2: true} {
 		r := newRig()

@@ -1,14 +1,21 @@
 // Package quota learns the quotas that a downstream reports in its answers, and says
 // when a call fits them. It has no lock, timer or clock.
 //
-// The method is to keep a copy of each of the downstream's counters. A source, which is
-// one credential calling one endpoint, is bound to the quotas that its own answers report,
-// and sources share a quota while their counts move together (share.go). A call may go when
-// the count covers it, or when enough has surely come back since. When nothing is sure, one
-// call goes as a probe at the first moment that should work, and its answer gives the new
-// count (quota.go). A quota is unproven at first, and is tested before it costs a call or much
-// time. A throttle makes it enforced, and calls that pass although it has no room make it
-// unenforced (proof.go). While a quota is ample, most answers are only counted (ample.go).
+// The method is to keep a copy of each of the downstream's counters, and to ask four things of it.
+//
+// Whose is it? A source, which is one credential calling one endpoint, is bound to the quotas
+// that its own answers report. Sources share a quota while their counts move together (share.go).
+//
+// Is it true? A quota is unproven at first, and is tested before it costs a call or much time
+// (trial.go). It is enforced after a throttle that its count foretold, and unenforced once calls
+// pass although it has no room (proof.go).
+//
+// When does a call fit? When the count covers it, or enough has surely come back since. When
+// nothing is sure, one call goes as a probe at the first moment that should work, and its answer
+// gives the new count (quota.go). While a quota is ample, most answers are only counted (ample.go).
+//
+// Who else spends it? A quota that runs out while other clients spend it is contested, and then
+// the count sets the gap between calls, so that all get an even share (rivals.go).
 package quota
 
 import (

@@ -242,3 +242,16 @@ func TestAContestNeverHoldsACallThatFitsForAsLongAsAStall(t *testing.T) {
 	r.call(orders, Accepted, 0, windowReading(100, 10, time.Hour))
 	assert.InDelta(t, longestGap, r.wait(orders), float64(time.Second))
 }
+
+func TestABucketThatHasBeenIdleHoldsNoMoreThanItsSize(t *testing.T) {
+	r := newRig()
+	for used := range int64(10) {
+		r.call(orders, Accepted, 0, throttle.Quota{Limit: 10, Remaining: 9 - used, Reset: time.Duration(used+1) * 6 * time.Second, Grain: time.Millisecond})
+	}
+	r.now += 5 * time.Minute
+	sent := 0
+	for ; sent < 100 && r.wait(orders) == 0; sent++ {
+		r.Sent(r.now, orders, oneCall)
+	}
+	assert.Equal(t, 10, sent)
+}

@@ -17,7 +17,6 @@ type window struct {
 
 	current, last float64 // what our calls took in this window, and in the one before
 
-	steady    bool // a reset has stayed put while calls were counted, as that of a sliding log may not
 	state     windowState
 	assumedAt meter.Time
 }
@@ -34,6 +33,14 @@ const (
 
 // slides reports whether the quota is taken to be a sliding-window counter.
 func (w *window) slides() bool { return w.state == slideAssumed || w.state == slideProved }
+
+// hasWindows reports whether the quota's reset stays put until it comes, for all that is known.
+func (q *quota) hasWindows() bool {
+	return !q.slope.holds() && q.window.state != slideRefuted && q.count.lowest().due != meter.Never
+}
+
+// isFixedWindow reports whether all of the quota comes back at its reset, for all that is known.
+func (q *quota) isFixedWindow() bool { return q.hasWindows() && !q.window.slides() }
 
 // rate returns how fast our own calls come back to a quota of that size, or zero if it does not slide.
 func (w *window) rate(size float64) float64 {
@@ -73,7 +80,7 @@ func (q *quota) noteWindow(now meter.Time, r *throttle.Quota, s *reading, amount
 	}
 	step := end - w.end
 	switch {
-	case r.Grain == 0 || r.Refills || r.Clock == 0 && q.history.period <= shortPeriod:
+	case r.Grain == 0 || r.Refills && !q.slope.refuted || r.Clock == 0 && q.history.period <= shortPeriod:
 		return // nothing tells one window from the next
 	case w.end == 0 || step > blur:
 		q.nextWindow(end, blur, s)
@@ -81,7 +88,6 @@ func (q *quota) noteWindow(now meter.Time, r *throttle.Quota, s *reading, amount
 		w.last += amount // a late answer
 		return
 	default:
-		w.steady = w.steady || s.sent-w.seenAt > time.Second+2*blur
 		if gained && (w.slides() || w.state == slideDoubted && q.carriesOver(s)) {
 			w.state = slideProved
 		}
@@ -109,9 +115,6 @@ func (q *quota) nextWindow(end, blur time.Duration, s *reading) {
 	case w.period == 0 || step < w.period:
 		w.period = step
 	}
-	if step > w.period+w.period/2 {
-		w.last = 0 // a window went by unseen
-	}
 }
 
 // carriesOver reports whether a reading shows too much use for a fixed window, and
@@ -121,14 +124,9 @@ func (q *quota) carriesOver(s *reading) bool {
 	if used <= w.current+q.declared()+q.size/4 {
 		return false
 	}
-	// In whole seconds, the resets of a sliding log or a bucket look like short windows too. But
-	// those are rounded up, and a slow bucket gives back far less than a whole quota in each.
-	slow := q.supply.rate*w.period.Seconds() < 0.6*q.size && q.rivals.surprises == 0 && !q.isContested(s.counted)
-	if w.period <= shortPeriod && (q.resets.late == 0 || slow) {
-		return false
-	}
-	if w.steady || w.period <= shortPeriod {
-		return true
+	// In whole seconds, the resets of a sliding log or a bucket look like short windows too. But those are rounded up.
+	if w.period <= shortPeriod {
+		return q.resets.late > 0
 	}
 	most := h.since(s.sent-w.period) + q.declared()
 	least := h.since(s.counted+2*q.tracker.timing.mean-max(w.period-2*time.Second, shortestWindow)) - q.declared()

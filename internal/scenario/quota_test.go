@@ -215,3 +215,25 @@ func TestAQuotaThatWasSpentBeforeTheFirstCallCostsFew429s(t *testing.T) {
 		})
 	}
 }
+
+func TestACallBehindAnotherEndpointsBacklogOnTheSameQuotaIsNoStall(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRun(unconfigured(t), Conditions{})
+		r.provide(limit{algorithm: fixedWindow, size: 20, period: 10 * time.Second, hint: true, headers: draft6Headers, per: perUser}.rule())
+		r.do(request{target: "GET /v1/orders", user: 1}) // so counts have told two users apart
+		for i := range 10 {
+			r.do(request{target: withID(nthEndpoint(i, 2), i)})
+		}
+		for i := range 400 {
+			r.start(request{role: limited, target: withID(nthEndpoint(0, 2), i)})
+		}
+		r.sleepUntil(5 * time.Second)
+		for i := range 5 {
+			r.start(request{role: limited, target: withID(nthEndpoint(1, 2), i)})
+		}
+
+		f := measured(t, r)
+		atMost(t, "calls that failed", f.Failed, 0)
+		atMost(t, "429s, one for each endpoint", f.Throttled, 2)
+	})
+}
