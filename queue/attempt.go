@@ -33,6 +33,7 @@ type attempt struct {
 	tracker  *quota.Tracker // the one that was told of the attempt, if any
 	mark     quota.Mark
 	slot     *concurrency.Limit // the learned limit that counts it, if any
+	inFlight int64              // its queue's calls in flight as it left
 	endpoint uint32             // as in waiter
 
 	outageStamp outage.Stamp
@@ -67,6 +68,7 @@ func (q *hostQueue) charge(now, since meter.Time, p *path, isRetry bool, a *atte
 		a.isTest = a.isTest || isProbe
 		a.hasSlot = a.hasSlot || g.maxInFlight.Load() > 0
 	}
+	a.inFlight = q.gate.inFlight()
 	q.traffic.Add(now, a.charge.Cost)
 	if q.hasGuesses() {
 		q.tellGuesses(now, since, a)

@@ -64,7 +64,8 @@ func (q *hostQueue) learnConcurrency(now meter.Time, a *attempt, result concurre
 	}
 	l := q.overload.Limit(now)
 	wasFull := l != nil && l.ReadyAt(now, 0) > now
-	changed = q.overload.Answered(now, concurrency.Outcome{Call: a.id.call(), SentAt: a.sentAt, Result: result, Slot: a.slot}, &q.baseline)
+	outcome := concurrency.Outcome{Call: a.id.call(), SentAt: a.sentAt, Result: result, Slot: a.slot, InFlight: int(a.inFlight)}
+	changed = q.overload.Answered(now, outcome, &q.baseline)
 	if wasFull {
 		for key, g := range q.guessGates {
 			if key.concurrency == l {

@@ -6,7 +6,8 @@
 // shows a backlog: calls then go one by one until that has drained, and after it at the
 // concurrency that the [Baseline] shows. A lossy round at the usual speed shows a downstream
 // that rejects what it has no room for, and the limit is a little under what succeeded.
-// If the next round is about as lossy, the cut is undone and that share counts as usual.
+// If the next round is about as lossy, the cut is undone and that share counts as usual. No limit
+// is tried if calls were rejected while few were in flight, since that shows a limit on the rate.
 //
 // Timeouts are no losses while other calls are answered well within the same time: see [tail].
 // A cut for a backlog is undone as soon as such a call passes, or once the first calls
@@ -21,6 +22,7 @@
 package concurrency
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -57,6 +59,8 @@ type Outcome struct {
 	SentAt meter.Time
 	Result Result
 	Slot   *Limit // what Controller.Sent returned
+	// InFlight counts the calls that were in flight as it left, itself included.
+	InFlight int
 }
 
 const (
@@ -83,7 +87,9 @@ type Controller struct {
 	usual     float64 // the share of losses that load does not explain
 	scattered float64 // the share in the last lossy round that was not put down to load
 	hasUndone bool    // a cut has proved useless
-	expires   meter.Time
+	// failedAmong is the fewest calls in flight among which one has failed since the last verdict, or zero.
+	failedAmong int
+	expires     meter.Time
 }
 
 // evidence is what may start a limit, for one endpoint or for the whole host.
@@ -301,6 +307,9 @@ func (c *Controller) watch(now meter.Time, o *Outcome, e *endpoint, b *Baseline,
 	if own == usualTimeout {
 		return false
 	}
+	if o.Result == Failed {
+		c.failedAmong = min(cmp.Or(c.failedAmong, o.InFlight), o.InFlight)
+	}
 	if b.samples == 0 && o.Result == Failed {
 		return false // A host that has never answered is more likely dead than busy.
 	}
@@ -320,6 +329,10 @@ func (c *Controller) watch(now meter.Time, o *Outcome, e *endpoint, b *Baseline,
 		r, v, spread = ownRound, ownVerdict, scope.Spread{}
 	}
 
+	failedAmong := c.failedAmong
+	if v != undecided {
+		c.failedAmong = 0
+	}
 	if v == clean && c.usual > 0 {
 		c.usual += (r.share() - c.usual) / usualMemory
 	}
@@ -330,7 +343,7 @@ func (c *Controller) watch(now meter.Time, o *Outcome, e *endpoint, b *Baseline,
 		c.usual, c.scattered = r.share(), r.share()
 		return false
 	}
-	if v == rejecting && r.concurrency() < leastRejected {
+	if v == rejecting && r.isAboutRate(failedAmong) {
 		c.scattered = r.share()
 		return false
 	}

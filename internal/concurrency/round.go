@@ -69,6 +69,13 @@ func (r *round) add(now meter.Time, o *Outcome) {
 // losses among successes from the two edges of an outage.
 func (r *round) isMixed() bool { return r.passLeft > 0 && r.lastLossLeft >= r.passLeft }
 
+// isAboutRate reports whether the round's rejections are better left to the pace. They are if few calls
+// succeeded at once, or if one failed among so few that a downstream short of workers would have taken it.
+func (r *round) isAboutRate(failedAmong int) bool {
+	served := r.concurrency()
+	return served < leastRejected || failedAmong > 0 && float64(failedAmong) < served
+}
+
 func (r *round) size() float64 { return r.successes.n + r.failures.n + r.timeouts.n }
 
 func (r *round) losses() float64 { return r.failures.n + r.timeouts.n }
