@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -123,4 +124,30 @@ func TestATestThatCouldNotBeginLeavesItsTurnToTheNextCall(t *testing.T) {
 		require.NoError(t, try(nil))
 		assert.Less(t, time.Since(began), 20*ms)
 	})
+}
+
+func TestDoMovesAPoolPastARowOfItemsThatFail(t *testing.T) {
+	const workers, bad, good = 32, 200, 100
+	for _, maxAttempts := range []int{1, 5} {
+		play(t, queue.Config{MaxAttempts: maxAttempts}, func(t *testing.T, l *timeline) {
+			var taken atomic.Int64
+			for range workers {
+				l.calls.Go(func() {
+					for i := taken.Add(1); i <= good+bad+good; i = taken.Add(1) {
+						isBad := i > good && i <= good+bad
+						err := l.Do(l.ctx, func(ctx context.Context) error {
+							time.Sleep(50 * ms)
+							if isBad {
+								return breakDown(ctx)
+							}
+							return nil
+						})
+						assert.Equal(t, isBad, err != nil, "item %d: %v", i, err)
+					}
+				})
+			}
+			l.calls.Wait()
+			assert.Less(t, time.Since(l.start), 90*sec+7*15*sec, "one wait, and 15 s for each flight of bad items")
+		})
+	}
 }

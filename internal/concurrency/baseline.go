@@ -14,6 +14,7 @@ type Baseline struct {
 	since      meter.Time    // when the present count began
 	count      int32
 	samples    int32
+	climb      climb
 }
 
 const (
@@ -23,6 +24,7 @@ const (
 
 // Add records a success that took so long.
 func (b *Baseline) Add(now meter.Time, latency time.Duration) {
+	b.climb.add(now, latency)
 	if b.samples < baselineMemory {
 		b.samples++
 		b.mean += (latency - b.mean) / time.Duration(b.samples)

@@ -11,7 +11,7 @@
 //
 // Timeouts are no losses while other calls are answered well within the same time: see [tail].
 // A cut for a backlog is undone as soon as such a call passes, or once the first calls
-// under the limit have proved no quicker.
+// under the limit have proved no quicker. Successes that go round a backlog do not count: see [shortcuts].
 //
 // A limit grows while calls fill it and latency stays at its base. Latency lowers it only
 // through a probe, which is a round at a lower limit that measures the base afresh. The
@@ -101,9 +101,10 @@ type evidence struct {
 // An endpoint is what is known of the calls to one.
 type endpoint struct {
 	evidence
-	share    float64
-	outcomes int
-	seenAt   meter.Time
+	shortcuts shortcuts
+	share     float64
+	outcomes  int
+	seenAt    meter.Time
 	// The endpoint is known to be under one limit, or free of it. It is neither for any other.
 	under, freeOf *Limit
 }
@@ -205,6 +206,9 @@ func (c *Controller) Answered(now meter.Time, o Outcome, b *Baseline) (changed b
 	if o.Result.IsLoss() {
 		c.expires = max(c.expires, now+max(forgetAfter, 4*(now-o.SentAt)))
 	}
+	if c.isShortcut(now, &o, b) {
+		return changed
+	}
 	e := c.record(now, &o)
 	own, host := e.hear(now, &o, b), nothingNew
 	// The successes of a healthy endpoint say nothing about the timeouts of the others.
@@ -233,6 +237,18 @@ func (c *Controller) Answered(now meter.Time, o Outcome, b *Baseline) (changed b
 		return true
 	}
 	return found != nothing
+}
+
+// isShortcut reports whether an outcome is a success that says nothing of the backlog, because it has gone round that.
+func (c *Controller) isShortcut(now meter.Time, o *Outcome, b *Baseline) bool {
+	e := c.endpoints.Get(now, o.Call.Key(scope.AnyEndpoint))
+	switch {
+	case e == nil:
+		return false
+	case c.limit == nil || c.limit.IsDraining() && o.Slot == nil:
+		return e.shortcuts.add(now, o, b, e.tail.timeout)
+	}
+	return o.Result == Succeeded && e.shortcuts.isLike(now-o.SentAt) && c.limit.skipTest(now, o)
 }
 
 // acceptLosses has the losses that the last cut failed to end count as usual.

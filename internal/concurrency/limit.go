@@ -255,7 +255,7 @@ func (l *Limit) undo(now meter.Time) finding {
 // hadNoBacklog reports whether a quick success disproves the backlog that l is draining. It
 // does if it left before the cut, since it would then have met that backlog.
 func (l *Limit) hadNoBacklog(o *Outcome) bool {
-	return l.state == draining && l.isForTimeouts && o.SentAt < l.drainedAt && l.sizeBefore == 0
+	return l.state == draining && l.isForTimeouts && o.Slot != l && l.sizeBefore == 0
 }
 
 // isNoQuicker reports whether the first calls after a drain have taken about as long as those
@@ -284,6 +284,17 @@ func (l *Limit) isStillRejecting(now meter.Time) bool {
 	return isQuick && r.successes.n > 0 && now-r.began >= l.latency && r.failures.n >= max(r.size(), 2*roundSize)*l.helpedShare()
 }
 
+// skipTest reports whether l is draining, and can do without an outcome. If that was a test, the next may go at once.
+func (l *Limit) skipTest(now meter.Time, o *Outcome) bool {
+	if l.state != draining || l.sent >= longestDrain {
+		return false
+	}
+	if o.SentAt >= l.drainedAt {
+		l.nextAt = now
+	}
+	return true
+}
+
 func (l *Limit) drainAnswered(now meter.Time, o *Outcome) {
 	switch {
 	case o.Result == Succeeded:
@@ -300,7 +311,11 @@ func (l *Limit) hasMeasured(now meter.Time) bool {
 	r := &l.round
 	latencies := (now - r.began) / r.latency()
 	isLongEnough := latencies >= longestRound || latencies >= 1 && r.successes.isPrecise()
-	return isLongEnough && (l.state != checking || r.size() >= 2*roundSize || r.share() == 0)
+	if l.state != checking {
+		return isLongEnough
+	}
+	// A few quick answers say nothing for a cut while most calls are still out.
+	return isLongEnough && r.size() >= float64(l.inFlight) && (r.size() >= 2*roundSize || r.share() == 0)
 }
 
 // helpedShare returns the share of losses under which a cut has helped. It is a third of a low

@@ -128,8 +128,8 @@ const (
 // judge returns the round's verdict, given the downstream's base latency and usual share of losses.
 func (r *round) judge(now meter.Time, base time.Duration, usual float64) verdict {
 	n, age := r.size(), now-r.began
-	// The timeouts of a burst all come at one instant, so a round has to last a while.
-	if n < roundSize || age < r.slowest()/16 {
+	// The timeouts of a burst all come at one instant, so a round has to last until the calls sent next could pass.
+	if n < roundSize || age < r.slowest()/8 {
 		return undecided
 	}
 	const deviations = 3.5

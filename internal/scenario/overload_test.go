@@ -1,11 +1,18 @@
 package scenario
 
 import (
+	"context"
 	"flag"
+	"fmt"
 	"net/http"
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/sluice/sluice/queue"
+	"github.com/sluice/sluice/transport"
 )
 
 var playAll = flag.Bool("all", false, "play every scenario of overload, and not only a sample")
@@ -57,6 +64,37 @@ func TestOverloadedEndpointLeavesAHealthyOneAlone(t *testing.T) {
 	})
 }
 
+func TestOverloadedEndpointWithACacheIsLimitedOnlyIfMoreCallsThenSucceed(t *testing.T) {
+	const workers, span = 5, 30 * time.Second
+	for _, c := range []struct {
+		hits, load float64
+		callers    int     // of a pool, in place of a load
+		gain       float64 // the least, over a plain client's calls served
+	}{
+		{hits: 0.1, load: 2, gain: 3},
+		{hits: 0.1, callers: 150, gain: 2.5},
+		{hits: 0.5, load: 3, gain: 0.99}, // A limit would refuse two hits in three.
+		{hits: 0.5, callers: 150, gain: 0.99},
+	} {
+		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {
+			ours, theirs, _ := beside(t, Conditions{Latency: 100 * time.Millisecond}, func(r *run) {
+				isHit := func(k *call) bool { return r.unlucky(k, 0, c.hits) }
+				r.provide(
+					only(isHit, func(_ *call, a *answer) { a.latency /= 10 }),
+					only(func(k *call) bool { return !isHit(k) }, r.serve(server{workers: workers}, 0)),
+				)
+				r.timeOut(anyCall, 10*r.Latency)
+				next := same(request{role: limited, target: "GET /v1/search"})
+				r.pool(c.callers, span, next)
+				if c.load > 0 {
+					r.poisson(c.load*workers/r.Latency.Seconds()/(1-c.hits), span, next)
+				}
+			})
+			atLeast(t, "calls served, over a plain client's", float64(ours.Calls-ours.Failed)/float64(theirs.Calls-theirs.Failed), c.gain)
+		})
+	}
+}
+
 func TestLossesThatNoLimitHelpsWithCostNothing(t *testing.T) {
 	for _, kind := range Lossy {
 		peer := func(base http.RoundTripper) http.RoundTripper { return base }
@@ -96,4 +134,12 @@ func TestRateLimitThatAnswers503IsNotMistakenForASmallCapacity(t *testing.T) {
 		job{name: "a bucket far away", limit: perSecondOf(bursting(20), 50), dialect: nginx503, target: "GET /items/", workers: 200, calls: 6000, latency: 400 * time.Millisecond},
 		job{name: "no burst", limit: perSecondOf(bursting(1), 50), dialect: nginx503, target: "GET /items/", workers: 200, calls: 6000, latency: 100 * time.Millisecond},
 	)
+}
+
+func TestRejectionsWithFewCallsInFlightStartNoConcurrencyLimit(t *testing.T) {
+	onEvent := func(_ context.Context, e queue.Event) { assert.NotEqual(t, queue.EventConcurrency, e.Kind) }
+	j := job{limit: perSecondOf(bursting(1), 10), dialect: nginx503, target: "GET /items/", workers: 500, calls: 600, latency: 2 * time.Second}
+	f := j.play(t, sluiceWith(t, transport.Config{OnEvent: onEvent}))
+	atMost(t, "calls that failed", len(f.failed), 0)
+	metTheLimit(t, f)
 }
