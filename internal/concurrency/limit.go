@@ -123,7 +123,8 @@ func (l *Limit) take(now meter.Time) {
 	free, _ := slices.BinarySearch(l.kept, now+1)
 	l.kept = l.kept[free:]
 	l.inFlight++
-	if l.state == draining {
+	// A circuit breaker's tests go sooner than the drain's own. If they counted, it would give up before the backlog had gone.
+	if l.state == draining && now >= l.nextAt {
 		l.nextAt, l.filledAt = now+l.interval, now
 		l.sent++
 	}
