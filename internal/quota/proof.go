@@ -62,6 +62,8 @@ const (
 	mostEmptyPasses = 4
 	// enoughCarries shows that resources share a quota.
 	enoughCarries = 4
+	// mostResourcesTested bounds the tests of a quota whose count is too steady to show that.
+	mostResourcesTested = 12
 )
 
 // judge notes what an answer proves of q, before q takes its reading. It returns whether
@@ -84,7 +86,7 @@ func (q *quota) judge(now meter.Time, src *source, a *Answer, reports []throttle
 		q.throttles++
 		p.throttles++
 		q.failTest(now)
-		return p.throttles >= q.throttlesNeeded(now, a, r != nil) && q.enforce(src, a)
+		return p.throttles >= q.throttlesNeeded(now, a, r) && q.enforce(src, a)
 	case a.Result == Accepted && r != nil:
 		return q.judgePass(now, a, r)
 	}
@@ -118,16 +120,19 @@ func (q *quota) mayHaveThrottled(now meter.Time, src *source, a *Answer, reports
 }
 
 // throttlesNeeded returns how many throttles in a row prove q, if a is the last of them.
-func (q *quota) throttlesNeeded(now meter.Time, a *Answer, isReported bool) int {
+// r is its report of q, or nil.
+func (q *quota) throttlesNeeded(now meter.Time, a *Answer, r *throttle.Quota) int {
 	p, isNoisy := &q.proof, now < q.tracker.noisyUntil
 	// One call that passed and showed no room may simply have taken the last.
 	isStuck := !p.hasShownRoom && p.emptyPasses != 1
+	// The reset may be in milliseconds. Only a call that overlaps no other can show that.
+	isAtOdds := r != nil && q.count.n > 0 && q.read(now, a, r).due < q.count.lowest().soonest-clockMargin
 	switch {
 	case a.Hint > 0:
 		return 1
-	case q.isTest(a) && isReported && (isNoisy || isStuck):
+	case q.isTest(a) && r != nil && (isNoisy || isStuck || isAtOdds):
 		return 2
-	case q.isTest(a) && isReported:
+	case q.isTest(a) && r != nil:
 		return 1
 	case isNoisy:
 		return 2 * throttlesToEnforce
@@ -139,8 +144,8 @@ func (q *quota) throttlesNeeded(now meter.Time, a *Answer, isReported bool) int 
 func (q *quota) enforce(src *source, a *Answer) (review bool) {
 	p := &q.proof
 	p.throttled |= 1 << (a.Source.Resource % 64)
-	if bits.OnesCount64(p.throttled) >= p.passes+enoughCarries {
-		p.carries = enoughCarries // resources are spent that no call of ours can have spent
+	if bits.OnesCount64(p.throttled) >= min(p.passes+enoughCarries, mostResourcesTested) {
+		p.carries = enoughCarries // our calls cannot have spent them all apart, or tests have cost enough
 	}
 	p.resource = a.Source.Resource
 	if p.hasOthers && !p.spansResources() {

@@ -170,3 +170,16 @@ func TestAFarResetThatMayBeABucketsIsProbedOnce(t *testing.T) {
 	r.call(orders, Throttled, 0, r.hourly(0))
 	assert.Equal(t, maxPause, r.wait(orders))
 }
+
+func TestACountTooSteadyToShowWhoSharesItIsTestedForOnlySoManyResources(t *testing.T) {
+	r := newRig()
+	for id := range int64(50) {
+		r.now += time.Second
+		r.call(channel(id), Accepted, 0, windowReading(1, 0, time.Second))
+	}
+	for id := range int64(mostResourcesTested) {
+		require.True(t, r.Find(channel(id)).Hold(r.now, r.now, meter.Charge{}, oneCall), id)
+		r.call(channel(id), Throttled, time.Second, windowReading(1, 0, time.Second))
+	}
+	assert.False(t, r.Find(channel(99)).Hold(r.now, r.now, meter.Charge{}, oneCall))
+}

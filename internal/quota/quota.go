@@ -241,6 +241,7 @@ func (q *quota) send(now meter.Time, amount float64, testing bool) {
 		q.sendTest(now)
 		return
 	}
+	q.trial.isRunning = false
 	need, free := q.needs(amount), q.free(now)
 	if free >= q.size && q.rate > 0 {
 		q.stock, q.stockAt = q.size+q.flying(), now // a full bucket gains no more

@@ -64,15 +64,17 @@ func (q *quota) noteReset(now meter.Time, a *Answer, r *throttle.Quota) reading 
 	return s
 }
 
+// clockMargin allows for servers whose clocks differ.
+const clockMargin = 2 * time.Second
+
 // resetMovedUp reports whether s puts the reset well before where an earlier reading did,
 // although no less is used. No way of counting does that, so either s is of another quota,
 // or the resets do not mean what they seem to, as when they are in milliseconds.
 func (q *quota) resetMovedUp(a *Answer, s *reading) bool {
-	const margin = 2 * time.Second // for servers whose clocks differ
 	low := q.count.lowest()
 	isLater := s.left < low.left || s.left == low.left && (low.seq < a.Mark.seq || !low.spent && low.sent < s.sent)
 	return q.unit == Calls && q.count.n > 0 && isLater && low.due != meter.Never &&
-		s.due != meter.Never && s.soonest > s.counted && s.due+margin < low.soonest
+		s.due != meter.Never && s.soonest > s.counted && s.due+clockMargin < low.soonest
 }
 
 // notePeriod takes the period as stated, as a search has found it, or else as

@@ -60,7 +60,10 @@ const (
 	halvings = 14
 )
 
-func (q *quota) isContested(now meter.Time) bool { return now < q.rivals.contestedUntil }
+func (q *quota) isContested(now meter.Time) bool {
+	isStuck := !q.proof.hasShownRoom && q.proof.emptyPasses > 0 // such a count cannot set a gap
+	return now < q.rivals.contestedUntil && !isStuck
+}
 
 // IsLostToRivals reports whether one of b's quotas is spent, and other clients have lately spent it too.
 func (b *Binding) IsLostToRivals(now meter.Time, c meter.Charge) bool {

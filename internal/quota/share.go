@@ -32,7 +32,7 @@ func (t *Tracker) assign(now meter.Time, src *source, a *Answer, r *throttle.Quo
 		explained = own.explains(a, &s)
 		switch {
 		case own.sources == 1:
-		case own.excludes(a, &s) || src.binding.guesses(own) && own.isRefutedBy(a):
+		case own.excludes(a, &s) || src.binding.guesses(own) && own.isTest(a) && a.Result == Accepted:
 			t.addScore(src, -2)
 			if src.score <= 0 {
 				best, explained = nil, false
@@ -151,9 +151,13 @@ func (t *Tracker) compareResources(now meter.Time, src *source, a *Answer, r *th
 	switch {
 	case a.Result == Throttled && (q.isTest(a) || a.Hint > 0) && endpoint.apart > 0:
 		endpoint.apart = enough // the quota is about to refuse calls, so any doubt is enough
+	case a.Result == Throttled && src.binding == nil && s.left == 0:
+		endpoint.apart = max(endpoint.apart-2, -enough) // a resource that we have not called was spent
 	case last.Credential != a.Source.Credential || last.Endpoint != a.Source.Endpoint || last.Resource == a.Source.Resource:
 	case s.left < q.lastLeft && q.lastLeft == q.count.lowest().left && q.continuedBy(a, &s):
 		endpoint.apart = max(endpoint.apart-1, -enough)
+	case q.probed && s.left <= q.lastLeft+1, s.left != q.lastLeft && q.count.lowest().seq >= a.Mark.seq:
+		// One quota shows such counts too: as it returns, or when other clients race for it.
 	case q.excludes(a, &s):
 		endpoint.apart = min(endpoint.apart+2, 2*enough)
 	}
@@ -172,13 +176,6 @@ func (q *quota) taken(a *Answer) float64 {
 		return 0
 	}
 	return q.amount(a.Charge)
-}
-
-// isRefutedBy reports whether a is a test that passed when q was surely spent. A test that
-// overlapped other calls may have overtaken one of them.
-func (q *quota) isRefutedBy(a *Answer) bool {
-	low := q.count.lowest()
-	return q.isTest(a) && a.Result == Accepted && low.seq < a.Mark.seq && low.left < q.amount(a.Charge)
 }
 
 // explains reports whether the calls of q's own sources account for a reading.
@@ -222,10 +219,9 @@ func (q *quota) continuedBy(a *Answer, s *reading) bool {
 	case s.left+taken >= q.size:
 		return false // every quota that is unused looks like this
 	case s.left == low.left:
-		// A count that stood still is no evidence, unless q is spent, and is the credential's own or known to be shared.
-		isShared := func(b *Binding) bool { return !b.guesses(q) && b.sources > 1 }
-		isLikely := q.lastSource.Credential == a.Source.Credential || slices.ContainsFunc(q.bindings, isShared)
-		return !s.spent && s.left < q.amount(a.Charge) && isLikely
+		// A count that stood still is no evidence, unless q is known to be shared and is spent.
+		isShared := func(b *Binding) bool { return !b.tentative && b.sources > 1 }
+		return !s.spent && s.left < q.amount(a.Charge) && slices.ContainsFunc(q.bindings, isShared)
 	}
 	gap := s.left + taken - low.left
 	return gap >= -q.overlap(a) && gap <= q.overlap(a)+q.rate*(s.counted-low.sent).Seconds() && !q.excludes(a, s)

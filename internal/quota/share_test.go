@@ -134,12 +134,6 @@ func TestACredentialAndAnEndpointThatEachReportedAQuotaAreBoundTogether(t *testi
 	assert.True(t, credentials && endpoints)
 }
 
-func TestAThrottledEndpointJoinsItsCredentialsSpentQuota(t *testing.T) {
-	r := spentRig()
-	r.call(invoices, Throttled, 0, r.hourly(0))
-	assert.Same(t, r.Find(orders).quotas[0], r.Find(invoices).quotas[0])
-}
-
 func TestAThrottledNewcomerJoinsASpentQuotaOnlyIfThatIsKnownToBeShared(t *testing.T) {
 	for sources, joins := range map[int]bool{1: false, 2: true} {
 		r := newRig()
@@ -172,4 +166,16 @@ func TestResourcesThatMayBeCountedApartAreNotRefusedForAnothersTest(t *testing.T
 	require.True(t, r.challenge(channel(1)))
 	r.call(channel(1), Throttled, 0, r.hourly(0))
 	assert.Zero(t, r.wait(channel(0)))
+}
+
+func TestResourcesThatAreSpentBeforeTheirFirstCallAreNotCountedApart(t *testing.T) {
+	r := newRig()
+	for id := range int64(5) {
+		r.pass(channel(id), 9)
+	}
+	require.Nil(t, r.Find(channel(99)))
+	for id := range int64(4) {
+		r.call(channel(10+id), Throttled, 0, r.hourly(0))
+	}
+	assert.NotNil(t, r.Find(channel(99)))
 }

@@ -12,7 +12,9 @@ import (
 // It begins when a guess would refuse a call or cost much time, and ends with a verdict.
 type trial struct {
 	isOn        bool
-	first, last meter.Time // just after the first and last of the latest run of tests left, or zero
+	first, last uint64 // the seq of the first and last of the latest run of tests, or zero
+	lastAt      meter.Time
+	isRunning   bool       // the last call to leave was a test
 	notBefore   meter.Time // of the next test
 	hasPassed   bool       // some test has been accepted
 	rounds      int        // round trips in which tests passed
@@ -29,7 +31,9 @@ const (
 )
 
 // end ends the trial. Tests that are in flight are still known as such.
-func (t *trial) end() { *t = trial{first: t.first, last: t.last, hasPassed: t.hasPassed} }
+func (t *trial) end() {
+	*t = trial{first: t.first, last: t.last, lastAt: t.lastAt, hasPassed: t.hasPassed}
+}
 
 // A delay is how long a quota has held calls of one backlog, in all. Each call of a worker
 // pool may wait only briefly, and its job still take many times as long as it need.
@@ -104,20 +108,21 @@ func (q *quota) testAt(now meter.Time, amount float64) meter.Time {
 		return max(now, t.notBefore)
 	}
 	overdraft := amount * float64((t.rounds+1)/2) // the next test waits for the first one's answer
-	return max(now, t.notBefore, min(q.coveredAt(now, q.needs(amount)-overdraft), t.last+q.tracker.timing.patience()))
+	return max(now, t.notBefore, min(q.coveredAt(now, q.needs(amount)-overdraft), t.lastAt+q.tracker.timing.patience()))
 }
 
 // sendTest notes the departure of a test.
 func (q *quota) sendTest(now meter.Time) {
 	t := &q.trial
-	if t.last != q.lastSent+1 {
-		t.first = now + 1
+	seq := q.tracker.seq + 1
+	if !t.isRunning {
+		t.first = seq
 	}
-	t.last, q.lastSent = now+1, now
+	t.last, t.lastAt, t.isRunning, q.lastSent = seq, now, true, now
 }
 
 func (q *quota) isTest(a *Answer) bool {
-	return q.trial.first <= a.SentAt+1 && a.SentAt+1 <= q.trial.last
+	return q.trial.last != 0 && q.trial.first <= a.Mark.seq && a.Mark.seq <= q.trial.last
 }
 
 // passTest notes a test that was accepted.

@@ -68,6 +68,9 @@ func (q *quota) carried(now meter.Time) float64 {
 // is dated as late as it can have been taken, and a small part of that caution is taken back too.
 func (q *quota) withFraction(stock, carried float64) float64 {
 	stock += q.rate * q.tracker.timing.spread().Seconds() / 8
+	if carried > stock+2 {
+		return stock // the earlier counts were far out, as after a pause
+	}
 	return min(max(stock, carried), stock+1)
 }
 
