@@ -68,6 +68,10 @@ func (w *waiter) lastMove() meter.Time {
 		// The calls under one pace wait at many gates if other guesses tell them apart.
 		movedAt = max(movedAt, g.queue.gate.waits.movedAt[priority])
 	}
+	if g.guesses != nil && g.guesses.quota != nil {
+		// So do those under one quota, if it is proved for only some of them.
+		movedAt = max(movedAt, min(g.guesses.quota.LastSent(), g.queue.gate.waits.movedAt[priority]))
+	}
 	return movedAt
 }
 
