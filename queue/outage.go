@@ -18,6 +18,9 @@ import (
 // interactiveOutageWait is the longest that an interactive call with no MaxWait waits for an outage to end.
 const interactiveOutageWait = 2 * time.Second
 
+// statusInternalError is the Status that a healthy downstream gives for an item that it cannot handle.
+const statusInternalError = 500
+
 // loneFailures is how many failures of one call may hold it: all but the last of its default attempts.
 const loneFailures = retry.DefaultAttempts - 1
 
@@ -74,7 +77,7 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome, even
 	failure := outage.Failure{
 		Call: a.id.whole(), Fingerprint: a.id.fingerprint, SentAt: a.sentAt, Stamp: a.outageStamp, Since: f.since, Silent: !q.hasAnswered,
 		Unreached: !o.acted() || o.failedToDial(), NewItem: f.history == 0, Late: a.isTest && !a.testsOutage,
-		Repeats: o.Retry && c.maxAttempts(o) > 1,
+		Particular: o.Status == statusInternalError, Repeats: o.Retry && c.maxAttempts(o) > 1,
 	}
 	if c.failsAlone(o) {
 		failure.Alone, f.lastTry = q.lone.judge(now, c.firstSent, q.passedAt, o)
@@ -119,10 +122,7 @@ type loneCalls struct {
 // held. Nor is any other failure, once calls have passed while a held call still failed. Such a
 // call has its last attempt when a client that only retries would, so as to lose no more than that.
 func (l *loneCalls) judge(now, firstSent, passedAt meter.Time, o *Outcome) (hold bool, lastTry meter.Time) {
-	const (
-		statusInternalError = 500
-		plainTime           = outage.ItemTime + time.Second // with time for its answers
-	)
+	const plainTime = outage.ItemTime + time.Second // with time for its answers
 	hasMisled, followsFailure := l.heldAt > 0 && passedAt >= l.heldAt, l.since > passedAt
 	if !followsFailure {
 		l.since = firstSent

@@ -147,7 +147,7 @@ func TestDoMovesAPoolPastARowOfItemsThatFail(t *testing.T) {
 				})
 			}
 			l.calls.Wait()
-			assert.Less(t, time.Since(l.start), 90*sec+7*15*sec, "one wait, and 15 s for each flight of bad items")
+			assert.Less(t, time.Since(l.start), 7*90*sec, "one wait for each flight of bad items")
 		})
 	}
 }

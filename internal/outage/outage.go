@@ -87,6 +87,8 @@ type Failure struct {
 	Silent bool
 	// Unreached means that the attempt never got to the host, so its item cannot be at fault.
 	Unreached bool
+	// Particular means that the answer is one that a healthy downstream gives for a bad item.
+	Particular bool
 	// NewItem means that this was the call's first failure.
 	NewItem bool
 	// Batch is set for such a call if it can wait as long as a batch's. It counts the calls that

@@ -8,9 +8,10 @@ import (
 
 // A pool whose workers all have items that always fail looks like an outage, and goes on doing so
 // until it has given up every item of that row. In a real outage each of those is lost for nothing.
-// So the pool first waits as for an outage. Then, unless the host cannot be reached, it moves on
-// at the pace of a client that only retries. So it never loses more calls than that client, and
-// a row never delays it by more than that first wait.
+// So the pool first waits as for an outage: once, if the failures are what a bad item gets, and
+// otherwise until the outage is so old that calls would be refused. Then, unless the host cannot
+// be reached, it moves on at the pace of a client that only retries. So it never loses more
+// calls than that client.
 
 const (
 	// ItemTime is what a client that only retries spends in backoff on a call that always fails.
@@ -25,7 +26,7 @@ const (
 
 // A row is a run of failures, taken as items of a batch.
 type row struct {
-	mayBeBadItems bool          // the latest failure came from the host
+	mayBeBadItems bool          // going by the latest failure
 	latency       time.Duration // of the recent failures
 	spacing       time.Duration // the longest between a new item's test and the next; zero until one has failed
 
@@ -39,7 +40,7 @@ func (r *row) itemTime() time.Duration { return min(ItemTime+itemAttempts*r.late
 // add counts a failure that took so long, in a run that has the given age.
 func (r *row) add(age, took time.Duration, f Failure) {
 	const memory = 8 // failures
-	r.mayBeBadItems = !f.Unreached
+	r.mayBeBadItems = !f.Unreached && (f.Particular || f.Late)
 	r.latency += (took - r.latency) / memory
 	if !f.NewItem {
 		return
@@ -50,11 +51,11 @@ func (r *row) add(age, took time.Duration, f Failure) {
 	r.isOpen = r.isOpen || f.Batch > 2*r.workers
 
 	r.spacing = MaxInterval
-	if f.Batch == 0 || r.isOpen || !r.mayBeBadItems {
+	if f.Batch == 0 || r.isOpen || f.Unreached {
 		return
 	}
 	// From this age on, each item that waits has its turn before the default wait is over.
-	if age >= rideOut-r.itemTime()-MaxInterval || f.Late {
+	if r.mayBeBadItems && (age >= rideOut-r.itemTime()-MaxInterval || f.Late) {
 		// A call that is not repeated frees its worker at once, so only this spacing keeps the pace.
 		r.spacing = r.itemTime() / time.Duration(min(f.Batch, maxWorkers))
 	}

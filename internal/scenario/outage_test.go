@@ -185,7 +185,7 @@ func TestARowOfBadItemsCostsNoGoodOne(t *testing.T) {
 		{http.StatusInternalServerError, 1, 9, 220},
 		{http.StatusInternalServerError, 8, 30, 140},
 		{http.StatusInternalServerError, 32, 100, 140},
-		{http.StatusBadGateway, 1, 12, 360},
+		{http.StatusBadGateway, 1, 12, 720}, // which outlasts MaxPause
 	} {
 		inBubble(t, fmt.Sprintf("%+v", c), func(t *testing.T) {
 			r := newRun(unconfigured(t), Conditions{})
@@ -214,7 +214,7 @@ func beside(t *testing.T, c Conditions, play func(*run)) (ours, theirs Figures, 
 	return ours, theirs, ourTime - theirTime
 }
 
-func TestARowOfBadItemsDelaysAPoolByOneWaitAtMostWhateverItsStatus(t *testing.T) {
+func TestARowOfBadItemsDelaysAPoolByOneWaitOrByMaxPauseIfItLooksUnavailable(t *testing.T) {
 	for _, c := range []struct {
 		method               string
 		status, workers, bad int
@@ -225,7 +225,8 @@ func TestARowOfBadItemsDelaysAPoolByOneWaitAtMostWhateverItsStatus(t *testing.T)
 		{http.MethodGet, http.StatusGatewayTimeout, 8, 350}, // which outlasts MaxPause
 		{http.MethodPost, http.StatusServiceUnavailable, 32, 200},
 		{http.MethodPost, http.StatusInternalServerError, 100, 200},
-		{http.MethodPost, http.StatusBadGateway, 150, 400},
+		{http.MethodPost, http.StatusInternalServerError, 150, 400},
+		{http.MethodGet, http.StatusInternalServerError, 32, 200},
 		{http.MethodPost, http.StatusGatewayTimeout, 24, 1100}, // and so does this
 	} {
 		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {
@@ -234,7 +235,11 @@ func TestARowOfBadItemsDelaysAPoolByOneWaitAtMostWhateverItsStatus(t *testing.T)
 				workBy(r, c.method, c.workers, 500+c.bad, func(i int) bool { return i > 300 && i <= 300+c.bad })
 			})
 			atMost(t, "good items that failed", ours.Failed, 0)
-			atMost(t, "seconds more than a plain client", delay.Seconds(), 90)
+			most := 10 * time.Minute
+			if c.status == http.StatusInternalServerError {
+				most = defaultWait
+			}
+			atMost(t, "seconds more than a plain client", delay.Seconds(), most.Seconds())
 		})
 	}
 }
@@ -304,8 +309,10 @@ func refuseConnection(_ *call, a *answer) {
 }
 
 func TestAPoolKeepsItsJobThroughAnOutageOfMoreThanMaxPause(t *testing.T) {
-	// Answers may be about a row of bad items, so each worker gives up a call every 15 s. No item can refuse a connection.
-	for lost, fault := range map[int]Fault{50: {"no connection", refuseConnection}, 160: FailsFast} {
+	// 500s may be a row of bad items, so each worker gives up a call every 15 s.
+	for fault, lost := range map[*Fault]int{
+		{"no connection", refuseConnection}: 50, {"502s", refuse(http.StatusBadGateway, 0)}: 50, {"500s", refuse(http.StatusInternalServerError, 0)}: 160,
+	} {
 		inBubble(t, fault.Name, func(t *testing.T) {
 			r := newRun(unconfigured(t), Conditions{})
 			r.provide(r.during(outageBegins, 11*time.Minute, fault.rule))

@@ -80,7 +80,7 @@ func TestAPoolGetsPastARowOfItemsThatAreUnavailable(t *testing.T) {
 		}
 		close(items)
 		pool.Wait()
-		assert.Less(t, time.Since(r.start), 150*sec)
+		assert.Less(t, time.Since(r.start), 7*90*sec, "one wait for each flight of bad items")
 	})
 }
 
