@@ -48,7 +48,7 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 		p.beginEpisode(now, o)
 	}
 	e.throttles++
-	e.endedAt, e.hint = max(e.endedAt, now+o.Hint), max(e.hint, o.Hint)
+	e.endedAt = max(e.endedAt, now+o.Hint)
 	p.span.extend(o)
 	if o.Hint > time.Second {
 		p.window = max(p.window, min(o.Hint, time.Minute))
@@ -73,16 +73,16 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 type ban struct{ began, ended meter.Time }
 
 // beginsBan reports whether a throttle shows a ban. That is the first time that a provider stays
-// shut, if its limit has been measured over many calls and it has always reopened soon.
+// shut far longer than usual, if its limit has been measured over many calls.
 // A second time shows that both were a spent window.
 func (p *Pace) beginsBan(o Outcome, continues bool) bool {
-	shut := o.Hint
+	shut, usual := o.Hint, p.window
 	if continues {
-		shut = max(shut, o.SentAt-p.episode.began)
+		shut, usual = max(shut, o.SentAt-p.episode.began), p.episode.window
 	}
 	isFirst := p.ban.ended == 0 || o.SentAt-banMemory > p.ban.ended
 	isKnown := p.basis == measured && p.sent >= int64(probeCalls/3*p.unit)
-	return shut > leastWindow && isFirst && isKnown && !p.isWindowed()
+	return isFirst && isKnown && shut > max(leastWindow, 3*usual)
 }
 
 // isNoise reports whether a throttle says nothing of the rate. isNew says whether it
@@ -116,7 +116,8 @@ func (p *Pace) giveBack(now meter.Time) {
 func (p *Pace) beginEpisode(now meter.Time, o Outcome) {
 	p.uncut = uncut{o.Call, p.climb, p.span.from, p.mean}
 	p.episode = episode{
-		began: o.SentAt, first: o.Stamp.sent, afterLone: p.episode.throttles == 1, trip: min(now-o.SentAt, 5*time.Second),
+		began: o.SentAt, first: o.Stamp.sent, afterLone: p.episode.throttles == 1,
+		trip: min(now-o.SentAt, longestTrip), window: p.window,
 	}
 	if recent := max(perSecond(o.Recent.recent(now)), p.unit); p.rate == 0 || p.heldAt < o.SentAt && p.rate > 2*recent {
 		p.restart(p.capped(recent), 1) // the pace held nothing back, so its rate means nothing
@@ -147,12 +148,7 @@ func (p *Pace) cut(o Outcome, fresh, continues bool) {
 		}
 		// Some of what passed came out of a burst allowance, so the guess is below it.
 		p.mean = perSecond(max(p.guess.accepted, 0), p.guess.over+o.SentAt-p.episode.began+o.Hint)
-		rate := max(0.7*p.mean, leastGuess*p.unit)
-		if hint := p.episode.hint; hint > 0 {
-			// A burst says little of a bucket's rate, but a short hint says how soon it regains a call.
-			rate = max(rate, min(0.7*p.unit/hint.Seconds(), 10*rate))
-		}
-		p.restart(max(p.capped(rate), leastGuess*p.unit), 1)
+		p.restart(max(p.capped(0.7*p.mean), leastGuess*p.unit), 1)
 	case p.failed == 0: // the first episode has no span before it
 	case fresh && !continues && p.isJitter(o):
 		p.restart(p.failed*(1-trim/2), trim)
@@ -193,10 +189,7 @@ func (p *Pace) measure(brief bool) {
 	rate = min(rate, p.rate, p.failed*(1-trim))
 
 	doubt := max((1-rate/p.failed)/2, 3*p.unit/float64(p.sent)) // a young Pace has seen too few calls to be sure
-	if seconds < 1 {                                            // the span may have seen only the spent part of a window
-		doubt = max(2*doubt, 0.6*p.unsure)
-	}
-	if p.episode.wasSlack { // the traffic may have been a lull, far below the limit
+	if p.episode.wasSlack {                                     // the traffic may have been a lull, far below the limit
 		doubt = max(doubt, 0.5)
 	}
 	p.restart(rate, doubt)
@@ -207,21 +200,15 @@ func (p *Pace) planClimb(o Outcome) {
 	e := &p.episode
 	p.at, p.period, p.fastest = max(e.endedAt, p.next), 0, tripsToClimb*e.trip
 	if p.doubt < 1 {
-		cost := p.unit
-		if p.doubt <= 2*trim {
-			cost *= float64(e.throttles) // the next probe is likely to cost as many
-		}
+		interval := p.unit / p.rate
 		// The longer that the limit has stayed the same, the less there is to find.
-		p.period = min(max(meter.Seconds(probeCalls*cost/p.rate), leastProbe), time.Duration(1+p.agreed)*mostProbe)
+		p.period = min(max(meter.Seconds(probeCalls*interval), leastProbe), time.Duration(1+p.agreed)*mostProbe)
 		if p.isNearCeiling(p.rate) { // there is little to gain
 			p.period = max(p.period, mostProbe)
 		}
 		// Under a few calls a second even mostProbe holds too few calls. The period grows more slowly
 		// than the interval, so that the slowest of several clients of one allowance gains on the rest.
-		interval := p.unit / p.rate
 		p.period = max(p.period, meter.Seconds(slowProbe.Seconds()*math.Sqrt(interval)))
-		// A probe that earns a hint also costs a pause.
-		p.period = max(p.period, 60*min(e.hint, time.Second))
 		p.fastest = max(p.fastest, 4*p.window, meter.Seconds(callsToClimb*interval))
 	}
 	// A guess lasts seconds, and a known rate minutes.

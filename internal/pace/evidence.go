@@ -43,7 +43,8 @@ type evidence struct {
 	// builds no pressure. Strain builds more slowly, while they are over a seventh.
 	strain float64
 
-	busy busy
+	busy  busy
+	focus [len(parts)]focus
 
 	// A few callers never build up pressure, since each backs off at its first throttle.
 	// But a limit then lets about as many calls through each time, and noise does not.
@@ -193,13 +194,15 @@ func (e *evidence) isNoisy() bool { return e.calms >= 10 }
 
 // isPressed reports whether throttles come too thickly to be noise.
 func (e *evidence) isPressed() bool {
-	if e.isNoisy() {
+	switch {
+	case e.strain >= startStrain:
+		return true
+	case e.isNoisy():
 		return e.pressure >= maxPressure
-	}
-	if e.isSudden && e.calms == 0 && e.hasSurged {
+	case e.isSudden && e.calms == 0 && e.hasSurged:
 		return true
 	}
-	return e.pressure >= startPressure || e.strain >= startStrain || e.hasSurged && e.surges >= startSurges
+	return e.pressure >= startPressure || e.hasSurged && e.surges >= startSurges
 }
 
 // showsLimit reports whether the scope, of width w, has a limit of its own.

@@ -15,6 +15,8 @@ const (
 	leastWindow = 2 * time.Second
 	// banMemory is how soon after a ban another shows that both were a spent window.
 	banMemory = 2 * time.Minute
+	// longestTrip bounds what one slow throttle says of the next.
+	longestTrip = 5 * time.Second
 	// fewCalls is the number of calls under which a span says little.
 	fewCalls = 8
 
@@ -23,8 +25,10 @@ const (
 	probeCalls = 300
 	leastProbe = 6 * time.Second
 	mostProbe  = 30 * time.Second
-	mostAgreed = 6
 	slowProbe  = 50 * time.Second // at one call a second
+
+	// Each span in a row that agrees with the last adds a mostProbe, up to mostAgreed of them.
+	mostAgreed = 6
 
 	// A climb takes so many round trips and calls at least to gain its doubt. That bounds
 	// how far it can overshoot before a throttle comes back.
@@ -121,14 +125,14 @@ type episode struct {
 
 	endedAt meter.Time    // its last throttle, or the end of that one's hint
 	trip    time.Duration // how long a throttle takes to come back
-	hint    time.Duration // its longest hint
+	window  time.Duration // Pace.window as it began
 }
 
 // start returns a Pace that has yet to hear of the throttle o.
 func start(now meter.Time, w scope.Width, e *evidence, o Outcome) *Pace {
 	p := &Pace{width: w, isBusy: o.Busy, ceiling: o.Ceiling, unit: float64(max(o.Cost, 1)), leftAt: o.SentAt}
 	p.members = e.members.Clone()
-	p.episode = episode{began: o.SentAt, trip: min(now-o.SentAt, 5*time.Second)}
+	p.episode = episode{began: o.SentAt, trip: min(now-o.SentAt, longestTrip)}
 	p.span.begin(o.SentAt)
 	if !o.Busy && o.Hint == 0 {
 		p.window = min(o.SentAt-e.began, time.Minute) // nothing has passed for so long
@@ -205,10 +209,6 @@ func (p *Pace) depart(now, since meter.Time, cost int64) (isTest bool) {
 		// Just after a throttle callers are backing off, which is no lack of demand.
 		p.span.idle += max(0, since-max(p.next, p.episode.endedAt+time.Second))
 	}
-	// A rate in doubt that has long outlasted the episode is held back by no window.
-	if p.doubt > 2*trim && now-p.episode.endedAt > min(16*p.window, 2*time.Minute) {
-		p.fastest = min(p.fastest, tripsToClimb*p.episode.trip)
-	}
 	// A rate that refuses calls has to be tested soon, since the limit may have gone.
 	if p.episode.isCostly && now-p.episode.endedAt > max(p.window, leastProbe) {
 		p.period, p.fastest = 0, min(p.fastest, tripsToClimb*p.episode.trip)
@@ -243,7 +243,7 @@ func (p *Pace) pass(now meter.Time, o Outcome) {
 	p.noise.pass()
 	if e := &p.episode; o.Stamp.sent > e.cut && o.SentAt < e.endedAt-time.Second {
 		// The call passed while a hint ran, so that hint was not about the whole scope.
-		e.endedAt, e.hint, p.window = o.SentAt, 0, 0
+		e.endedAt, p.window = o.SentAt, 0
 		p.planClimb(o)
 	}
 	if p.span.reopen(o, p.window) {

@@ -7,6 +7,7 @@
 package pace
 
 import (
+	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -22,9 +23,10 @@ const (
 
 // A Set is the paces of one queue, and the evidence for starting others. The zero Set paces nothing.
 type Set struct {
-	paces    scope.Table[*Pace]
-	evidence scope.Table[*evidence]
-	expires  meter.Time
+	paces     scope.Table[*Pace]
+	evidence  scope.Table[*evidence]
+	throttled scope.Table[record]
+	expires   meter.Time
 }
 
 // An Outcome is the answer to a call.
@@ -52,6 +54,8 @@ type Outcome struct {
 	// Blocked adds that no call of that scope has been seen to pass.
 	Local, Blocked bool
 	Cause          scope.Width
+
+	spared [scope.Widths]bool // the scopes whose strangers it is not about; see focus
 }
 
 // A Stamp ties an answer to its departure. It is zero for a call that no Pace covered.
@@ -67,7 +71,7 @@ type Stamp struct {
 func (s *Set) Find(now meter.Time, c scope.Call) (found *Pace) {
 	for w := range scope.Widths {
 		p := s.paces.Get(now, c.Key(w))
-		if p == nil || !p.covers(c) {
+		if p == nil || !p.covers(c) || !p.isStated && s.focusOn(now, s.evidence.Get(now, c.Key(w)), c) >= sureFocus {
 			continue
 		}
 		found = p
@@ -94,6 +98,7 @@ func (s *Set) Sent(now, since meter.Time, c scope.Call, cost int64) Stamp {
 func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 	o.Cost = min(o.Cost, maxCost)
 	if !o.Throttled {
+		is := s.strangeness(now, o.Call)
 		for w := range scope.Widths {
 			switch e := s.evidence.Get(now, o.Key(w)); {
 			case e == nil:
@@ -102,6 +107,7 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 				s.paces.Delete(o.Key(w))
 			default:
 				e.pass(o)
+				e.weighFocus(w, is, false)
 			}
 		}
 		if o.Stamp.pace != nil {
@@ -110,7 +116,7 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 		return false
 	}
 
-	s.gather(now, o)
+	s.gather(now, &o)
 	p := s.paceFor(now, o)
 	if p == nil {
 		return false
@@ -124,11 +130,14 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 // concerns reports whether a throttle may be about the call's scope of width w.
 func (o *Outcome) concerns(w scope.Width) bool {
 	isExplained := o.Local && w.Covers(o.Cause) && (o.Blocked || w != o.Cause)
-	return o.Widest.Covers(w) && !isExplained
+	return o.Widest.Covers(w) && !isExplained && !o.spared[w]
 }
 
+// isLocal reports whether a throttle is about a part of some scope whose other calls pass.
+func (o *Outcome) isLocal() bool { return o.Local || slices.Contains(o.spared[:], true) }
+
 // gather adds a throttle to the evidence of each scope that it may be about.
-func (s *Set) gather(now meter.Time, o Outcome) {
+func (s *Set) gather(now meter.Time, o *Outcome) {
 	const many = 100
 	isSudden := now >= s.expires && o.Recent.sent >= many
 	for w := range scope.Widths {
@@ -145,8 +154,14 @@ func (s *Set) gather(now meter.Time, o Outcome) {
 			e = &evidence{isSudden: isSudden}
 			s.evidence.Put(now, key, e)
 		}
-		e.throttle(now, o, w)
+		o.spared[w] = s.spares(now, e, w, o)
+		if !o.spared[w] {
+			e.throttle(now, *o, w)
+		}
 		s.expires = max(s.expires, e.expires)
+	}
+	for _, part := range parts {
+		s.throttled.Put(now, o.Key(part), record(now+o.Hint+memory))
 	}
 }
 
@@ -160,7 +175,7 @@ func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
 		key := o.Key(w - 1)
 		if p := s.paces.Get(now, key); p != nil && o.concerns(key.Width) {
 			p.members.Add(o.Call, key.Width)
-			p.isLocal = o.Local
+			p.isLocal = o.isLocal()
 			return p
 		}
 		e := s.evidence.Get(now, key)
@@ -171,7 +186,7 @@ func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
 		}
 		o.Stated = stated
 		p := start(now, key.Width, e, o)
-		p.isStated, p.isLocal = stated, o.Local
+		p.isStated, p.isLocal = stated, o.isLocal()
 		s.paces.Put(now, key, p)
 		return p
 	}

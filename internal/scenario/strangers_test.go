@@ -97,3 +97,38 @@ func TestNoiseCostsBusyTrafficWithDeadlinesLessThanAPlainClient(t *testing.T) {
 		})
 	}
 }
+
+// Busy resources with limits of their own look like one limit on their endpoint.
+func TestQuietResourcesAreServedBesideSeveralThatMeetTheirOwnLimits(t *testing.T) {
+	for _, hint := range []bool{false, true} {
+		inBubble(t, fmt.Sprint("Retry-After ", hint), func(t *testing.T) {
+			const busy = 6
+			r := newRun(unconfigured(t), Conditions{})
+			r.provide(limit{algorithm: bucket, size: 1, period: time.Second, per: perResource, hint: hint}.rule())
+			r.steady(2*busy, 2*time.Minute, func(i int) request { return request{role: doomed, target: withID("POST /v1/channels", i%busy)} })
+			r.steady(10, 2*time.Minute, func(i int) request { return request{target: withID("POST /v1/channels", busy+i)} })
+
+			f := measured(t, r)
+			atLeast(t, "share of the quiet calls that succeeded", f.Succeeded, 1)
+			atLeast(t, "share that waited under 300 ms", f.Prompt, 0.7)
+		})
+	}
+}
+
+func TestOneLimitOverBusyAndQuietResourcesIsLearnedAsOne(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRun(unconfigured(t), Conditions{})
+		r.provide(limit{algorithm: bucket, size: 20, period: time.Second}.rule())
+		r.span, r.allowance = 2*time.Minute, 20*120
+		r.pool(10, r.span, func(i int) request {
+			if i%2 == 0 {
+				i %= 10
+			}
+			return request{role: limited, target: withID("GET /v1/items", i)}
+		})
+
+		f := measured(t, r)
+		atLeast(t, "share of the allowance used", f.Used, 0.95)
+		atMost(t, "429s, in 2,400 calls", f.Throttled, 200)
+	})
+}
