@@ -55,11 +55,12 @@ func (r *row) add(age, took time.Duration, f Failure) {
 		return
 	}
 	// From this age on, each item that waits has its turn before the default wait is over.
-	if r.mayBeBadItems && (age >= rideOut-r.itemTime()-MaxInterval || f.Late) {
+	isDue := age >= rideOut-r.itemTime()-MaxInterval || f.Late
+	if isDue && (r.mayBeBadItems || f.Repeats) {
 		// A call that is not repeated frees its worker at once, so only this spacing keeps the pace.
 		r.spacing = r.itemTime() / time.Duration(min(f.Batch, maxWorkers))
 	}
-	if f.Repeats && !f.Late {
+	if f.Repeats && !f.Late && (isDue || r.mayBeBadItems) {
 		r.spacing = min(r.spacing, MinInterval) // a good item may wait behind the bad ones
 	}
 }

@@ -128,7 +128,7 @@ func (p *Pace) beginEpisode(now meter.Time, o Outcome) {
 		p.mean = max(p.mean, p.unit)
 	}
 	p.agreed = min(p.agreed+1, mostAgreed)
-	if math.Abs(p.mean-p.last) > trim*p.mean {
+	if math.Abs(p.mean-p.last) > trim*p.mean || p.span.accepted() < p.unit/trim { // short spans agree by chance
 		p.agreed = 0
 	}
 	p.basis, p.last, p.failed, p.unsure = measured, p.mean, p.capped(p.before(p.episode.trip)), p.spread()

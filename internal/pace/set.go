@@ -7,7 +7,6 @@
 package pace
 
 import (
-	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -133,9 +132,6 @@ func (o *Outcome) concerns(w scope.Width) bool {
 	return o.Widest.Covers(w) && !isExplained && !o.spared[w]
 }
 
-// isLocal reports whether a throttle is about a part of some scope whose other calls pass.
-func (o *Outcome) isLocal() bool { return o.Local || slices.Contains(o.spared[:], true) }
-
 // gather adds a throttle to the evidence of each scope that it may be about.
 func (s *Set) gather(now meter.Time, o *Outcome) {
 	const many = 100
@@ -175,7 +171,7 @@ func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
 		key := o.Key(w - 1)
 		if p := s.paces.Get(now, key); p != nil && o.concerns(key.Width) {
 			p.members.Add(o.Call, key.Width)
-			p.isLocal = o.isLocal()
+			p.isLocal = o.Local
 			return p
 		}
 		e := s.evidence.Get(now, key)
@@ -186,7 +182,7 @@ func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
 		}
 		o.Stated = stated
 		p := start(now, key.Width, e, o)
-		p.isStated, p.isLocal = stated, o.isLocal()
+		p.isStated, p.isLocal = stated, o.Local
 		s.paces.Put(now, key, p)
 		return p
 	}
