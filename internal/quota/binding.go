@@ -14,6 +14,11 @@ type Binding struct {
 	quotas  []*quota
 	sources int
 	doubt
+
+	// A Binding that has sources stands for the resources that its quotas reach. It has a
+	// variant for each set of them that does not reach some resource, so that those calls wait apart.
+	variants  []*Binding
+	unreached uint8 // of a variant, with a bit for each of quotas
 }
 
 // A doubt says which quotas a source is only guessed to share with others.

@@ -29,7 +29,7 @@ func (t *Tracker) Spent(s Source) (sum Summary, spent bool) {
 		case q.unit != Calls:
 			spent = spent || q.lastLeft < q.size/10
 		case q.lastLeft < 1:
-			return Summary{q.limit, q.history.period, q.limit > 0 && (q.proof.verdict == enforced || q.throttles > 0)}, true
+			return Summary{q.limit, q.history.period, q.limit > 0 && (q.proof.verdict == enforced || q.proof.throttles > 0)}, true
 		}
 	}
 	return Summary{}, spent

@@ -31,19 +31,14 @@ const (
 // A proof is the evidence on whether a quota is enforced.
 type proof struct {
 	verdict   verdict
-	throttles int // in a row, since the last verdict
+	throttles int // in a row, that the quota may have caused
 
 	hasShownRoom bool // if not, its count says "spent" whatever happens, for all that is known
 	emptyPasses  uint // calls that passed and showed no room, since an answer last showed some
 	standstill   standstill
 
-	// A throttle proves the quota only for its own resource, unless resources are known to share it.
-	resource       uint64 // of the last throttle
-	hasOthers      bool   // calls for other resources have come since
-	carries        int    // times in a row that the count has carried on from one resource to another
-	throttled      uint64 // a set of the resources that it has throttled, by their last six bits
-	passes         int    // calls that it has accepted
-	holdsNewcomers bool   // it has throttled the first call to an endpoint, in a test
+	reach          reach
+	holdsNewcomers bool // it has throttled the first call to an endpoint, in a test
 }
 
 // A standstill is a run of accepted calls that all showed the same count.
@@ -60,10 +55,6 @@ const (
 	throttlesToEnforce = 3
 	// mostEmptyPasses is how many calls may pass with nothing left, if the count is to foretell a throttle.
 	mostEmptyPasses = 4
-	// enoughCarries shows that resources share a quota.
-	enoughCarries = 4
-	// mostResourcesTested bounds the tests of a quota whose count is too steady to show that.
-	mostResourcesTested = 12
 )
 
 // judge notes what an answer proves of q, before q takes its reading. It returns whether
@@ -83,7 +74,6 @@ func (q *quota) judge(now meter.Time, src *source, a *Answer, reports []throttle
 	}
 	switch {
 	case a.Result == Throttled && q.mayHaveThrottled(now, src, a, reports):
-		q.throttles++
 		p.throttles++
 		q.failTest(now)
 		return p.throttles >= q.throttlesNeeded(now, a, r) && q.enforce(src, a)
@@ -143,16 +133,8 @@ func (q *quota) throttlesNeeded(now meter.Time, a *Answer, r *throttle.Quota) in
 // enforce takes a throttle that q caused, and reports whether that is news.
 func (q *quota) enforce(src *source, a *Answer) (review bool) {
 	p := &q.proof
-	p.throttled |= 1 << (a.Source.Resource % 64)
-	if bits.OnesCount64(p.throttled) >= min(p.passes+enoughCarries, mostResourcesTested) {
-		p.carries = enoughCarries // our calls cannot have spent them all apart, or tests have cost enough
-	}
-	p.resource = a.Source.Resource
-	if p.hasOthers && !p.spansResources() {
-		return false
-	}
-	review = p.verdict != enforced || q.trial.isOn
-	p.verdict, p.throttles = enforced, 0
+	review = p.reach.noteThrottle(a.Source.Resource) || p.verdict != enforced || q.trial.isOn
+	p.verdict = enforced
 	p.holdsNewcomers = p.holdsNewcomers || q.isTest(a) && src.answers == 0 && q.isWide()
 	q.trial.end()
 	src.throttledBy = q
@@ -160,22 +142,12 @@ func (q *quota) enforce(src *source, a *Answer) (review bool) {
 	return review
 }
 
-// meet is told of a call for a resource. A quota that is proved only for another is unproven again.
-func (q *quota) meet(resource uint64) {
-	if p := &q.proof; p.verdict == enforced && !p.spansResources() && resource != p.resource {
-		p.verdict, p.hasOthers = unproven, true
-	}
-}
-
 // judgePass is judge for an accepted call that reported q.
 func (q *quota) judgePass(now meter.Time, a *Answer, r *throttle.Quota) (review bool) {
 	p := &q.proof
-	q.throttles, p.throttles = 0, 0
-	p.passes++
-	if q.count.n > 0 {
-		q.noteCarry(now, a, r)
-	}
-	if q.isTest(a) && p.verdict == unproven {
+	p.throttles = 0
+	q.noteReach(now, a, r)
+	if q.isTest(a) {
 		q.passTest(now, a, r)
 	}
 	isOverdrawn := q.overdrawn(now, a, r) || q.trial.empty >= emptyRounds
@@ -197,21 +169,6 @@ func (q *quota) judgePass(now meter.Time, a *Answer, r *throttle.Quota) (review 
 	return true
 }
 
-// noteCarry weighs whether resources share q. Counts that are kept apart fall now and then by
-// chance, from one resource to the next, but they rise as often.
-func (q *quota) noteCarry(now meter.Time, a *Answer, r *throttle.Quota) {
-	p, low, s := &q.proof, q.count.lowest(), q.read(now, a, r)
-	switch {
-	case a.Source.Resource == q.lastSource.Resource:
-	case s.left < low.left && q.continuedBy(a, &s):
-		p.carries = min(p.carries+1, enoughCarries)
-	case q.excludes(a, &s), !q.resets.timed && !p.spansResources() && low.seq < a.Mark.seq: // with no time, nothing is excluded
-		p.carries = 0
-	}
-}
-
-func (p *proof) spansResources() bool { return p.carries == enoughCarries }
-
 // overdrawn notes an accepted call. It reports whether the count has now stood still for
 // more calls than can have come back, which no enforced quota allows.
 func (q *quota) overdrawn(now meter.Time, a *Answer, r *throttle.Quota) bool {
@@ -219,7 +176,7 @@ func (q *quota) overdrawn(now meter.Time, a *Answer, r *throttle.Quota) bool {
 	// Once calls are timed to meet quota as it returns, an honest count stands still too.
 	timed := q.probed && !test
 	// So does that of a sliding window that others filled, since their calls may come back at any time.
-	wasFilled := q.proof.throttled != 0 && !q.history.whole
+	wasFilled := len(q.proof.reach.throttled) > 0 && !q.history.whole
 	if !run.begun || left != run.left || timed || wasFilled {
 		*run = standstill{left: left, since: a.SentAt, begun: true}
 		return false

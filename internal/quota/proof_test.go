@@ -178,8 +178,8 @@ func TestACountTooSteadyToShowWhoSharesItIsTestedForOnlySoManyResources(t *testi
 		r.call(channel(id), Accepted, 0, windowReading(1, 0, time.Second))
 	}
 	for id := range int64(mostResourcesTested) {
-		require.True(t, r.Find(channel(id)).Hold(r.now, r.now, meter.Charge{}, oneCall), id)
+		require.True(t, r.isTested(channel(id)), id)
 		r.call(channel(id), Throttled, time.Second, windowReading(1, 0, time.Second))
 	}
-	assert.False(t, r.Find(channel(99)).Hold(r.now, r.now, meter.Charge{}, oneCall))
+	assert.False(t, r.isTested(channel(99)))
 }

@@ -31,9 +31,8 @@ type quota struct {
 	manyCredentials bool       // sources with different credentials have reported it
 	endpoints       []uint64   // the first few that have reported it
 
-	proof     proof
-	trial     trial
-	throttles int // in a row, that it may have caused
+	proof proof
+	trial trial
 
 	stock   float64 // what is left at stockAt, at least, before the calls in flight
 	stockAt meter.Time

@@ -83,7 +83,7 @@ func (q *quota) surprise(now meter.Time) {
 	if now > r.surprisesUntil {
 		r.surprises = 0
 	}
-	if q.throttles <= 1 { // the rest of a run are the same mistake
+	if q.proof.throttles <= 1 { // the rest of a run are the same mistake
 		r.surprises++
 	}
 	r.surprisesUntil = now + max(q.rivalsLast(), 10*time.Minute)
@@ -145,7 +145,7 @@ func (q *quota) rescale(now meter.Time, s *reading, amount float64) {
 		return
 	case s.spent:
 		r.scale *= afterLowCount
-	case q.throttles > 1 && period <= shortPeriod:
+	case q.proof.throttles > 1 && period <= shortPeriod:
 		r.scale *= afterThrottles // so short a reset may be a bucket's next call, and the gap far too narrow
 	default:
 		r.scale *= afterThrottle
@@ -209,7 +209,7 @@ func (q *quota) untimedGap(left, amount, jitter float64) time.Duration {
 		left *= max(halvings*amount/q.size, 1)
 	}
 	// Throttles in a row mean a window that has yet to end.
-	doublings := float64(min(max(q.throttles-1, 0), 2))
+	doublings := float64(min(max(q.proof.throttles-1, 0), 2))
 	gap := time.Duration(float64(emptyGap) * math.Exp2(doublings-left+jitter))
 	// A bucket that refills fast would overflow during a sudden long gap.
 	return min(gap, max(4*q.lastGap, time.Second))

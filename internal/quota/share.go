@@ -215,6 +215,9 @@ func (q *quota) excludes(a *Answer, s *reading) bool {
 // continuedBy reports whether a reading carries on q's count.
 func (q *quota) continuedBy(a *Answer, s *reading) bool {
 	low, taken := q.count.lowest(), q.taken(a)
+	if q.undeclared() && s.left < low.left {
+		taken = min(taken, low.left-s.left) // the price is far too high at first if the quota was already in use
+	}
 	switch {
 	case s.left+taken >= q.size:
 		return false // every quota that is unused looks like this

@@ -98,11 +98,7 @@ func (t *Tracker) SetMaxPause(d time.Duration) { t.maxPause = d }
 // Find returns the quotas that bind calls from s, or nil. Sources that the same
 // quotas bind get the same Binding, whatever their credentials.
 func (t *Tracker) Find(s Source) *Binding {
-	b := t.lookUp(s)
-	for _, q := range b.list() {
-		q.meet(s.Resource)
-	}
-	return b
+	return t.lookUp(s).forResource(s.Resource)
 }
 
 func (t *Tracker) lookUp(s Source) *Binding {
@@ -123,8 +119,9 @@ func (t *Tracker) lookUp(s Source) *Binding {
 // Sent records a departure. Answered must follow, once.
 func (t *Tracker) Sent(now meter.Time, s Source, c meter.Charge) Mark {
 	src := t.source(now, s)
-	for _, q := range src.binding.list() {
-		q.send(now, q.amount(c), src.binding.tests(q))
+	b := src.binding.forResource(s.Resource)
+	for _, q := range b.list() {
+		q.send(now, q.amount(c), b.tests(q))
 	}
 	src.fly(flightOf(c), 1)
 	t.seq++

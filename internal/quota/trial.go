@@ -81,7 +81,7 @@ func (b *Binding) Hold(now, by meter.Time, ahead, own meter.Charge) bool {
 	onTrial := false
 	for _, q := range b.quotas {
 		at := b.readyAt(q, now, ahead, own)
-		if at > now && ahead.Cost == 0 && q.proof.verdict == unproven {
+		if at > now && ahead.Cost == 0 && b.isUnproven(q) {
 			q.trial.delay.note(now, at, q.memory())
 			q.trial.isOn = q.trial.isOn || q.isDelayLong()
 		}
@@ -93,7 +93,12 @@ func (b *Binding) Hold(now, by meter.Time, ahead, own meter.Charge) bool {
 
 // doubts reports whether it is a guess that q would throttle b's calls.
 func (b *Binding) doubts(q *quota) bool {
-	return q.proof.verdict == unproven || b.guesses(q) && (q.manyCredentials || len(q.endpoints) > 1 || q.sources > 1)
+	return b.isUnproven(q) || b.guesses(q) && (q.manyCredentials || len(q.endpoints) > 1 || q.sources > 1)
+}
+
+// isUnproven reports whether q has yet to throttle a call, for a resource like those of b's calls.
+func (b *Binding) isUnproven(q *quota) bool {
+	return q.proof.verdict == unproven || b.unreached != 0 && b.unreached>>slices.Index(b.quotas, q)&1 != 0
 }
 
 // tests reports whether b's calls go as tests of q.

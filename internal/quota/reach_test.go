@@ -1,0 +1,59 @@
+package quota
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sluice/sluice/internal/meter"
+)
+
+// isTested reports whether a call from s that cannot wait at all goes as a test.
+func (r *rig) isTested(s Source) bool { return r.Find(s).Hold(r.now, r.now, meter.Charge{}, oneCall) }
+
+func TestTestsAreNotSpentOnAResourceThatHasBeenThrottled(t *testing.T) {
+	r := newRig()
+	r.pass(channel(0), 1, 0)
+	for id := range int64(2) {
+		r.isTested(channel(id))
+		r.call(channel(id), Throttled, 0, r.hourly(0))
+	}
+	require.True(t, r.isTested(channel(2)))
+	assert.Zero(t, r.wait(channel(2)))
+	for id := range int64(2) {
+		assert.NotSame(t, r.Find(channel(2)), r.Find(channel(id)), "they wait in different lines")
+		assert.False(t, r.isTested(channel(id)))
+		assert.Positive(t, r.wait(channel(id)))
+	}
+}
+
+func TestAResourceIsTestedAgainIfTheCountMayNowBeAnothers(t *testing.T) {
+	r := newRig()
+	r.pass(channel(0), 1, 0)
+	r.call(channel(0), Throttled, time.Second, windowReading(100, 0, time.Second))
+	r.now += time.Second
+	r.pass(channel(1), 1, 0)
+	assert.True(t, r.isTested(channel(0)))
+}
+
+func TestTheLastTokensOfAQuotaShowThatResourcesShareIt(t *testing.T) {
+	for passes, tests := range map[int64]int{3: 5, 5: 1, 9: 1} {
+		r := newRig()
+		call := func(id int64, result Result, left int64) {
+			report := r.hourly(left)
+			report.Unit, report.Limit = "tokens", 1000
+			r.call(channel(id), result, 0, report)
+		}
+		for id := range passes {
+			call(id, Accepted, 10*(passes-id-1))
+		}
+		throttles := 0
+		for id := passes; r.isTested(channel(id)); id++ {
+			call(id, Throttled, 0)
+			throttles++
+		}
+		assert.Equal(t, tests, throttles, "after %d passes", passes)
+	}
+}
