@@ -115,6 +115,9 @@ func (p *Pace) giveBack(now meter.Time) {
 // beginEpisode ends a span.
 func (p *Pace) beginEpisode(now meter.Time, o Outcome) {
 	p.uncut = uncut{o.Call, p.climb, p.span.from, p.mean}
+	if float64(p.episode.passed) >= fewCalls*p.unit {
+		p.solid, p.solidAt = min(p.start, mostSolid*p.unit), now
+	}
 	p.episode = episode{
 		began: o.SentAt, first: o.Stamp.sent, afterLone: p.episode.throttles == 1,
 		trip: min(now-o.SentAt, longestTrip), window: p.window,
@@ -211,7 +214,21 @@ func (p *Pace) planClimb(o Outcome) {
 		p.period = max(p.period, meter.Seconds(slowProbe.Seconds()*math.Sqrt(interval)))
 		p.fastest = max(p.fastest, 4*p.window, meter.Seconds(callsToClimb*interval))
 	}
+	p.planRetest()
 	// A guess lasts seconds, and a known rate minutes.
 	sure := min(meter.Seconds(3/(p.doubt*p.doubt)), 5*time.Minute)
 	p.expires = p.at + sure + 2*max(o.SentAt-e.began, 0) + 4*p.window
+}
+
+// planRetest bounds how long a rate is trusted if it is far below the last solid one. A spell of throttles
+// leaves such a rate, and a climb from there would take hours. Others who share the allowance cause one
+// too, so it is trusted for longer the longer that this has gone on.
+func (p *Pace) planRetest() {
+	const farBelow, partOfSpell = 4, 4
+	ended := p.episode.endedAt
+	p.trustedTo = meter.Never
+	if p.failed > 0 && p.rate > 0 && p.rate < p.solid/farBelow {
+		p.trustedTo = ended + max(p.window, leastProbe, (ended-p.solidAt)/partOfSpell)
+		p.next = min(p.next, p.trustedTo)
+	}
 }

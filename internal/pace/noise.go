@@ -22,6 +22,7 @@ type noise struct {
 	failures int     // of tests, in a row. Each makes the next wait for a slide twice as deep.
 	wins     int     // the same, for tests that passed
 	test     test
+	latency  time.Duration // of the latest call to pass
 
 	// These count the answers of the last few episodes. Runs of throttles over successes
 	// is the share of noise, since a spent window adds only one run.
@@ -36,7 +37,8 @@ type noise struct {
 
 // A test is a few calls that leave faster than the rate.
 type test struct {
-	began              meter.Time
+	began, lastSent    meter.Time
+	speed              float64 // times the rate; zero if its calls go at once
 	unsent, unanswered int
 	// The test passes once needed is zero. That grows by regains in each second, as a limit's allowance might.
 	needed, regains float64
@@ -55,8 +57,8 @@ const (
 	// mostCalls bounds what a test costs under a real limit.
 	mostCalls = 32
 	// A provider that allows no burst fails calls that go at once, at any rate. So under
-	// light noise, the tests that follow mostFailures only go testSpeed times as fast.
-	testSpeed = 8
+	// light noise, the tests that follow mostFailures only go testLead times as fast as a limit might regain.
+	testLead = 4
 	// Busy outcomes start a Pace only if they outnumber successes, so their noise is no less than this.
 	busyShare = 0.7
 
@@ -108,9 +110,15 @@ func (p *Pace) followSlide(now meter.Time, o Outcome) {
 	if n.wins > 0 {
 		depth = 1 - trim/2
 	}
-	if n.test.unanswered == 0 && p.rate <= n.top*depth {
+	if !n.isTesting(now) && p.rate <= n.top*depth {
 		p.beginTest(now, o)
 	}
+}
+
+// isTesting reports whether a test may still be decided. Some answers never come, as when a connection is lost.
+func (n *noise) isTesting(now meter.Time) bool {
+	t := &n.test
+	return t.unsent > 0 || t.unanswered > 0 && now < t.lastSent+time.Second+4*n.latency
 }
 
 // beginTest begins a test that is long enough for noise to pass. o is the latest throttle.
@@ -124,6 +132,10 @@ func (p *Pace) beginTest(now meter.Time, o Outcome) {
 	}
 	const margin = 0.7 // noise seldom lets so much less than its usual share through
 	passing := margin * (1 - p.usualShare())
+	if p.noise.failures == mostFailures && p.usualShare() <= leastShare {
+		t.speed = testLead * stage.outrun
+		passing -= 1.0 / testLead
+	}
 	t.needed = min(stage.passes+t.regains*p.episode.trip.Seconds(), mostCalls*passing)
 	t.unsent = int(math.Ceil(t.needed / passing))
 	t.unanswered = t.unsent
@@ -134,19 +146,19 @@ func (p *Pace) beginTest(now meter.Time, o Outcome) {
 }
 
 // space returns the time that is to follow a call that leaves, and whether the call is part of a test.
-func (p *Pace) space(cost int64) (_ time.Duration, isTest bool) {
+func (p *Pace) space(now meter.Time, cost int64) (_ time.Duration, isTest bool) {
 	interval, t := p.interval(float64(cost)), &p.noise.test
 	if t.unsent == 0 {
 		return interval, false
 	}
-	t.unsent--
+	t.unsent, t.lastSent = t.unsent-1, now
 	switch {
 	case t.unsent == 0:
 		return interval, true
-	case p.noise.failures < mostFailures || p.usualShare() > leastShare:
+	case t.speed == 0:
 		return 0, true
 	}
-	return interval / testSpeed, true
+	return time.Duration(float64(interval) / t.speed), true
 }
 
 // answerTest takes the answer to a call that tested p's rate.

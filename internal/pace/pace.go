@@ -11,6 +11,8 @@ import (
 const (
 	// leastGuess, in calls a second, is the lowest rate that is set without a measurement.
 	leastGuess = 4
+	// mostSolid, in calls a second, bounds Pace.solid. A rate near it or above climbs soon enough by itself.
+	mostSolid = 2
 	// leastWindow is the shortest time that counts as a long window.
 	leastWindow = 2 * time.Second
 	// banMemory is how soon after a ban another shows that both were a spent window.
@@ -87,6 +89,10 @@ type Pace struct {
 	unsure     float64 // the doubt at that moment
 	agreed     int     // how many spans in a row have measured the same as the one before
 
+	// solid is the latest rate under which more than a handful of calls passed. See planRetest.
+	solid              float64
+	solidAt, trustedTo meter.Time
+
 	ban     ban // the latest
 	episode episode
 	window  time.Duration // of recent episodes and hints: the provider's window is no shorter
@@ -130,10 +136,11 @@ type episode struct {
 
 // start returns a Pace that has yet to hear of the throttle o.
 func start(now meter.Time, w scope.Width, e *evidence, o Outcome) *Pace {
-	p := &Pace{width: w, isBusy: o.Busy, ceiling: o.Ceiling, unit: float64(max(o.Cost, 1)), leftAt: o.SentAt}
+	p := &Pace{width: w, isBusy: o.Busy, ceiling: o.Ceiling, unit: float64(max(o.Cost, 1)), leftAt: o.SentAt, trustedTo: meter.Never}
 	p.members = e.members.Clone()
 	p.episode = episode{began: o.SentAt, trip: min(now-o.SentAt, longestTrip)}
 	p.span.begin(o.SentAt)
+	p.solid, p.solidAt = mostSolid*p.unit, now
 	if !o.Busy && o.Hint == 0 {
 		p.window = min(o.SentAt-e.began, time.Minute) // nothing has passed for so long
 	}
@@ -213,6 +220,10 @@ func (p *Pace) depart(now, since meter.Time, cost int64) (isTest bool) {
 	if p.episode.isCostly && now-p.episode.endedAt > max(p.window, leastProbe) {
 		p.period, p.fastest = 0, min(p.fastest, tripsToClimb*p.episode.trip)
 	}
+	if now >= p.trustedTo {
+		const retestBelow = 8
+		p.search(now, max(p.rate, p.solid/retestBelow))
+	}
 	p.advance(now)
 	// The rate climbs a little past the ceiling, so that a throttle there still ends a span.
 	if p.ceiling > 0 && p.rate >= 1.1*p.ceiling || p.rate >= unbounded*p.unit {
@@ -226,8 +237,8 @@ func (p *Pace) depart(now, since meter.Time, cost int64) (isTest bool) {
 	if p.isUntested && now < p.next {
 		return false // the call could not wait, and must not put off those that do
 	}
-	spacing, isTest := p.space(cost)
-	p.next = max(p.next, since) + spacing
+	spacing, isTest := p.space(now, cost)
+	p.next = min(max(p.next, since)+spacing, p.trustedTo)
 	p.expires = max(p.expires, p.next)
 	return isTest
 }
@@ -241,6 +252,7 @@ func (p *Pace) pass(now meter.Time, o Outcome) {
 	}
 	p.pressure.pass()
 	p.noise.pass()
+	p.noise.latency = now - o.SentAt
 	if e := &p.episode; o.Stamp.sent > e.cut && o.SentAt < e.endedAt-time.Second {
 		// The call passed while a hint ran, so that hint was not about the whole scope.
 		e.endedAt, p.window = o.SentAt, 0
@@ -258,7 +270,7 @@ func (p *Pace) pass(now meter.Time, o Outcome) {
 // search has p climb from a rate as fast as throttles can keep up with.
 func (p *Pace) search(now meter.Time, rate float64) {
 	p.restart(rate, 1)
-	p.at, p.window = now, 0
+	p.at, p.window, p.trustedTo = now, 0, meter.Never
 	p.period, p.fastest = 0, tripsToClimb*p.episode.trip
 }
 

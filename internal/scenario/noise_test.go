@@ -3,6 +3,9 @@ package scenario
 import (
 	"fmt"
 	"net/http"
+	"slices"
+	"sync/atomic"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -92,5 +95,48 @@ func TestSteadyCallsAreNotPacedByRandom503s(t *testing.T) {
 			atLeast(t, "calls sent within 300 ms", sentBy(calls, 300*time.Millisecond), len(calls)*9/10)
 			atLeast(t, "calls sent within 10 s", sentBy(calls, 10*time.Second), len(calls))
 		})
+	}
+}
+
+func TestHeavyNoiseDoesNotSlowAPoolForGood(t *testing.T) {
+	for _, share := range []float64{0.15, 0.2} {
+		for seed := range uint64(3) {
+			inBubble(t, fmt.Sprintf("%.0f in 100, seed %d", 100*share, seed), func(t *testing.T) {
+				r := newRun(unconfigured(t), Conditions{Seed: seed})
+				// A lost connection leaves a test of the pace with an answer short.
+				isLost := func(c *call) bool { return c.id%20 == 0 && len(c.attempts) == 0 }
+				r.provide(r.noise(share), only(isLost, func(_ *call, a *answer) { a.err = syscall.ECONNRESET }))
+				const calls = 5000
+				var taken atomic.Int64
+				for range 20 {
+					r.wg.Go(func() {
+						for i := taken.Add(1); i <= calls && r.now() < time.Hour; i = taken.Add(1) {
+							r.do(request{target: withID("GET /v1/items", int(i))})
+						}
+					})
+				}
+
+				r.wait()
+				atMost(t, "minutes", r.now().Minutes(), 10)
+			})
+		}
+	}
+}
+
+// The few calls that pass in such a spell measure a rate of almost nothing. How low depends on luck, so this takes a median.
+func TestAPoolIsBackAtFullSpeedSoonAfterASpellOfThrottles(t *testing.T) {
+	const workers, watched = 10, 10 * time.Second
+	for spell, most := range map[time.Duration]time.Duration{30 * time.Second: 90 * time.Second, 5 * time.Minute: 2 * time.Minute} {
+		var late [9]int
+		for seed := range late {
+			inBubble(t, fmt.Sprint(spell, ", seed ", seed), func(t *testing.T) {
+				r := newRun(unconfigured(t), Conditions{Seed: uint64(seed), Latency: time.Second})
+				r.provide(r.during(0, spell, r.noise(0.8)))
+				r.pool(workers, spell+most+watched, mixed(limited, 1, 1))
+				late[seed] = len(slices.DeleteFunc(r.wait(), func(c *call) bool { return c.start < spell+most }))
+			})
+		}
+		slices.Sort(late[:])
+		atLeast(t, fmt.Sprint("calls in the last seconds, of 100, after ", spell), late[len(late)/2], 90)
 	}
 }
