@@ -95,16 +95,8 @@ func (w *waiter) protocolRequest() any {
 	return w.request
 }
 
-// call returns the scopes of a call. Each fingerprint is a resource of its own, so that a throttle
-// of one tenant, item or operation is only a guess about the others on its path.
-func (id Identity) call() scope.Call {
-	c := id.whole()
-	c.Resource += id.fingerprint
-	return c
-}
-
-// whole is call without the fingerprint. Outages go by it: an item that always fails, among
-// others that pass, is no outage, and to hold its calls would only block their workers.
+// whole returns a call's scopes, whatever its fingerprint or parent. Outages and overload go by it: an item that
+// always fails, among others that pass, is no outage, and to hold its calls would only block their workers.
 func (id Identity) whole() scope.Call {
 	return scope.Call{Credential: id.Credential, Endpoint: id.Endpoint, Resource: id.Resource, Family: id.Family}
 }
@@ -122,8 +114,8 @@ func (q *hostQueue) guessesOn(now, leaveBy meter.Time, id Identity, h outage.His
 			return key
 		}
 	}
-	if t := q.throttles; t != nil {
-		key.door = t.findDoor(now, leaveBy, id)
+	if q.throttles != nil {
+		key.door = q.findDoor(now, leaveBy, id)
 		if key.door != nil {
 			return key
 		}
@@ -134,9 +126,9 @@ func (q *hostQueue) guessesOn(now, leaveBy meter.Time, id Identity, h outage.His
 // limitsOn is guessesOn for a call that no breaker holds.
 func (q *hostQueue) limitsOn(now, leaveBy meter.Time, id Identity, route *gate) (key guessKey) {
 	if t := q.throttles; t != nil && !q.setsPaceAside(now, id) {
-		key.pace = t.paces.Find(now, id.call())
+		key.pace = t.paces.Find(now, q.scopes(id))
 	}
-	if key.pace.IsUntested() && q.store.mightRefuse(now, leaveBy, id.call(), key.pace) {
+	if key.pace.IsUntested() && q.store.mightRefuse(now, leaveBy, q.scopes(id), key.pace) {
 		key.pace = nil
 	}
 	if q.quotas != nil {
@@ -144,7 +136,7 @@ func (q *hostQueue) limitsOn(now, leaveBy meter.Time, id Identity, route *gate) 
 	}
 	key.concurrency = q.concurrencyLimit(now, leaveBy, id)
 	if key != (guessKey{}) {
-		key.shared, key.route = q.sharedScope(id.call(), key), route
+		key.shared, key.route = q.sharedScope(q.scopes(id), key), route
 	}
 	return key
 }
@@ -297,12 +289,12 @@ func (q *hostQueue) tellGuesses(now, since meter.Time, a *attempt) {
 		q.tellHealth(now, a)
 	}
 	if q.overload != nil {
-		a.slot = q.overload.Sent(now, a.id.call())
+		a.slot = q.overload.Sent(now, a.id.whole())
 	}
 	if t := q.throttles; t != nil {
-		a.isTest = t.holds.Sent(now, a.id.call(), q.markDoor) || a.isTest
+		a.isTest = t.holds.Sent(now, q.scopes(a.id), q.markDoor) || a.isTest
 		if !q.setsPaceAside(now, a.id) {
-			a.paceStamp = q.paceSent(now, since, a.id.call(), a.charge.Cost)
+			a.paceStamp = q.paceSent(now, since, q.scopes(a.id), a.charge.Cost)
 		}
 	}
 }

@@ -150,7 +150,7 @@ func (q *hostQueue) passedHealth(now meter.Time, a *attempt, events *eventList) 
 	}
 	q.lone.heldAt = 0
 	if q.throttles != nil && closed.Age >= outage.MaxInterval {
-		q.throttles.paces.ForgetBusy(now, a.id.call()) // or one more 503 would start a pace at the rate of the tests
+		q.throttles.paces.ForgetBusy(now, q.scopes(a.id)) // or one more 503 would start a pace at the rate of the tests
 	}
 	// The outage's timeouts would make the calls that it has held look too late for an answer.
 	cmp.Or(a.route, &q.gate).latency, q.latencies = q.usual, scope.Table[*latency]{}
@@ -179,7 +179,7 @@ func (q *hostQueue) expectsTimeout(now meter.Time, a *attempt) bool {
 	if a.id.Safe && q.hasAnswered && q.passedAt >= a.sentAt {
 		return true
 	}
-	return q.overload != nil && q.overload.ExpectsTimeout(now, a.sentAt, a.id.call())
+	return q.overload != nil && q.overload.ExpectsTimeout(now, a.sentAt, a.id.whole())
 }
 
 // wasCutShort reports whether the caller gave up on an attempt too soon for that to say

@@ -18,7 +18,7 @@ func (q *hostQueue) concurrencyLimit(now, leaveBy meter.Time, id Identity) *conc
 	if q.overload == nil {
 		return nil
 	}
-	l := q.overload.Find(now, id.call())
+	l := q.overload.Find(now, id.whole())
 	if l != nil && q.health != nil && q.health.IsTest(now, outage.Call{Call: id.whole(), TimeLeft: leaveBy - now}) {
 		return nil
 	}
@@ -64,7 +64,7 @@ func (q *hostQueue) learnConcurrency(now meter.Time, a *attempt, result concurre
 	}
 	l := q.overload.Limit(now)
 	wasFull := l != nil && l.ReadyAt(now, 0) > now
-	outcome := concurrency.Outcome{Call: a.id.call(), SentAt: a.sentAt, Result: result, Slot: a.slot, InFlight: int(a.inFlight)}
+	outcome := concurrency.Outcome{Call: a.id.whole(), SentAt: a.sentAt, Result: result, Slot: a.slot, InFlight: int(a.inFlight)}
 	changed = q.overload.Answered(now, outcome, &q.baseline)
 	if wasFull {
 		for key, g := range q.guessGates {
@@ -83,7 +83,7 @@ func (q *hostQueue) learnConcurrency(now meter.Time, a *attempt, result concurre
 // A pace that began in an overload would keep the downstream idle long after it. The pace
 // applies again if the limit proves useless.
 func (q *hostQueue) setsPaceAside(now meter.Time, id Identity) bool {
-	return q.overload != nil && q.throttles != nil && q.overload.Explains(now, id.call()) && q.throttles.paces.TakesBusy(now, id.call())
+	return q.overload != nil && q.throttles != nil && q.overload.Explains(now, id.whole()) && q.throttles.paces.TakesBusy(now, q.scopes(id))
 }
 
 // concurrencyEvent reports the limit as it is now.

@@ -118,6 +118,7 @@ func (c *Call) learn(ctx context.Context, now meter.Time, quotas []throttle.Quot
 		a.forgetStated()
 	}
 	quotaTightened := q.learnQuotas(now, a, o, quotas)
+	scopesChanged := q.learnParents(now, a, o)
 	throttled, held := q.learnThrottles(now, a, o)
 	events.add(&throttled)
 	c.shareRace(now, o)
@@ -140,7 +141,7 @@ func (c *Call) learn(ctx context.Context, now meter.Time, quotas []throttle.Quot
 	// A ramp follows a pause's test, and the waiters with no time for that have to skip it.
 	// After an outage they keep to the ramp, or they would swamp a downstream that was overloaded.
 	pauseEnded := a.isTest && !a.testsOutage && o.Result == ResultDone && q.throttles != nil
-	if (quotaTightened || held || wentDown || limitChanged || pauseEnded) && q.gate.waiting() > 0 {
+	if (quotaTightened || scopesChanged || held || wentDown || limitChanged || pauseEnded) && q.gate.waiting() > 0 {
 		q.review(now)
 	}
 	q.markGuessGates(now, a)

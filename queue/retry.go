@@ -96,7 +96,7 @@ func (c *Call) needsBudget(now meter.Time, o *Outcome) bool {
 	case !o.acted(), o.failedToDial(), o.Slow, q.pacesBusy(now, &c.attempt, o), c.failures.inOutage:
 		return false
 	}
-	return q.overload == nil || !q.overload.AllowsRetry(now, c.attempt.id.call())
+	return q.overload == nil || !q.overload.AllowsRetry(now, c.attempt.id.whole())
 }
 
 // waitEnds returns when the call's MaxWait runs out, as far as is known between two attempts.

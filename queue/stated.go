@@ -31,7 +31,7 @@ func (q *hostQueue) statedWait(now meter.Time, id Identity, route *gate, ask *qu
 		}
 	}
 	if t := q.throttles; t != nil {
-		until = max(until, t.holds.StatedUntil(now, id.call()), t.holds.StatedUntil(now, id.whole()))
+		until = max(until, t.holds.StatedUntil(now, q.scopes(id)), t.holds.StatedUntil(now, id.whole()))
 	}
 	var reset time.Duration
 	if q.quotas != nil {

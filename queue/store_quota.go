@@ -20,7 +20,7 @@ func (q *hostQueue) shareQuota(now meter.Time, id Identity, b *quota.Binding) {
 	if !spent {
 		return
 	}
-	key := id.call().Key(quotaWidth(b))
+	key := q.scopes(id).Key(quotaWidth(b))
 	known := q.store.learned.quotas[key]
 	if known != nil && summary == (quota.Summary{}) {
 		summary = known.Summary // a quota of tokens must not displace one of calls

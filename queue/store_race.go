@@ -59,7 +59,7 @@ func (c *Call) shareRace(now meter.Time, o *Outcome) {
 			s.noteLoss(now)
 		}
 	case !o.Slow && o.Result == ResultDone:
-		s.noteWin(now, c.attempt.id.call())
+		s.noteWin(now, c.queue.scopes(c.attempt.id))
 	}
 }
 

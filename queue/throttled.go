@@ -16,8 +16,9 @@ import (
 // throttles is what a queue has learned from such answers. A queue has none until the
 // first comes, and again once they have been forgotten.
 type throttles struct {
-	holds hold.Set
-	paces pace.Set
+	holds   hold.Set
+	paces   pace.Set
+	parents parents
 
 	share    float64        // of the last recentCalls or so, that were throttled
 	trip     time.Duration  // how long the latest throttle took to come back
@@ -52,13 +53,14 @@ func (t *throttles) expires() meter.Time { return max(t.holds.Expires(), t.paces
 
 // findDoor returns the door that holds a call, or nil. A hint that was about a resource with
 // no fingerprint, as from Receipt.Throttled, covers all the calls of that resource.
-func (t *throttles) findDoor(now, leaveBy meter.Time, id Identity) *hold.Door {
+func (q *hostQueue) findDoor(now, leaveBy meter.Time, id Identity) *hold.Door {
+	t := q.throttles
 	if id.fingerprint != 0 {
 		if door := t.holds.FindFact(now, id.whole()); door != nil {
 			return door
 		}
 	}
-	return t.holds.Find(now, hold.Call{Call: id.call(), Safe: id.Safe, TimeLeft: leaveBy - now})
+	return t.holds.Find(now, hold.Call{Call: q.scopes(id), Safe: id.Safe, TimeLeft: leaveBy - now})
 }
 
 // isContested reports whether more than one of the last several calls has been throttled. That
@@ -144,7 +146,7 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 	if (stated == nil || event.Wait == 0) && !isExplained {
 		hint := cmp.Or(event.Wait, untilReset)
 		found = q.throttles.holds.Answered(now, hold.Outcome{
-			Call: a.id.call(), SentAt: a.sentAt, Throttled: true, Hint: hint, Stated: believable(o.After), Widest: widest, Renews: q.renews(now, a, o),
+			Call: q.scopes(a.id), SentAt: a.sentAt, Throttled: true, Hint: hint, Stated: believable(o.After), Widest: widest, Renews: q.renews(now, a, o),
 		}, func(d *hold.Door) { q.failDoor(now, d) })
 		q.shareHolds(found.Changes)
 	}
@@ -158,7 +160,7 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 	if o.quotaWait == 0 { // otherwise the quota explains it, and holds the calls that spend it
 		slower = q.paceThrottled(now, a.paceOutcome(o, event.Wait, widest, found)) || slower
 	}
-	if p := q.throttles.paces.Find(now, a.id.call()); p != nil {
+	if p := q.throttles.paces.Find(now, q.scopes(a.id)); p != nil {
 		event.LearnedRate = p.Rate()
 	}
 	return event, slower
@@ -169,7 +171,7 @@ func (q *hostQueue) renews(now meter.Time, a *attempt, o *Outcome) bool {
 	if max(o.After, o.quotaWait) >= defaultMaxWait {
 		return false
 	}
-	p := q.throttles.paces.Find(now, a.id.call())
+	p := q.throttles.paces.Find(now, q.scopes(a.id))
 	return o.quotaWait > 0 || p != nil && p.IsMeasured() || q.store.isRacing(now)
 }
 
@@ -186,7 +188,7 @@ func (q *hostQueue) failDoor(now meter.Time, d *hold.Door) {
 func (q *hostQueue) wasBusy(now meter.Time, a *attempt, o *Outcome) {
 	t := q.makeThrottles()
 	t.weigh(a, 1)
-	t.holds.Unsent(now, a.sentAt, a.id.call(), q.markDoor) // as a test it has shown nothing
+	t.holds.Unsent(now, a.sentAt, q.scopes(a.id), q.markDoor) // as a test it has shown nothing
 	outcome := a.paceOutcome(o, 0, scope.AnyEverything, hold.Finding{})
 	outcome.Busy, outcome.Stated = true, false
 	q.paceThrottled(now, outcome)
@@ -201,7 +203,7 @@ func (g *gate) blamePace() {
 
 // pacesBusy reports whether a's failure is being treated as a throttle, or soon may be.
 func (q *hostQueue) pacesBusy(now meter.Time, a *attempt, o *Outcome) bool {
-	t, call := q.throttles, a.id.call()
+	t, call := q.throttles, q.scopes(a.id)
 	return o.Busy && t != nil && (t.paces.TakesBusy(now, call) || t.paces.SuspectsBusy(now, call))
 }
 
@@ -238,7 +240,7 @@ func (a *attempt) paceOutcome(o *Outcome, hint time.Duration, widest scope.Width
 	ceiling := limited.meter.Limit().Rate()
 	said := o.OnQueue || o.OnRoute && (limited.level == queueLevel || limited.meter.Limit().IsZero())
 	return pace.Outcome{
-		Call: a.id.call(), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, IsRetry: a.isRetry, Throttled: true,
+		Call: a.queue.scopes(a.id), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, IsRetry: a.isRetry, Throttled: true,
 		Hint: hint, Ceiling: cmp.Or(ceiling, a.queue.gate.meter.Limit().Rate()), Recent: a.queue.traffic,
 		Stated: said || ceiling > 0 && a.heldBy == limited.limitCause(), Widest: widest,
 		Again: found.Again, Local: found.Local, Blocked: found.Blocked, Cause: found.Cause,
@@ -253,13 +255,13 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 	case now >= t.expires() && q.gate.waits == nil:
 		q.throttles = nil
 	case o.Result == ResultNotSent, o.Err != nil && o.Status == 0 && now-a.sentAt < 2*t.trip: // it was cut off before a throttle could come
-		t.holds.Unsent(now, a.sentAt, a.id.call(), q.markDoor)
+		t.holds.Unsent(now, a.sentAt, q.scopes(a.id), q.markDoor)
 	default:
 		moveDoor := func(d *hold.Door) { q.guessGates[guessKey{door: d}].move(now) }
-		found := t.holds.Answered(now, hold.Outcome{Call: a.id.call(), SentAt: a.sentAt}, moveDoor)
+		found := t.holds.Answered(now, hold.Outcome{Call: q.scopes(a.id), SentAt: a.sentAt}, moveDoor)
 		q.shareHolds(found.Changes)
 		// A call that timed out later was not throttled either.
-		q.pacePassed(now, pace.Outcome{Call: a.id.call(), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, IsRetry: a.isRetry})
+		q.pacePassed(now, pace.Outcome{Call: q.scopes(a.id), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, IsRetry: a.isRetry})
 		if o.Err == nil {
 			q.endSpreads(a)
 		}

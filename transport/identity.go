@@ -41,7 +41,7 @@ func identify(request any, route string, keyed bool) (id queue.Identity) {
 	case isRPC: // a method's name has no ids, whatever it looks like
 		id.Endpoint, id.Family = id.Resource, id.Resource
 	default:
-		id.Endpoint, id.Family = endpoint.Hash(methodSum, path)
+		id.Endpoint, id.Family, id.Parent = endpoint.Hash(methodSum, path)
 	}
 	return id
 }

@@ -22,9 +22,12 @@ const blank = "/"
 // family is the same for paths that differ only in names, such as "/repos/alice/stats" and
 // "/repos/bob/stats". It takes in their length, and their segments up to the first that says
 // what they are about.
-func Hash(method uint64, path string) (endpoint, family uint64) {
+//
+// parent is the hash of all the ids but the last, such as the account in "/accounts/17/items/4".
+// It is zero if there are none.
+func Hash(method uint64, path string) (endpoint, family, parent uint64) {
 	endpoint, path = method, strings.Trim(path, "/")
-	hasTopic := false
+	hasTopic, lastID := false, ""
 	for slashes := uint64(0); ; slashes++ {
 		segment, holds := firstSegment(path)
 		name, verb := segment, ""
@@ -34,8 +37,11 @@ func Hash(method uint64, path string) (endpoint, family uint64) {
 		// Most segments are a word in lower case or a number, and need no closer look.
 		isWord := holds&^hexLetter == laterLetter
 		isBlank := holds == digit || !isWord && isID(name)
+		if isBlank && lastID != "" {
+			parent = digest.Add(parent, lastID)
+		}
 		if isBlank {
-			name = blank
+			lastID, name = name, blank
 		}
 		endpoint = digest.Add(endpoint, name)
 		if verb != "" {
@@ -45,7 +51,7 @@ func Hash(method uint64, path string) (endpoint, family uint64) {
 			family, hasTopic = digest.Add(family, segment), segment != "api" && !isVersion(segment)
 		}
 		if len(segment) == len(path) {
-			return endpoint, family + slashes
+			return endpoint, family + slashes, parent
 		}
 		path = path[len(segment)+1:]
 	}

@@ -11,7 +11,7 @@ import (
 )
 
 func hash(method, path string) uint64 {
-	endpoint, _ := Hash(digest.Of(method), path)
+	endpoint, _, _ := Hash(digest.Of(method), path)
 	return endpoint
 }
 
@@ -65,7 +65,20 @@ func TestTheHashesThatStoresKeepDoNotChange(t *testing.T) {
 		"/operations/123:cancel":        {0xbc46e367d5505ef9, 0x1f3e952a0c2280b6},
 		"/7:cancel/deadbeef":            {0x6c041960ee8d7d0e, 0x1},
 	} {
-		endpoint, family := Hash(digest.Of("GET"), path)
+		endpoint, family, _ := Hash(digest.Of("GET"), path)
 		assert.Equal(t, want, [2]uint64{endpoint, family}, path)
 	}
+}
+
+func TestAParentIsAllTheIDsButTheLast(t *testing.T) {
+	parent := func(path string) uint64 {
+		_, _, parent := Hash(digest.Of("GET"), path)
+		return parent
+	}
+	assert.Zero(t, parent("/accounts"))
+	assert.Zero(t, parent("/accounts/17/items"))
+	assert.Equal(t, parent("/accounts/17/items/4"), parent("/accounts/17/items/5"))
+	assert.NotEqual(t, parent("/accounts/17/items/4"), parent("/accounts/18/items/4"))
+	assert.NotEqual(t, parent("/teams/1/accounts/17/items/4"), parent("/teams/1/accounts/18/items/4"))
+	assert.NotEqual(t, parent("/teams/1/accounts/17/items/4"), parent("/teams/2/accounts/17/items/4"))
 }
