@@ -20,7 +20,7 @@ type Summary struct {
 // no more than what calls declare, and that may be far from what the provider counts.
 func (t *Tracker) Spent(s Source) (sum Summary, spent bool) {
 	src := t.accounts[s.Credential].find(s.Endpoint)
-	if src == nil || src.byResource {
+	if src == nil || t.isByResource(s.Endpoint) {
 		return Summary{}, false
 	}
 	for _, q := range src.binding.list() {

@@ -40,8 +40,17 @@ func (q *quota) abandoned(now meter.Time) bool {
 	return q.missed >= many || q.missed >= few && now >= min(q.count.lowest().due, q.heard+q.memory())
 }
 
-// see notes an answer that reported the quota.
-func (q *quota) see(now meter.Time, a *Answer, r *throttle.Quota) {
+// hintFor returns an answer's hint, or zero if that is not about the quota that r reports. A long
+// hint is about the spent quota with the latest reset, which is spentFor off.
+func hintFor(r *throttle.Quota, hint, spentFor time.Duration) time.Duration {
+	if r.Grain > 0 && r.Wait() < min(hint-time.Second, spentFor) {
+		return 0
+	}
+	return hint
+}
+
+// see notes an answer that reported the quota, and any hint that was about it.
+func (q *quota) see(now meter.Time, a *Answer, r *throttle.Quota, hint time.Duration) {
 	s := q.noteReset(now, a, r)
 	q.noteRivals(now, a, &s)
 	*r = q.resets.correct(r)
@@ -50,8 +59,12 @@ func (q *quota) see(now meter.Time, a *Answer, r *throttle.Quota) {
 	if !a.spent() && s.left < q.amount(a.Charge) {
 		q.refused(now, a, r, probe)
 	}
-	if a.Hint > 0 && s.left < q.amount(a.Charge) {
-		s.soonest, s.due, s.hinted = min(s.soonest, a.SentAt+a.Hint-time.Second), meter.Add(now, a.Hint), true
+	if hint > 0 && s.left < q.amount(a.Charge) {
+		soonest := a.SentAt + hint - time.Second
+		if s.due != meter.Never {
+			soonest = min(soonest, s.soonest)
+		}
+		s.soonest, s.due, s.hinted = soonest, meter.Add(now, hint), true
 	}
 	q.heard, q.missed = now, 0
 	if size := max(s.left+amount, 1); q.limit == 0 && size > q.size {
@@ -75,12 +88,16 @@ func (q *quota) noteCount(a *Answer, s *reading) {
 	q.count.add(s, a.Mark.seq, q.rate)
 
 	fall := before - q.count.lowest().at(s.counted, q.rate)
-	if first {
+	if first || q.undeclared() && q.price.calls == 0 {
 		const largeCall = 4096 // tokens; any more were most likely used earlier
 		fall = min(q.size-s.left, largeCall*(1+q.inFlight()))
+	}
+	if first {
 		q.lastSent, q.search.since = max(q.lastSent, a.SentAt), a.SentAt
 	}
 	switch {
+	case !a.spent() && q.undeclared() && q.price.calls == 0:
+		q.price.each = fall / (1 + q.inFlight()) // at no price, every call that waits would seem to fit
 	case !a.spent():
 	case q.undeclared():
 		q.price.note(fall, q.inFlight())
@@ -142,5 +159,5 @@ func (q *quota) refused(now meter.Time, a *Answer, r *throttle.Quota, probe bool
 	q.supply.forget()
 	q.history.disbelieve()
 	q.slope.disbelieve()
-	q.search.disbelieve()
+	q.search.disbelieve(a.SentAt)
 }

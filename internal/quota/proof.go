@@ -24,7 +24,7 @@ const (
 	// An enforced quota has throttled a call, and is not tested again for calls like that one.
 	enforced
 	// An unenforced quota has let calls pass that it had no room for. It holds nothing,
-	// unless throttles make it enforced.
+	// unless throttles that its count foretold bring it back.
 	unenforced
 )
 
@@ -50,8 +50,8 @@ type standstill struct {
 }
 
 const (
-	// throttlesToEnforce is how many throttles in a row prove a quota, unless they have a hint or are
-	// tests that report it. One that is not enforced is often spent, so a stray throttle would seem its doing.
+	// throttlesToEnforce is how many throttles in a row are put down to a quota, unless they have a hint
+	// or are tests that report it. One that is not enforced is often spent, so a stray throttle would seem its doing.
 	throttlesToEnforce = 3
 	// mostEmptyPasses is how many calls may pass with nothing left, if the count is to foretell a throttle.
 	mostEmptyPasses = 4
@@ -133,6 +133,13 @@ func (q *quota) throttlesNeeded(now meter.Time, a *Answer, r *throttle.Quota) in
 // enforce takes a throttle that q caused, and reports whether that is news.
 func (q *quota) enforce(src *source, a *Answer) (review bool) {
 	p := &q.proof
+	if p.verdict != enforced && a.Hint == 0 && !q.isTest(a) {
+		// Calls that left together say nothing of how long the quota stays spent.
+		// It holds calls again, but is tested before it refuses one.
+		review = p.verdict == unenforced
+		p.verdict = unproven
+		return review
+	}
 	review = p.reach.noteThrottle(a.Source.Resource) || p.verdict != enforced || q.trial.isOn
 	p.verdict = enforced
 	p.holdsNewcomers = p.holdsNewcomers || q.isTest(a) && src.answers == 0 && q.isWide()

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/throttle"
 )
 
 // spentRig has spent the last calls of an hour's window.
@@ -109,8 +110,67 @@ func TestATestThatPassesDropsTheQuotaUntilThrottlesShowOtherwise(t *testing.T) {
 		assert.Zero(t, r.Rate(r.now))
 		r.call(orders, Throttled, 0, r.hourly(0))
 	}
+	assert.Positive(t, r.Rate(r.now))
+	require.True(t, r.challenge(orders))
+	r.call(orders, Throttled, 0, r.hourly(0))
 	assert.Equal(t, maxPause, r.wait(orders))
 	assert.False(t, r.challenge(orders))
+}
+
+func TestBareThrottlesThatWereNoTestsRefuseNoCall(t *testing.T) {
+	r := spentRig()
+	for range 2 * throttlesToEnforce {
+		r.call(orders, Throttled, 0, r.hourly(0))
+	}
+	assert.Equal(t, maxPause, r.wait(orders))
+	assert.True(t, r.challenge(orders))
+}
+
+func TestALongHintIsNotAboutAQuotaThatResetsSooner(t *testing.T) {
+	r := newRig()
+	second := windowReading(5, 0, time.Second)
+	r.call(orders, Throttled, maxPause, second, r.hourly(0))
+	assert.Equal(t, maxPause, r.wait(orders))
+	assert.Equal(t, r.now+time.Second, r.Find(orders).find(&second).count.lowest().due)
+}
+
+func TestAContestsGapIsTestedBeforeItRefusesACall(t *testing.T) {
+	r := newRig()
+	r.now = time.Minute
+	for _, left := range []int64{9, 3, 0} {
+		r.call(orders, Accepted, 0, windowReading(10, left, 10*time.Second))
+	}
+	r.call(orders, Throttled, 10*time.Second, windowReading(10, 0, 10*time.Second))
+	require.False(t, r.isTested(orders), "the provider has said when to come back")
+	r.now += r.wait(orders)
+	r.call(orders, Accepted, 0, windowReading(10, 5, 10*time.Second))
+	require.Positive(t, r.wait(orders))
+	assert.True(t, r.isTested(orders))
+	assert.Zero(t, r.wait(orders))
+}
+
+func TestATokenQuotaThatIsSpentAtTheFirstCallReleasesNoBacklog(t *testing.T) {
+	r := newRig()
+	report := windowReading(1000, 0, time.Minute)
+	report.Unit, report.Refills = "tokens", true
+	r.call(orders, Throttled, 0, report)
+	r.now += r.wait(orders)
+	r.Sent(r.now, orders, oneCall)
+	assert.Positive(t, r.wait(orders))
+}
+
+func TestASearchStartsAfreshWhenItsPeriodFailsOrATestPasses(t *testing.T) {
+	s := search{period: 2 * time.Second}
+	s.disbelieve(time.Minute)
+	assert.Equal(t, time.Minute, s.since)
+
+	r := newRig()
+	r.call(orders, Accepted, 0, throttle.Quota{Limit: 1})
+	q := r.Find(orders).quotas[0]
+	q.search.passed = time.Minute
+	require.True(t, r.isTested(orders))
+	r.call(orders, Accepted, 0, throttle.Quota{Limit: 1})
+	assert.Zero(t, q.search.passed)
 }
 
 func TestWhatProvesAQuota(t *testing.T) {

@@ -17,12 +17,23 @@ type reach struct {
 	throttled []throttledResource
 	carries   int // times in a row that the count has carried on from one resource to another
 	passes    int // calls that the quota has accepted
+
+	run          spread
+	crowdedUntil meter.Time // counts that carry on before then do so by chance
 }
 
 type throttledResource struct {
 	id uint64
 	// isStale means that another resource has shown room since. The count may now be that one's.
 	isStale bool
+}
+
+// A spread is the counts that a run of accepted calls showed. In whatever order they are answered,
+// one quota gives each a count of its own, except as far as it refills.
+type spread struct {
+	least, most float64
+	calls       float64 // after the first
+	since       meter.Time
 }
 
 const (
@@ -62,13 +73,31 @@ func (q *quota) noteReach(now meter.Time, a *Answer, report *throttle.Quota) {
 	for i, t := range r.throttled {
 		r.throttled[i].isStale = t.isStale || t.id != a.Source.Resource && s.left >= q.amount(a.Charge)
 	}
+	if q.isCrowded(now, a, &s) {
+		r.crowdedUntil = now + q.memory()
+	}
 	switch {
+	case now < r.crowdedUntil:
+		r.carries = 0
 	case q.count.n == 0 || a.Source.Resource == q.lastSource.Resource:
 	case s.left < low.left && q.continuedBy(a, &s):
 		r.carries = min(r.carries+1, enoughCarries)
 	case q.excludes(a, &s), !q.resets.timed && !r.isShared() && low.seq < a.Mark.seq: // with no time, nothing is excluded
 		r.carries = 0
 	}
+}
+
+// isCrowded notes an accepted call. It reports whether a run of them has now shown too few
+// different counts to be of one quota.
+func (q *quota) isCrowded(now meter.Time, a *Answer, s *reading) bool {
+	run, low := &q.proof.reach.run, q.count.lowest()
+	mayHaveReset := low.due != meter.Never && s.counted >= low.soonest
+	*run = spread{min(run.least, s.left), max(run.most, s.left), run.calls + 1, min(run.since, a.SentAt)}
+	isCrowded := run.calls > run.most-run.least+s.slack+q.mayReturn(run.since, now)+1
+	if isCrowded || mayHaveReset || q.count.n == 0 || q.unit != Calls {
+		*run = spread{least: s.left, most: s.left, since: a.SentAt}
+	}
+	return isCrowded && !mayHaveReset && q.unit == Calls
 }
 
 // forResource returns the Binding for those of b's calls that are for a resource. b may be nil.

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/throttle"
 )
 
 // isTested reports whether a call from s that cannot wait at all goes as a test.
@@ -55,5 +56,27 @@ func TestTheLastTokensOfAQuotaShowThatResourcesShareIt(t *testing.T) {
 			throttles++
 		}
 		assert.Equal(t, tests, throttles, "after %d passes", passes)
+	}
+}
+
+func TestCountsThatRepeatShowThatResourcesDoNotShareAQuota(t *testing.T) {
+	for name, c := range map[string]struct {
+		counts []int64
+		shared bool
+	}{
+		"each has its own count": {[]int64{17, 16, 15, 14, 13, 12, 19, 18, 11, 10, 9, 8}, true},
+		"counts repeat":          {[]int64{17, 16, 15, 14, 16, 15, 17, 16, 13, 12, 11, 10}, false},
+	} {
+		r := newRig()
+		var flight []Answer
+		for id := range int64(len(c.counts)) {
+			flight = append(flight, Answer{Source: channel(id), Mark: r.Sent(r.now, channel(id), oneCall), Charge: oneCall})
+		}
+		r.now += time.Second
+		for i, a := range flight {
+			r.Answered(r.now, a, []throttle.Quota{r.hourly(c.counts[i])})
+		}
+		r.call(channel(0), Throttled, time.Hour, r.hourly(0))
+		assert.Equal(t, c.shared, r.Find(channel(99)) != nil && !r.isTested(channel(99)), name)
 	}
 }

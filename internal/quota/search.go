@@ -67,10 +67,11 @@ func (s *search) note(sent meter.Time, gained, gainedAny bool) {
 	}
 }
 
-// disbelieve gives up a period that a 429 has put in doubt.
-func (s *search) disbelieve() {
+// disbelieve gives up a period that a 429 has put in doubt. The search starts again from that
+// call, since the time for which the period served was no drought.
+func (s *search) disbelieve(sent meter.Time) {
 	if s.period > 0 {
-		s.period, s.missed = 0, s.period
+		s.period, s.missed, s.since = 0, s.period, sent
 	}
 }
 

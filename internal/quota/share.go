@@ -1,6 +1,7 @@
 package quota
 
 import (
+	"maps"
 	"math"
 	"slices"
 
@@ -22,6 +23,9 @@ const (
 
 // wideEndpoints is how many endpoints make a quota wide.
 const wideEndpoints = 16
+
+// enoughApart is the evidence at which an endpoint's resources get a quota each.
+const enoughApart = 6
 
 // assign binds src to the quota that r reports.
 func (t *Tracker) assign(now meter.Time, src *source, a *Answer, r *throttle.Quota) {
@@ -136,38 +140,64 @@ func (t *Tracker) inherited(a *account, endpoint uint64) *Binding {
 	return bindingOf(wide, doubt{tentative: slices.ContainsFunc(wide, doubted)})
 }
 
-// compareResources weighs whether an endpoint's resources are counted apart, as a chat
-// service's channels are. An answer is evidence if the last was for another resource: for, if
-// its count cannot follow that one's, and against, if it carries that count on. It returns
-// the source that the answer belongs to.
+// isByResource reports whether an endpoint's resources are counted apart, as a chat service's
+// channels are. A provider counts in the same way for every credential.
+func (t *Tracker) isByResource(endpoint uint64) bool { return t.apart[endpoint] >= enoughApart }
+
+// compareResources weighs whether an endpoint's resources are counted apart. An answer is evidence
+// if the last was for another resource: for, if its count cannot follow that one's, and against,
+// if it carries that count on. It returns the source that the answer belongs to.
 func (t *Tracker) compareResources(now meter.Time, src *source, a *Answer, r *throttle.Quota) *source {
-	const enough = 6
 	endpoint := src.account.find(a.Source.Endpoint)
 	if endpoint == nil || endpoint.latest.find(r) == nil {
 		return src
 	}
-	q := endpoint.latest.find(r)
-	last, s := q.lastSource, q.read(now, a, r)
+	q, before := endpoint.latest.find(r), t.apart[a.Source.Endpoint]
+	last, s, apart := q.lastSource, q.read(now, a, r), before
 	switch {
-	case a.Result == Throttled && (q.isTest(a) || a.Hint > 0) && endpoint.apart > 0:
-		endpoint.apart = enough // the quota is about to refuse calls, so any doubt is enough
+	case a.Result == Throttled && (q.isTest(a) || a.Hint > 0) && apart > 0:
+		apart = max(apart, enoughApart) // the quota is about to refuse calls, so any doubt is enough
 	case a.Result == Throttled && src.binding == nil && s.left == 0:
-		endpoint.apart = max(endpoint.apart-2, -enough) // a resource that we have not called was spent
+		apart -= 2 // a resource that we have not called was spent
 	case last.Credential != a.Source.Credential || last.Endpoint != a.Source.Endpoint || last.Resource == a.Source.Resource:
 	case s.left < q.lastLeft && q.lastLeft == q.count.lowest().left && q.continuedBy(a, &s):
-		endpoint.apart = max(endpoint.apart-1, -enough)
+		apart--
 	case q.probed && s.left <= q.lastLeft+1, s.left != q.lastLeft && q.count.lowest().seq >= a.Mark.seq:
 		// One quota shows such counts too: as it returns, or when other clients race for it.
-	case q.excludes(a, &s):
-		endpoint.apart = min(endpoint.apart+2, 2*enough)
+	case !q.excludes(a, &s):
+	case q.proof.throttles > 0 && q.isTest(a):
+		apart = max(apart, enoughApart) // a test found room that the throttled resource cannot have
+	default:
+		apart += 2
 	}
-	byResource := endpoint.apart >= enough
-	if byResource == endpoint.byResource {
+	t.setApart(a.Source.Endpoint, min(max(apart, -enoughApart), 2*enoughApart))
+	if t.isByResource(a.Source.Endpoint) == (before >= enoughApart) {
 		return src
 	}
-	endpoint.byResource = byResource
-	endpoint.bind(nil)
+	for _, account := range t.accounts {
+		if old := account.find(a.Source.Endpoint); old != nil {
+			old.bind(nil)
+		}
+	}
 	return t.source(now, a.Source)
+}
+
+// setApart records the evidence for an endpoint. With no room for that, it forgets an endpoint
+// whose resources are counted together.
+func (t *Tracker) setApart(endpoint uint64, apart int) {
+	if apart == t.apart[endpoint] {
+		return
+	}
+	if t.apart == nil {
+		t.apart = map[uint64]int{}
+	}
+	if _, known := t.apart[endpoint]; !known && len(t.apart) >= maxTargets {
+		maps.DeleteFunc(t.apart, func(_ uint64, n int) bool { return n < enoughApart })
+		if len(t.apart) >= maxTargets {
+			clear(t.apart)
+		}
+	}
+	t.apart[endpoint] = apart
 }
 
 // taken returns how much of q the answered call spent.

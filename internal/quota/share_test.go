@@ -159,6 +159,27 @@ func TestResourcesAreHeldApartOnlyIfTheyAreCountedApart(t *testing.T) {
 	assert.Positive(t, together.wait(channel(0)))
 }
 
+func TestResourcesAreCountedApartForEveryCredentialOrNone(t *testing.T) {
+	r := newRig()
+	for id := range int64(5) {
+		r.pass(channel(id), 9)
+	}
+	spent, other := channel(0), channel(1)
+	spent.Credential, other.Credential = 2, 2
+	r.pass(spent, 0)
+	assert.Positive(t, r.wait(spent))
+	assert.Zero(t, r.wait(other))
+}
+
+func TestATestThatFindsRoomShowsThatResourcesAreCountedApart(t *testing.T) {
+	r := newRig()
+	hourly := func(left int64) throttle.Quota { return throttle.Quota{Limit: 20, Remaining: left, Period: time.Hour} }
+	r.call(channel(0), Throttled, 3*time.Minute, hourly(0))
+	require.True(t, r.challenge(channel(1)))
+	r.call(channel(1), Accepted, 0, hourly(19))
+	assert.Nil(t, r.Find(channel(2)))
+}
+
 func TestResourcesThatMayBeCountedApartAreNotRefusedForAnothersTest(t *testing.T) {
 	r := newRig()
 	r.pass(channel(0), 2)

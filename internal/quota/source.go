@@ -34,10 +34,7 @@ type source struct {
 	score       int    // see share.go
 	throttledBy *quota // the last of its quotas to throttle it, or nil
 
-	// These are for an endpoint. See compareResources.
-	byResource bool
-	apart      int
-	latest     *Binding // of its last answer
+	latest *Binding // of an endpoint's last answer; see compareResources
 }
 
 // A flight is some calls that have left and not been answered.
@@ -153,7 +150,7 @@ func (a *account) quotas() iter.Seq[*quota] {
 // source returns the record for s.
 func (t *Tracker) source(now meter.Time, s Source) *source {
 	src := t.record(now, s.Credential, s.Endpoint)
-	if src.byResource {
+	if t.isByResource(s.Endpoint) {
 		return t.record(now, s.Credential, s.Resource)
 	}
 	return src

@@ -39,7 +39,9 @@ type Tracker struct {
 	// countsApart means that counts have told some sources from others. Counts that agree
 	// may then do so by chance, and only a throttle shows that a source shares a quota.
 	countsApart bool
-	noisyUntil  meter.Time // a while after the last throttle that no quota explained
+	// apart is, for some endpoints, the evidence that their resources are counted apart. See compareResources.
+	apart      map[uint64]int
+	noisyUntil meter.Time // a while after the last throttle that no quota explained
 	// dropped is the last quota that let calls pass with nothing left. For a while, that goes for any that looks the same.
 	dropped      quotaID
 	droppedUntil meter.Time
@@ -103,17 +105,17 @@ func (t *Tracker) Find(s Source) *Binding {
 
 func (t *Tracker) lookUp(s Source) *Binding {
 	a := t.accounts[s.Credential]
-	src := a.find(s.Endpoint)
-	if src == nil {
+	target := s.Endpoint
+	if t.isByResource(s.Endpoint) {
+		target = s.Resource
+	}
+	switch src := a.find(target); {
+	case src != nil:
+		return src.binding
+	case target == s.Endpoint:
 		return t.inherited(a, s.Endpoint)
 	}
-	if src.byResource {
-		src = a.find(s.Resource)
-	}
-	if src == nil {
-		return nil
-	}
-	return src.binding
+	return nil
 }
 
 // Sent records a departure. Answered must follow, once.
@@ -168,11 +170,12 @@ func (t *Tracker) study(now meter.Time, a *Answer, reports []throttle.Quota) (re
 	if a.Result == Throttled && !slices.ContainsFunc(src.binding.list(), isCause) {
 		t.noisyUntil = now + t.maxPause
 	}
+	spentFor := SpentFor(live)
 	for _, q := range src.binding.list() {
 		r := q.among(live)
 		review = q.judge(now, src, a, live) || review
 		if r != nil {
-			q.see(now, a, r)
+			q.see(now, a, r, hintFor(r, a.Hint, spentFor))
 			q.lastSource, q.lastLeft = a.Source, float64(r.Remaining)
 		} else {
 			q.miss(now, a, len(live) > 0)

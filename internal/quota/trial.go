@@ -26,6 +26,8 @@ type trial struct {
 const (
 	// longHold is the most that a guess may delay calls before it is worth a 429 to test it.
 	longHold = 90 * time.Second
+	// retestAfter spaces the trials of an enforced quota, since each costs a throttle.
+	retestAfter = 15 * time.Second
 	// emptyRounds is how many rounds of a growing overdraft, all with nothing left, no enforced quota survives.
 	emptyRounds = 6
 )
@@ -63,18 +65,23 @@ func (q *quota) isDelayLong() bool {
 }
 
 // Hold is for a call that ReadyAt puts off. A guess may not put it off until by, nor go on
-// to delay a backlog for longHold in all. The guess is an unproven quota, or one that b's
-// sources may not really share. That quota is then put on trial: it lets tests go, and puts
-// no call off in a forecast, until an answer settles the matter. Hold reports whether
-// ReadyAt may now give an earlier time.
+// to delay a backlog for longHold in all. The guess is an unproven quota, one that b's
+// sources may not really share, or a gap that no header asked for. That quota is then put on
+// trial: it lets tests go, and puts no call off in a forecast, until an answer settles the
+// matter. Hold reports whether ReadyAt may now give an earlier time.
 func (b *Binding) Hold(now, by meter.Time, ahead, own meter.Charge) bool {
 	if ahead.Cost == 0 {
 		b.noteSleeper(now, own)
 	}
+	isLate := func(at meter.Time) bool { return at >= max(by, now+1) }
+	for _, q := range b.quotas {
+		if q.guessesTime(now) && isLate(b.readyAt(q, now, ahead, own)) && !isLate(q.forecast(now, q.amount(ahead)+q.amount(own))) {
+			q.proof.verdict = unproven
+		}
+	}
 	if !slices.ContainsFunc(b.quotas, b.doubts) {
 		return false
 	}
-	isLate := func(at meter.Time) bool { return at >= max(by, now+1) }
 	if slices.ContainsFunc(b.quotas, func(q *quota) bool { return !b.doubts(q) && isLate(b.readyAt(q, now, ahead, own)) }) {
 		return false
 	}
@@ -89,6 +96,13 @@ func (b *Binding) Hold(now, by meter.Time, ahead, own meter.Charge) bool {
 		onTrial = onTrial || b.tests(q)
 	}
 	return onTrial
+}
+
+// guessesTime reports whether q is enforced, but spaces calls by a guess that is due for a test.
+// A throttle proves the count, and not the gap of a contest or the marks of a search.
+func (q *quota) guessesTime(now meter.Time) bool {
+	isDue := q.proof.verdict == enforced && q.proof.throttles == 0 && now >= q.trial.lastAt+retestAfter
+	return isDue && (q.isContested(now) || q.blind())
 }
 
 // doubts reports whether it is a guess that q would throttle b's calls.
@@ -134,6 +148,9 @@ func (q *quota) isTest(a *Answer) bool {
 func (q *quota) passTest(now meter.Time, a *Answer, r *throttle.Quota) {
 	t := &q.trial
 	t.hasPassed = true
+	if q.blind() {
+		q.search = search{since: a.SentAt} // it had calls wait for longer than they need
+	}
 	isEmpty := float64(r.Remaining) < q.amount(a.Charge)
 	if a.SentAt < t.roundAt || !isEmpty && q.rate == 0 {
 		return // a test that found room in a window came after its reset, and overdrew nothing
