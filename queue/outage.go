@@ -68,7 +68,7 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome, even
 	}
 
 	if q.health == nil {
-		q.health = new(outage.Set)
+		q.health = &outage.Set{Pool: outage.Pool{Wait: defaultMaxWait, Attempts: retry.DefaultAttempts, Backoff: retry.PlainBackoff}}
 	}
 	f := &c.failures
 	if f.history == 0 || a.heldBy == byOutage || a.heldBy == byRamp || a.testsOutage {
@@ -122,7 +122,7 @@ type loneCalls struct {
 // held. Nor is any other failure, once calls have passed while a held call still failed. Such a
 // call has its last attempt when a client that only retries would, so as to lose no more than that.
 func (l *loneCalls) judge(now, firstSent, passedAt meter.Time, o *Outcome) (hold bool, lastTry meter.Time) {
-	const plainTime = outage.ItemTime + time.Second // with time for its answers
+	const plainTime = retry.PlainBackoff + time.Second // with time for its answers
 	hasMisled, followsFailure := l.heldAt > 0 && passedAt >= l.heldAt, l.since > passedAt
 	if !followsFailure {
 		l.since = firstSent
@@ -132,7 +132,7 @@ func (l *loneCalls) judge(now, firstSent, passedAt meter.Time, o *Outcome) (hold
 		l.heldAt = now
 		return true, 0
 	case followsFailure:
-		return false, max(l.since+2*plainTime, firstSent+outage.ItemTime)
+		return false, max(l.since+2*plainTime, firstSent+retry.PlainBackoff)
 	case !hasMisled:
 		return false, firstSent + plainTime
 	}
@@ -247,12 +247,13 @@ func (w *waiter) outageWaitEnds(p *path) (ends meter.Time, setting string) {
 		return meter.Never, ""
 	}
 	ends, setting = meter.Add(since, q.policy.maxPause()), SettingMaxPause
-	if w.Arrival >= ends && w.isLateTest(p) {
+	door, isLate := p[guessLevel].guesses.outage, w.Arrival >= ends
+	if isLate && w.isLateTest(p) {
 		ends = w.Arrival + lateTestWait
 	}
-	if w.history != 0 && q.policy.boundsStall(w.opts, w.patience) {
-		// Such a call returns its own failure, so no refusal names this bound.
-		ends = min(ends, p[guessLevel].guesses.outage.GivesWayAt(w.movedAt))
+	if (w.history != 0 || isLate && !door.IsPaced()) && q.policy.boundsStall(w.opts, w.patience) {
+		// A call that has failed returns that failure, so a refusal names this bound only after MaxPause.
+		ends = min(ends, door.GivesWayAt(w.movedAt))
 	}
 	if at := w.Arrival + interactiveOutageWait; at < ends && w.patience == interactive && q.policy.boundsStall(w.opts, patient) {
 		ends, setting = at, SettingMaxWait

@@ -142,8 +142,9 @@ func (g *gate) bestTest(now meter.Time, w *waiter) *waiter {
 	if g.downSince() == meter.Never && !isTrial {
 		return w
 	}
+	wantsNewest := g.downSince() != meter.Never && g.guesses.outage.WantsNewest()
 	for _, other := range g.newest(w) {
-		if other == nil || !g.waits.InLine(&other.Entry) || other.deadline <= w.deadline {
+		if other == nil || !g.waits.InLine(&other.Entry) || other.deadline < w.deadline || other.deadline == w.deadline && !wantsNewest {
 			continue
 		}
 		// With a store, g may be open for one call and not for another. Dispatch would send that one back for ever.

@@ -33,6 +33,7 @@ const (
 type breaker struct {
 	width   scope.Width
 	expires meter.Time
+	pool    *Pool // its Set's
 
 	sent       uint32     // counts the calls that have left, and may wrap
 	passedAt   meter.Time // when the latest call to pass left
@@ -94,7 +95,7 @@ func (b *breaker) fail(now meter.Time, f Failure, explained bool) {
 	b.spread.Add(f.Call, b.width)
 	b.addFamily(f.Call)
 	b.latency = max(b.latency, now-f.SentAt)
-	b.row.add(now-b.since, now-f.SentAt, f)
+	b.row.add(b.pool, now-b.since, now-f.SentAt, f)
 	isEnough := b.hasRun(runLength) || f.Alone && b.width == scope.OwnResource
 	if b.open || f.Silent || !isEnough {
 		return
@@ -232,7 +233,7 @@ func (d Door) ReadyAt(now meter.Time) meter.Time {
 		places++
 	}
 	at := b.nextTest
-	if d.isNew && b.row.spacing > 0 {
+	if d.IsPaced() {
 		at = min(at, max(b.testedAt, b.openedAt)+b.row.spacing)
 	}
 	at += time.Duration(places) * headStart

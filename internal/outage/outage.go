@@ -21,7 +21,7 @@
 //   - Failures often come back sooner than successes, and so look like a run. A breaker
 //     closes again if most calls that left beside them have outlasted them.
 //   - A pool whose workers all have items that always fail looks like an outage. Only new
-//     items can show that it is none, so they are sent sooner than other tests.
+//     items can show that it is none, so those that repeat are sent sooner than other tests.
 package outage
 
 import (
@@ -34,6 +34,8 @@ import (
 
 // A Set is the breakers of one queue. The zero Set holds nothing.
 type Set struct {
+	Pool Pool
+
 	breakers scope.Table[*breaker]
 	expires  meter.Time
 	openTo   meter.Time // no breaker is open after this
@@ -270,7 +272,7 @@ func (s *Set) Passed(now, sentAt meter.Time, c scope.Call, wake func(Door)) (clo
 }
 
 func (s *Set) add(now meter.Time, key scope.Key) *breaker {
-	b := &breaker{width: key.Width, expires: now + memory, passedAt: -1}
+	b := &breaker{width: key.Width, expires: now + memory, pool: &s.Pool, passedAt: -1}
 	s.breakers.Put(now, key, b)
 	return b
 }

@@ -12,67 +12,85 @@ import (
 // otherwise until the outage is so old that calls would be refused. Then, unless the host cannot
 // be reached, it moves on at the pace of a client that only retries. So it never loses more
 // calls than that client.
+//
+// Only calls that repeat are sent at that pace. Each of the others that fails has an unknown
+// outcome, so they keep to one test at a time, and the rest are refused unsent.
 
-const (
-	// ItemTime is what a client that only retries spends in backoff on a call that always fails.
-	ItemTime = 15 * time.Second
-	// itemAttempts is how many attempts it makes.
-	itemAttempts = 5
-	// rideOut is how long a pool waits before it moves on. It is the default wait.
-	rideOut = 90 * time.Second
-	// maxWorkers is the largest pool that is kept to that pace. It bounds the rate of tests.
-	maxWorkers = 300
-)
+// maxWorkers is the largest pool that is kept to that pace. It bounds the rate of tests.
+const maxWorkers = 300
+
+// A Pool says how a worker pool gets past a row of bad items.
+type Pool struct {
+	// Wait is how long its calls can wait, and so how long it waits before it moves on.
+	Wait time.Duration
+	// A client that only retries makes so many Attempts at a bad item, with Backoff between them in all.
+	Attempts int
+	Backoff  time.Duration
+}
 
 // A row is a run of failures, taken as items of a batch.
 type row struct {
 	mayBeBadItems bool          // going by the latest failure
 	latency       time.Duration // of the recent failures
-	spacing       time.Duration // the longest between a new item's test and the next; zero until one has failed
+	spacing       time.Duration // the longest between a new safe item's test and the next; zero until one that repeats has failed
 
 	workers int  // the size of the batch, early in the run
 	isOpen  bool // calls keep coming while others wait, so no pool sends them
 }
 
 // itemTime returns how long a worker spends on each item. The bound leaves most of the first wait free of losses.
-func (r *row) itemTime() time.Duration { return min(ItemTime+itemAttempts*r.latency, 2*ItemTime) }
+func (r *row) itemTime(p *Pool) time.Duration {
+	return min(p.Backoff+time.Duration(p.Attempts)*r.latency, 2*p.Backoff)
+}
 
 // add counts a failure that took so long, in a run that has the given age.
-func (r *row) add(age, took time.Duration, f Failure) {
+func (r *row) add(p *Pool, age, took time.Duration, f Failure) {
 	const memory = 8 // failures
 	r.mayBeBadItems = !f.Unreached && (f.Particular || f.Late)
 	r.latency += (took - r.latency) / memory
 	if !f.NewItem {
 		return
 	}
-	if age < ItemTime || r.workers == 0 {
+	if age < p.Backoff || r.workers == 0 {
 		r.workers = max(r.workers, f.Batch)
 	}
 	r.isOpen = r.isOpen || f.Batch > 2*r.workers
 
-	r.spacing = MaxInterval
-	if f.Batch == 0 || r.isOpen || f.Unreached {
-		return
-	}
-	// From this age on, each item that waits has its turn before the default wait is over.
-	isDue := age >= rideOut-r.itemTime()-MaxInterval || f.Late
-	if isDue && (r.mayBeBadItems || f.Repeats) {
-		// A call that is not repeated frees its worker at once, so only this spacing keeps the pace.
-		r.spacing = r.itemTime() / time.Duration(min(f.Batch, maxWorkers))
-	}
-	if f.Repeats && !f.Late && (isDue || r.mayBeBadItems) {
-		r.spacing = min(r.spacing, MinInterval) // a good item may wait behind the bad ones
+	// From this age on, each item that waits has its turn before its wait is over.
+	isDue := age >= p.Wait-r.itemTime(p)-MaxInterval
+	switch {
+	case !f.Repeats:
+	case f.Batch == 0 || r.isOpen || f.Unreached:
+		r.spacing = MaxInterval
+	case f.Late:
+		// The call frees its worker at once, so only this spacing keeps the pace.
+		r.spacing = r.itemTime(p) / time.Duration(min(f.Batch, maxWorkers))
+	case isDue:
+		r.spacing = min(r.itemTime(p)/time.Duration(min(f.Batch, maxWorkers)), MinInterval)
+	case r.mayBeBadItems:
+		r.spacing = MinInterval // a good item may wait behind the bad ones
+	default:
+		r.spacing = MaxInterval
 	}
 }
 
-// GivesWayAt returns when a batch's call that has failed is to stop waiting at the door, so that
-// its worker brings a new item. The call was first sent at the given time.
-func (d Door) GivesWayAt(firstSent meter.Time) meter.Time {
-	if !d.breaker.row.mayBeBadItems {
+// GivesWayAt returns when a batch's call is to stop waiting at the door, so that its worker
+// brings a new item. Its wait began at the given time.
+func (d Door) GivesWayAt(began meter.Time) meter.Time {
+	b := d.breaker
+	if !b.row.mayBeBadItems {
 		return meter.Never
 	}
-	return max(d.breaker.since+rideOut, firstSent+d.breaker.row.itemTime())
+	return max(b.since+b.pool.Wait, began+b.row.itemTime(b.pool))
 }
+
+// IsPaced reports whether the door's calls are new items that are all sent in their turn.
+func (d Door) IsPaced() bool { return d.isNew && d.safe && d.breaker.row.spacing > 0 }
+
+// WantsNewest reports whether the next test should be the newest call at the door. If most will
+// be refused unsent, every other test is. That call is the furthest down a pool's list, and so the first
+// to be past a row. The other tests go to the oldest, so that a small pool has no call refused.
+func (d Door) WantsNewest() bool { return d.isNew && !d.IsPaced() && d.breaker.tests%2 == 1 }
 
 // LateTests returns how many of a pool's calls can wait at the door to be sent as tests. It
 // leaves room for a pool that has grown, and is zero if there is no sign of a pool.

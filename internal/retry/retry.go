@@ -13,6 +13,10 @@ import (
 // DefaultAttempts is how many attempts a call gets if nothing says otherwise.
 const DefaultAttempts = 5
 
+// PlainBackoff is how long a client that only retries, such as go-retryablehttp, waits between
+// as many attempts in all.
+const PlainBackoff = 15 * time.Second
+
 // Rules are the settings for a call's retries. The zero Rules are the defaults.
 type Rules struct {
 	MaxAttempts int

@@ -260,6 +260,25 @@ func TestALongOutageCostsAPoolNoMoreCallsThanAPlainClient(t *testing.T) {
 	}
 }
 
+func TestAPoolOfChargesSendsOneTestAtATimeIntoALongOutage(t *testing.T) {
+	const workers = 300
+	for _, status := range []int{http.StatusInternalServerError, http.StatusServiceUnavailable} {
+		for _, length := range []time.Duration{5 * time.Minute, 12 * time.Minute} {
+			inBubble(t, fmt.Sprint(status, " for ", length), func(t *testing.T) {
+				o, r := Outage{Fault{rule: refuse(status, 0)}, length}, newRun(unconfigured(t), Conditions{Latency: time.Second})
+				r.provide(o.on(r))
+				workBy(r, http.MethodPost, workers, 6000, noneIsBad)
+				f := r.outageFigures(o.ends())
+				atMost(t, "charges with an unknown outcome", f.Reached, workers+30+int(length/(4*time.Second)))
+				require.NotEmpty(t, f.Unsent)
+				for _, err := range f.Unsent {
+					require.ErrorIs(t, err, queue.ErrDown)
+				}
+			})
+		}
+	}
+}
+
 func TestChargesThatKeepComingAreNotSentToFindAGoodItem(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		o, r := Outage{Fault{"500s", refuse(http.StatusInternalServerError, 0)}, 2 * time.Minute}, newRun(unconfigured(t), Conditions{})
