@@ -39,7 +39,11 @@ func (q *hostQueue) takesRamp(now meter.Time, w *waiter, p *path) bool {
 	if q.ramp.HasBegun() {
 		began = q.ramp.Began()
 	}
-	if w.aimsFor(now, p)-max(w.Arrival, began) < ramp.LeastTime { // a retry may have used up its time before the ramp
+	from := max(w.Arrival, began) // a retry may have used up its time before the ramp
+	if w.aimsFor(now, p)-from < ramp.LeastTime {
+		return false
+	}
+	if q.usual.samples == 0 && w.deadline-from < ramp.LeastTimeUntimed { // its answer may need nearly all of that
 		return false
 	}
 	if !q.ramp.HasBegun() {

@@ -17,6 +17,8 @@ const (
 	// LeastTime is the time that a call needs to have, or it should skip a Ramp. The ramp
 	// then takes at most half of it.
 	LeastTime = 2 * Length
+	// LeastTimeUntimed is the same for the time until a deadline, while no answer has been timed.
+	LeastTimeUntimed = 8 * Length
 )
 
 // A Ramp bounds the calls in flight for a short while. The zero Ramp has not begun.

@@ -56,6 +56,17 @@ func TestACallThatCannotWaitSkipsTheRamp(t *testing.T) {
 	}
 }
 
+func TestTheRampTakesLittleOfADeadlineWhileLatencyIsUnknown(t *testing.T) {
+	for deadline, atOnce := range map[time.Duration]int{3 * time.Second: 500, 9 * time.Second: 500, 10 * time.Second: 32} {
+		inBubble(t, deadline.String(), func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{Latency: deadline * 79 / 100})
+			r.credential = dueIn(t, deadline, bearer)
+			assert.Equal(t, atOnce, sentBy(r.allAtOnce(500), 0))
+			allServed(t, r)
+		})
+	}
+}
+
 func TestCallsThatTheRampHoldsDoNotCountAgainstCapacity(t *testing.T) {
 	for name, cfg := range map[string]transport.Config{
 		"the host's": {Hosts: map[string]transport.Host{"*": {Capacity: 10}}},
