@@ -60,31 +60,57 @@ type Error struct {
 	Cause error
 
 	down   bool   // it matches ErrDown
-	detail string // what is wrong with the call, for the text
+	detail string // what is wrong with the call, or what it waited for, for the text
 }
 
 func (e *Error) Error() string {
 	var b strings.Builder
-	fmt.Fprintf(&b, "sluice: %s: not sent: %v", strings.TrimSpace(e.Host+" "+e.Route), e.Reason)
+	reason, heldBy := e.Reason, e.HeldBy
+	if heldBy == HeldByCap {
+		reason, heldBy = ErrCapSpent, ""
+	}
+	fmt.Fprintf(&b, "sluice: %s: not sent: %v", strings.TrimSpace(e.Host+" "+e.Route), reason)
 	if e.Setting != "" {
 		fmt.Fprintf(&b, " (%s)", strings.TrimSpace(e.Setting+" "+e.Value))
 	}
 	if e.detail != "" {
 		fmt.Fprintf(&b, "; %s", e.detail)
 	}
-	if e.HeldBy != "" {
-		fmt.Fprintf(&b, "; held by %s", e.HeldBy)
+	if heldBy != "" {
+		fmt.Fprintf(&b, "; held by %s", describeHold(heldBy, e.Scope))
 	}
-	if e.Scope != "" {
-		fmt.Fprintf(&b, " on this %s", e.Scope)
-	}
-	if d := e.RetryAfter; d > 0 {
-		fmt.Fprintf(&b, "; try again in %v", max(d.Round(time.Millisecond), time.Millisecond))
+	if e.RetryAfter > 0 {
+		fmt.Fprintf(&b, "; try again in %s", describeWait(e.RetryAfter))
 	}
 	if e.Cause != nil {
 		fmt.Fprintf(&b, ": %v", e.Cause)
 	}
 	return b.String()
+}
+
+// describeHold names a hold, with its scope if it has one.
+func describeHold(heldBy, scope string) string {
+	if scope == "" {
+		return heldBy
+	}
+	return heldBy + " on this " + scope
+}
+
+// describeWait gives a wait to the precision that a person can use. It rounds a long one up, so that the advice is not early.
+func describeWait(d time.Duration) string {
+	const day = 24 * time.Hour
+	count := func(unit time.Duration) int64 { return int64((d-1)/unit) + 1 }
+	switch {
+	case d < time.Minute:
+		return max(d.Round(time.Millisecond), time.Millisecond).String()
+	case d < time.Hour:
+		return (time.Duration(count(time.Second)) * time.Second).String()
+	case d < 2*day:
+		minutes := count(time.Minute)
+		return fmt.Sprintf("%dh%dm", minutes/60, minutes%60)
+	}
+	hours := count(time.Hour)
+	return fmt.Sprintf("%d days %dh", hours/24, hours%24)
 }
 
 // Is matches the Reason, [ErrDown] or [ErrCapSpent] where that applies and, if

@@ -34,6 +34,20 @@ func TestRefusalSaysWhoWhyWhenAndWhatToChange(t *testing.T) {
 	})
 }
 
+func TestASpentCapSaysSoAndWhenItReopens(t *testing.T) {
+	for wait, want := range map[time.Duration]string{
+		1500 * ms:                      "1.5s",
+		5*time.Minute + 200*ms:         "5m1s",
+		3*time.Hour + 70*sec:           "3h2m",
+		699*time.Hour + 38*time.Minute: "29 days 4h",
+	} {
+		why := &queue.Error{Reason: queue.ErrTooLate, Host: "sms", Setting: queue.SettingLimit, HeldBy: queue.HeldByCap, RetryAfter: wait}
+		require.EqualError(t, why, "sluice: sms: not sent: cap is spent (Limit); try again in "+want)
+		require.ErrorIs(t, why, queue.ErrCapSpent)
+		require.ErrorIs(t, why, queue.ErrTooLate)
+	}
+}
+
 func TestReasonsComeInOrder(t *testing.T) {
 	play(t, queue.Config{Limit: throttle.Token(1, sec, 1), Capacity: 1}, func(t *testing.T, l *timeline) {
 		l.many(l.ctx, "a", 2)

@@ -169,9 +169,13 @@ func (w *waiter) willYield(now, at meter.Time, p *path) bool {
 
 // outOfRoom refuses w for lack of room. A call could leave at the given time.
 func (w *waiter) outOfRoom(now meter.Time, p *path, at meter.Time) *Error {
+	waitedFor := describeHold(w.heldBy.String(), w.heldWidth.String())
 	w.heldBy, w.heldWidth = byRoom, 0
 	why := p.refusal(ErrTooLate, SettingDeadline, "less "+w.room(now, p).Round(time.Millisecond).String()+" for the answer")
 	why.HeldBy, why.RetryAfter = w.heldBy.String(), p.retryAfter(now, at)
 	w.blameOutage(now, p, why)
+	if why.HeldBy == HeldByRoom && waitedFor != "" {
+		why.detail = "it had to wait for " + waitedFor
+	}
 	return why
 }

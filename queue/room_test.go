@@ -61,7 +61,8 @@ func TestRefusalForRoomSaysSoAndComesAtOnceWhileCallsCompete(t *testing.T) {
 		assert.Equal(t, "room for the answer", why.HeldBy)
 		assert.True(t, why.Timeout())
 		assert.ErrorContains(t, why, "ms for the answer)")
-		assert.NotContains(t, why.Error(), "Limit")
+		assert.Equal(t, queue.SettingDeadline, why.Setting)
+		assert.ErrorContains(t, why, "; it had to wait for Limit; held by room for the answer;")
 	})
 }
 

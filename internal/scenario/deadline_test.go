@@ -1,13 +1,17 @@
 package scenario
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/sluice/sluice/internal/quotatest"
+	"github.com/sluice/sluice/queue"
 )
 
 // These tests are about guesses that hold calls with deadlines.
@@ -35,6 +39,24 @@ func TestALearnedAllowanceGoesToCallsWithTimeForTheirAnswers(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestARefusalForRoomNamesTheGuessThatMadeTheCallWait(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRun(unconfigured(t), Conditions{Latency: 300 * time.Millisecond})
+		r.provide(limit{algorithm: bucket, size: 10, period: time.Second}.rule())
+		r.credential = dueIn(t, 2*time.Second, bearer)
+		r.steady(30, 20*time.Second, mixed(limited, 1, 1))
+
+		refused := 0
+		for _, c := range r.wait() {
+			if why, ok := errors.AsType[*queue.Error](c.err); ok && why.HeldBy == queue.HeldByRoom {
+				refused++
+				require.Regexp(t, "it had to wait for (learned rate|pause) on this ", why.Error())
+			}
+		}
+		atLeast(t, "calls refused for room", refused, 1)
+	})
 }
 
 func TestCallsThatTimeOutDoNotEndABan(t *testing.T) {
