@@ -39,7 +39,31 @@ func (c *Call) hasLostRace(now meter.Time, o *Outcome) bool {
 	if !isThrottle || !hasServed {
 		return false
 	}
-	return t.isContested(now) || t.isShut() && c.expectsReopening(o) || q.store.hasRivals(now) || q.isLostToRivals(now, &c.attempt)
+	var (
+		lostToOwnCalls     = t.isContested(now) || c.isCrowdedOut(now)
+		metSpentWindow     = t.isShut() && c.expectsReopening(o)
+		lostToOwnFleet     = q.store.hasRivals(now)
+		lostToOtherClients = q.isLostToRivals(now, &c.attempt)
+	)
+	return lostToOwnCalls || metSpentWindow || lostToOwnFleet || lostToOtherClients
+}
+
+// isCrowdedOut reports whether the call may have met a limit on calls in flight. Under one, a pool's
+// workers take each free place at once. So few calls are throttled, but those few lose again and again.
+// Bad calls look the same, except that no retry ever passes.
+func (c *Call) isCrowdedOut(now meter.Time) bool {
+	return c.attempt.inFlight > 1 && now < c.queue.throttles.retriesPassTo
+}
+
+// hasRacedTooLong reports whether an interactive call is to go without its next extra attempt. Those
+// must not spread its attempts, so it waits for no spent window, and for no longer than a plain client.
+func (c *Call) hasRacedTooLong(now meter.Time) bool {
+	if c.lostRaces == 0 {
+		return false
+	}
+	q := c.queue
+	isShut := q.throttles != nil && q.throttles.isShut() && !q.store.hasWinners(now)
+	return isShut || c.notBefore > c.firstSent+retry.PlainBackoff
 }
 
 // expectsReopening reports whether the call will get more attempts, should o be the start of a

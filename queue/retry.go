@@ -47,6 +47,9 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 	waitEnds := c.waitEnds(patience)
 	wait = c.putOffLastTry(now, min(waitEnds, deadline), wait, rules, patience)
 	c.notBefore, c.spreadTo = meter.Add(now, wait), 0
+	if patience == interactive && c.hasRacedTooLong(now) {
+		return 0, false
+	}
 	inTime := c.notBefore < waitEnds || q.policy.maxWait(c.opts) == NoWait && wait == 0
 	if !inTime || wait > max(longestRetryWait, q.policy.maxPause()) || c.notBefore >= deadline {
 		// In an outage the queue will refuse the retry, and that tells the caller more than a failed dial does.

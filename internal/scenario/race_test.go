@@ -3,6 +3,7 @@ package scenario
 import (
 	"fmt"
 	"net/http"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -112,6 +113,48 @@ func TestALoneCallersBadItemsGetMoreAttemptsOnlyOnce(t *testing.T) {
 		assert.LessOrEqual(t, attempts[0], 15)
 		assert.Equal(t, []int{5, 5}, attempts[1:])
 	})
+}
+
+func TestAHandlersBadItemsGetOrdinaryBackoff(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRun(unconfigured(t), Conditions{})
+		r.credential = fromAHandler
+		r.provide(only(isDoomed, bare429))
+		for round := range 3 {
+			for i := range 5 {
+				r.do(request{target: withID("GET /v1/orders", i)})
+			}
+			c := r.do(request{role: doomed, target: withID("GET /v1/orders", 100+round)})
+			assert.Len(t, c.attempts, 5)
+			atMost(t, "seconds taken", (c.end - c.start).Seconds(), 7)
+		}
+	})
+}
+
+// atOnce throttles the calls past so many in flight. A place is free a little before its answer has arrived.
+func (r *run) atOnce(most int) rule {
+	var ends []time.Duration
+	return func(c *call, a *answer) {
+		ends = slices.DeleteFunc(ends, func(end time.Duration) bool { return end <= r.now() })
+		if len(ends) >= most {
+			bare429(c, a)
+			a.latency /= 10
+			return
+		}
+		ends = append(ends, r.now()+a.latency*95/100)
+	}
+}
+
+func TestAPoolALittleOverALimitOnCallsInFlightFinishes(t *testing.T) {
+	for seed := range uint64(4) {
+		inBubble(t, fmt.Sprint("seed ", seed), func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{Latency: 200 * time.Millisecond, Seed: seed})
+			r.provide(r.atOnce(5))
+			work(r, 8, 500, noneIsBad)
+			atMost(t, "calls that failed", r.figures().Failed, 0)
+			atMost(t, "seconds taken, where 20 is the least", r.now().Seconds(), 40)
+		})
+	}
 }
 
 func TestAPaceMovesForCallsThatOtherGuessesTellApart(t *testing.T) {
