@@ -76,7 +76,7 @@ func (p *path) mayDisplace(w, victim *waiter) bool {
 	return victim.opts.class() != w.opts.class() || isAlike(guessLevel) && isAlike(routeLevel)
 }
 
-// victimByHold returns the last waiter of the most crowded narrow hold, if the calls that wait as w
+// victimByHold returns the last waiter of the most crowded route or guess, if the calls that wait as w
 // does are fewer. It returns nil otherwise. So calls to a dead endpoint cannot keep all others out.
 func (p *path) victimByHold(now meter.Time, w *waiter) *waiter {
 	q := p.queue()
@@ -84,7 +84,7 @@ func (p *path) victimByHold(now meter.Time, w *waiter) *waiter {
 		crowded   *gate
 		own, held int
 	)
-	for g := range q.narrowHolds(now) {
+	for g := range q.holdingGates(now) {
 		held += g.waiting()
 		if p[g.level] == g {
 			own = max(own, g.waiting())
@@ -109,9 +109,9 @@ func (p *path) victimByHold(now meter.Time, w *waiter) *waiter {
 	return crowded.waits.Last()
 }
 
-// narrowHolds yields the gates of routes and guesses that keep calls waiting now. It leaves out
-// the ramp, whose calls take no room.
-func (q *hostQueue) narrowHolds(now meter.Time) iter.Seq[*gate] {
+// holdingGates yields the gates of routes and guesses that keep calls waiting now, however wide
+// their scopes. It leaves out the ramp, whose calls take no room.
+func (q *hostQueue) holdingGates(now meter.Time) iter.Seq[*gate] {
 	holds := func(g *gate) bool {
 		if g.waiting() == 0 || g.isRamp() {
 			return false

@@ -76,7 +76,7 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome, even
 	}
 	failure := outage.Failure{
 		Call: a.id.whole(), Fingerprint: a.id.fingerprint, SentAt: a.sentAt, Stamp: a.outageStamp, Since: f.since, Silent: !q.hasAnswered,
-		Unreached: !o.acted() || o.failedToDial(), NewItem: f.history == 0, Late: a.isTest && !a.testsOutage,
+		Unreached: o.wasUnreached(), NewItem: f.history == 0, Late: a.isTest && !a.testsOutage,
 		Particular: o.Status == statusInternalError, Repeats: o.Retry && c.maxAttempts(o) > 1,
 	}
 	switch {
@@ -175,12 +175,9 @@ func (q *hostQueue) passedHealth(now meter.Time, a *attempt, events *eventList) 
 	events.add(&Event{Kind: EventUp, Scope: closed.Scope.String(), Wait: closed.Age})
 }
 
-// failedToDial reports whether an attempt ended for want of a connection. A protocol may not
-// have gone to the cost of proving that it was never sent.
-func (o *Outcome) failedToDial() bool {
-	op, ok := errors.AsType[*net.OpError](o.Err)
-	return ok && (op.Op == "dial" || op.Op == "proxyconnect")
-}
+// wasUnreached reports whether an attempt never got to the downstream. A protocol may not have
+// gone to the cost of proving that for a failed dial.
+func (o *Outcome) wasUnreached() bool { return !o.acted() || retry.IsDialError(o.Err) }
 
 // callerGaveUp reports whether an attempt ended in its caller's deadline or hang-up.
 func (q *hostQueue) callerGaveUp(ctx context.Context, now meter.Time, o *Outcome) bool {

@@ -96,7 +96,7 @@ func (c *Call) retryRules(o *Outcome) (retry.Rules, *retry.State) {
 func (c *Call) needsBudget(now meter.Time, o *Outcome) bool {
 	q := c.queue
 	switch {
-	case !o.acted(), o.failedToDial(), o.Slow, q.pacesBusy(now, &c.attempt, o), c.failures.inOutage:
+	case o.wasUnreached(), o.Slow, q.pacesBusy(now, &c.attempt, o), c.failures.inOutage:
 		return false
 	}
 	return q.overload == nil || !q.overload.AllowsRetry(now, c.attempt.id.whole())

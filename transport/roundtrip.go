@@ -80,7 +80,10 @@ func (c *call) roundTrip() (*http.Response, error) {
 	}
 
 	var resp *http.Response
-	err := c.sender.t.engine.Run(ctx, &c.Call, func() error { return c.try(ctx) }, func() bool { return c.keep(ctx) })
+	err := c.sender.t.engine.Run(ctx, &c.Call, func() error { return c.try(ctx) }, func() bool {
+		c.keep(ctx)
+		return true // no response stands in a retry's way
+	})
 	if err == nil {
 		resp, err = c.deliver(ctx)
 	} else {
@@ -106,14 +109,12 @@ func (c *call) try(ctx context.Context) error {
 }
 
 // keep makes way for a retry, and remembers the attempt in hand in case no better one comes.
-// It returns true, since no response stands in a retry's way.
-func (c *call) keep(ctx context.Context) bool {
+func (c *call) keep(ctx context.Context) {
 	c.last.detach(ctx)
 	if c.last.outranks(&c.kept) {
 		c.kept = c.last
 	}
 	c.last = result{}
-	return true
 }
 
 // deliver returns the better of the attempt in hand and the one that was kept.

@@ -6,6 +6,8 @@ import (
 	"io"
 	"net/http"
 	"time"
+
+	"github.com/sluice/sluice/internal/retry"
 )
 
 // nextRequest returns the request for the attempt that has just been admitted.
@@ -185,11 +187,11 @@ func (a *attempt) judgeFailure(req *http.Request, seen progress, r *result) miss
 		return m
 	case seen.got:
 		// net/http dials again for such a request only if the last connection took none of it.
-		redialled := a.once && a.direct && isDialError(r.err)
+		redialled := a.once && a.direct && retry.IsDialError(r.err)
 		r.acted = !redialled
 	case seen.sought, isInvalid(r.err), isRefusal(r.err) && !followsWork(r.err):
 		r.acted = false
-	case isDialError(r.err):
+	case retry.IsDialError(r.err):
 		// With no trace to go by, a dial may have been for a replay that followed a delivery.
 		withheld := a.once && hasBody(req)
 		r.acted = replayable(req) && !withheld

@@ -3,7 +3,6 @@ package transport
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/url"
 	"reflect"
 	"slices"
@@ -105,11 +104,6 @@ func isInvalid(err error) bool {
 		}
 	}
 	return false
-}
-
-func isDialError(err error) bool {
-	op, ok := errors.AsType[*net.OpError](err)
-	return ok && (op.Op == "dial" || op.Op == "proxyconnect")
 }
 
 // isRefusal reports whether a base's error comes from another queue inside it.
