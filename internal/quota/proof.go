@@ -24,7 +24,7 @@ const (
 	// An enforced quota has throttled a call, and is not tested again for calls like that one.
 	enforced
 	// An unenforced quota has let calls pass that it had no room for. It holds nothing,
-	// unless throttles that its count foretold bring it back.
+	// unless throttles that its count foretold bring it back, or a count that only stood still falls again.
 	unenforced
 )
 
@@ -36,6 +36,7 @@ type proof struct {
 	hasShownRoom bool // if not, its count says "spent" whatever happens, for all that is known
 	emptyPasses  uint // calls that passed and showed no room, since an answer last showed some
 	standstill   standstill
+	mayBeFree    bool // the count stood still with room left, so those calls may have cost nothing
 
 	reach          reach
 	holdsNewcomers bool // it has throttled the first call to an endpoint, in a test
@@ -133,6 +134,9 @@ func (q *quota) throttlesNeeded(now meter.Time, a *Answer, r *throttle.Quota) in
 // enforce takes a throttle that q caused, and reports whether that is news.
 func (q *quota) enforce(src *source, a *Answer) (review bool) {
 	p := &q.proof
+	if p.verdict == unenforced && q.quotaID == q.tracker.dropped {
+		q.tracker.droppedUntil = 0
+	}
 	if p.verdict != enforced && a.Hint == 0 && !q.isTest(a) {
 		// Calls that left together say nothing of how long the quota stays spent.
 		// It holds calls again, but is tested before it refuses one.
@@ -160,10 +164,13 @@ func (q *quota) judgePass(now meter.Time, a *Answer, r *throttle.Quota) (review 
 	isOverdrawn := q.overdrawn(now, a, r) || q.trial.empty >= emptyRounds
 	isStuck := !p.hasShownRoom && q.limit != 1 && (p.emptyPasses > 1 || p.verdict == enforced)
 	switch {
+	case p.verdict == unenforced && p.mayBeFree && float64(r.Remaining) < q.lastLeft:
+		p.verdict, p.mayBeFree = unproven, false
+		q.trial.end()
 	case p.verdict == unenforced:
 		return false
 	case isOverdrawn:
-		p.verdict = unenforced
+		p.verdict, p.mayBeFree = unenforced, p.emptyPasses == 0
 		if p.emptyPasses > 0 {
 			q.tracker.dropped, q.tracker.droppedUntil = q.quotaID, now+q.tracker.maxPause
 		}
