@@ -65,19 +65,15 @@ type Error struct {
 
 func (e *Error) Error() string {
 	var b strings.Builder
-	reason, heldBy := e.Reason, e.HeldBy
-	if heldBy == HeldByCap {
-		reason, heldBy = ErrCapSpent, ""
-	}
-	fmt.Fprintf(&b, "sluice: %s: not sent: %v", strings.TrimSpace(e.Host+" "+e.Route), reason)
+	fmt.Fprintf(&b, "sluice: %s: not sent: %v", strings.TrimSpace(e.Host+" "+e.Route), e.Reason)
 	if e.Setting != "" {
 		fmt.Fprintf(&b, " (%s)", strings.TrimSpace(e.Setting+" "+e.Value))
 	}
 	if e.detail != "" {
 		fmt.Fprintf(&b, "; %s", e.detail)
 	}
-	if heldBy != "" {
-		fmt.Fprintf(&b, "; held by %s", describeHold(heldBy, e.Scope))
+	if e.HeldBy != "" {
+		fmt.Fprintf(&b, "; held by %s", describeHold(e.HeldBy, e.Scope))
 	}
 	if e.RetryAfter > 0 {
 		fmt.Fprintf(&b, "; try again in %s", describeWait(e.RetryAfter))

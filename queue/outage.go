@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"net"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -79,11 +78,8 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome, even
 		Unreached: o.wasUnreached(), NewItem: f.history == 0, Late: a.isTest && !a.testsOutage,
 		Particular: o.Status == statusInternalError, Repeats: o.Retry && c.maxAttempts(o) > 1,
 	}
-	switch {
-	case c.failsAlone(o):
+	if c.failsAlone(o) {
 		failure.Alone, f.lastTry = q.lone.judge(now, c.firstSent, q.passedAt, o)
-	case c.failsBeforeHostIsUp(o):
-		f.lastTry = c.firstSent + retry.PlainBackoff
 	}
 	isBatch := q.engine.deadline(ctx) == meter.Never && q.policy.boundsStall(c.opts, c.patience(ctx))
 	if isBatch && failure.NewItem {
@@ -106,18 +102,6 @@ func (c *Call) failsAlone(o *Outcome) bool {
 		return false
 	}
 	return c.maxAttempts(o) > loneFailures && q.usual.samples > 0 && q.passedAt <= c.firstSent && q.gate.inFlight() <= loneCallers
-}
-
-// failsBeforeHostIsUp reports whether a call is about to run out of attempts at a host that may still
-// be starting. No breaker holds it, since the host has never answered. A host that has had no
-// other call, or whose name does not exist, is more likely a dead link.
-func (c *Call) failsBeforeHostIsUp(o *Outcome) bool {
-	q := c.queue
-	if q.hasAnswered || c.attemptsUsed() != loneFailures || q.gate.sent <= int64(c.attempts) {
-		return false
-	}
-	dns, ok := errors.AsType[*net.DNSError](o.Err)
-	return !ok || !dns.IsNotFound
 }
 
 // maxAttempts returns how many attempts the call may use, as of the outcome o.
@@ -284,14 +268,14 @@ func (w *waiter) isLateTest(p *path) bool {
 		return false
 	}
 	most := lateTests
-	if w.deadline == meter.Never && p.queue().policy.boundsStall(w.opts, w.patience) {
+	if w.isOfABatch(p.queue()) {
 		most = max(most, p[guessLevel].guesses.outage.LateTests())
 	}
 	return w.hasJoined() || p[guessLevel].waiting() < most
 }
 
-// putOffLastTry returns the wait before a retry that no breaker holds, which backoff has set to the
-// given time. The call must leave by leaveBy. Settings for retries allow no more than they say.
+// putOffLastTry returns the wait before a lone call's retry, which backoff has set to the given
+// time. The call must leave by leaveBy. Settings for retries allow no more than they say.
 func (c *Call) putOffLastTry(now, leaveBy meter.Time, wait time.Duration, rules retry.Rules, patience patienceKind) time.Duration {
 	due := c.failures.lastTry
 	if rules.MaxAttempts != 0 || rules.Backoff != nil || patience == interactive || due > now+(leaveBy-now)/2 {

@@ -42,7 +42,7 @@ func TestASpentCapSaysSoAndWhenItReopens(t *testing.T) {
 		699*time.Hour + 38*time.Minute: "29 days 4h",
 	} {
 		why := &queue.Error{Reason: queue.ErrTooLate, Host: "sms", Setting: queue.SettingLimit, HeldBy: queue.HeldByCap, RetryAfter: wait}
-		require.EqualError(t, why, "sluice: sms: not sent: cap is spent (Limit); try again in "+want)
+		require.EqualError(t, why, "sluice: sms: not sent: cannot leave in time (Limit); held by spent cap; try again in "+want)
 		require.ErrorIs(t, why, queue.ErrCapSpent)
 		require.ErrorIs(t, why, queue.ErrTooLate)
 	}

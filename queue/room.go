@@ -144,7 +144,10 @@ func (g *gate) bestTest(now meter.Time, w *waiter) *waiter {
 	}
 	wantsNewest := g.downSince() != meter.Never && g.guesses.outage.WantsNewest()
 	for _, other := range g.newest(w) {
-		if other == nil || !g.waits.InLine(&other.Entry) || other.deadline < w.deadline || other.deadline == w.deadline && !wantsNewest {
+		if other == nil || !g.waits.InLine(&other.Entry) {
+			continue
+		}
+		if other.deadline <= w.deadline && (!wantsNewest || !other.isOfABatch(g.queue)) {
 			continue
 		}
 		// With a store, g may be open for one call and not for another. Dispatch would send that one back for ever.

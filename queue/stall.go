@@ -56,6 +56,11 @@ func (p *Policy) boundsStall(o *options, patience patienceKind) bool {
 	return patience == patient && o.maxWait == 0 && p.MaxWait == 0
 }
 
+// isOfABatch reports whether only a stall bounds w's wait, with no deadline either.
+func (w *waiter) isOfABatch(q *hostQueue) bool {
+	return w.deadline == meter.Never && q.policy.boundsStall(w.opts, w.patience)
+}
+
 // lastMove returns when w's queue last moved.
 func (w *waiter) lastMove() meter.Time {
 	g := w.Resource(w.holder.layer())

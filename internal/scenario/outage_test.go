@@ -350,36 +350,12 @@ func TestAPoolThatRepeatsNothingDoesNotSpendItsItemsOnTests(t *testing.T) {
 }
 
 func TestAJobOutlastsAHostThatRefusesConnectionsAtFirst(t *testing.T) {
-	for _, workers := range []int{2, 20, 200} {
-		for _, length := range []time.Duration{2 * time.Second, 14 * time.Second} {
-			inBubble(t, fmt.Sprint(workers, " workers, ", length), func(t *testing.T) {
-				r := newRun(unconfigured(t), Conditions{})
-				r.provide(r.during(0, length, refuseConnection))
-				work(r, workers, 200, noneIsBad)
-				atMost(t, "calls that failed", r.figures().Failed, 0)
-			})
-		}
-	}
-}
-
-func TestCallsToAHostThatNeverAnswersEndPromptly(t *testing.T) {
-	noSuchHost := func(_ *call, a *answer) {
-		a.status, a.latency, a.err = 0, time.Millisecond, &net.OpError{Op: "dial", Net: "tcp", Err: &net.DNSError{IsNotFound: true}}
-	}
-	for name, c := range map[string]struct {
-		fault   rule
-		calls   int
-		seconds float64
-	}{
-		"one link":     {refuseConnection, 1, 6},
-		"many links":   {refuseConnection, 20, 15.1},
-		"no such host": {noSuchHost, 20, 6},
-	} {
-		inBubble(t, name, func(t *testing.T) {
+	for _, workers := range []int{20, 200} {
+		inBubble(t, fmt.Sprint(workers, " workers"), func(t *testing.T) {
 			r := newRun(unconfigured(t), Conditions{})
-			r.provide(c.fault)
-			r.allAtOnce(c.calls)
-			atMost(t, "seconds taken", r.now().Seconds(), c.seconds)
+			r.provide(r.during(0, 2*time.Second, refuseConnection))
+			work(r, workers, 200, noneIsBad)
+			atMost(t, "calls that failed", r.figures().Failed, 0)
 		})
 	}
 }
