@@ -26,7 +26,7 @@ var guards = []guard{
 	{"job-bare", 33, nil},
 	{"job-crowd-healthy", 3, nil},
 	{"job-crowd-limited", 17, []string{"Bare: 429s in 100 calls"}},
-	{"job-four-headers", 40, nil},
+	{"job-four-headers", 63, nil},
 	{"job-headers", 34, nil},
 	{"job-heroku", 5, nil},
 	{"learn-bare-004", 5, []string{all429s}},

@@ -27,7 +27,13 @@ func quotaReadyAt(now meter.Time, b *quota.Binding, ask *query) meter.Time {
 		return b.ProvenAt(now, ask.ahead, ask.own)
 	}
 	at := b.ReadyAt(now, ask.ahead, ask.own)
-	if ask.testBy != 0 && at > now && b.Hold(now, ask.testBy, ask.ahead, ask.own) {
+	if ask.testBy == 0 || at <= now {
+		return at
+	}
+	if ask.testBy-ask.arrival < quota.LongestGap {
+		b.Hurry(now, ask.testBy, ask.ahead, ask.own)
+	}
+	if b.Hold(now, ask.testBy, ask.ahead, ask.own) {
 		return b.ReadyAt(now, ask.ahead, ask.own)
 	}
 	return at

@@ -77,8 +77,8 @@ type query struct {
 	skipShared bool
 	// forOverall means that the call is to ask for an Overall grant, and for its key's after that.
 	forOverall bool
-	// testBy, if set, is the time past which an untested guess may not hold the call.
-	testBy meter.Time
+	// testBy, if set, is the time past which an untested guess may not hold the call, which came at arrival.
+	testBy, arrival meter.Time
 	// provenOnly leaves out the quotas that would have to be tested, and starts no test.
 	provenOnly bool
 }
@@ -156,7 +156,7 @@ func (g *gate) readyFor(now meter.Time, w *waiter) (meter.Time, cause) {
 func (g *gate) opensFor(now meter.Time, w *waiter) (meter.Time, cause) {
 	ask := query{own: w.Charge()}
 	if g.guesses != nil {
-		ask.testBy = w.testBy(now, new(w.path()))
+		ask.testBy, ask.arrival = w.testBy(now, new(w.path())), w.Arrival
 	}
 	return g.readyAt(now, &ask)
 }
@@ -260,7 +260,9 @@ func (w *waiter) forecastAt(now meter.Time, p *path, g *gate, ahead meter.Charge
 
 // ownForecastAt is forecastAt without the store.
 func (w *waiter) ownForecastAt(now meter.Time, p *path, g *gate, ahead meter.Charge) (meter.Time, cause) {
-	return g.readyAt(now, &query{own: w.Charge(), ahead: ahead, forecast: true, testBy: w.testBy(now, p), provenOnly: w.opts.imagined})
+	return g.readyAt(now, &query{
+		own: w.Charge(), ahead: ahead, forecast: true, testBy: w.testBy(now, p), arrival: w.Arrival, provenOnly: w.opts.imagined,
+	})
 }
 
 // expectedWait returns how long a call would wait behind the whole of g's backlog.

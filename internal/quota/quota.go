@@ -147,7 +147,7 @@ func (q *quota) fitsAt(now meter.Time, amount float64) meter.Time {
 	if !q.isContested(now) {
 		return max(free, q.unseenRivalAt(now, amount))
 	}
-	spaced := min(q.spacedAt(amount), max(free, q.lastSent+longestGap))
+	spaced := min(q.spacedAt(amount), max(free, q.lastSent+LongestGap))
 	if q.unit != Calls {
 		return max(spaced, free) // one call may take far more than another
 	}

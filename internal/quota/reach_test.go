@@ -12,7 +12,10 @@ import (
 )
 
 // isTested reports whether a call from s that cannot wait at all goes as a test.
-func (r *rig) isTested(s Source) bool { return r.Find(s).Hold(r.now, r.now, meter.Charge{}, oneCall) }
+func (r *rig) isTested(s Source) bool {
+	r.Find(s).Hurry(r.now, r.now, meter.Charge{}, oneCall)
+	return r.Find(s).Hold(r.now, r.now, meter.Charge{}, oneCall)
+}
 
 func TestTestsAreNotSpentOnAResourceThatHasBeenThrottled(t *testing.T) {
 	r := newRig()

@@ -51,8 +51,8 @@ const (
 	halvingPeriods, halvingCalls, shortestHalving = 15, 400, time.Minute
 	longestHorizon                                = 80 * time.Second // unless two periods are longer
 
-	// longestGap is for a call that seems to fit. A longer one would be taken for a stall.
-	longestGap = 65 * time.Second
+	// LongestGap is for a call that seems to fit. A longer one would be taken for a stall.
+	LongestGap = 65 * time.Second
 
 	// With no time to go by, the gap is emptyGap when nothing is left. It halves for each call
 	// that is left, or so many times over a whole quota if that is more.

@@ -240,7 +240,7 @@ func TestAContestNeverHoldsACallThatFitsForAsLongAsAStall(t *testing.T) {
 	r.pass(orders, 90, 50, 0)
 	r.now = time.Hour
 	r.call(orders, Accepted, 0, windowReading(100, 10, time.Hour))
-	assert.InDelta(t, longestGap, r.wait(orders), float64(time.Second))
+	assert.InDelta(t, LongestGap, r.wait(orders), float64(time.Second))
 }
 
 func TestABucketThatHasBeenIdleHoldsNoMoreThanItsSize(t *testing.T) {

@@ -64,24 +64,30 @@ func (q *quota) isDelayLong() bool {
 	return d.until-d.from >= most-d.total
 }
 
+// Hurry is for a call that ReadyAt puts off, and that cannot wait for LongestGap. If only a gap
+// that no header asked for would put it off until by, the quota is unproven again. Hold then tests it.
+func (b *Binding) Hurry(now, by meter.Time, ahead, own meter.Charge) {
+	by = max(by, now+1)
+	for _, q := range b.quotas {
+		if q.guessesTime(now) && b.readyAt(q, now, ahead, own) >= by && q.forecast(now, q.amount(ahead)+q.amount(own)) < by {
+			q.proof.verdict = unproven
+		}
+	}
+}
+
 // Hold is for a call that ReadyAt puts off. A guess may not put it off until by, nor go on
-// to delay a backlog for longHold in all. The guess is an unproven quota, one that b's
-// sources may not really share, or a gap that no header asked for. That quota is then put on
-// trial: it lets tests go, and puts no call off in a forecast, until an answer settles the
-// matter. Hold reports whether ReadyAt may now give an earlier time.
+// to delay a backlog for longHold in all. The guess is an unproven quota, or one that b's
+// sources may not really share. That quota is then put on trial: it lets tests go, and puts
+// no call off in a forecast, until an answer settles the matter. Hold reports whether
+// ReadyAt may now give an earlier time.
 func (b *Binding) Hold(now, by meter.Time, ahead, own meter.Charge) bool {
 	if ahead.Cost == 0 {
 		b.noteSleeper(now, own)
 	}
-	isLate := func(at meter.Time) bool { return at >= max(by, now+1) }
-	for _, q := range b.quotas {
-		if q.guessesTime(now) && isLate(b.readyAt(q, now, ahead, own)) && !isLate(q.forecast(now, q.amount(ahead)+q.amount(own))) {
-			q.proof.verdict = unproven
-		}
-	}
 	if !slices.ContainsFunc(b.quotas, b.doubts) {
 		return false
 	}
+	isLate := func(at meter.Time) bool { return at >= max(by, now+1) }
 	if slices.ContainsFunc(b.quotas, func(q *quota) bool { return !b.doubts(q) && isLate(b.readyAt(q, now, ahead, own)) }) {
 		return false
 	}
