@@ -29,10 +29,20 @@ func (t *Tracker) Spent(s Source) (sum Summary, spent bool) {
 		case q.unit != Calls:
 			spent = spent || q.lastLeft < q.size/10
 		case q.lastLeft < 1:
-			return Summary{q.limit, q.history.period, q.limit > 0 && (q.proof.verdict == enforced || q.proof.throttles > 0)}, true
+			return Summary{q.limit, q.sharedPeriod(), q.limit > 0 && (q.proof.verdict == enforced || q.proof.throttles > 0)}, true
 		}
 	}
 	return Summary{}, spent
+}
+
+// sharedPeriod returns the period to which a store should hold the fleet. A store cannot test
+// it, so it errs short: the rest of the time is left to each process's own count.
+func (q *quota) sharedPeriod() time.Duration {
+	period := q.history.period
+	if !q.resets.blurred || q.search.period > 0 {
+		return period
+	}
+	return max(q.resets.shortest, min(q.window.period, period))
 }
 
 // Matches reports whether b's calls spend a quota like the one that a Summary describes.

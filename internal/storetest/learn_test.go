@@ -89,6 +89,32 @@ func TestTwelveProcessesLearnOneLimitTogether(t *testing.T) {
 	}
 }
 
+// A reset that is an instant is rounded, and the Date beside it is written after the handler's work. Both make a period seem longer.
+func TestAFleetIsNotHeldToAPeriodThatRoundingHasStretched(t *testing.T) {
+	const rate, latency = 30, 150 * ms
+	instants := func(h http.Header, q transporttest.Quota) {
+		quotaHeaders(h, q)
+		h.Set("X-RateLimit-Reset", fmt.Sprint(time.Now().Add(q.Reset+sec-1).Unix()))
+		h.Set("Date", time.Now().Add(latency).UTC().Format(http.TimeFormat))
+	}
+	for name, limit := range map[string]transporttest.Limit{
+		"a window": transporttest.FixedWindow(2*rate, 2*sec),
+		"a bucket": transporttest.Bucket(rate, sec, 2*rate),
+	} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, r *rig) {
+				provider := transporttest.New(transporttest.Config{Limit: limit, Headers: instants, Latency: func() time.Duration { return latency }})
+				r.sleepUntil(1900 * ms)
+				failed := r.job(62*sec, 16, r.pods(3, transport.Config{Base: provider})...)
+				r.workers.Wait()
+				accepted, _ := served(provider)
+				assert.Zero(t, failed.Load())
+				assert.GreaterOrEqual(t, accepted, 60*rate*85/100)
+			})
+		})
+	}
+}
+
 // Apart, each process would test a spent window by itself, and draw nine 429s from it.
 func TestTwelveProcessesFindALongWindowTogether(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
