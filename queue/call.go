@@ -2,6 +2,7 @@ package queue
 
 import (
 	"context"
+	"time"
 
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/internal/retry"
@@ -33,8 +34,9 @@ type Call struct {
 	firstSent meter.Time
 	movedAt   meter.Time // when its queue last moved
 	seq       int64
-	attempts  int // how many have left
-	lostRaces int // see forgiveLostRace
+	attempts  int           // how many have left
+	lostRaces int           // see forgiveLostRace
+	raceWait  time.Duration // the longest backoff after the latest of those
 	early     earlyAttempts
 	backoff   retry.State
 	notBefore meter.Time // for the next attempt

@@ -16,6 +16,8 @@ const (
 	maxLostRaces = 10
 	// lostRaceWait is the longest backoff after a lost race, or the call would sleep through the allowance's return.
 	lostRaceWait = 4 * time.Second
+	// crowdedOutWait is the same for a call that was crowded out. A place comes free with every answer.
+	crowdedOutWait = time.Second
 )
 
 // forgiveLostRace gives a call another attempt, if it has lost a race with its last.
@@ -24,23 +26,33 @@ func (c *Call) forgiveLostRace(now meter.Time, o *Outcome) {
 	if t == nil || c.attempt.sentAt < c.early.until || c.attemptsUsed() < retry.DefaultAttempts || c.lostRaces >= maxLostRaces {
 		return
 	}
-	if c.hasDefaultAttempts(o) && c.hasLostRace(now, o) {
-		c.lostRaces++
-		c.movedAt = max(c.movedAt, t.passedAt)
+	switch {
+	case !c.hasDefaultAttempts(o) || !c.mayHaveRaced(now, o):
+		return
+	case c.hasLostRace(now, o):
+		c.raceWait = lostRaceWait
+	case c.isCrowdedOut(now):
+		c.raceWait = crowdedOutWait
+	default:
+		return
 	}
+	c.lostRaces++
+	c.movedAt = max(c.movedAt, t.passedAt)
 }
 
-// hasLostRace reports whether o is a throttle from a downstream that serves calls, and
-// something shows that its allowance is scarce. With a store, the calls of all processes count.
+// mayHaveRaced reports whether o is a throttle from a downstream that serves calls. With a
+// store, the calls of all processes count.
+func (c *Call) mayHaveRaced(now meter.Time, o *Outcome) bool {
+	q := c.queue
+	isThrottle := o.Slow || o.Busy && q.throttles.passedAt > c.firstSent // a 503 among no successes is an outage
+	return isThrottle && (q.gate.done.Load() > q.counts.Throttled || q.store.hasWinners(now))
+}
+
+// hasLostRace reports whether something shows that the allowance is scarce.
 func (c *Call) hasLostRace(now meter.Time, o *Outcome) bool {
 	q, t := c.queue, c.queue.throttles
-	isThrottle := o.Slow || o.Busy && t.passedAt > c.firstSent // a 503 among no successes is an outage
-	hasServed := q.gate.done.Load() > q.counts.Throttled || q.store.hasWinners(now)
-	if !isThrottle || !hasServed {
-		return false
-	}
 	var (
-		lostToOwnCalls     = t.isContested(now) || c.isCrowdedOut(now)
+		lostToOwnCalls     = t.isContested(now)
 		metSpentWindow     = t.isShut() && c.expectsReopening(o)
 		lostToOwnFleet     = q.store.hasRivals(now)
 		lostToOtherClients = q.isLostToRivals(now, &c.attempt)
@@ -50,9 +62,9 @@ func (c *Call) hasLostRace(now meter.Time, o *Outcome) bool {
 
 // isCrowdedOut reports whether the call may have met a limit on calls in flight. Under one, a pool's
 // workers take each free place at once. So few calls are throttled, but those few lose again and again.
-// Bad calls look the same, except that no retry ever passes.
+// A bad call looks the same if other retries pass, so this ties up a worker for no longer than a plain client does.
 func (c *Call) isCrowdedOut(now meter.Time) bool {
-	return c.attempt.inFlight > 1 && now < c.queue.throttles.retriesPassTo
+	return c.attempt.inFlight > 1 && now < c.queue.throttles.retriesPassTo && now+crowdedOutWait < c.firstSent+retry.PlainBackoff
 }
 
 // hasRacedTooLong reports whether an interactive call is to go without its next extra attempt. Those

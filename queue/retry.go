@@ -38,7 +38,7 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 	}
 
 	if c.lostRaces > 0 {
-		wait = max(hint, min(wait, lostRaceWait)) // or it would sleep through the allowance's return
+		wait = max(hint, min(wait, c.raceWait))
 	}
 
 	q, patience, deadline := c.queue, c.patience(ctx), c.queue.engine.deadline(ctx)
