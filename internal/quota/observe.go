@@ -99,6 +99,8 @@ func (q *quota) noteCount(a *Answer, s *reading) {
 	case !a.spent() && q.undeclared() && q.price.calls == 0:
 		q.price.each = fall / (1 + q.inFlight()) // at no price, every call that waits would seem to fit
 	case !a.spent():
+	case q.undeclared() && q.price.calls > 0 && q.isContested(s.counted):
+		// The fall is mostly other clients'. The less we sent, the dearer our calls would seem, and the less we would send.
 	case q.undeclared():
 		q.price.note(fall, q.inFlight())
 		q.price.guess(float64(q.tracker.unmarked))

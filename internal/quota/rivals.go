@@ -107,8 +107,8 @@ func (q *quota) noteRivals(now meter.Time, a *Answer, s *reading) {
 	r.hint = max(r.hint, min(a.Hint, longHold))
 	r.supplied = max(r.supplied, q.count.lowest().left+q.supply.spent)
 	supplied := s.left + q.supply.spent + q.taken(a) + q.declared()
-	isSeen := supplied < r.supplied && q.unit == Calls // tokens are only estimated
-	r.taken = math.Floor(r.taken) / 2                  // so that one quiet gap is not taken for their absence
+	isSeen := supplied < r.supplied   // or our tokens were underestimated, which takes the same care
+	r.taken = math.Floor(r.taken) / 2 // so that one quiet gap is not taken for their absence
 	if isSeen {
 		r.taken, r.supplied, r.seenUntil = r.supplied-supplied, 0, now+q.rivalsLast()
 	}

@@ -89,6 +89,24 @@ func TestTwelveProcessesLearnOneLimitTogether(t *testing.T) {
 	}
 }
 
+func TestAFleetSharesAQuotaOfTokensThatItsCallsDoNotDeclare(t *testing.T) {
+	const runs, windows = 3, 30 // one run can be unlucky
+	var accepted, throttled int
+	for range runs {
+		inBubble(t, func(t *testing.T, r *rig) {
+			provider := transporttest.New(transporttest.Config{Latency: slowly, Rules: []transporttest.Rule{{
+				Limit: transporttest.FixedWindow(10_000, 10*sec), Cost: func(*http.Request) int { return 100 }, Headers: transporttest.QuotaHeaders("tokens"),
+			}}})
+			r.job(windows*10*sec, 4, r.pods(12, transport.Config{Base: provider})...)
+			r.workers.Wait()
+			passed, refused := served(provider)
+			accepted, throttled = accepted+passed, throttled+refused
+		})
+	}
+	assert.Less(t, throttled, accepted*4/100)
+	assert.Greater(t, accepted, runs*windows*100*8/10)
+}
+
 // A reset that is an instant is rounded, and the Date beside it is written after the handler's work. Both make a period seem longer.
 func TestAFleetIsNotHeldToAPeriodThatRoundingHasStretched(t *testing.T) {
 	const rate, latency = 30, 150 * ms
