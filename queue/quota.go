@@ -11,13 +11,8 @@ import (
 
 // This file connects a queue to the quotas that its answers report.
 
-// sourceOf returns who calls what. A quota that is kept for less than an endpoint is kept for the parent, if there is one.
 func sourceOf(id Identity) quota.Source {
-	resource := id.Resource
-	if id.Parent != 0 {
-		resource = id.Endpoint + id.Parent
-	}
-	return quota.Source{Credential: id.Credential, Endpoint: id.Endpoint, Resource: resource}
+	return quota.Source{Credential: id.Credential, Endpoint: id.Endpoint, Parent: id.Parent, Resource: id.Resource}
 }
 
 // quotaReadyAt returns when a call fits its quotas. A quota that has not proved to be

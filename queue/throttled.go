@@ -60,7 +60,7 @@ func (q *hostQueue) findDoor(now, leaveBy meter.Time, id Identity) *hold.Door {
 			return door
 		}
 	}
-	return t.holds.Find(now, hold.Call{Call: q.scopes(id), Safe: id.Safe, TimeLeft: leaveBy - now})
+	return t.holds.Find(now, hold.Call{Call: q.scopes(id), Safe: id.Safe, HasThrottledParent: t.parents.wasThrottled(id.Parent), TimeLeft: leaveBy - now})
 }
 
 // isContested reports whether more than one of the last several calls has been throttled. That

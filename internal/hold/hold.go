@@ -43,6 +43,8 @@ type Set struct {
 type Call struct {
 	scope.Call
 	Safe bool // it may be repeated, and so makes the better test
+	// HasThrottledParent means that other resources of its parent, such as an account, have been throttled.
+	HasThrottledParent bool
 	// TimeLeft is how long it can wait. If that is short, only a proven breaker holds it.
 	TimeLeft time.Duration
 }
@@ -113,7 +115,7 @@ func (p *path) isStranger(c scope.Call, w scope.Width) bool {
 }
 
 // ranks is one more than the highest rank.
-const ranks = 2 * int(scope.Widths)
+const ranks = 2 * int(scope.Widths+1)
 
 // rank says how poor a test a call is of its scope of width w. The best is safe, and has had
 // throttles in the fewest narrower scopes. One whose own resource has had any counts as unsafe.
@@ -124,6 +126,9 @@ func (p *path) rank(c Call, w scope.Width) (rank int) {
 			rank++
 			isTried = isTried || b.width == scope.OwnResource
 		}
+	}
+	if c.HasThrottledParent {
+		rank++
 	}
 	if !c.Safe || isTried {
 		rank += ranks / 2

@@ -88,7 +88,7 @@ func (d Door) GivesWayAt(began meter.Time) meter.Time {
 func (d Door) IsPaced() bool { return d.isNew && d.safe && d.breaker.row.spacing > 0 }
 
 // WantsNewest reports whether the next test should be the newest call at the door. If most will
-// be refused unsent, every other test is. That call is the furthest down a pool's list, and so the first
+// be refused unsent, every second test is. That call is the furthest down a pool's list, and so the first
 // to be past a row. The other tests go to the oldest, so that a small pool has no call refused.
 func (d Door) WantsNewest() bool { return d.isNew && !d.IsPaced() && d.breaker.tests%2 == 1 }
 

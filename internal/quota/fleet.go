@@ -19,7 +19,7 @@ type Summary struct {
 // A quota of tokens has the zero Summary, which says only that there is one. A store knows
 // no more than what calls declare, and that may be far from what the provider counts.
 func (t *Tracker) Spent(s Source) (sum Summary, spent bool) {
-	src := t.accounts[s.Credential].find(s.Endpoint)
+	src := t.accounts[s.Credential].find(s.target())
 	if src == nil || t.isByResource(s.Endpoint) {
 		return Summary{}, false
 	}

@@ -29,6 +29,7 @@ type quota struct {
 	lastSource      Source     // the last to report it
 	lastLeft        float64    // the count that it reported
 	manyCredentials bool       // sources with different credentials have reported it
+	manyParents     bool       // so have different parents of one endpoint
 	endpoints       []uint64   // the first few that have reported it
 
 	proof proof

@@ -109,6 +109,7 @@ func (t *Tracker) addScore(s *source, n int) {
 func (q *quota) noteSource(s Source) {
 	const most = 32
 	q.manyCredentials = q.manyCredentials || q.lastSource.Credential != s.Credential
+	q.manyParents = q.manyParents || q.lastSource.Endpoint == s.Endpoint && q.lastSource.Parent != s.Parent
 	if len(q.endpoints) < most && !slices.Contains(q.endpoints, s.Endpoint) {
 		q.endpoints = append(q.endpoints, s.Endpoint)
 	}
@@ -119,12 +120,15 @@ func (q *quota) noteSource(s Source) {
 func (q *quota) isWide() bool { return len(q.endpoints) >= wideEndpoints }
 
 // inherited returns the quotas that an endpoint is likely to report for a's credential, which has
-// not called it: those that it has reported for others, and those that are wide. a may be nil.
+// not called it for this parent: those that it has reported for others, and those that are wide. a may be nil.
 func (t *Tracker) inherited(a *account, endpoint uint64) *Binding {
 	if a == nil {
 		return nil
 	}
-	unseen := func(q *quota) bool { return !q.manyCredentials || !slices.Contains(q.endpoints, endpoint) }
+	unseen := func(q *quota) bool {
+		spansParents := q.manyParents && !t.countsApart // or a few may have agreed by chance
+		return !q.manyCredentials && !spansParents || !slices.Contains(q.endpoints, endpoint)
+	}
 	narrow := func(q *quota) bool { return !q.isWide() }
 	doubted := func(q *quota) bool { return !q.proof.holdsNewcomers }
 	var wide []*quota
@@ -148,7 +152,7 @@ func (t *Tracker) isByResource(endpoint uint64) bool { return t.apart[endpoint] 
 // if the last was for another resource: for, if its count cannot follow that one's, and against,
 // if it carries that count on. It returns the source that the answer belongs to.
 func (t *Tracker) compareResources(now meter.Time, src *source, a *Answer, r *throttle.Quota) *source {
-	endpoint := src.account.find(a.Source.Endpoint)
+	endpoint := src.account.find(a.Source.target())
 	if endpoint == nil || endpoint.latest.find(r) == nil {
 		return src
 	}
@@ -159,7 +163,7 @@ func (t *Tracker) compareResources(now meter.Time, src *source, a *Answer, r *th
 		apart = max(apart, enoughApart) // the quota is about to refuse calls, so any doubt is enough
 	case a.Result == Throttled && src.binding == nil && s.left == 0:
 		apart -= 2 // a resource that we have not called was spent
-	case last.Credential != a.Source.Credential || last.Endpoint != a.Source.Endpoint || last.Resource == a.Source.Resource:
+	case last.Credential != a.Source.Credential || last.target() != a.Source.target() || last.Resource == a.Source.Resource:
 	case s.left < q.lastLeft && q.lastLeft == q.count.lowest().left && q.continuedBy(a, &s):
 		apart--
 	case q.probed && s.left <= q.lastLeft+1, s.left != q.lastLeft && q.count.lowest().seq >= a.Mark.seq:
@@ -175,7 +179,7 @@ func (t *Tracker) compareResources(now meter.Time, src *source, a *Answer, r *th
 		return src
 	}
 	for _, account := range t.accounts {
-		if old := account.find(a.Source.Endpoint); old != nil {
+		if old := account.find(a.Source.target()); old != nil {
 			old.bind(nil)
 		}
 	}
@@ -265,7 +269,7 @@ func (t *Tracker) noteLatest(src *source, s Source) {
 	if src.binding != t.recent[0] {
 		t.recent = [...]*Binding{src.binding, t.recent[0]}
 	}
-	if endpoint := src.account.find(s.Endpoint); endpoint != nil {
+	if endpoint := src.account.find(s.target()); endpoint != nil {
 		endpoint.latest = src.binding
 	}
 }

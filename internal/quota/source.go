@@ -149,15 +149,16 @@ func (a *account) quotas() iter.Seq[*quota] {
 
 // source returns the record for s.
 func (t *Tracker) source(now meter.Time, s Source) *source {
-	src := t.record(now, s.Credential, s.Endpoint)
+	src := t.record(now, s.Credential, s.Endpoint, s.target())
 	if t.isByResource(s.Endpoint) {
-		return t.record(now, s.Credential, s.Resource)
+		return t.record(now, s.Credential, s.Resource, s.Resource)
 	}
 	return src
 }
 
 // record returns the record of a credential's calls to a target, and makes room for it if it is new.
-func (t *Tracker) record(now meter.Time, credential, target uint64) *source {
+// A new one inherits the quotas of kin: its endpoint, or else the target itself.
+func (t *Tracker) record(now meter.Time, credential, kin, target uint64) *source {
 	a := t.accounts[credential]
 	src := a.find(target)
 	if src != nil {
@@ -186,7 +187,7 @@ func (t *Tracker) record(now meter.Time, credential, target uint64) *source {
 		t.sources++
 	}
 	*src = source{target: target, account: a, lastUsed: now}
-	inherited := t.inherited(a, target)
+	inherited := t.inherited(a, kin)
 	if inherited != nil && !inherited.tentative {
 		src.score = sureScore
 	}

@@ -51,8 +51,12 @@ type Tracker struct {
 	calls    int    // all other calls in flight
 }
 
-// A Source says who makes a call and what it is for, as hashes.
-type Source struct{ Credential, Endpoint, Resource uint64 }
+// A Source says who makes a call and what it is for, as hashes. Parent is what the
+// resource belongs to, such as an account, or zero.
+type Source struct{ Credential, Endpoint, Parent, Resource uint64 }
+
+// target returns the endpoint as one parent has it. Parents share a quota only if their counts move together.
+func (s Source) target() uint64 { return s.Endpoint + s.Parent }
 
 // A Mark ties an answer to its departure. The zero Mark stands for a call that
 // left before the Tracker existed.
@@ -105,14 +109,14 @@ func (t *Tracker) Find(s Source) *Binding {
 
 func (t *Tracker) lookUp(s Source) *Binding {
 	a := t.accounts[s.Credential]
-	target := s.Endpoint
+	target := s.target()
 	if t.isByResource(s.Endpoint) {
 		target = s.Resource
 	}
 	switch src := a.find(target); {
 	case src != nil:
 		return src.binding
-	case target == s.Endpoint:
+	case target == s.target():
 		return t.inherited(a, s.Endpoint)
 	}
 	return nil

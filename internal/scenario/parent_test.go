@@ -2,6 +2,7 @@ package scenario
 
 import (
 	"fmt"
+	"net/http"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -35,6 +36,47 @@ func TestABusyAccountDoesNotHoldTheOthers(t *testing.T) {
 			untouched(t, measured(t, r))
 		})
 	}
+}
+
+func TestABusyItemDoesNotHoldTheRestOfItsAccount(t *testing.T) {
+	for _, period := range []time.Duration{time.Minute, time.Hour} {
+		inBubble(t, period.String(), func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{})
+			r.provide(limit{algorithm: fixedWindow, size: 20, period: period, hint: true, headers: gitHubHeaders, per: perResource}.rule())
+			r.steady(2, 2*time.Minute, same(itemOf(doomed, 0, 0)))
+			r.steady(2, 2*time.Minute, func(i int) request { return itemOf(healthy, 0, 1+i%50) })
+
+			untouched(t, measured(t, r))
+		})
+	}
+}
+
+func TestAFewBannedAccountsCostTheOthersNoCall(t *testing.T) {
+	for _, banned := range []int{1, 2, 3} {
+		inBubble(t, fmt.Sprint(banned), func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{})
+			r.provide(only(isDoomed, refuse(http.StatusTooManyRequests, time.Hour)))
+			r.steady(10, time.Minute, func(i int) request { return itemOf(doomed, i%banned, i) })
+			r.sleepUntil(5 * time.Second)
+			r.steady(2, time.Minute, func(i int) request { return itemOf(limited, 10+i%20, i) })
+
+			atMost(t, "calls that failed", measured(t, r).Failed, 0)
+		})
+	}
+}
+
+func TestOneEndpointsQuotaOverManyAccountsHoldsNoOtherEndpoint(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRun(unconfigured(t), Conditions{})
+		r.provide(only(under("GET /v1/accounts"), waysToSay["headers"].rule()))
+		r.stream(100, 100*time.Millisecond, func(i int) request { return itemOf(limited, i, i) })
+		r.sleepUntil(15 * time.Second)
+		r.steady(2, 10*time.Second, same(request{target: "GET /v1/orders"}))
+
+		f := measured(t, r)
+		untouched(t, f)
+		assert.Zero(t, f.Throttled)
+	})
 }
 
 func TestAJobOverAccountsUsesTheAllowanceOfEachIfHintsShowThat(t *testing.T) {

@@ -30,7 +30,7 @@ func (r *rig) job(until time.Duration, callers int, pods ...pod) *atomic.Int64 {
 		for range callers {
 			r.workers.Go(func() {
 				for ctx.Err() == nil {
-					req, _ := http.NewRequestWithContext(ctx, http.MethodGet, fmt.Sprint("https://api.example.com/v1/items/", 1000+taken.Add(1)), nil)
+					req, _ := http.NewRequestWithContext(ctx, http.MethodGet, fmt.Sprint("https://api.example.com/v1/accounts/17/items/", 1000+taken.Add(1)), nil)
 					resp, err := p.RoundTrip(req)
 					if err == nil {
 						_ = resp.Body.Close()
