@@ -93,7 +93,7 @@ func TestAFleetSharesAQuotaOfTokensThatItsCallsDoNotDeclare(t *testing.T) {
 	const runs, windows = 3, 30 // one run can be unlucky
 	var accepted, throttled int
 	for range runs {
-		inBubble(t, func(t *testing.T, r *rig) {
+		inBubble(t, func(_ *testing.T, r *rig) {
 			provider := transporttest.New(transporttest.Config{Latency: slowly, Rules: []transporttest.Rule{{
 				Limit: transporttest.FixedWindow(10_000, 10*sec), Cost: func(*http.Request) int { return 100 }, Headers: transporttest.QuotaHeaders("tokens"),
 			}}})
