@@ -31,7 +31,7 @@ var guards = []guard{
 	{"job-heroku", 5, nil},
 	{"learn-bare-004", 5, []string{all429s}},
 	{"learn-bare-040", 8, []string{all429s}},
-	{"learn-bare-600", firstCell, []string{all429s}},
+	{"learn-bare-600", firstCell, nil},
 	{"learn-bare-change", 13, []string{all429s, informed429s}},
 	{"learn-bare-hints", 27, nil},
 	{"learn-bare-range", firstCell, nil},
