@@ -152,9 +152,6 @@ func start(now meter.Time, w scope.Width, e *evidence, o Outcome) *Pace {
 		p.noise.failures = likelyLimit
 	}
 	sent, over := e.before.recent(now)
-	if o.Busy {
-		sent += float64(o.Recent.sent - e.before.sent) // no hold has stopped calls since the first refusal
-	}
 	p.guess = guess{sent - float64(e.refused-o.Cost), over}
 	switch {
 	case o.Stated && o.Ceiling > 0:

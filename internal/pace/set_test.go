@@ -128,12 +128,3 @@ func TestAPaceOutlivesTheTestsOfASpentWindow(t *testing.T) {
 	}
 	assert.NotNil(t, c.Find(c.now+15*time.Second, c.next()))
 }
-
-func TestTheFirstRateAfterBusyOutcomesIsFromAllThatWasAccepted(t *testing.T) {
-	c := caller{busy: true}
-	for i := 0; c.Rate(c.now) == 0; i++ {
-		require.Less(t, i, 500)
-		c.run(latency, func() bool { return i%7 < 3 })
-	}
-	assert.Greater(t, c.Rate(c.now), 3.0*leastGuess)
-}
