@@ -38,11 +38,14 @@ func (t *Tracker) Spent(s Source) (sum Summary, spent bool) {
 // sharedPeriod returns the period to which a store should hold the fleet. A store cannot test
 // it, so it errs short: the rest of the time is left to each process's own count.
 func (q *quota) sharedPeriod() time.Duration {
-	period := q.history.period
-	if !q.resets.blurred || q.search.period > 0 {
+	period, step := q.history.period, q.window.period
+	switch {
+	case !q.resets.blurred:
 		return period
+	case step > period-q.resets.late:
+		return q.resets.shortest // the step from one reset to the next passed over a window
 	}
-	return max(q.resets.shortest, min(q.window.period, period))
+	return max(q.resets.shortest, step)
 }
 
 // Matches reports whether b's calls spend a quota like the one that a Summary describes.
