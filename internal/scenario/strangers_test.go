@@ -100,18 +100,22 @@ func TestNoiseCostsBusyTrafficWithDeadlinesLessThanAPlainClient(t *testing.T) {
 
 // Busy resources with limits of their own look like one limit on their endpoint.
 func TestQuietResourcesAreServedBesideSeveralThatMeetTheirOwnLimits(t *testing.T) {
+	const busy, runs = 6, 3 // backoff is random, and one run in 25 falls just short
 	for _, hint := range []bool{false, true} {
-		inBubble(t, fmt.Sprint("Retry-After ", hint), func(t *testing.T) {
-			const busy = 6
-			r := newRun(unconfigured(t), Conditions{})
-			r.provide(limit{algorithm: bucket, size: 1, period: time.Second, per: perResource, hint: hint}.rule())
-			r.steady(2*busy, 2*time.Minute, func(i int) request { return request{role: doomed, target: withID("POST /v1/channels", i%busy)} })
-			r.steady(10, 2*time.Minute, func(i int) request { return request{target: withID("POST /v1/channels", busy+i)} })
+		prompt := 0.0
+		for range runs {
+			inBubble(t, fmt.Sprint("Retry-After ", hint), func(t *testing.T) {
+				r := newRun(unconfigured(t), Conditions{})
+				r.provide(limit{algorithm: bucket, size: 1, period: time.Second, per: perResource, hint: hint}.rule())
+				r.steady(2*busy, 2*time.Minute, func(i int) request { return request{role: doomed, target: withID("POST /v1/channels", i%busy)} })
+				r.steady(10, 2*time.Minute, func(i int) request { return request{target: withID("POST /v1/channels", busy+i)} })
 
-			f := measured(t, r)
-			atLeast(t, "share of the quiet calls that succeeded", f.Succeeded, 1)
-			atLeast(t, "share that waited under 300 ms", f.Prompt, 0.7)
-		})
+				f := measured(t, r)
+				atLeast(t, "share of the quiet calls that succeeded", f.Succeeded, 1)
+				prompt += f.Prompt / runs
+			})
+		}
+		atLeast(t, "share that waited under 300 ms", prompt, 0.7)
 	}
 }
 
