@@ -151,6 +151,7 @@ func TestBadFileSendsNothingAndIsLeftAsItWas(t *testing.T) {
 			}
 			_, err = filestore.Open(path)
 			assert.ErrorContains(t, err, c.want)
+			require.NoError(t, tr.Shutdown(t.Context())) // or a late trip could make the lock file again as the directory is removed
 			assert.Empty(t, provider.Arrivals())
 			assert.Equal(t, c.data, contents(t, path))
 		})
