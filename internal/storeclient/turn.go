@@ -15,6 +15,10 @@ type turn struct {
 	noSlot bool        // it is only a time to see whether a slot has been freed
 	stale  bool        // a refund or a freed slot may have brought it forward, or its news is too old
 
+	// lightest is the least of each unit among call and the calls whose turns this one replaced before they
+	// had come. Two calls that are each lighter in some unit would otherwise ask by turns without end.
+	lightest meter.Charge
+
 	heardAt  meter.Time // when its request was sent
 	nextMove meter.Time // no call of its priority leaves before this, in any process
 
@@ -28,6 +32,12 @@ func (c *Client) setTurn(now meter.Time, s *Scope, t turn) {
 	old := c.turnOf(s, t.call.Priority+1)
 	if old.at > now {
 		t.above = &old
+	}
+	t.lightest = t.call.Charge
+	if replaced := c.turnOf(s, t.call.Priority); replaced.at > now && replaced.call.Priority == t.call.Priority {
+		for _, rule := range s.Limit.Rules() {
+			t.lightest = t.lightest.With(rule.Unit, min(t.lightest.Of(rule.Unit), replaced.lightest.Of(rule.Unit)))
+		}
 	}
 	c.turns[s] = t
 }
@@ -56,7 +66,7 @@ func (c *Client) Turn(s *Scope, priority int) meter.Time { return c.turnOf(s, pr
 func (c *Client) TurnFor(s *Scope, ahead meter.Charge, call Call) meter.Time {
 	t := c.turnOf(s, call.Priority)
 	lighter := func(rule meter.Rule) bool {
-		return ahead.Of(rule.Unit)+call.Charge.Of(rule.Unit) < t.call.Charge.Of(rule.Unit)
+		return ahead.Of(rule.Unit)+call.Charge.Of(rule.Unit) < t.lightest.Of(rule.Unit)
 	}
 	if t.at > 0 && slices.ContainsFunc(s.Limit.Rules(), lighter) {
 		return 0
