@@ -43,6 +43,11 @@ func (r *row) itemTime(p *Pool) time.Duration {
 	return min(p.Backoff+time.Duration(p.Attempts)*r.latency, 2*p.Backoff)
 }
 
+// itemGap returns the time from one item to the next, over all the workers of a pool.
+func (r *row) itemGap(p *Pool, workers int) time.Duration {
+	return r.itemTime(p) / time.Duration(min(workers, maxWorkers))
+}
+
 // add counts a failure that took so long, in a run that has the given age.
 func (r *row) add(p *Pool, age, took time.Duration, f Failure) {
 	const memory = 8 // failures
@@ -64,9 +69,9 @@ func (r *row) add(p *Pool, age, took time.Duration, f Failure) {
 		r.spacing = MaxInterval
 	case f.Late:
 		// The call frees its worker at once, so only this spacing keeps the pace.
-		r.spacing = r.itemTime(p) / time.Duration(min(f.Batch, maxWorkers))
+		r.spacing = r.itemGap(p, f.Batch)
 	case isDue:
-		r.spacing = min(r.itemTime(p)/time.Duration(min(f.Batch, maxWorkers)), MinInterval)
+		r.spacing = min(r.itemGap(p, f.Batch), MinInterval)
 	case r.mayBeBadItems:
 		r.spacing = MinInterval // a good item may wait behind the bad ones
 	default:

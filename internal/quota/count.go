@@ -19,6 +19,9 @@ func (s *reading) at(t meter.Time, rate float64) float64 {
 	return s.left + rate*(t-s.counted).Seconds()
 }
 
+// mayHaveResetBy reports whether the reset that s gave can have come by t.
+func (s *reading) mayHaveResetBy(t meter.Time) bool { return s.due != meter.Never && t >= s.soonest }
+
 // add takes the reading s, which the call numbered seq brought.
 func (c *count) add(s *reading, seq uint64, rate float64) {
 	kept := c.readings[:0]

@@ -18,7 +18,7 @@ type reach struct {
 	carries   int // times in a row that the count has carried on from one resource to another
 	passes    int // calls that the quota has accepted
 
-	run          spread
+	run          countRange
 	crowdedUntil meter.Time // counts that carry on before then do so by chance
 }
 
@@ -28,9 +28,9 @@ type throttledResource struct {
 	isStale bool
 }
 
-// A spread is the counts that a run of accepted calls showed. In whatever order they are answered,
+// A countRange is the counts that a run of accepted calls showed. In whatever order they are answered,
 // one quota gives each a count of its own, except as far as it refills.
-type spread struct {
+type countRange struct {
 	least, most float64
 	calls       float64 // after the first
 	since       meter.Time
@@ -90,14 +90,16 @@ func (q *quota) noteReach(now meter.Time, a *Answer, report *throttle.Quota) {
 // isCrowded notes an accepted call. It reports whether a run of them has now shown too few
 // different counts to be of one quota.
 func (q *quota) isCrowded(now meter.Time, a *Answer, s *reading) bool {
-	run, low := &q.proof.reach.run, q.count.lowest()
-	mayHaveReset := low.due != meter.Never && s.counted >= low.soonest
-	*run = spread{min(run.least, s.left), max(run.most, s.left), run.calls + 1, min(run.since, a.SentAt)}
-	isCrowded := run.calls > run.most-run.least+s.slack+q.mayReturn(run.since, now)+1
-	if isCrowded || mayHaveReset || q.count.n == 0 || q.unit != Calls {
-		*run = spread{least: s.left, most: s.left, since: a.SentAt}
+	if q.unit != Calls {
+		return false
 	}
-	return isCrowded && !mayHaveReset && q.unit == Calls
+	run, mayHaveReset := &q.proof.reach.run, q.count.lowest().mayHaveResetBy(s.counted)
+	*run = countRange{min(run.least, s.left), max(run.most, s.left), run.calls + 1, min(run.since, a.SentAt)}
+	isCrowded := run.calls > run.most-run.least+s.slack+q.mayReturn(run.since, now)+1
+	if isCrowded || mayHaveReset || q.count.n == 0 {
+		*run = countRange{least: s.left, most: s.left, since: a.SentAt}
+	}
+	return isCrowded && !mayHaveReset
 }
 
 // forResource returns the Binding for those of b's calls that are for a resource. b may be nil.

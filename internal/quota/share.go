@@ -232,7 +232,7 @@ func (q *quota) excludes(a *Answer, s *reading) bool {
 	if q.resetMovedUp(a, s) {
 		return true
 	}
-	if low.due != meter.Never && s.counted >= low.soonest {
+	if low.mayHaveResetBy(s.counted) {
 		return false // all of q may have come back
 	}
 	most := low.left + s.slack + q.mayReturn(min(low.sent, s.sent), s.counted)
