@@ -28,8 +28,8 @@ var modelSeeds = flag.Int("model.seeds", 60, "how many seeded runs TestModel mak
 // and outages of a store, and checks the scheduler's promises after each.
 func TestModel(t *testing.T) {
 	// In 789 a full queue's only victim takes no room. In 1238 a key with no waiters refunds an Overall limit.
-	// In 1221 two calls are each lighter than the other in one unit.
-	seeds := []uint64{789, 1221, 1238}
+	// In 1221 two calls are each lighter than the other in one unit. In 957 another queue finds the store slow.
+	seeds := []uint64{789, 957, 1221, 1238}
 	for seed := range uint64(*modelSeeds) {
 		seeds = append(seeds, seed)
 	}

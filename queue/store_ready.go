@@ -26,10 +26,6 @@ func (s *storeSide) patience(w *waiter, p *path) meter.Time {
 		return meter.Never
 	}
 	halfway := w.Arrival + w.spareTime(p)
-	if call.Learned == nil && s.queue.engine.link.SlowerThan(w.Arrival, halfway-w.Arrival) {
-		// To wait would only use up the call's time. It still asks, for the sake of later calls.
-		halfway = min(halfway, w.Arrival+1)
-	}
 	if w.Arrival < s.giveUpAt {
 		halfway = min(halfway, s.giveUpAt)
 	}
@@ -55,10 +51,17 @@ func (s *storeSide) arrived(now meter.Time, w *waiter, p *path) {
 		o.arrived(now, w, p)
 	}
 	at := s.patience(w, p)
-	if at != meter.Never && !w.noWait && !w.Retry {
+	if at == meter.Never {
+		return
+	}
+	if !w.noWait && !w.Retry {
 		s.queue.engine.noteSpare(w.spareTime(p))
 	}
-	if at != meter.Never && at > now && at != s.giveUpAt {
+	if s.call(w, p).Learned == nil && s.queue.engine.link.SlowerThan(now, w.spareTime(p)) {
+		// To wait would only use up the call's time. It still asks, for the sake of later calls.
+		at = min(at, now+1)
+	}
+	if at > now && at != s.giveUpAt {
 		s.giveUpAt = at
 		s.queue.gate.mark()
 	}
