@@ -29,7 +29,8 @@ var modelSeeds = flag.Int("model.seeds", 60, "how many seeded runs TestModel mak
 func TestModel(t *testing.T) {
 	// In 789 a full queue's only victim takes no room. In 1238 a key with no waiters refunds an Overall limit.
 	// In 1221 two calls are each lighter than the other in one unit. In 957 another queue finds the store slow.
-	seeds := []uint64{789, 957, 1221, 1238}
+	// In 2331 another key frees a slot of the process's share.
+	seeds := []uint64{789, 957, 1221, 1238, 2331}
 	for seed := range uint64(*modelSeeds) {
 		seeds = append(seeds, seed)
 	}

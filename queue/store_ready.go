@@ -94,7 +94,7 @@ func (s *storeSide) readyFor(now meter.Time, g *gate, w *waiter) (meter.Time, ca
 	if g.level == overallLevel {
 		p := w.path()
 		at, by := s.overallReadyAt(now, w, &p)
-		if at != meter.Never && s.holdsBothGrants(w, &p) {
+		if !awaitsAnswer(at, by) && s.holdsBothGrants(w, &p) {
 			return now, by
 		}
 		return at, by
@@ -105,12 +105,15 @@ func (s *storeSide) readyFor(now meter.Time, g *gate, w *waiter) (meter.Time, ca
 		return at, by
 	}
 	if p := w.path(); s.holdsBothGrants(w, &p) {
-		if overall, held := s.overallReadyAt(now, w, &p); overall > at && overall != meter.Never {
+		if overall, held := s.overallReadyAt(now, w, &p); overall > at && !awaitsAnswer(overall, held) {
 			return overall, held
 		}
 	}
 	return at, by
 }
+
+// awaitsAnswer reports whether an answer can end a hold. That marks only the gate which is full, so a call has to wait there.
+func awaitsAnswer(until meter.Time, by cause) bool { return until == meter.Never || by == byInFlight }
 
 // skipsLine reports whether w may pass g ahead of the calls in g's line.
 func (w *waiter) skipsLine(g *gate, p *path) bool {
