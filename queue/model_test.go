@@ -243,6 +243,8 @@ func (m *model) step() {
 			m.running.Go(func() { c.opts.receipt.Settle("tokens", int(actual)) }) // it waits for the store
 		}
 	case n < 82:
+		time.Sleep(1) // a meter tells by the time whether a call that is settled left under its limit
+		synctest.Wait()
 		require.NoError(m.t, m.engine.Update(m.drawConfig()))
 	case n < 86 && m.store != nil:
 		m.disturbStore()
@@ -472,7 +474,7 @@ func heldOrBehind(now meter.Time, w *waiter, gr *group) bool {
 // one whose store has turned out to be farther away.
 func asksSoon(now meter.Time, w *waiter, gr *group) bool {
 	s := w.queue().store
-	return s != nil && !s.hasGrant(w, new(w.path())) && gr.timerAt <= now+storeLead
+	return s != nil && !s.hasGrant(w, new(w.path())) && gr.timerAt <= now+s.lead()
 }
 
 // isHeld leaves out the early look that a call takes at a cap, which is only a courtesy.
