@@ -243,7 +243,7 @@ func (m *model) step() {
 			m.running.Go(func() { c.opts.receipt.Settle("tokens", int(actual)) }) // it waits for the store
 		}
 	case n < 82:
-		time.Sleep(1) // a meter tells by the time whether a call that is settled left under its limit
+		time.Sleep(time.Nanosecond) // a meter tells by the time whether a call that is settled left under its limit
 		synctest.Wait()
 		require.NoError(m.t, m.engine.Update(m.drawConfig()))
 	case n < 86 && m.store != nil:
