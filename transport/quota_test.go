@@ -318,6 +318,7 @@ func TestAProcessThatJoinsABacklogLateComesToAnEvenShare(t *testing.T) {
 				served := quotaProcesses(t, server, 1, 4, 12*period)[0]
 				wg.Wait()
 				assert.Greater(t, served, int64(12*size/3/2), "%s of %v: half of an equal share", name, period)
+				assert.Less(t, served, int64(12*size*2/3), "%s of %v: that much is left for each of the others", name, period)
 			})
 		}
 	}

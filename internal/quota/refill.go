@@ -81,8 +81,11 @@ type supply struct {
 	// steady means that more than the whole quota came back within a second. No
 	// window is that short, so it is a bucket.
 	steady bool
+	// trickles means that some came back twice within a second, so it does not all come at a reset.
+	trickles bool
 
-	long, short, last total // to measure the rate, to test for steady, and to spot a gain
+	long, short, last total      // to measure the rate, to test for steady, and to spot a gain
+	gainedAfter       meter.Time // the latest gain came after this
 }
 
 // A total is the most that can have been supplied by some time.
@@ -123,7 +126,8 @@ func (s *supply) note(newest, lowest *reading, flying, size float64, trip time.D
 
 	gained = least > s.last.most
 	if gained {
-		s.last = here
+		s.trickles = s.trickles || lowest.counted-s.gainedAfter < shortestWindow
+		s.gainedAfter, s.last = s.last.at, here
 	}
 	s.long.tighten(here)
 	s.short.tighten(here)
@@ -133,6 +137,6 @@ func (s *supply) note(newest, lowest *reading, flying, size float64, trip time.D
 
 // forget starts the measurement afresh.
 func (s *supply) forget() {
-	s.rate, s.steady = 0, false
+	s.rate, s.steady, s.trickles = 0, false, false
 	s.long, s.short = total{most: math.Inf(1)}, total{most: math.Inf(1)}
 }

@@ -221,8 +221,14 @@ func (q *quota) unseenRivalAt(now meter.Time, amount float64) meter.Time {
 	const moment = 1250 * time.Millisecond // a rival may know the reset only to the second
 	period := q.history.period
 	isCheap := (q.size >= 50*amount || period >= 30*time.Second) && !q.window.slides()
-	if q.proof.verdict != enforced || !q.probed || !q.resets.timed || !isCheap {
+	at := q.lastSent + min(period/4, moment)
+	switch {
+	case !q.probed || !q.resets.timed || !isCheap:
+		return now
+	case q.isFixedWindow(): // nothing comes back before the reset, so it costs nothing to wait for most of that
+		at = min(q.lastSent+min(period*5/8, moment), q.count.lowest().due)
+	case q.proof.verdict != enforced:
 		return now
 	}
-	return min(q.coveredAt(now, q.needs(2*amount)), q.lastSent+min(period/4, moment))
+	return min(at, q.coveredAt(now, q.needs(2*amount)))
 }

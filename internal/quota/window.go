@@ -36,7 +36,9 @@ func (w *window) slides() bool { return w.state == slideAssumed || w.state == sl
 
 // hasWindows reports whether the quota's reset stays put until it comes, for all that is known.
 func (q *quota) hasWindows() bool {
-	return !q.slope.holds() && q.window.state != slideRefuted && q.count.lowest().due != meter.Never
+	// In whole seconds, a short reset is too coarse to be seen moving.
+	isShortBucket := q.history.period <= shortPeriod && q.supply.trickles && !q.window.slides()
+	return !q.slope.holds() && !isShortBucket && q.window.state != slideRefuted && q.count.lowest().due != meter.Never
 }
 
 // isFixedWindow reports whether all of the quota comes back at its reset, for all that is known.
