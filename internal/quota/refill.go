@@ -135,6 +135,9 @@ func (s *supply) note(newest, lowest *reading, flying, size float64, trip time.D
 	return gained
 }
 
+// hasGained reports whether any of the quota has been seen to come back.
+func (s *supply) hasGained() bool { return s.gainedAfter > 0 }
+
 // forget starts the measurement afresh.
 func (s *supply) forget() {
 	s.rate, s.steady, s.trickles = 0, false, false

@@ -225,7 +225,8 @@ func (q *quota) unseenRivalAt(now meter.Time, amount float64) meter.Time {
 	switch {
 	case !q.probed || !q.resets.timed || !isCheap:
 		return now
-	case q.isFixedWindow(): // nothing comes back before the reset, so it costs nothing to wait for most of that
+	case q.isFixedWindow() && q.supply.hasGained():
+		// The backlog has outlasted a window. Nothing comes back before the reset, so it costs nothing to wait for most of that.
 		at = min(q.lastSent+min(period*5/8, moment), q.count.lowest().due)
 	case q.proof.verdict != enforced:
 		return now
