@@ -54,6 +54,9 @@ func (s *storeSide) fleetCost(cost int64) int64 {
 func (q *hostQueue) paceThrottled(now meter.Time, o pace.Outcome) (slower bool) {
 	paces := &q.throttles.paces
 	before := paces.Find(now, o.Call)
+	if q.store.hasWinners(now) {
+		o.WonAt = q.store.race.win - raceLife
+	}
 	if shared := q.sharedPace(o.Call, before); shared != nil {
 		o.Cost = q.store.fleetCost(o.Cost)
 		if shared.IsShared(now) {

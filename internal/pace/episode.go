@@ -73,16 +73,17 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 type ban struct{ began, ended meter.Time }
 
 // beginsBan reports whether a throttle shows a ban. That is the first time that a provider stays
-// shut far longer than usual, if its limit has been measured over many calls.
-// A second time shows that both were a spent window.
+// shut far longer than usual. Either its limit has been measured over many calls, or it says how long
+// it will stay shut, having just accepted calls at this pace. A second time shows that both were a spent window.
 func (p *Pace) beginsBan(o Outcome, continues bool) bool {
 	shut, usual := o.Hint, p.window
 	if continues {
 		shut, usual = max(shut, o.SentAt-p.episode.began), p.episode.window
 	}
 	isFirst := p.ban.ended == 0 || o.SentAt-banMemory > p.ban.ended
+	wasOpen := o.Hint > 0 && float64(o.Stamp.sent-p.span.edge) >= fewCalls*p.unit
 	isKnown := p.basis == measured && p.sent >= int64(probeCalls/3*p.unit)
-	return isFirst && isKnown && shut > max(leastWindow, 3*usual)
+	return isFirst && (wasOpen || isKnown) && shut > max(leastWindow, 3*usual)
 }
 
 // isNoise reports whether a throttle says nothing of the rate. isNew says whether it
@@ -123,7 +124,8 @@ func (p *Pace) beginEpisode(now meter.Time, o Outcome) {
 		trip: min(now-o.SentAt, longestTrip), window: p.window,
 	}
 	if recent := max(perSecond(o.Recent.recent(now)), p.unit); p.rate == 0 || p.heldAt < o.SentAt && p.rate > 2*recent {
-		p.restart(p.capped(recent), 1) // the pace held nothing back, so its rate means nothing
+		// The pace held nothing back, so its rate means nothing. The traffic may be the first call after a lull.
+		p.restart(p.capped(max(recent, min(p.rate, p.start)/deepestCut)), 1)
 		p.episode.wasSlack = p.rate > 0
 	}
 	isFirst := p.failed == 0
@@ -187,12 +189,17 @@ func (p *Pace) measure(brief bool) {
 	}
 	// A handful of calls is weak evidence, and so is a ban against a known rate.
 	if accepted < fewCalls*p.unit || !brief && p.unsure <= 2*trim {
-		rate = max(rate, p.failed/(3+5*p.unsure))
+		rate = max(rate, p.failed/(deepestCut+5*p.unsure))
 	}
+	highest := max(rate, p.failed) // a fleet's calls can outrun one copy's rate
 	rate = min(rate, p.rate, p.failed*(1-trim))
 
-	doubt := max((1-rate/p.failed)/2, 3*p.unit/float64(p.sent)) // a young Pace has seen too few calls to be sure
-	if p.episode.wasSlack {                                     // the traffic may have been a lull, far below the limit
+	doubt := max((1-rate/highest)/2, 3*p.unit/float64(p.sent)) // a young Pace has seen too few calls to be sure
+	if float64(p.sent) >= probeCalls*p.unit {
+		// An older one keeps the doubt that a span began with, until enough calls have dispelled it.
+		doubt = max(doubt, p.uncut.climb.doubt*(1-trim*accepted/p.unit))
+	}
+	if p.episode.wasSlack { // the traffic may have been a lull, far below the limit
 		doubt = max(doubt, 0.5)
 	}
 	p.restart(rate, doubt)

@@ -54,7 +54,11 @@ func (f *Fleet) Counted(now meter.Time, p *Pace, count, own int64) {
 	f.wasCutOff = false
 	from, others := f.countedAt, min(count-f.count-own, maxCost)
 	f.count, f.countedAt, f.rate = count, now, p.rate
-	if from == 0 || count < -others { // the count has only just begun, or has begun again
+	if from == 0 {
+		return
+	}
+	if count < -others { // the count has begun again, so nothing is known of the time since the last
+		p.noteIdle(now, now-from)
 		return
 	}
 	if others < 0 { // grants that were taken for calls have been handed back, so later calls stand in for them
@@ -83,10 +87,7 @@ func (f *Fleet) Counted(now meter.Time, p *Pace, count, own int64) {
 	if 4*idle < 3*(now-from) {
 		p.heldAt, p.expires = now, max(p.expires, now+aloneAfter)
 	}
-	unused := f.unused(from, now, p, own+others)
-	if !p.isWindowed() {
-		p.span.idle += max(0, min(unused, now-p.episode.endedAt-time.Second))
-	}
+	p.noteIdle(now, f.unused(from, now, p, own+others))
 }
 
 // unused returns the time between two counts in which calls could have left, and none came. Counts

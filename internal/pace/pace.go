@@ -21,6 +21,8 @@ const (
 	longestTrip = 5 * time.Second
 	// fewCalls is the number of calls under which a span says little.
 	fewCalls = 8
+	// Weak evidence divides a known rate by no more than deepestCut.
+	deepestCut = 3
 
 	// To find the limit again costs at least one throttle. One in probeCalls is cheap,
 	// yet a slow host must be probed too, and a fast one needs time to answer.
@@ -132,6 +134,7 @@ type episode struct {
 	endedAt meter.Time    // its last throttle, or the end of that one's hint
 	trip    time.Duration // how long a throttle takes to come back
 	window  time.Duration // Pace.window as it began
+	saved   time.Duration // idle time since, whose allowance was still to be had: one window at most
 }
 
 // start returns a Pace that has yet to hear of the throttle o.
@@ -141,7 +144,7 @@ func start(now meter.Time, w scope.Width, e *evidence, o Outcome) *Pace {
 	p.episode = episode{began: o.SentAt, trip: min(now-o.SentAt, longestTrip)}
 	p.span.begin(o.SentAt)
 	p.solid, p.solidAt = mostSolid*p.unit, now
-	if !o.Busy && o.Hint == 0 {
+	if !o.Busy && o.Hint == 0 && o.WonAt <= e.began {
 		p.window = min(o.SentAt-e.began, time.Minute) // nothing has passed for so long
 	}
 	p.pressure = max(0, e.pressure-1)
@@ -212,10 +215,7 @@ func (p *Pace) depart(now, since meter.Time, cost int64) (isTest bool) {
 		p.heldAt = now
 		p.expires = max(p.expires, now+gap+time.Second)
 	}
-	if !p.isWindowed() {
-		// Just after a throttle callers are backing off, which is no lack of demand.
-		p.span.idle += max(0, since-max(p.next, p.episode.endedAt+time.Second))
-	}
+	p.noteIdle(since, since-p.next)
 	// A rate that refuses calls has to be tested soon, since the limit may have gone.
 	if p.episode.isCostly && now-p.episode.endedAt > max(p.window, leastProbe) {
 		p.period, p.fastest = 0, min(p.fastest, tripsToClimb*p.episode.trip)
@@ -241,6 +241,21 @@ func (p *Pace) depart(now, since meter.Time, cost int64) (isTest bool) {
 	p.next = min(max(p.next, since)+spacing, p.trustedTo)
 	p.expires = max(p.expires, p.next)
 	return isTest
+}
+
+// noteIdle takes a time d, up to now, in which calls could have left and none came.
+func (p *Pace) noteIdle(now meter.Time, d time.Duration) {
+	// Just after a throttle callers are backing off, which is no lack of demand.
+	d = max(0, min(d, now-p.episode.endedAt-time.Second))
+	if p.isWindowed() {
+		if !p.span.isOpen {
+			return
+		}
+		saved := min(d, max(0, p.window-p.episode.saved))
+		p.episode.saved += saved
+		d -= saved
+	}
+	p.span.idle += d
 }
 
 func (p *Pace) pass(now meter.Time, o Outcome) {

@@ -43,6 +43,7 @@ type Outcome struct {
 	Hint    time.Duration // zero if it had none
 	Ceiling float64       // the configured rate; zero if there is none
 	Recent  Traffic       // of the whole queue
+	WonAt   meter.Time    // when a call of the fleet was last heard to pass
 	// Stated means that the throttle is known to be about the scope Widest, and starts a
 	// pace there by itself. Otherwise it is about no wider a scope.
 	Stated bool

@@ -34,16 +34,13 @@ func (b *banner) RoundTrip(req *http.Request) (*http.Response, error) {
 
 // None of these faults says anything of the provider's rate.
 func TestALearnedPaceIsBackWithin30sOfAFault(t *testing.T) {
-	if !*playAll {
-		t.Skip("it runs with -all: a few cases in a hundred are still slow")
-	}
 	const rate, lasts = 20, 12 * sec
 	setLimit := func(r *rig, pods []pod, limit throttle.Limit) {
 		for _, p := range pods {
 			require.NoError(r.t, p.Update(transport.Config{Hosts: everyHost(transport.Host{Limit: limit})}))
 		}
 	}
-	const ban = "a ban"
+	const ban, restart = "a ban", "the store restarts"
 	faults := map[string]func(*rig, []pod){
 		ban: func(*rig, []pod) { time.Sleep(lasts) },
 		"a lull": func(r *rig, pods []pod) {
@@ -51,7 +48,7 @@ func TestALearnedPaceIsBackWithin30sOfAFault(t *testing.T) {
 			time.Sleep(lasts)
 			setLimit(r, pods, throttle.Limit{})
 		},
-		"the store restarts": func(r *rig, pods []pod) {
+		restart: func(r *rig, pods []pod) {
 			fail(errRefused, pods[0].line, pods[1].line, pods[2].line)
 			time.Sleep(lasts)
 			r.Wipe()
@@ -61,6 +58,9 @@ func TestALearnedPaceIsBackWithin30sOfAFault(t *testing.T) {
 	for name, fault := range faults {
 		for _, begins := range []time.Duration{20 * sec, 23 * sec, 26 * sec, 29 * sec, 32 * sec, 35 * sec} {
 			t.Run(fmt.Sprint(name, " at ", begins), func(t *testing.T) {
+				if name == restart && !*playAll {
+					t.Skip("it runs with -all: about one run in 300 is slow")
+				}
 				inBubble(t, func(t *testing.T, r *rig) {
 					r.setRTT(ms)
 					provider := &banner{Provider: transporttest.New(transporttest.Config{Limit: transporttest.Bucket(rate, sec, 2), Latency: slowly})}
