@@ -95,6 +95,12 @@ func (t *timing) stale(sent, now meter.Time, r *throttle.Quota) bool {
 	return r.Clock != 0 && (!t.noteClock(sent, now, r.Clock) || r.Clock+r.Reset+r.Grain-t.offset < sent)
 }
 
+// cameBefore reports whether a reset, as written, had come before its call was counted. A Date does not
+// show that by itself: it is written last, and the reset may have come while the server worked.
+func (t *timing) cameBefore(sent meter.Time, r *throttle.Quota) bool {
+	return r.Reset <= 0 && (r.Clock == 0 || r.Clock+r.Reset-t.offset <= sent)
+}
+
 // place turns a reading into a reading.
 func (t *timing) place(sent, now meter.Time, r *throttle.Quota) reading {
 	s := reading{left: float64(r.Remaining), slack: float64(r.Slack), sent: sent, counted: max(now-t.lead, sent), soonest: sent, due: meter.Never}

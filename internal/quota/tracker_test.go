@@ -170,6 +170,20 @@ func TestOldCopyAmongLiveAnswersIsIgnored(t *testing.T) {
 	assert.Zero(t, b.Find(Source{}).ReadyAt(0, meter.Charge{}, oneCall))
 }
 
+// A Date is written last, so that of a call which was counted just before the reset can show the reset itself.
+func TestOnlyACallThatLeftAfterAResetShowsItRoundedDown(t *testing.T) {
+	const ms, start, reset = time.Millisecond, 1000 * time.Second, 2 * time.Second
+	for sentAt, want := range map[meter.Time]time.Duration{reset - 5*ms: 0, reset + 300*ms: time.Second} {
+		b := NewTracker(maxPause)
+		first, last := windowReading(60, 10, reset), windowReading(60, 9, 0)
+		first.Clock, last.Clock = start, start+reset
+		exchange(b, 0, Source{}, first)
+		answer := Answer{Mark: b.Sent(sentAt, Source{}, oneCall), SentAt: sentAt, Charge: oneCall}
+		b.Answered(sentAt+10*ms, answer, []throttle.Quota{last})
+		assert.Equal(t, want, b.Find(Source{}).list()[0].resets.late, "sent at %v", sentAt)
+	}
+}
+
 // ampleCall returns a func that passes one call through a quota that has room for it.
 func ampleCall() func() {
 	b, now, used := NewTracker(maxPause), meter.Time(0), int64(0)
