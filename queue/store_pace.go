@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"cmp"
 	"encoding/json"
 	"math"
 	"strings"
@@ -235,7 +236,7 @@ func (s *storeSide) adoptPace(now meter.Time, key scope.Key, note throttle.Note)
 	}
 	t := s.queue.makeThrottles()
 	isNew = t.paces.Get(now, key) == nil
-	t.paces.Adopt(now, key, summary, note.Age)
+	t.paces.Adopt(now, key, summary, note.Age, s.queue.lowestRate())
 	p, shared := t.paces.Get(now, key), s.sharePace(key)
 	if p == nil {
 		return false
@@ -248,4 +249,13 @@ func (s *storeSide) adoptPace(now meter.Time, key scope.Key, note throttle.Note)
 		}
 	}
 	return isNew
+}
+
+// lowestRate returns the lowest rate that is configured for the queue or for a route in use, or +Inf.
+func (q *hostQueue) lowestRate() float64 {
+	lowest := cmp.Or(q.gate.meter.Limit().Rate(), math.Inf(1))
+	for _, g := range q.routes {
+		lowest = min(lowest, cmp.Or(g.meter.Limit().Rate(), lowest))
+	}
+	return lowest
 }

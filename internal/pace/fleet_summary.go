@@ -11,8 +11,9 @@ import (
 // This file copies a Pace from one process to the others.
 //
 // While the Pace holds calls back, some process sums it up again from time to time. So an old Summary is of a
-// Pace that nobody is using, and the limit may be gone. Its copy is untested until a call is
-// throttled: it climbs as fast as a guess, and is to hold only the calls that can wait.
+// Pace that nobody is using, and the limit may be gone. One that a configured rate has capped says nothing
+// to a process without that rate. A copy of either is untested until a call is throttled: it climbs as fast
+// as a guess, and is to hold only the calls that can wait.
 
 const (
 	// renewEvery is well within aloneAfter, so that the Summary of a Pace in use never looks old.
@@ -26,6 +27,8 @@ type Summary struct {
 	Rate  float64 `json:"rate"`
 	Doubt float64 `json:"doubt"`
 	Unit  float64 `json:"unit"`
+	// Ceiling is the configured rate, if Rate is near it.
+	Ceiling float64 `json:"ceiling,omitempty"`
 
 	Period  time.Duration `json:"period"`
 	Fastest time.Duration `json:"fastest"`
@@ -44,8 +47,15 @@ type Summary struct {
 
 // Summary returns p's.
 func (f *Fleet) Summary(p *Pace) Summary {
-	who, what := p.members.Parts()
-	return Summary{p.rate, p.spread(), p.unit, p.period, p.fastest, p.window, who, what, p.isStated, p.isBusy, f.isPartial(p), false}
+	sum := Summary{
+		Rate: p.rate, Doubt: p.spread(), Unit: p.unit, Period: p.period, Fastest: p.fastest, Window: p.window,
+		Everyone: p.isStated, Busy: p.isBusy, Partial: f.isPartial(p),
+	}
+	sum.Who, sum.What = p.members.Parts()
+	if p.isNearCeiling(p.rate) {
+		sum.Ceiling = p.ceiling
+	}
+	return sum
 }
 
 // Renewal returns a Summary to replace one that is so old, and false if none is due.
@@ -64,7 +74,7 @@ func (sum Summary) isOld(age time.Duration) bool {
 	return age-aloneAfter > min(max(sum.Window, meter.Seconds(sum.Unit/sum.Rate)), time.Minute)
 }
 
-// IsUntested reports whether p, which may be nil, was copied from an old Summary, and no throttle has borne it out.
+// IsUntested reports whether p, which may be nil, was copied from an old or capped Summary, and no throttle has borne it out.
 func (p *Pace) IsUntested() bool { return p != nil && p.isUntested }
 
 // UntestedWait estimates how long an untested Pace holds the last of so many calls, if none is throttled.
@@ -77,8 +87,9 @@ func (p *Pace) UntestedWait(now meter.Time, calls int) time.Duration {
 	return max(0, p.next-now) + firstIntervals*p.interval(p.unit) + meter.Seconds(math.Log1p(float64(calls)*p.unit/p.rate))
 }
 
-// Adopt copies a Pace that another process has summed up so long ago.
-func (s *Set) Adopt(now meter.Time, key scope.Key, sum Summary, age time.Duration) {
+// Adopt copies a Pace that another process has summed up so long ago. lowest is
+// the lowest rate that is configured here, or +Inf.
+func (s *Set) Adopt(now meter.Time, key scope.Key, sum Summary, age time.Duration, lowest float64) {
 	if !(sum.Rate >= leastAdopted && sum.Unit >= 1) {
 		return
 	}
@@ -86,7 +97,7 @@ func (s *Set) Adopt(now meter.Time, key scope.Key, sum Summary, age time.Duratio
 	if sum.Renewal && p != nil && !p.isUntested {
 		return
 	}
-	isUntested := sum.isOld(age)
+	isUntested := sum.isOld(age) || 0 < sum.Ceiling && sum.Ceiling < lowest
 	if isUntested {
 		sum.Doubt, sum.Period, sum.Fastest = 1, 0, 0
 	}

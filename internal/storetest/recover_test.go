@@ -16,10 +16,11 @@ import (
 	"github.com/sluice/sluice/transport/transporttest"
 )
 
-// A banner is a provider that can ban all calls for a time, which its Retry-After gives.
+// A banner is a provider that can ban all calls for a time, which its Retry-After gives unless it is bare.
 type banner struct {
 	*transporttest.Provider
 	from, until time.Time
+	isBare      bool
 }
 
 func (b *banner) RoundTrip(req *http.Request) (*http.Response, error) {
@@ -27,7 +28,9 @@ func (b *banner) RoundTrip(req *http.Request) (*http.Response, error) {
 		return b.Provider.RoundTrip(req)
 	}
 	w := httptest.NewRecorder()
-	w.Header().Set("Retry-After", fmt.Sprint(math.Ceil(time.Until(b.until).Seconds())))
+	if !b.isBare {
+		w.Header().Set("Retry-After", fmt.Sprint(math.Ceil(time.Until(b.until).Seconds())))
+	}
 	w.WriteHeader(http.StatusTooManyRequests)
 	return w.Result(), nil
 }
@@ -79,5 +82,25 @@ func TestALearnedPaceIsBackWithin30sOfAFault(t *testing.T) {
 				})
 			})
 		}
+	}
+}
+
+// A throttle under a configured rate shows nothing of how much more the provider accepts.
+func TestAPaceThatALowerLimitCappedDoesNotHoldAProcessWithAHigherOne(t *testing.T) {
+	const rate = 40
+	for name, limit := range map[string]throttle.Limit{"raised": throttle.Leaky(rate, sec), "removed": {}} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, r *rig) {
+				provider := &banner{Provider: transporttest.New(transporttest.Config{Limit: transporttest.Bucket(rate, sec, 10), Latency: slowly})}
+				provider.from, provider.until, provider.isBare = r.start.Add(5*sec), r.start.Add(5*sec+340*ms), true
+				old := r.pods(1, transport.Config{Base: provider, Hosts: everyHost(transport.Host{Limit: throttle.Leaky(3, sec)})})
+				r.job(10*sec, 4, old...)
+				r.sleepUntil(10 * sec)
+				r.job(30*sec, 8, r.pods(1, transport.Config{Base: provider, Hosts: everyHost(transport.Host{Limit: limit})})...)
+				r.workers.Wait()
+				accepted, _ := served(provider.Provider)
+				assert.Greater(t, accepted, 20*rate*2/3)
+			})
+		})
 	}
 }
