@@ -190,9 +190,7 @@ func speedOf(pools []*pool, from, to int) speed {
 		s.fleet += p.share(from, to) / processes
 		s.slowest = min(s.slowest, p.share(from, to))
 	}
-	// Round trips and late timers cost a part on a busy machine. A learned limit is also
-	// shared unevenly over a few seconds, even when there has been no fault.
-	const full, fullIfLearned = 0.75, 0.5
-	s.isFull = s.fleet >= full && (s.slowest >= full || pools[0].limiter != noLimiter && s.slowest >= fullIfLearned)
+	const full = 0.75 // round trips and late timers cost a part on a busy machine
+	s.isFull = s.slowest >= full
 	return s
 }
