@@ -1,7 +1,6 @@
 package queue
 
 import (
-	"cmp"
 	"encoding/json"
 	"math"
 	"strings"
@@ -236,7 +235,7 @@ func (s *storeSide) adoptPace(now meter.Time, key scope.Key, note throttle.Note)
 	}
 	t := s.queue.makeThrottles()
 	isNew = t.paces.Get(now, key) == nil
-	t.paces.Adopt(now, key, summary, note.Age, s.queue.lowestRate())
+	t.paces.Adopt(now, key, summary, note.Age, s.queue.isCappedAt(summary.Ceiling))
 	p, shared := t.paces.Get(now, key), s.sharePace(key)
 	if p == nil {
 		return false
@@ -251,11 +250,13 @@ func (s *storeSide) adoptPace(now meter.Time, key scope.Key, note throttle.Note)
 	return isNew
 }
 
-// lowestRate returns the lowest rate that is configured for the queue or for a route in use, or +Inf.
-func (q *hostQueue) lowestRate() float64 {
-	lowest := cmp.Or(q.gate.meter.Limit().Rate(), math.Inf(1))
+// isCappedAt reports whether the queue's configured rate is no more than rate, or a route in use has that very rate.
+func (q *hostQueue) isCappedAt(rate float64) bool {
 	for _, g := range q.routes {
-		lowest = min(lowest, cmp.Or(g.meter.Limit().Rate(), lowest))
+		if g.meter.Limit().Rate() == rate {
+			return true
+		}
 	}
-	return lowest
+	own := q.gate.meter.Limit().Rate()
+	return own > 0 && own <= rate
 }

@@ -112,7 +112,7 @@ func (s *storeSide) readyFor(now meter.Time, g *gate, w *waiter) (meter.Time, ca
 	return at, by
 }
 
-// awaitsAnswer reports whether an answer can end a hold. That marks only the gate which is full, so a call has to wait there.
+// awaitsAnswer reports whether an answer can end a hold. An answer wakes only the gate that was full, so the call must wait at that gate.
 func awaitsAnswer(until meter.Time, by cause) bool { return until == meter.Never || by == byInFlight }
 
 // skipsLine reports whether w may pass g ahead of the calls in g's line.

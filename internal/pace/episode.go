@@ -74,7 +74,7 @@ type ban struct{ began, ended meter.Time }
 
 // beginsBan reports whether a throttle shows a ban. That is the first time that a provider stays
 // shut far longer than usual. Either its limit has been measured over many calls, or it says how long
-// it will stay shut, having just accepted calls at this pace. A second time shows that both were a spent window.
+// it will stay shut, some calls after its last throttle. A second time shows that both were a spent window.
 func (p *Pace) beginsBan(o Outcome, continues bool) bool {
 	shut, usual := o.Hint, p.window
 	if continues {

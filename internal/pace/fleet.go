@@ -58,7 +58,9 @@ func (f *Fleet) Counted(now meter.Time, p *Pace, count, own int64) {
 		return
 	}
 	if count < -others { // the count has begun again, so nothing is known of the time since the last
-		p.noteIdle(now, now-from)
+		if f.IsShared(now) { // a process that is alone notes its own idle time
+			p.noteIdle(now, now-from)
+		}
 		return
 	}
 	if others < 0 { // grants that were taken for calls have been handed back, so later calls stand in for them

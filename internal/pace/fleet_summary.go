@@ -87,9 +87,9 @@ func (p *Pace) UntestedWait(now meter.Time, calls int) time.Duration {
 	return max(0, p.next-now) + firstIntervals*p.interval(p.unit) + meter.Seconds(math.Log1p(float64(calls)*p.unit/p.rate))
 }
 
-// Adopt copies a Pace that another process has summed up so long ago. lowest is
-// the lowest rate that is configured here, or +Inf.
-func (s *Set) Adopt(now meter.Time, key scope.Key, sum Summary, age time.Duration, lowest float64) {
+// Adopt copies a Pace that another process has summed up so long ago. isCapped says
+// whether the Summary's Ceiling applies here too.
+func (s *Set) Adopt(now meter.Time, key scope.Key, sum Summary, age time.Duration, isCapped bool) {
 	if !(sum.Rate >= leastAdopted && sum.Unit >= 1) {
 		return
 	}
@@ -97,7 +97,7 @@ func (s *Set) Adopt(now meter.Time, key scope.Key, sum Summary, age time.Duratio
 	if sum.Renewal && p != nil && !p.isUntested {
 		return
 	}
-	isUntested := sum.isOld(age) || 0 < sum.Ceiling && sum.Ceiling < lowest
+	isUntested := sum.isOld(age) || sum.Ceiling > 0 && !isCapped
 	if isUntested {
 		sum.Doubt, sum.Period, sum.Fastest = 1, 0, 0
 	}
@@ -111,6 +111,9 @@ func (s *Set) Adopt(now meter.Time, key scope.Key, sum Summary, age time.Duratio
 	p.restart(sum.Rate, sum.Doubt)
 	p.basis, p.at, p.period, p.fastest, p.window = measured, now, sum.Period, sum.Fastest, sum.Window
 	p.isUntested = isUntested
+	if sum.Ceiling > 0 && isCapped {
+		p.ceiling = sum.Ceiling // for when this copy renews the Summary
+	}
 	p.sent = max(p.sent, 1) // so that it ignores the throttles of calls that it did not pace
 	p.expires = max(p.expires, now+aloneAfter)
 	p.members.AddParts(sum.Who, sum.What)

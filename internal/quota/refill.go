@@ -126,7 +126,7 @@ func (s *supply) note(newest, lowest *reading, flying, size float64, trip time.D
 
 	gained = least > s.last.most
 	if gained {
-		s.trickles = s.trickles || lowest.counted-s.gainedAfter < shortestWindow
+		s.trickles = s.trickles || s.hasGained() && lowest.counted-s.gainedAfter < shortestWindow
 		s.gainedAfter, s.last = s.last.at, here
 	}
 	s.long.tighten(here)

@@ -35,6 +35,7 @@ func (c *Client) setTurn(now meter.Time, s *Scope, t turn) {
 	}
 	t.lightest = t.call.Charge
 	if replaced := c.turnOf(s, t.call.Priority); replaced.at > now && replaced.call.Priority == t.call.Priority {
+		t.at = min(t.at, replaced.at) // it now stands for both calls
 		for _, rule := range s.Limit.Rules() {
 			t.lightest = t.lightest.With(rule.Unit, min(t.lightest.Of(rule.Unit), replaced.lightest.Of(rule.Unit)))
 		}
