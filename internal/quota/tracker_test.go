@@ -184,6 +184,14 @@ func TestOnlyACallThatLeftAfterAResetShowsItRoundedDown(t *testing.T) {
 	}
 }
 
+func TestOneResetJustAfterTheStartIsNoSignOfABucket(t *testing.T) {
+	b := NewTracker(maxPause)
+	exchange(b, 50*time.Millisecond, Source{}, windowReading(60, 59, time.Second))
+	exchange(b, 100*time.Millisecond, Source{}, windowReading(60, 58, time.Second))
+	exchange(b, 600*time.Millisecond, Source{}, windowReading(60, 59, 2*time.Second))
+	assert.True(t, b.Find(Source{}).list()[0].isFixedWindow())
+}
+
 // ampleCall returns a func that passes one call through a quota that has room for it.
 func ampleCall() func() {
 	b, now, used := NewTracker(maxPause), meter.Time(0), int64(0)

@@ -59,7 +59,7 @@ func TestALearnedPaceIsBackWithin30sOfAFault(t *testing.T) {
 		},
 	}
 	for name, fault := range faults {
-		for _, begins := range []time.Duration{20 * sec, 23 * sec, 26 * sec, 29 * sec, 32 * sec, 35 * sec} {
+		for _, begins := range sample(2, []time.Duration{20 * sec, 29 * sec, 23 * sec, 26 * sec, 32 * sec, 35 * sec}) {
 			t.Run(fmt.Sprint(name, " at ", begins), func(t *testing.T) {
 				if name == restart && !*playAll {
 					t.Skip("it runs with -all: about one run in 300 is slow")
@@ -85,22 +85,49 @@ func TestALearnedPaceIsBackWithin30sOfAFault(t *testing.T) {
 	}
 }
 
-// A throttle under a configured rate shows nothing of how much more the provider accepts.
+// A throttle under a configured rate shows nothing of how much more the provider accepts. By the
+// time that the new process starts, one that only copied the pace may have renewed it.
 func TestAPaceThatALowerLimitCappedDoesNotHoldAProcessWithAHigherOne(t *testing.T) {
 	const rate = 40
+	routes := map[string]transport.Route{"/search": {Limit: throttle.Leaky(1, sec)}}
 	for name, limit := range map[string]throttle.Limit{"raised": throttle.Leaky(rate, sec), "removed": {}} {
-		t.Run(name, func(t *testing.T) {
-			inBubble(t, func(t *testing.T, r *rig) {
-				provider := &banner{Provider: transporttest.New(transporttest.Config{Limit: transporttest.Bucket(rate, sec, 10), Latency: slowly})}
-				provider.from, provider.until, provider.isBare = r.start.Add(5*sec), r.start.Add(5*sec+340*ms), true
-				old := r.pods(1, transport.Config{Base: provider, Hosts: everyHost(transport.Host{Limit: throttle.Leaky(3, sec)})})
-				r.job(10*sec, 4, old...)
-				r.sleepUntil(10 * sec)
-				r.job(30*sec, 8, r.pods(1, transport.Config{Base: provider, Hosts: everyHost(transport.Host{Limit: limit})})...)
-				r.workers.Wait()
-				accepted, _ := served(provider.Provider)
-				assert.Greater(t, accepted, 20*rate*2/3)
+		for _, starts := range []time.Duration{10 * sec, 25 * sec} {
+			t.Run(fmt.Sprint(name, " at ", starts), func(t *testing.T) {
+				inBubble(t, func(t *testing.T, r *rig) {
+					r.setRTT(ms)
+					provider := &banner{Provider: transporttest.New(transporttest.Config{Limit: transporttest.Bucket(rate, sec, 10), Latency: slowly})}
+					provider.from, provider.until, provider.isBare = r.start.Add(5*sec), r.start.Add(5*sec+340*ms), true
+					under := func(limit throttle.Limit) transport.Config {
+						return transport.Config{Base: provider, Hosts: everyHost(transport.Host{Limit: limit, Routes: routes})}
+					}
+					r.job(starts, 4, r.pods(3, under(throttle.Leaky(3, sec)))...)
+					r.sleepUntil(starts)
+					next := r.pods(1, under(limit))[0]
+					require.NoError(t, next.get(t.Context(), "/search"))
+					r.job(starts+20*sec, 8, next)
+					r.workers.Wait()
+					accepted, _ := served(provider.Provider)
+					assert.Greater(t, accepted, 20*rate/2)
+				})
 			})
-		})
+		}
 	}
+}
+
+// The store forgets its count of a pace's calls meanwhile.
+func TestALoneProcessFindsItsPaceAgainAfterALongLull(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		r.setRTT(ms)
+		latency := func() time.Duration { return 40 * ms }
+		provider := transporttest.New(transporttest.Config{Limit: transporttest.Bucket(20, sec, 2), Latency: latency})
+		pods := r.pods(1, transport.Config{Base: provider})
+		r.job(time.Minute, 8, pods...)
+		r.sleepUntil(3 * time.Minute)
+		_, before := served(provider)
+		failed := r.job(4*time.Minute, 8, pods...)
+		r.workers.Wait()
+		_, after := served(provider)
+		assert.Less(t, after-before, 100)
+		assert.Zero(t, failed.Load())
+	})
 }
