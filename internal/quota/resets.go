@@ -50,7 +50,7 @@ func (q *quota) endsSooner(clock, reset time.Duration) bool {
 
 // noteReset learns what it can of how resets are written, and then returns r as a reading.
 func (q *quota) noteReset(now meter.Time, a *Answer, r *throttle.Quota) reading {
-	if r.Grain == time.Second && float64(r.Remaining) < q.size && q.tracker.timing.cameBefore(a.SentAt, r) {
+	if r.Grain == time.Second && float64(r.Remaining) < q.size && q.tracker.timing.cameBefore(a, r) {
 		q.resets.late = time.Second // rounded up, it would not have come while some is used
 	}
 	q.resets.longest = max(q.resets.longest, (r.Reset + time.Second - 1).Truncate(time.Second))

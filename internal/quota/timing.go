@@ -97,8 +97,9 @@ func (t *timing) stale(sent, now meter.Time, r *throttle.Quota) bool {
 
 // cameBefore reports whether a reset, as written, had come before its call was counted. A Date does not
 // show that by itself: it is written last, and the reset may have come while the server worked.
-func (t *timing) cameBefore(sent meter.Time, r *throttle.Quota) bool {
-	return r.Reset <= 0 && (r.Clock == 0 || r.Clock+r.Reset-t.offset <= sent)
+// A throttle takes no work.
+func (t *timing) cameBefore(a *Answer, r *throttle.Quota) bool {
+	return r.Reset <= 0 && (r.Clock == 0 || !a.spent() || r.Clock+r.Reset-t.offset <= a.SentAt)
 }
 
 // place turns a reading into a reading.
