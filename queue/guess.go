@@ -152,9 +152,10 @@ func (q *hostQueue) guessReadyAt(now meter.Time, k *guessKey, ask *query) (meter
 	if k.door != nil {
 		return k.door.ReadyAt(now, ask.forecast), byPause
 	}
-	at, by := now, byPace
+	// An open gate names one of its own guesses too, for the calls that still wait in its line.
+	at, by := now, byConcurrency
 	if k.pace != nil {
-		at = k.pace.ReadyAt(now, ask.ahead.Cost)
+		at, by = k.pace.ReadyAt(now, ask.ahead.Cost), byPace
 	}
 	if k.quota != nil {
 		if fits := quotaReadyAt(now, k.quota, ask); fits >= at {
