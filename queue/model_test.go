@@ -245,6 +245,7 @@ func (m *model) step() {
 	case n < 82:
 		time.Sleep(time.Nanosecond) // a meter tells by the time whether a call that is settled left under its limit
 		synctest.Wait()
+		m.check() // any call that has just left did so under the old bounds
 		require.NoError(m.t, m.engine.Update(m.drawConfig()))
 	case n < 86 && m.store != nil:
 		m.disturbStore()
