@@ -291,7 +291,9 @@ func TestRoutineGoAwaysLoseNoCall(t *testing.T) {
 		var resent atomic.Int32
 		for caller := range callers {
 			wg.Go(func() {
-				for id := caller * each; id < (caller+1)*each; id++ {
+				// Whether a call meets a GOAWAY is chance, so the callers go on until one has.
+				for n := 0; n < each || resent.Load() == 0 && n < 20*each; n++ {
+					id := caller*each + n%each
 					conns := int32(-1)
 					ctx := httptrace.WithClientTrace(t.Context(), &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { conns++ }})
 					req := unsafeCalls[id%2].request(ctx, w)
