@@ -324,6 +324,26 @@ func TestAProcessThatJoinsABacklogLateComesToAnEvenShare(t *testing.T) {
 	}
 }
 
+func TestAProcessFindsRivalsThatItNeverSeesSpend(t *testing.T) {
+	const size, kept = 60, 6
+	for _, period := range []time.Duration{2 * time.Second, time.Minute} {
+		synctest.Test(t, func(t *testing.T) {
+			// Others hold a bucket's count at six, and give way while it is lower. So it falls only by our calls.
+			level, levelAt, each := float64(kept), time.Now(), period.Seconds()/size
+			server := &quotaCounter{rule: func(now time.Time) (bool, []string) {
+				level, levelAt = min(level+now.Sub(levelAt).Seconds()/each, kept), now
+				isAccepted := level >= 1
+				if isAccepted {
+					level--
+				}
+				return isAccepted, quotaLines(size, int(level), int64(math.Ceil((size-level)*each)))
+			}}
+			served := quotaProcesses(t, server, 1, 4, 12*period)[0]
+			assert.Greater(t, served, int64(12*size/3), "%v: to wait for each reset gives a tenth of the quota", period)
+		})
+	}
+}
+
 func TestProcessesThatKnowAShortWindowsResetExactlyDoNotAllRushAtIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		server := quotatest.New(quotatest.Config{Shape: quotatest.Fixed, Spelling: quotatest.Named("OpenAI"), Size: 10, Period: time.Second, Latency: 50 * time.Millisecond, Jitter: 0.2})
