@@ -124,7 +124,7 @@ func (p *Pace) beginEpisode(now meter.Time, o Outcome) {
 		trip: min(now-o.SentAt, longestTrip), window: p.window,
 	}
 	if recent := max(perSecond(o.Recent.recent(now)), p.unit); p.rate == 0 || p.heldAt < o.SentAt && p.rate > 2*recent {
-		// The pace held nothing back, so its rate means nothing. The traffic may be the first call after a lull.
+		// The pace held nothing back, so go by the traffic. That is weak evidence: it may be the first call after a lull.
 		p.restart(p.capped(max(recent, min(p.rate, p.start)/deepestCut)), 1)
 		p.episode.wasSlack = p.rate > 0
 	}

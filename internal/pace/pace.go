@@ -21,7 +21,7 @@ const (
 	longestTrip = 5 * time.Second
 	// fewCalls is the number of calls under which a span says little.
 	fewCalls = 8
-	// Weak evidence divides a known rate by no more than deepestCut.
+	// Weak evidence divides a sure rate by no more than deepestCut, and an unsure one by somewhat more.
 	deepestCut = 3
 
 	// To find the limit again costs at least one throttle. One in probeCalls is cheap,
