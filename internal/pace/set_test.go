@@ -20,6 +20,7 @@ type caller struct {
 	traffic Traffic
 	calls   uint64
 	busy    bool // refusals are Busy outcomes
+	inFleet bool // calls of other processes pass all the time
 }
 
 const latency = 2 * time.Millisecond
@@ -35,6 +36,9 @@ func (c *caller) run(span time.Duration, accepts func() bool) (passed, refused f
 		c.traffic.Add(c.now, 1)
 		o := Outcome{Call: c.next(), SentAt: c.now, Cost: 1, Recent: c.traffic, Widest: scope.AnyEverything}
 		o.Stamp, o.Throttled, o.Busy = c.Sent(c.now, c.now, c.next(), 1), !accepts(), c.busy
+		if c.inFleet {
+			o.WonAt = c.now
+		}
 		c.now += latency
 		c.Answered(c.now, o)
 		if o.Throttled {
@@ -118,13 +122,37 @@ func TestHeavyNoiseIsFoundOutAndItsCutsAreUndone(t *testing.T) {
 	assert.Greater(t, passed+refused, 0.5*float64(time.Minute/latency))
 }
 
-func TestAPaceOutlivesTheTestsOfASpentWindow(t *testing.T) {
-	var c caller
+// shutOut has a second of calls pass, and then one refused every two seconds until there is a Pace.
+func (c *caller) shutOut() *Pace {
 	c.run(time.Second, always)
-	never := func() bool { return false }
 	for c.Find(c.now, c.next()) == nil {
 		c.now += 2 * time.Second
-		c.run(latency, never)
+		c.run(latency, func() bool { return false })
 	}
+	return c.Find(c.now, c.next())
+}
+
+func TestAPaceOutlivesTheTestsOfASpentWindow(t *testing.T) {
+	var c caller
+	c.shutOut()
 	assert.NotNil(t, c.Find(c.now+15*time.Second, c.next()))
+}
+
+func TestThrottlesInARowAreNoWindowWhileTheFleetGetsThrough(t *testing.T) {
+	alone, inFleet := caller{}, caller{inFleet: true}
+	assert.Positive(t, alone.shutOut().window)
+	assert.Zero(t, inFleet.shutOut().window)
+}
+
+func TestALullSavesUpOneWindowAtMost(t *testing.T) {
+	var c caller
+	p := c.shutOut()
+	c.run(latency, always)
+	require.True(t, p.isWindowed())
+	before, now := p.span.idle, c.now+time.Second
+	for range 6 {
+		now += p.window / 2
+		p.noteIdle(now, p.window/2)
+	}
+	assert.InDelta(t, 2*p.window, p.span.idle-before, float64(latency))
 }
