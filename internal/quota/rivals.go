@@ -112,9 +112,6 @@ func (q *quota) noteRivals(now meter.Time, a *Answer, s *reading) {
 	if isSeen {
 		r.taken, r.supplied, r.seenUntil = r.supplied-supplied, 0, now+q.rivalsLast()
 	}
-	if supplied < q.size && q.hasOutlivedEarlierUse(s) {
-		r.seenUntil = now + q.rivalsLast() // more is used than we have ever taken
-	}
 	used := q.size - s.left
 	switch {
 	case q.isContested(now):
@@ -130,12 +127,6 @@ func (q *quota) noteRivals(now meter.Time, a *Answer, s *reading) {
 		q.lastGap = emptyGap
 		q.contest(now)
 	}
-}
-
-// hasOutlivedEarlierUse reports whether what others took before we came should be back by the time of s.
-// A near reset may be only that of a sliding log's oldest call, and the period far longer than it seems.
-func (q *quota) hasOutlivedEarlierUse(s *reading) bool {
-	return q.probed && s.spent && q.resets.timed && q.history.back(s.sent) > 0 && s.due-s.sent > q.history.period/2
 }
 
 // rescale adjusts the gap to a reading. Time narrows it at the same pace for every client, while
