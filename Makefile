@@ -3,6 +3,8 @@ MODULES := $(sort $(patsubst %/go.mod,%,$(shell find . -name go.mod -not -path '
 # These simulate hours of traffic, and the race detector makes that five times slower. So `make test` uses
 # it on a sample of them, and `make soak` on all.
 SIMULATIONS := ./benchmarks ./internal/scenario
+# The same goes for the longer tests of internal/storetest.
+LONG_STORE_TESTS := ^Test(AFleet|Twelve|ALearned|APace|AJob|AnOverall|Upgrade)
 # flags builds a module as its tests do, so that vet and the linter reuse what those compiled.
 flags = GOFLAGS="$$GOFLAGS $(if $(filter $(SIMULATIONS),$(1)),,-race)"
 
@@ -20,14 +22,17 @@ RELEASED := cee94217628d0d20f7ebb5b07636309986e745b5
 
 MODULE_TESTS := $(MODULES:%=test/%)
 
-.PHONY: $(MODULE_TESTS) test/scenario test bench soak lint vet tidy api servers linter apidiff
+.PHONY: $(MODULE_TESTS) test/scenario test/store test bench soak lint vet tidy api servers linter apidiff
 
 # The tests of every module, with the race detector and real servers.
 test bench soak: export SLUICE_REQUIRE_SERVERS := 1
 # Each module is a target, so that make -j can test one while it compiles another.
-test: $(MODULE_TESTS) test/scenario
+test: $(MODULE_TESTS) test/store test/scenario
 $(MODULE_TESTS): servers
-	cd $(@:test/%=%) && $(call flags,$(@:test/%=%)) go test $$(go list ./... | grep -v /internal/scenario)
+	cd $(@:test/%=%) && $(call flags,$(@:test/%=%)) go test $$(go list ./... | grep -v -e /internal/scenario -e /internal/storetest)
+test/store: servers
+	go test ./internal/storetest -run '$(LONG_STORE_TESTS)'
+	go test -race ./internal/storetest -skip '$(LONG_STORE_TESTS)'
 test/scenario:
 	go test ./internal/scenario
 	go test -race ./internal/scenario -run TestMadeUpProvidersCost
@@ -41,6 +46,7 @@ soak: servers
 	go test ./queue -run TestEveryCallEnds -timeout 20m -stress.seeds 2000
 	go test -race ./internal/scenario -timeout 20m -all
 	cd benchmarks && go test -race -timeout 20m .
+	go test -race ./internal/storetest -timeout 20m
 	go test ./internal/storetest -timeout 20m -all
 	go test ./queue -run TestModel -timeout 20m -model.seeds 1500
 	go test ./throttle/redisstore -run Conforms -timeout 20m -seeds 1500
