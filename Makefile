@@ -35,7 +35,7 @@ test/store: servers
 	go test -race ./internal/storetest -skip '$(LONG_STORE_TESTS)'
 test/scenario:
 	go test ./internal/scenario
-	go test -race ./internal/scenario -run TestMadeUpProvidersCost
+	go test -race ./internal/scenario -run TestMadeUpProvidersCost -seeds 4
 
 # Sluice beside its peers. ONLY='hangup|ban' picks scenarios by name, and ALONE=1 leaves out the peers in virtual time.
 bench: servers
