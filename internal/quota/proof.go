@@ -2,7 +2,6 @@ package quota
 
 import (
 	"cmp"
-	"math/bits"
 	"slices"
 	"time"
 
@@ -32,6 +31,8 @@ const (
 type proof struct {
 	verdict   verdict
 	throttles int // in a row, that the quota may have caused
+
+	signsThrottles bool // a throttle that it may have caused has reported it, and so would any other
 
 	hasShownRoom bool // if not, its count says "spent" whatever happens, for all that is known
 	emptyPasses  uint // calls that passed and showed no room, since an answer last showed some
@@ -76,6 +77,7 @@ func (q *quota) judge(now meter.Time, src *source, a *Answer, reports []throttle
 	switch {
 	case a.Result == Throttled && q.mayHaveThrottled(now, src, a, reports):
 		p.throttles++
+		p.signsThrottles = p.signsThrottles || r != nil
 		q.failTest(now)
 		return p.throttles >= q.throttlesNeeded(now, a, r) && q.enforce(src, a)
 	case a.Result == Accepted && r != nil:
@@ -95,7 +97,7 @@ func (q *quota) mayHaveThrottled(now meter.Time, src *source, a *Answer, reports
 		return a.Hint == 0 || q.resets.ignored || reset.Seconds() <= (a.Hint+time.Second).Seconds()*q.size
 	}
 	if r == nil {
-		return q.isTest(a) && !q.trial.hasPassed && SpentFor(reports) == 0 && fitsHint(q.count.lowest().soonest-now)
+		return !q.proof.signsThrottles && q.isTest(a) && !q.trial.hasPassed && SpentFor(reports) == 0 && fitsHint(q.count.lowest().soonest-now)
 	}
 	endsSooner := func(other throttle.Quota) bool {
 		o := src.binding.find(&other)
@@ -161,8 +163,9 @@ func (q *quota) judgePass(now meter.Time, a *Answer, r *throttle.Quota) (review 
 	if q.isTest(a) {
 		q.passTest(now, a, r)
 	}
-	isOverdrawn := q.overdrawn(now, a, r) || q.trial.empty >= emptyRounds
-	isStuck := !p.hasShownRoom && q.limit != 1 && (p.emptyPasses > 1 || p.verdict == enforced)
+	// A quota of one call never shows room either, but its reset still says when to go.
+	isStuck := !p.hasShownRoom && (q.limit != 1 || !q.resets.timed) && (p.emptyPasses > 1 || p.verdict == enforced)
+	isOverdrawn := q.overdrawn(now, a, r) || q.trial.empty >= emptyRounds || isStuck && p.emptyPasses > mostEmptyPasses
 	switch {
 	case p.verdict == unenforced && p.mayBeFree && float64(r.Remaining) < q.lastLeft:
 		p.verdict, p.mayBeFree = unproven, false
@@ -174,8 +177,7 @@ func (q *quota) judgePass(now meter.Time, a *Answer, r *throttle.Quota) (review 
 		if p.emptyPasses > 0 {
 			q.tracker.dropped, q.tracker.droppedUntil = q.quotaID, now+q.tracker.maxPause
 		}
-	case isStuck && bits.OnesCount(p.emptyPasses) == 1:
-		// Each call that passes with a count that never moves casts doubt on it. Tests come ever more rarely.
+	case isStuck: // each call that passes with a count that never moves casts doubt on it
 		p.verdict, q.trial.isOn = unproven, true
 	default:
 		return false

@@ -40,6 +40,7 @@ func (t *Tracker) assign(now meter.Time, src *source, a *Answer, r *throttle.Quo
 			t.addScore(src, -2)
 			if src.score <= 0 {
 				best, explained = nil, false
+				own.proof.throttles = 0 // or those that noise deals its tests would seem to come in a row
 			}
 		case !own.resets.timed && src.score >= sureScore-1:
 			// With no time to go by, any count may be the shared one. So no agreement makes that sure.
