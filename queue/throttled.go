@@ -243,7 +243,7 @@ func (a *attempt) paceOutcome(o *Outcome, hint time.Duration, widest scope.Width
 		Call: a.queue.scopes(a.id), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, IsRetry: a.isRetry, Throttled: true,
 		Hint: hint, Ceiling: cmp.Or(ceiling, a.queue.gate.meter.Limit().Rate()), Recent: a.queue.traffic,
 		Stated: said || ceiling > 0 && a.heldBy == limited.limitCause(), Widest: widest,
-		Again: found.Again, Local: found.Local, Blocked: found.Blocked, Cause: found.Cause,
+		Again: found.Again, Doubted: found.Doubted, Blocked: found.Blocked, Cause: found.Cause,
 	}
 }
 

@@ -34,14 +34,9 @@ const (
 	// afterBan is how many calls leave at once when a confirmed breaker closes.
 	afterBan = 2
 
-	// outnumber is the lead that throttles need over successes, if they have no hint or
-	// hints have raised false alarms. Each false alarm adds one to it, up to double.
+	// outnumber is the lead that throttles with no hint need over successes. Each false alarm
+	// adds one to it, up to double.
 	outnumber = 4
-	// trustedAlarms is how many false alarms a breaker raises before it needs that lead.
-	trustedAlarms = 2
-	// lastChances is how many more tests a hold gets before the default wait runs out, once it is
-	// no longer trusted. Where most calls have trouble of their own, a few can all fail by chance.
-	lastChances = 24
 )
 
 // The tests of a confirmed breaker come when the trouble is this old, and then every
@@ -63,10 +58,12 @@ type breaker struct {
 	width   scope.Width
 	expires meter.Time
 
-	hasServed bool // a call of the scope has passed since the breaker was made
-	unproven  bool // it is in Set.unproven
-	record    *record
-	members   scope.Members // those that have been throttled
+	passedAt      meter.Time // when the latest call to pass left
+	hasJustPassed bool       // the latest answer was a success, and of no test
+	hasServed     bool       // a call of the scope has passed since the breaker was made
+	unproven      bool       // it is in Set.unproven
+	record        *record
+	members       scope.Members // those that have been throttled
 
 	ramp     ramp.Ramp // after it was last confirmed
 	released int64     // the calls that have left since the ramp began, less those that have passed
@@ -76,8 +73,8 @@ type breaker struct {
 
 // A record is how often the breakers of one width have been wrong. A provider scopes all its limits alike.
 type record struct {
-	falseAlarms int // the first test passed
-	wrongHolds  int // the same for a confirmed breaker, or any test passed while its hint ran
+	falseAlarms int // throttles with no hint confirmed one, and its first test passed
+	doubt       doubt
 }
 
 // A run is the throttles since a call last cleared the breaker.
@@ -91,11 +88,14 @@ type run struct {
 	statedEnds   meter.Time    // when the hints end as the provider gave them
 	sharedTo     meter.Time    // the end of the hint that other processes know of
 
+	hint       time.Duration // the longest
+	surelyEnds meter.Time    // the hints run until then, however they were rounded or delayed
+	newParts   int           // that were throttled with a hint
+
 	renews bool // see Outcome.Renews
 
 	testing    bool // a test has left, at testAt, and has not been answered
 	failedTest bool
-	lateTests  int // those that failed after the first minute
 	testAt     meter.Time
 	// nextTest is for strangers, and nextRetest for the rest.
 	nextTest, nextRetest meter.Time
@@ -104,37 +104,54 @@ type run struct {
 // Expires is for scope.Table.
 func (b *breaker) Expires() meter.Time { return b.expires }
 
+// weighRetry takes a throttle, which adds to the doubt if it is a retry's and follows a success.
+// A test's success does not count, since a stranger is picked for that.
+func (b *breaker) weighRetry(o Outcome, is bearing) {
+	if is.isExplained {
+		return
+	}
+	if is.isAgain && b.hasJustPassed && o.Hint == 0 {
+		b.record.doubt.add(0, 1)
+	}
+	b.hasJustPassed = false
+}
+
 // throttle counts a throttle. One that is explained only puts off the next retest, and
 // only one of a stranger's puts off the next test.
-func (b *breaker) throttle(now meter.Time, o Outcome, explained, isStranger bool) {
+func (b *breaker) throttle(now meter.Time, o Outcome, is bearing) {
 	b.members.Add(o.Call, b.width)
 	if b.testing && o.SentAt >= b.testAt {
 		b.testing, b.failedTest = false, true
-		if o.SentAt-b.since >= time.Minute {
-			b.lateTests++
-		}
 	}
-	if b.lead == 0 && !explained {
+	if b.lead == 0 && !is.isExplained {
 		b.run = run{since: o.SentAt}
 	}
 	b.until, b.latency = max(b.until, o.SentAt), now-o.SentAt
 	b.renews = o.Renews || o.Hint == 0 && b.ramp.HasBegun()
-	if o.Hint > 0 && (!explained || b.state == confirmed) {
+	if o.Hint > 0 && (!is.isExplained || b.state == confirmed) {
 		b.hintEnds, b.statedEnds = max(b.hintEnds, now+o.Hint), max(b.statedEnds, now+o.Stated)
 	}
 	b.nextRetest = max(b.nextRetest, b.testAfter(o.SentAt))
-	if explained {
+	if is.isExplained {
 		return
 	}
-	if isStranger {
+	if is.isStranger {
 		b.nextTest = max(b.nextTest, b.testAfter(o.SentAt))
 	}
+	if is.isNewPart && o.Hint > 0 {
+		b.newParts++
+	}
+	b.hint, b.surelyEnds = max(b.hint, o.Hint), max(b.surelyEnds, o.SentAt+o.Hint-time.Second)
 	b.expires = max(now, b.hintEnds) + memory
 	b.lead++
 	b.spread.Add(o.Call, b.width)
 
 	const twoParts = 2
-	enough := b.lead >= float64(outnumber+min(b.record.falseAlarms, outnumber)) || o.Hint > 0 && (b.record.falseAlarms < trustedAlarms || b.width == scope.OwnResource)
+	needed := b.record.doubt.extraRun(b.hint)
+	if o.Hint == 0 {
+		needed += outnumber + min(b.record.falseAlarms, outnumber)
+	}
+	enough := b.lead >= float64(needed)
 	switch {
 	case enough && b.spread.Spans(b.width, twoParts):
 		b.state = confirmed
@@ -146,9 +163,6 @@ func (b *breaker) throttle(now meter.Time, o Outcome, explained, isStranger bool
 // testAfter returns when the test is due that follows a call that left at sentAt.
 func (b *breaker) testAfter(sentAt meter.Time) meter.Time {
 	ages, age := bareTests, sentAt-b.since
-	if age >= time.Minute && b.record.wrongHolds >= trustedAlarms && b.lateTests < lastChances {
-		return sentAt + 2*ShortTest
-	}
 	if b.hintEnds > 0 {
 		ages = hintedTests
 	}
@@ -172,7 +186,8 @@ func (b *breaker) recurs(now meter.Time) bool {
 // pass counts a call that was not throttled, and reports whether that may let calls go.
 func (b *breaker) pass(now, sentAt meter.Time) bool {
 	wasHolding := b.state != closed
-	b.hasServed = true
+	b.hasServed, b.hasJustPassed = true, !wasHolding
+	b.passedAt = max(b.passedAt, sentAt)
 	if b.ramp.IsOn(now) && sentAt >= b.ramp.Began() {
 		b.released--
 	}
@@ -180,11 +195,11 @@ func (b *breaker) pass(now, sentAt meter.Time) bool {
 	case b.isFact(now):
 		// The call left before the hint came, so it does not contradict it.
 	case isTest || sentAt > b.until:
-		if wasHolding && !b.failedTest && (b.hintEnds == 0 || now < b.hintEnds) {
+		if wasHolding && !b.failedTest && b.hintEnds == 0 {
 			b.record.falseAlarms++
 		}
-		if b.state == confirmed && now < b.hintEnds || b.state == confirmed && b.hintEnds == 0 && !b.failedTest {
-			b.record.wrongHolds++
+		if b.until < sentAt && sentAt < b.surelyEnds && b.width != scope.OwnResource {
+			b.record.doubt.add(b.hint, b.newParts)
 		}
 		b.close(now)
 	case b.state == closed:

@@ -18,6 +18,8 @@
 // A throttle that a confirmed breaker explains counts against no wider one. The best test
 // of a wide breaker is a stranger: a call unlike any that has been throttled. Strangers have
 // a schedule of their own, which the failures of others do not delay.
+//
+// The more throttles have proved to be about a part of a scope, the more it takes to confirm the whole (doubt.go).
 package hold
 
 import (
@@ -66,12 +68,13 @@ type Finding struct {
 	// Scope is then the widest one that is confirmed.
 	Held  bool
 	Scope scope.Width
-	// Again means that the same call was throttled before, and others have passed since.
-	Again bool
-	// Local means that the trouble is confined to the scope Cause, since other calls
-	// pass meanwhile. Blocked adds that no call of that scope has been seen to pass.
-	Local, Blocked bool
-	Cause          scope.Width
+	// Again marks the scopes in which other calls have passed since this one was last throttled.
+	Again [scope.Widths]bool
+	// Doubted marks the scopes in which throttles like this one have proved to be about only a part.
+	Doubted [scope.Widths]bool
+	// Blocked means that no call of the scope Cause has been seen to pass, while other calls do.
+	Blocked bool
+	Cause   scope.Width
 	// Recurs means that the calls that are held are in a slow line, and not in a stall.
 	Recurs bool
 	// Changes lists what other processes should know. An answer of any kind may have some.
@@ -86,55 +89,7 @@ type Change struct {
 	Cleared bool
 }
 
-// path is a call's breakers, by width. Any may be nil.
-type path [scope.Widths]*breaker
-
 func (s *Set) pathOf(now meter.Time, c scope.Call) path { return s.breakers.Path(now, c) }
-
-// explains reports whether a confirmed breaker inside the scope of width w accounts for the call's trouble.
-func (p *path) explains(w scope.Width) bool {
-	for v, b := range p[:w] {
-		if b != nil && b.state == confirmed && w.Covers(scope.Width(v)) {
-			return true
-		}
-	}
-	return false
-}
-
-// isStranger reports whether a call is the best test of its scope of width w: nothing
-// narrower explains its trouble, and no call like it has been throttled.
-func (p *path) isStranger(c scope.Call, w scope.Width) bool {
-	own := p[scope.OwnResource]
-	switch {
-	case p.explains(w) || own != nil && own.lead > 0:
-		return false
-	case w == scope.OwnEndpoint:
-		return true
-	}
-	return p[w] == nil || !p[w].members.Has(c, w)
-}
-
-// ranks is one more than the highest rank.
-const ranks = 2 * int(scope.Widths+1)
-
-// rank says how poor a test a call is of its scope of width w. The best is safe, and has had
-// throttles in the fewest narrower scopes. One whose own resource has had any counts as unsafe.
-func (p *path) rank(c Call, w scope.Width) (rank int) {
-	isTried := false
-	for v, b := range p[:w] {
-		if b != nil && b.lead > 0 && w.Covers(scope.Width(v)) {
-			rank++
-			isTried = isTried || b.width == scope.OwnResource
-		}
-	}
-	if c.HasThrottledParent {
-		rank++
-	}
-	if !c.Safe || isTried {
-		rank += ranks / 2
-	}
-	return rank
-}
 
 // Find returns the door that holds a call longest, or nil if the call may go.
 func (s *Set) Find(now meter.Time, c Call) *Door {
@@ -213,9 +168,13 @@ func (s *Set) Answered(now meter.Time, o Outcome, wake func(*Door)) Finding {
 		return s.throttled(now, &p, o, wake)
 	}
 	var found Finding
+	isRetry := p.isRetry(o.SentAt) && p[scope.OwnResource].hintEnds == 0
 	for _, b := range p {
 		if b == nil {
 			continue
+		}
+		if isRetry {
+			b.record.doubt.add(0, -retryPassed)
 		}
 		sharedTo := b.sharedTo
 		if b.pass(now, o.SentAt) {
@@ -241,23 +200,24 @@ func (s *Set) Answered(now meter.Time, o Outcome, wake func(*Door)) Finding {
 }
 
 func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (found Finding) {
-	if b := p[scope.OwnResource]; b != nil && b.lead >= 1 {
-		found.Again = s.passedAt > b.until && o.SentAt > b.until+b.latency
-	}
-	var explained, isStranger [scope.Widths]bool
+	var bearings [scope.Widths]bearing
 	for w := range scope.Widths {
-		isStranger[w] = p.isStranger(o.Call, w)
-		explained[w] = p.explains(w) || !o.Widest.Covers(w)
+		bearings[w] = p.bearing(o, w)
 	}
 	for w := range scope.Widths {
-		b := p[w]
-		if b == nil && explained[w] {
+		b, is := p[w], bearings[w]
+		if b != nil {
+			b.weighRetry(o, is)
+		}
+		found.Again[w], found.Doubted[w] = is.isAgain, s.records[w].doubt.isHigh(o.Hint)
+		is.isExplained = is.isExplained || found.Doubted[w] && !is.isNewPart
+		if b == nil && is.isExplained {
 			continue
 		}
 		if b == nil {
 			b = s.add(now, o.Key(w))
 		}
-		b.throttle(now, o, explained[w], isStranger[w])
+		b.throttle(now, o, is)
 		b.wakeAll(wake)
 		s.expires = max(s.expires, b.expires)
 		if b.state != confirmed {
@@ -275,8 +235,8 @@ func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (f
 		if b.holds() {
 			found.Held, found.Scope, found.Recurs = true, w, b.recurs(now)
 		}
-		if othersPass && b.lead >= outnumber-1 && !found.Local {
-			found.Local, found.Blocked, found.Cause = true, !b.hasServed, w
+		if othersPass && b.lead >= outnumber-1 && !b.hasServed && !found.Blocked {
+			found.Blocked, found.Cause = true, w
 		}
 	}
 	s.holdsTo = max(s.holdsTo, now+o.Hint)

@@ -128,29 +128,56 @@ func TestAResourceThatNeverPassesWhileOthersDoIsNotHeld(t *testing.T) {
 	assert.Zero(t, l.wait(call(1, 1, 0)))
 }
 
-// testsOfALongHold returns how many calls test a host-wide hold in its first 90 s.
-func (l *timeline) testsOfALongHold() (tests uint64) {
-	for end := l.now + 90*time.Second; ; tests++ {
-		next := call(100+tests, 100+tests, 1)
-		l.now += l.wait(next)
-		if l.now >= end {
-			return tests
-		}
-		l.throttle(next, time.Hour)
+// intoABan returns how many calls, each from a new user, are throttled before the next is held.
+func (l *timeline) intoABan(hint time.Duration) (calls uint64) {
+	for ; l.wait(call(1000+calls, 1, 1)) == 0; calls++ {
+		l.throttle(call(1000+calls, 1, 1), hint)
+	}
+	return calls
+}
+
+// spendUsers has each of some users told to wait for an hour, while another passes.
+func (l *timeline) spendUsers(n uint64) {
+	for user := range n {
+		l.throttle(call(user, 1, 1), time.Hour)
+		l.pass(call(999, 1, 1))
 	}
 }
 
-func TestAHoldIsTestedMoreBeforeItRefusesIfOthersLikeItWereWrong(t *testing.T) {
-	var trusted, doubted timeline
-	for user := range uint64(trustedAlarms) {
-		trusted.throttle(call(user, 1, 1), time.Hour) // a lone throttle only raises a suspicion
-		trusted.pass(call(9, 9, 1))
-		doubted.throttle(call(user, user, 1), time.Hour)
-		doubted.throttle(call(user+4, user+4, 1), time.Hour)
-		doubted.pass(call(9, 9, 1))
+func TestAWideHoldNeedsALongerRunTheMorePartsHaveHadTroubleOfTheirOwn(t *testing.T) {
+	for users, want := range map[uint64]uint64{0: 2, 1: 2, 2: 6, 5: 24, 100: 66} {
+		var l timeline
+		l.spendUsers(users)
+		assert.Equal(t, want, l.intoABan(time.Hour), "after %d users", users)
 	}
-	assert.LessOrEqual(t, trusted.testsOfALongHold(), uint64(10))
-	assert.Greater(t, doubted.testsOfALongHold(), uint64(lastChances))
+}
+
+func TestABanWithAnotherSortOfHintIsNotDoubted(t *testing.T) {
+	var l timeline
+	l.spendUsers(100)
+	assert.EqualValues(t, 2, l.intoABan(time.Minute))
+}
+
+func TestOnePartAddsToTheDoubtOnce(t *testing.T) {
+	var l timeline
+	for id := range uint64(20) {
+		l.throttle(call(1, 1, id), 30*time.Second)
+		l.pass(call(2, 1, id))
+		l.now += 30 * time.Second
+		l.pass(call(1, 1, id))
+	}
+	assert.EqualValues(t, 2, l.intoABan(30*time.Second))
+}
+
+func TestRetriesThatFailWhileOthersPassCastDoubtUntilRetriesPass(t *testing.T) {
+	var l timeline
+	for id := range uint64(likelyOwn + 1) {
+		l.throttle(call(1, 1, id), 0)
+		l.pass(call(1, 1, 100+id))
+		assert.Equal(t, id+1 >= likelyOwn, l.throttle(call(1, 1, id), 0).Doubted[scope.OwnEndpoint], "item %d", id)
+	}
+	l.pass(call(1, 1, 0))
+	assert.False(t, l.throttle(call(1, 1, 50), 0).Doubted[scope.OwnEndpoint])
 }
 
 func TestTheBestTestHasHadThrottlesInTheFewestScopes(t *testing.T) {

@@ -93,7 +93,7 @@ func (p *Pace) isNoise(now meter.Time, o Outcome, isNew bool) bool {
 		return true
 	}
 	p.pressure.throttle()
-	if o.Again && p.pressure < surge {
+	if o.Again[p.width] && p.pressure < surge {
 		if p.episode.throttles == 1 && p.uncut.call == o.Call {
 			p.giveBack(now)
 		}

@@ -43,8 +43,9 @@ type evidence struct {
 	// builds no pressure. Strain builds more slowly, while they are over a seventh.
 	strain float64
 
-	busy  busy
-	focus [len(parts)]focus
+	busy     busy
+	focus    [len(parts)]focus
+	futility futility
 
 	// A few callers never build up pressure, since each backs off at its first throttle.
 	// But a limit then lets about as many calls through each time, and noise does not.
@@ -83,6 +84,7 @@ func (e *evidence) pass(o Outcome) {
 	wasPressed := e.pressure > 0
 	e.pressure.pass()
 	e.strain = max(e.strain-1.0/6, 0)
+	e.futility.pass()
 	if e.isNoisy() {
 		e.pressure.pass()
 	}
@@ -209,6 +211,9 @@ func (e *evidence) isPressed() bool {
 func (e *evidence) showsLimit(w scope.Width, isBusy bool) bool {
 	if isBusy {
 		return e.busy.lead >= busyLead && e.busy.isMixed && e.spread.Spans(w, scope.MaxSpread)
+	}
+	if e.futility.spans(w) {
+		return true
 	}
 	if e.isPressed() {
 		return e.spread.Spans(w, scope.MaxSpread)

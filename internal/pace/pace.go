@@ -67,7 +67,6 @@ type Pace struct {
 	width    scope.Width
 	members  scope.Members // only their calls are paced, unless the scope was stated
 	isStated bool
-	isLocal  bool // its calls have been throttled while others passed
 	isBusy   bool // it was started by Busy outcomes, and so takes those too
 	ceiling  float64
 	expires  meter.Time
@@ -160,7 +159,7 @@ func start(now meter.Time, w scope.Width, e *evidence, o Outcome) *Pace {
 	case o.Stated && o.Ceiling > 0:
 		p.basis = trimmed
 		p.restart(o.Ceiling*(1-trim), trim)
-	case !o.Stated && !o.Busy && !e.isPressed():
+	case !o.Stated && !o.Busy && !e.isPressed() && !e.futility.isShown():
 		p.basis = measured
 		p.restart(e.acceptedRate()*p.unit, 8*trim)
 		p.noise.peak = p.rate

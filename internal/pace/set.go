@@ -48,14 +48,15 @@ type Outcome struct {
 	// pace there by itself. Otherwise it is about no wider a scope.
 	Stated bool
 	Widest scope.Width
-	// Again means that the same call was throttled before, and others have passed since.
-	Again bool
-	// Local means that the scope Cause has trouble of its own, while other calls pass.
-	// Blocked adds that no call of that scope has been seen to pass.
-	Local, Blocked bool
-	Cause          scope.Width
+	// Again marks the scopes in which other calls have passed since this one was last throttled.
+	Again [scope.Widths]bool
+	// Doubted marks the scopes in which throttles like this one have proved to be about only a part.
+	Doubted [scope.Widths]bool
+	// Blocked means that no call of the scope Cause has been seen to pass, while other calls do.
+	Blocked bool
+	Cause   scope.Width
 
-	spared [scope.Widths]bool // the scopes whose strangers it is not about; see focus
+	spared [scope.Widths]bool // the scopes that it is not about, by Doubted or by their focus
 }
 
 // A Stamp ties an answer to its departure. It is zero for a call that no Pace covered.
@@ -66,20 +67,17 @@ type Stamp struct {
 	isTest bool          // it left early, to test the rate
 }
 
-// Find returns the Pace that spaces a call, or nil. That is the widest to cover it, unless a
-// narrower one has a limit of its own. Those calls would otherwise drag the wider one down.
-func (s *Set) Find(now meter.Time, c scope.Call) (found *Pace) {
-	for w := range scope.Widths {
-		p := s.paces.Get(now, c.Key(w))
-		if p == nil || !p.covers(c) || !p.isStated && s.focusOn(now, s.evidence.Get(now, c.Key(w)), c) >= sureFocus {
-			continue
-		}
-		found = p
-		if p.isLocal {
-			break
+// Find returns the Pace that spaces a call, or nil. That is the widest to cover it, unless the
+// call has a limit of its own. Such calls would otherwise drag the wider one down.
+func (s *Set) Find(now meter.Time, c scope.Call) *Pace {
+	for w := scope.Widths; w > 0; w-- {
+		key := c.Key(w - 1)
+		p := s.paces.Get(now, key)
+		if p != nil && p.covers(c) && (p.isStated || s.focusOn(now, s.evidence.Get(now, key), c) < sureFocus) {
+			return p
 		}
 	}
-	return found
+	return nil
 }
 
 // Sent records a departure. Had the timer been punctual, it would have been at since.
@@ -121,6 +119,9 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 	if p == nil {
 		return false
 	}
+	if o.Doubted[p.width] {
+		o.Hint = 0 // the other calls have not had to wait for such hints
+	}
 	next, top := max(now, p.next), p.top
 	p.throttle(now, o)
 	s.expires = max(s.expires, p.expires)
@@ -129,7 +130,7 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 
 // concerns reports whether a throttle may be about the call's scope of width w.
 func (o *Outcome) concerns(w scope.Width) bool {
-	isExplained := o.Local && w.Covers(o.Cause) && (o.Blocked || w != o.Cause)
+	isExplained := o.Blocked && w.Covers(o.Cause)
 	return o.Widest.Covers(w) && !isExplained && !o.spared[w]
 }
 
@@ -139,14 +140,16 @@ func (s *Set) gather(now meter.Time, o *Outcome) {
 	isSudden := now >= s.expires && o.Recent.sent >= many
 	for w := range scope.Widths {
 		key := o.Key(w)
-		if o.Blocked && o.Cause.Covers(w) {
-			s.paces.Delete(key) // no rate would get these calls through
+		e := s.evidence.Get(now, key)
+		// Many providers overstate their hints, so a doubt on those needs a Pace to have failed as well.
+		o.spared[w] = o.Doubted[w] && !o.Stated && (o.Hint == 0 || e != nil && e.futility.isShown())
+		if o.spared[w] || o.Blocked && o.Cause.Covers(w) {
+			s.paces.Delete(key) // no rate for this scope would get these calls through
 			continue
 		}
 		if !o.concerns(w) {
 			continue
 		}
-		e := s.evidence.Get(now, key)
 		if e == nil {
 			e = &evidence{isSudden: isSudden}
 			s.evidence.Put(now, key, e)
@@ -164,15 +167,10 @@ func (s *Set) gather(now meter.Time, o *Outcome) {
 
 // paceFor returns the Pace that is to hear of a throttle, which may be a new one, or nil.
 func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
-	spacing := s.Find(now, o.Call)
-	if spacing != nil && spacing.isLocal {
-		return spacing
-	}
 	for w := scope.Widths; w > 0; w-- {
 		key := o.Key(w - 1)
 		if p := s.paces.Get(now, key); p != nil && o.concerns(key.Width) {
 			p.members.Add(o.Call, key.Width)
-			p.isLocal = o.Local
 			return p
 		}
 		e := s.evidence.Get(now, key)
@@ -183,11 +181,11 @@ func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
 		}
 		o.Stated = stated
 		p := start(now, key.Width, e, o)
-		p.isStated, p.isLocal = stated, o.Local
+		p.isStated = stated
 		s.paces.Put(now, key, p)
 		return p
 	}
-	return spacing
+	return s.Find(now, o.Call)
 }
 
 // ForgetBusy drops the evidence from the Busy outcomes of calls like c, which an outage has explained.

@@ -24,14 +24,30 @@ var seeds = flag.Uint64("seeds", 12, "how many providers to make up")
 // To replay a seed, make sure that -seeds reaches it: go test -run 'MadeUp/^seed=731$' -seeds 1000.
 func TestMadeUpProvidersCostNoCallThatAPlainClientGetsThrough(t *testing.T) {
 	for seed := range *seeds {
-		t.Run(fmt.Sprintf("seed=%d", seed), func(t *testing.T) {
-			w := drawWorld(seed)
-			owed, lost := w.compare(t, unconfigured)
-			t.Logf("seed %d: %v; %d calls are owed", seed, w, owed)
-			if len(lost) > 0 {
-				t.Errorf("%d of them were lost. The first: %v", len(lost), lost[0])
-			}
-		})
+		t.Run(fmt.Sprintf("seed=%d", seed), func(t *testing.T) { costsNoCall(t, seed) })
+	}
+}
+
+func TestRareMadeUpProvidersCostNoCall(t *testing.T) {
+	for name, seed := range map[string]uint64{
+		"each of 20 users has one call an hour":                  658,
+		"noise comes amid a run of hints":                        5362,
+		"one endpoint is spent, and noise strikes the rest":      4575,
+		"each resource has a quota of one call, with no reset":   6688,
+		"noise strikes the test of a quota that others spent":    10360,
+		"noise strikes the tests of a quota that is not applied": 7866,
+	} {
+		t.Run(name, func(t *testing.T) { costsNoCall(t, seed) })
+	}
+}
+
+func costsNoCall(t *testing.T, seed uint64) {
+	t.Helper()
+	w := drawWorld(seed)
+	owed, lost := w.compare(t, unconfigured)
+	t.Logf("seed %d: %v; %d calls are owed", seed, w, owed)
+	if len(lost) > 0 {
+		t.Errorf("%d of them were lost. The first: %v", len(lost), lost[0])
 	}
 }
 

@@ -1,0 +1,96 @@
+package hold
+
+import (
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/scope"
+)
+
+// A path is a call's breakers, by width. Any may be nil.
+type path [scope.Widths]*breaker
+
+// explains reports whether a confirmed breaker inside the scope of width w accounts for the call's trouble.
+func (p *path) explains(w scope.Width) bool {
+	for v, b := range p[:w] {
+		if b != nil && b.state == confirmed && w.Covers(scope.Width(v)) {
+			return true
+		}
+	}
+	return false
+}
+
+// isNewPart reports whether a call is from a part of its scope of width w that has met no throttle
+// before. A scope that is doubted for such a hint is too wide to be a part.
+func (p *path) isNewPart(w scope.Width, hint time.Duration) bool {
+	for _, b := range p {
+		if b != nil && !b.width.Covers(w) && !b.record.doubt.isHigh(hint) {
+			return false
+		}
+	}
+	return true
+}
+
+// isStranger reports whether a call is the best test of its scope of width w: nothing
+// narrower explains its trouble, and no call like it has been throttled.
+func (p *path) isStranger(c scope.Call, w scope.Width) bool {
+	own := p[scope.OwnResource]
+	switch {
+	case p.explains(w) || own != nil && own.lead > 0:
+		return false
+	case w == scope.OwnEndpoint:
+		return true
+	}
+	return p[w] == nil || !p[w].members.Has(c, w)
+}
+
+// isRetry reports whether a call left after a throttle of its own credential and resource had come back.
+func (p *path) isRetry(sentAt meter.Time) bool {
+	own := p[scope.OwnResource]
+	return own != nil && own.lead >= 1 && sentAt > own.until+own.latency
+}
+
+// A bearing is what one throttle has to do with one of the call's scopes.
+type bearing struct {
+	isExplained bool // something narrower accounts for it
+	isStranger  bool
+	isNewPart   bool
+	// isAgain means that it is a retry's, and that another call of the scope has passed since the last.
+	isAgain bool
+}
+
+// bearing is for a throttle that the breakers have yet to count.
+func (p *path) bearing(o Outcome, w scope.Width) bearing {
+	return bearing{
+		isExplained: p.explains(w) || !o.Widest.Covers(w),
+		isStranger:  p.isStranger(o.Call, w),
+		isNewPart:   p.isNewPart(w, o.Hint),
+		isAgain:     w != scope.OwnResource && p[w] != nil && p.isRetry(o.SentAt) && p[w].passedAt > p[scope.OwnResource].until,
+	}
+}
+
+// ranks is one more than the highest rank.
+const ranks = 4 * int(scope.Widths)
+
+// rank says how poor a test a call is of its scope of width w. The best is safe, and the narrower
+// scopes that it is in have had the least trouble. One whose own resource has had any counts as unsafe.
+func (p *path) rank(c Call, w scope.Width) (rank int) {
+	isTried := false
+	for v, b := range p[:w] {
+		if b == nil || b.lead == 0 || !w.Covers(scope.Width(v)) {
+			continue
+		}
+		rank++
+		if b.state == confirmed {
+			rank++
+		}
+		isTried = isTried || b.width == scope.OwnResource
+	}
+	if c.HasThrottledParent {
+		rank++
+	}
+	if !c.Safe || isTried {
+		rank += ranks / 2
+	}
+	return rank
+}

@@ -1,0 +1,102 @@
+package scenario
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"testing"
+	"time"
+)
+
+// These tell a limit on a whole scope from many limits on its parts.
+
+func TestPartsThatSpendSmallAllowancesDoNotHoldFreshOnes(t *testing.T) {
+	const parts = 200
+	for name, tc := range map[string]struct {
+		per  func(*call) string
+		part func(i int) request
+	}{
+		"users":     {perUser, func(i int) request { return request{target: "POST /v1/exports", user: i} }},
+		"resources": {perResource, func(i int) request { return request{target: withID("POST /v1/exports", i)} }},
+	} {
+		for _, hint := range []bool{false, true} {
+			inBubble(t, fmt.Sprintf("%s, Retry-After %t", name, hint), func(t *testing.T) {
+				r := newRun(unconfigured(t), Conditions{})
+				r.provide(limit{algorithm: fixedWindow, size: 1, period: time.Hour, per: tc.per, hint: hint}.rule())
+				random, seen := rand.New(rand.NewPCG(1, 1)), map[int]bool{}
+				r.steady(2, 200*time.Second, func(int) request {
+					i := random.IntN(parts)
+					req := tc.part(i)
+					if seen[i] {
+						req.role = doomed
+					}
+					seen[i] = true
+					return req
+				})
+
+				// A part's second call can overtake its first, so the allowances are counted, and not the calls.
+				served := 0
+				for _, c := range r.wait() {
+					if c.served() {
+						served++
+					}
+				}
+				atLeast(t, "parts that were served", served, len(seen))
+			})
+		}
+	}
+}
+
+func TestOneSlowLimitOverAFewEndpointsIsLearnedAsOne(t *testing.T) {
+	var used float64 // a mean, since a few runs in a thousand keep the endpoints apart
+	for _, endpoints := range []int{2, 3} {
+		for _, hint := range []bool{false, true} {
+			inBubble(t, fmt.Sprintf("%d endpoints, Retry-After %t", endpoints, hint), func(t *testing.T) {
+				r := newRun(unconfigured(t), Conditions{})
+				r.provide(limit{algorithm: bucket, size: 1, period: time.Second, hint: hint}.rule())
+				r.span, r.allowance = 10*time.Minute, 600
+				r.pool(8, r.span, func(i int) request { return request{role: limited, target: withID(nthEndpoint(i, endpoints), i)} })
+
+				used += measured(t, r).Used / 4
+			})
+		}
+	}
+	atLeast(t, "share of the allowance used; a pace for each would use a third", used, 0.8)
+}
+
+func TestAFewEndpointsWithLimitsOfTheirOwnArePacedApart(t *testing.T) {
+	inBubble(t, "10 and 30 a second", func(t *testing.T) {
+		r := newRun(unconfigured(t), Conditions{})
+		r.provide(
+			only(under(nthEndpoint(0, 2)), limit{algorithm: bucket, size: 10, period: time.Second}.rule()),
+			only(under(nthEndpoint(1, 2)), limit{algorithm: bucket, size: 30, period: time.Second}.rule()),
+		)
+		r.span, r.allowance = time.Minute, 40*60
+		for e := range 2 {
+			r.pool(8, r.span, func(i int) request { return request{role: limited, target: withID(nthEndpoint(e, 2), i)} })
+		}
+
+		atLeast(t, "share of the allowance used; one pace would use half", measured(t, r).Used, 0.85)
+	})
+}
+
+func TestALimitIsUsedAlthoughItsHintIsAlwaysTooLong(t *testing.T) {
+	for _, hint := range []time.Duration{5 * time.Second, time.Minute} {
+		inBubble(t, hint.String(), func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{})
+			counted := limit{algorithm: bucket, size: 10, period: time.Second}.rule()
+			r.provide(func(c *call, a *answer) {
+				counted(c, a)
+				if a.status != http.StatusOK {
+					refuse(a.status, hint)(c, a)
+				}
+			})
+			r.span, r.allowance = 3*time.Minute, 10*180
+			r.pool(100, r.span, func(i int) request { return request{role: limited, target: withID("GET /v1/orders", i)} })
+
+			f := measured(t, r)
+			atLeast(t, "share of the allowance used", f.Used, 0.9)
+			atMost(t, "calls that failed", f.Failed, 0)
+		})
+	}
+}
