@@ -39,12 +39,13 @@ type attempt struct {
 	outageStamp outage.Stamp
 	testsOutage bool // and so it does not count against MaxAttempts
 
-	heldWidth  width
-	identified bool
-	isTest     bool // it tests a pause or a hold
-	watched    bool // its answer is to be timed and searched for quotas
-	hasSlot    bool // it counts against a bound on calls in flight
-	mayHangUp  bool // as in waiter
+	heldWidth   width
+	identified  bool
+	isLateRetry bool // it is the call's third, or a later one
+	isTest      bool // it tests a pause or a hold
+	watched     bool // its answer is to be timed and searched for quotas
+	hasSlot     bool // it counts against a bound on calls in flight
+	mayHangUp   bool // as in waiter
 }
 
 // A success that is not reported is timed only if it is watched. Until an answer has something

@@ -29,7 +29,7 @@ func (c *Call) forgiveLostRace(now meter.Time, o *Outcome) {
 	switch {
 	case !c.hasDefaultAttempts(o) || !c.mayHaveRaced(now, o):
 		return
-	case c.hasLostRace(now, o):
+	case c.hasLostRace(now, o) && !c.seemsBad(now):
 		c.raceWait = lostRaceWait
 	case c.isCrowdedOut(now):
 		c.raceWait = crowdedOutWait
@@ -38,6 +38,13 @@ func (c *Call) forgiveLostRace(now meter.Time, o *Outcome) {
 	}
 	c.lostRaces++
 	c.movedAt = max(c.movedAt, t.passedAt)
+}
+
+// seemsBad reports whether the call is likely to be one of those that are throttled whatever the rate.
+// If such calls were only unlucky, some would have passed in the end.
+func (c *Call) seemsBad(now meter.Time) bool {
+	t := c.queue.throttles
+	return t.holds.RetriesFail(now) && t.latePassAt < c.firstSent
 }
 
 // mayHaveRaced reports whether o is a throttle from a downstream that serves calls. With a

@@ -55,7 +55,7 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 		// In an outage the queue will refuse the retry, and that tells the caller more than a failed dial does.
 		return wait, c.failures.inOutage && !c.acted && wait <= longestRetryWait
 	}
-	if patience != interactive && rules.Backoff == nil && c.spreadsAttempts(o) {
+	if patience != interactive && rules.Backoff == nil && c.spreadsAttempts(now, o) {
 		c.spreadTo = c.firstSent + rules.SpreadAge(c.attemptsUsed(), min(waitEnds, deadline)-c.firstSent)
 	}
 	if c.attempts > 1 && (o.Slow || o.Busy) && q.policy.boundsStall(c.opts, patience) && deadline == meter.Never {
@@ -65,9 +65,9 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 }
 
 // spreadsAttempts reports whether the call has to make its few attempts outlast a spent window.
-func (c *Call) spreadsAttempts(o *Outcome) bool {
+func (c *Call) spreadsAttempts(now meter.Time, o *Outcome) bool {
 	t := c.queue.throttles
-	return t != nil && o.isBareThrottle() && t.passedAt <= c.attempt.sentAt && !c.expectsReopening(o)
+	return t != nil && o.isBareThrottle() && t.passedAt <= c.attempt.sentAt && !c.expectsReopening(o) && !c.seemsBad(now)
 }
 
 // attemptsUsed returns how many of the call's attempts count against MaxAttempts. The tests of an

@@ -26,6 +26,7 @@ type throttles struct {
 	passedAt meter.Time     // when the latest call to pass left
 	// retriesPassTo is when the latest retry to pass stops counting.
 	retriesPassTo meter.Time
+	latePassAt    meter.Time // when the latest call left that passed at its third attempt or later
 	// When the first call left that has been throttled since one passed, and the latest.
 	shutAt, throttledAt meter.Time
 	// mayReopen means that if the downstream is shut, that is likely to be a spent window and not one bad
@@ -99,6 +100,9 @@ func (t *throttles) notePass(a *attempt) {
 	if a.isRetry {
 		t.retriesPassTo = a.sentAt + raceLife
 	}
+	if a.isLateRetry {
+		t.latePassAt = max(t.latePassAt, a.sentAt)
+	}
 }
 
 // learnThrottles takes any outcome. It returns what slowDown does, if that is a throttle.
@@ -158,12 +162,20 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 		event.Scope, slower = found.Scope.String(), true
 	}
 	if o.quotaWait == 0 { // otherwise the quota explains it, and holds the calls that spend it
-		slower = q.paceThrottled(now, a.paceOutcome(o, event.Wait, widest, found)) || slower
+		slower = q.paceOrSetAside(now, a.paceOutcome(o, event.Wait, widest, found)) || slower
 	}
 	if p := q.throttles.paces.Find(now, q.scopes(a.id)); p != nil {
 		event.LearnedRate = p.Rate()
 	}
 	return event, slower
+}
+
+// paceOrSetAside is paceThrottled, unless some calls seem to be throttled whatever the rate.
+func (q *hostQueue) paceOrSetAside(now meter.Time, o pace.Outcome) (slower bool) {
+	if t := q.throttles; t.holds.RetriesFail(now) && t.paces.SetAside(now, o) {
+		return false
+	}
+	return q.paceThrottled(now, o)
 }
 
 // renews reports whether a throttle comes from an allowance that is known to come back soon.
@@ -243,7 +255,7 @@ func (a *attempt) paceOutcome(o *Outcome, hint time.Duration, widest scope.Width
 		Call: a.queue.scopes(a.id), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, IsRetry: a.isRetry, Throttled: true,
 		Hint: hint, Ceiling: cmp.Or(ceiling, a.queue.gate.meter.Limit().Rate()), Recent: a.queue.traffic,
 		Stated: said || ceiling > 0 && a.heldBy == limited.limitCause(), Widest: widest,
-		Again: found.Again, Doubted: found.Doubted, Blocked: found.Blocked, Cause: found.Cause,
+		Again: found.Again, IsHintDoubted: found.IsHintDoubted, Blocked: found.Blocked, Cause: found.Cause,
 	}
 }
 
@@ -260,6 +272,9 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 		moveDoor := func(d *hold.Door) { q.guessGates[guessKey{door: d}].move(now) }
 		found := t.holds.Answered(now, hold.Outcome{Call: q.scopes(a.id), SentAt: a.sentAt}, moveDoor)
 		q.shareHolds(found.Changes)
+		if throttle, ok := t.paces.TakeAside(now, q.scopes(a.id)); ok {
+			q.paceThrottled(now, throttle)
+		}
 		// A call that timed out later was not throttled either.
 		q.pacePassed(now, pace.Outcome{Call: q.scopes(a.id), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, IsRetry: a.isRetry})
 		if o.Err == nil {

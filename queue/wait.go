@@ -252,6 +252,7 @@ func (c *Call) left(ctx context.Context, waited time.Duration) {
 		c.firstSent, c.movedAt = c.attempt.sentAt, c.attempt.sentAt
 	}
 	c.attempts++
+	c.attempt.isLateRetry = c.attempts > 2
 	if c.attempt.testsOutage {
 		c.failures.tests++
 	}

@@ -34,9 +34,11 @@ const (
 	// afterBan is how many calls leave at once when a confirmed breaker closes.
 	afterBan = 2
 
-	// outnumber is the lead that throttles with no hint need over successes. Each false alarm
-	// adds one to it, up to double.
+	// outnumber is the least lead that throttles with no hint need over successes.
 	outnumber = 4
+	// lastChances is how many more tests a hold gets before the default wait runs out, if runs have come
+	// by chance before. Where most calls have trouble of their own, a few tests can all fail by chance too.
+	lastChances = 24
 )
 
 // The tests of a confirmed breaker come when the trouble is this old, and then every
@@ -49,7 +51,7 @@ var (
 		61500 * ms,             // a window that the first call began may end a moment after the minute
 		72900 * ms, 85200 * ms, // the last chances before the default wait runs out
 	}
-	hintedTests = []time.Duration{ShortTest, 2 * time.Second, 10 * time.Second}
+	hintedTests = []time.Duration{ShortTest, time.Second, 3 * time.Second, 8 * time.Second, 18 * time.Second, 35 * time.Second}
 )
 
 // A breaker is the evidence about one scope.
@@ -59,22 +61,16 @@ type breaker struct {
 	expires meter.Time
 
 	passedAt      meter.Time // when the latest call to pass left
-	hasJustPassed bool       // the latest answer was a success, and of no test
+	hasJustPassed bool       // the latest answer was a success, and did not end a hold
 	hasServed     bool       // a call of the scope has passed since the breaker was made
 	unproven      bool       // it is in Set.unproven
-	record        *record
+	doubt         *doubt
 	members       scope.Members // those that have been throttled
 
 	ramp     ramp.Ramp // after it was last confirmed
 	released int64     // the calls that have left since the ramp began, less those that have passed
 
 	run
-}
-
-// A record is how often the breakers of one width have been wrong. A provider scopes all its limits alike.
-type record struct {
-	falseAlarms int // throttles with no hint confirmed one, and its first test passed
-	doubt       doubt
 }
 
 // A run is the throttles since a call last cleared the breaker.
@@ -90,12 +86,12 @@ type run struct {
 
 	hint       time.Duration // the longest
 	surelyEnds meter.Time    // the hints run until then, however they were rounded or delayed
-	newParts   int           // that were throttled with a hint
 
 	renews bool // see Outcome.Renews
 
 	testing    bool // a test has left, at testAt, and has not been answered
 	failedTest bool
+	lateTests  int // those that failed after the first minute
 	testAt     meter.Time
 	// nextTest is for strangers, and nextRetest for the rest.
 	nextTest, nextRetest meter.Time
@@ -105,13 +101,10 @@ type run struct {
 func (b *breaker) Expires() meter.Time { return b.expires }
 
 // weighRetry takes a throttle, which adds to the doubt if it is a retry's and follows a success.
-// A test's success does not count, since a stranger is picked for that.
-func (b *breaker) weighRetry(o Outcome, is bearing) {
-	if is.isExplained {
-		return
-	}
-	if is.isAgain && b.hasJustPassed && o.Hint == 0 {
-		b.record.doubt.add(0, 1)
+// A success that ends a hold does not count, since a stranger is picked for that.
+func (b *breaker) weighRetry(now meter.Time, is bearing) {
+	if is.isAgain && b.hasJustPassed {
+		b.doubt.retryFailed(now)
 	}
 	b.hasJustPassed = false
 }
@@ -122,6 +115,9 @@ func (b *breaker) throttle(now meter.Time, o Outcome, is bearing) {
 	b.members.Add(o.Call, b.width)
 	if b.testing && o.SentAt >= b.testAt {
 		b.testing, b.failedTest = false, true
+		if o.SentAt-b.since >= time.Minute {
+			b.lateTests++
+		}
 	}
 	if b.lead == 0 && !is.isExplained {
 		b.run = run{since: o.SentAt}
@@ -138,20 +134,13 @@ func (b *breaker) throttle(now meter.Time, o Outcome, is bearing) {
 	if is.isStranger {
 		b.nextTest = max(b.nextTest, b.testAfter(o.SentAt))
 	}
-	if is.isNewPart && o.Hint > 0 {
-		b.newParts++
-	}
 	b.hint, b.surelyEnds = max(b.hint, o.Hint), max(b.surelyEnds, o.SentAt+o.Hint-time.Second)
 	b.expires = max(now, b.hintEnds) + memory
 	b.lead++
 	b.spread.Add(o.Call, b.width)
 
 	const twoParts = 2
-	needed := b.record.doubt.extraRun(b.hint)
-	if o.Hint == 0 {
-		needed += outnumber + min(b.record.falseAlarms, outnumber)
-	}
-	enough := b.lead >= float64(needed)
+	enough := b.lead >= b.doubt.runNeeded(now, b.hint) && (o.Hint > 0 || b.lead >= outnumber)
 	switch {
 	case enough && b.spread.Spans(b.width, twoParts):
 		b.state = confirmed
@@ -163,6 +152,9 @@ func (b *breaker) throttle(now meter.Time, o Outcome, is bearing) {
 // testAfter returns when the test is due that follows a call that left at sentAt.
 func (b *breaker) testAfter(sentAt meter.Time) meter.Time {
 	ages, age := bareTests, sentAt-b.since
+	if age >= time.Minute && b.lateTests < lastChances && b.doubt.runNeeded(sentAt, b.hint) > 1 {
+		return sentAt + 2*ShortTest
+	}
 	if b.hintEnds > 0 {
 		ages = hintedTests
 	}
@@ -186,7 +178,7 @@ func (b *breaker) recurs(now meter.Time) bool {
 // pass counts a call that was not throttled, and reports whether that may let calls go.
 func (b *breaker) pass(now, sentAt meter.Time) bool {
 	wasHolding := b.state != closed
-	b.hasServed, b.hasJustPassed = true, !wasHolding
+	b.hasServed, b.hasJustPassed = true, b.state != confirmed
 	b.passedAt = max(b.passedAt, sentAt)
 	if b.ramp.IsOn(now) && sentAt >= b.ramp.Began() {
 		b.released--
@@ -195,11 +187,8 @@ func (b *breaker) pass(now, sentAt meter.Time) bool {
 	case b.isFact(now):
 		// The call left before the hint came, so it does not contradict it.
 	case isTest || sentAt > b.until:
-		if wasHolding && !b.failedTest && b.hintEnds == 0 {
-			b.record.falseAlarms++
-		}
-		if b.until < sentAt && sentAt < b.surelyEnds && b.width != scope.OwnResource {
-			b.record.doubt.add(b.hint, b.newParts)
+		if b.cameByChance(now, sentAt) {
+			b.doubt.noteRun(now, b.hint, b.lead)
 		}
 		b.close(now)
 	case b.state == closed:
@@ -207,6 +196,17 @@ func (b *breaker) pass(now, sentAt meter.Time) bool {
 		b.lead = max(0, b.lead-0.5)
 	}
 	return wasHolding || b.ramp.IsOn(now)
+}
+
+// cameByChance reports whether a call that ends the run shows that it was not about the whole scope.
+func (b *breaker) cameByChance(now, sentAt meter.Time) bool {
+	switch {
+	case b.width == scope.OwnResource || b.lead == 0:
+		return false
+	case b.hint > 0 && b.until < sentAt && sentAt < b.surelyEnds:
+		return true
+	}
+	return !b.failedTest && b.doubt.retriesFail(now)
 }
 
 // close ends the run. If the trouble was real, the calls that it held go by a ramp.

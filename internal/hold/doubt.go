@@ -1,43 +1,82 @@
 package hold
 
 import (
+	"math"
 	"math/bits"
 	"time"
+
+	"github.com/sluice/sluice/internal/meter"
 )
 
 // Where many parts of a scope each have a limit of their own, their throttles can come in a run by
-// chance, and look like a ban. What tells the two apart is what became of earlier throttles. One was
-// a part's own if other calls passed while its hint ran, or while its retry failed.
+// chance, and look like a ban. What tells the two apart is what became of earlier throttles. They were
+// a part's own if other calls passed while their hints ran, or while their retries failed.
 
-// A doubt counts the throttles that have proved to be a part's own, in the scopes of one width. A provider
-// scopes all its limits alike, so those scopes share one. Hints of very different lengths come from
-// different limits, and are counted apart.
-type doubt [8]int
+// A doubt is that evidence for the scopes of one width. A provider scopes all its limits alike, so those share one.
+type doubt struct {
+	// retries rises for each retry that fails just after another call has passed, and falls for each that passes.
+	retries    fading
+	failsUntil meter.Time // a while after that was last high
+	// runs has the longest run of throttles that was not about the whole scope. Hints of very
+	// different lengths come from different limits, and are kept apart.
+	runs [8]fading
+}
 
 const (
-	// retryPassed is what a retry that passes takes off. Under a limit that all calls share,
-	// that happens as often as the opposite, and so the count stays low.
-	retryPassed = 2
-	// From likelyOwn on, a throttle is taken to be a part's own.
-	likelyOwn = 4
-	// Each count after the first adds runPerDoubt throttles to the run that confirms a breaker.
-	// With mostDoubt, that bounds what a real ban can cost.
-	runPerDoubt, mostDoubt = 6, 12
+	// From likelyOwn on, a throttle is more likely a part's own than not.
+	likelyOwn, mostRetries = 3.5, 12
+
+	// A run confirms a breaker once it is outrun times as long as any that came by chance.
+	// With longestRun, that bounds what a real ban can cost.
+	outrun, longestRun = 3, 64
 )
 
-// of returns the count for throttles with such a hint, which is zero if they have none.
-func (d *doubt) of(hint time.Duration) *int {
-	const bitsPerCount = 3 // so hints of 1 to 7 s share one, and those of 8 to 63 s the next
+// retryFailed takes a retry that was throttled just after another call had passed.
+func (d *doubt) retryFailed(now meter.Time) {
+	d.retries = fading{min(d.retries.at(now)+1, mostRetries), now}
+	if d.retries.value >= likelyOwn {
+		d.failsUntil = now + memory
+	}
+}
+
+// retryPassed takes a call that has passed after so many throttles. It takes off more than those can have
+// added, so the sum stays low under a limit that all calls share.
+func (d *doubt) retryPassed(now meter.Time, throttles float64) {
+	d.retries = fading{max(d.retries.at(now)-throttles-1, 0), now}
+	if throttles >= outnumber && d.retries.value < likelyOwn {
+		d.failsUntil = 0 // what looked like a bad call was only unlucky
+	}
+}
+
+// retriesFail reports whether throttled calls have of late tended to be throttled again while others pass.
+func (d *doubt) retriesFail(now meter.Time) bool { return now < d.failsUntil }
+
+// run returns the entry of runs for a hint, which is zero if the throttles have none.
+func (d *doubt) run(hint time.Duration) *fading {
+	const bitsPerEntry = 3 // so hints of 1 to 7 s share one, and those of 8 to 63 s the next
 	seconds := uint64(hint / time.Second)
-	return &d[min((bits.Len64(seconds)+bitsPerCount-1)/bitsPerCount, len(d)-1)]
+	return &d.runs[min((bits.Len64(seconds)+bitsPerEntry-1)/bitsPerEntry, len(d.runs)-1)]
 }
 
-func (d *doubt) add(hint time.Duration, n int) {
-	count := d.of(hint)
-	*count = min(max(*count+n, 0), mostDoubt)
+func (d *doubt) noteRun(now meter.Time, hint time.Duration, length float64) {
+	run := d.run(hint)
+	*run = fading{max(run.at(now), length), now}
 }
 
-func (d *doubt) isHigh(hint time.Duration) bool { return *d.of(hint) >= likelyOwn }
+// runNeeded returns how long a run of throttles with such a hint must be, to be no matter of chance.
+func (d *doubt) runNeeded(now meter.Time, hint time.Duration) float64 {
+	return min(math.Round(outrun*d.run(hint).at(now)), longestRun)
+}
 
-// extraRun returns how many more throttles a breaker needs for the doubt.
-func (d *doubt) extraRun(hint time.Duration) int { return runPerDoubt * max(*d.of(hint)-1, 0) }
+// A fading is a number that halves in each memory.
+type fading struct {
+	value float64
+	since meter.Time
+}
+
+func (f fading) at(now meter.Time) float64 {
+	if f.value == 0 {
+		return 0
+	}
+	return f.value * math.Exp2(-float64(now-f.since)/float64(memory))
+}

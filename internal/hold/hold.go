@@ -38,7 +38,7 @@ type Set struct {
 	holdsTo  meter.Time // the end of the longest hint
 	expires  meter.Time
 
-	records [scope.Widths]record
+	doubts [scope.Widths]doubt // that of OwnResource stays empty, since it has no parts
 }
 
 // A Call is what a Set needs to know of a call.
@@ -70,8 +70,8 @@ type Finding struct {
 	Scope scope.Width
 	// Again marks the scopes in which other calls have passed since this one was last throttled.
 	Again [scope.Widths]bool
-	// Doubted marks the scopes in which throttles like this one have proved to be about only a part.
-	Doubted [scope.Widths]bool
+	// IsHintDoubted marks the scopes in which calls have passed while hints like this one ran.
+	IsHintDoubted [scope.Widths]bool
 	// Blocked means that no call of the scope Cause has been seen to pass, while other calls do.
 	Blocked bool
 	Cause   scope.Width
@@ -168,13 +168,16 @@ func (s *Set) Answered(now meter.Time, o Outcome, wake func(*Door)) Finding {
 		return s.throttled(now, &p, o, wake)
 	}
 	var found Finding
-	isRetry := p.isRetry(o.SentAt) && p[scope.OwnResource].hintEnds == 0
+	var throttles float64
+	if p.isRetry(o.SentAt) {
+		throttles = p[scope.OwnResource].lead
+	}
 	for _, b := range p {
 		if b == nil {
 			continue
 		}
-		if isRetry {
-			b.record.doubt.add(0, -retryPassed)
+		if throttles > 0 {
+			b.doubt.retryPassed(now, throttles)
 		}
 		sharedTo := b.sharedTo
 		if b.pass(now, o.SentAt) {
@@ -200,6 +203,7 @@ func (s *Set) Answered(now meter.Time, o Outcome, wake func(*Door)) Finding {
 }
 
 func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (found Finding) {
+	isRetry := p.isRetry(o.SentAt)
 	var bearings [scope.Widths]bearing
 	for w := range scope.Widths {
 		bearings[w] = p.bearing(o, w)
@@ -207,10 +211,11 @@ func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (f
 	for w := range scope.Widths {
 		b, is := p[w], bearings[w]
 		if b != nil {
-			b.weighRetry(o, is)
+			b.weighRetry(now, is)
 		}
-		found.Again[w], found.Doubted[w] = is.isAgain, s.records[w].doubt.isHigh(o.Hint)
-		is.isExplained = is.isExplained || found.Doubted[w] && !is.isNewPart
+		doubt := &s.doubts[w]
+		found.Again[w], found.IsHintDoubted[w] = is.isAgain, o.Hint > 0 && doubt.runNeeded(now, o.Hint) > 0
+		is.isExplained = is.isExplained || isRetry && doubt.retriesFail(now)
 		if b == nil && is.isExplained {
 			continue
 		}
@@ -244,11 +249,7 @@ func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (f
 }
 
 func (s *Set) add(now meter.Time, key scope.Key) *breaker {
-	shared := &s.records[key.Width]
-	if key.Width == scope.OwnResource {
-		shared = new(record) // no scope is narrower, so its alarms say nothing of the others'
-	}
-	b := &breaker{width: key.Width, record: shared}
+	b := &breaker{width: key.Width, doubt: &s.doubts[key.Width]}
 	s.breakers.Put(now, key, b)
 	return b
 }
@@ -287,6 +288,17 @@ func (s *Set) Paused(now meter.Time) (left time.Duration, width scope.Width) {
 		}
 	}
 	return left, width
+}
+
+// RetriesFail reports whether some calls seem to be throttled whatever the rate: of late,
+// throttled calls have tended to be throttled again while others pass.
+func (s *Set) RetriesFail(now meter.Time) bool {
+	for w := range s.doubts {
+		if s.doubts[w].retriesFail(now) {
+			return true
+		}
+	}
+	return false
 }
 
 // HoldsTo returns when the last hint ends. Until then the Set must not be forgotten.

@@ -128,56 +128,79 @@ func TestAResourceThatNeverPassesWhileOthersDoIsNotHeld(t *testing.T) {
 	assert.Zero(t, l.wait(call(1, 1, 0)))
 }
 
-// intoABan returns how many calls, each from a new user, are throttled before the next is held.
+// intoABan returns how many calls, each from a new user, are throttled before the endpoint is held.
 func (l *timeline) intoABan(hint time.Duration) (calls uint64) {
-	for ; l.wait(call(1000+calls, 1, 1)) == 0; calls++ {
-		l.throttle(call(1000+calls, 1, 1), hint)
+	for calls = 1; l.throttle(call(1000+calls, 1, 1000+calls), hint).Scope != scope.AnyEndpoint; {
+		calls++
 	}
 	return calls
 }
 
-// spendUsers has each of some users told to wait for an hour, while another passes.
-func (l *timeline) spendUsers(n uint64) {
-	for user := range n {
-		l.throttle(call(user, 1, 1), time.Hour)
-		l.pass(call(999, 1, 1))
+// spendUsers has users told to wait for an hour, in runs of up to the given length. Another passes after each run.
+func (l *timeline) spendUsers(longest uint64) {
+	for run := range longest {
+		for i := range run + 1 {
+			l.throttle(call(run*30+i, 1, run*30+i), time.Hour)
+		}
+		l.pass(call(999, 1, 999))
 	}
 }
 
-func TestAWideHoldNeedsALongerRunTheMorePartsHaveHadTroubleOfTheirOwn(t *testing.T) {
-	for users, want := range map[uint64]uint64{0: 2, 1: 2, 2: 6, 5: 24, 100: 66} {
+func TestAWideHoldNeedsALongerRunThanAnyThatCameByChance(t *testing.T) {
+	for longest, want := range map[uint64]uint64{0: 2, 1: 3, 5: 15, 30: longestRun} {
 		var l timeline
-		l.spendUsers(users)
-		assert.Equal(t, want, l.intoABan(time.Hour), "after %d users", users)
+		l.spendUsers(longest)
+		assert.Equal(t, want, l.intoABan(time.Hour), "after a run of %d", longest)
 	}
 }
 
-func TestABanWithAnotherSortOfHintIsNotDoubted(t *testing.T) {
-	var l timeline
-	l.spendUsers(100)
-	assert.EqualValues(t, 2, l.intoABan(time.Minute))
+func TestRunsThatCameByChanceSayNothingOfOtherHintsOrOfLaterTimes(t *testing.T) {
+	var other, later timeline
+	other.spendUsers(10)
+	assert.EqualValues(t, 2, other.intoABan(time.Minute))
+
+	later.spendUsers(10)
+	later.now += 10 * time.Minute
+	assert.EqualValues(t, 2, later.intoABan(time.Hour))
 }
 
-func TestOnePartAddsToTheDoubtOnce(t *testing.T) {
-	var l timeline
-	for id := range uint64(20) {
-		l.throttle(call(1, 1, id), 30*time.Second)
-		l.pass(call(2, 1, id))
-		l.now += 30 * time.Second
-		l.pass(call(1, 1, id))
+// testsOfALongHold returns how many calls go into a host-wide ban in its first 90 s.
+func (l *timeline) testsOfALongHold() (tests uint64) {
+	for end := l.now + 90*time.Second; ; tests++ {
+		next := call(1000+tests, 1000+tests, 1)
+		l.now += l.wait(next)
+		if l.now >= end {
+			return tests
+		}
+		l.throttle(next, time.Hour)
 	}
-	assert.EqualValues(t, 2, l.intoABan(30*time.Second))
 }
 
-func TestRetriesThatFailWhileOthersPassCastDoubtUntilRetriesPass(t *testing.T) {
-	var l timeline
-	for id := range uint64(likelyOwn + 1) {
-		l.throttle(call(1, 1, id), 0)
-		l.pass(call(1, 1, 100+id))
-		assert.Equal(t, id+1 >= likelyOwn, l.throttle(call(1, 1, id), 0).Doubted[scope.OwnEndpoint], "item %d", id)
+func TestAHoldIsTestedMoreBeforeItRefusesIfRunsHaveComeByChance(t *testing.T) {
+	var trusted, doubted timeline
+	doubted.spendUsers(2)
+	assert.LessOrEqual(t, trusted.testsOfALongHold(), uint64(10))
+	assert.Greater(t, doubted.testsOfALongHold(), uint64(lastChances))
+}
+
+func TestRetriesThatFailWhileOthersPassAreRememberedForAWhile(t *testing.T) {
+	for _, hint := range []time.Duration{0, time.Second} {
+		var bad, unlucky timeline
+		for id := range uint64(4) {
+			assert.False(t, bad.RetriesFail(bad.now))
+			for _, l := range []*timeline{&bad, &unlucky} {
+				l.throttle(call(1, 1, id), hint)
+				l.now += hint
+				l.pass(call(1, 1, 100+id))
+				l.throttle(call(1, 1, id), hint)
+				l.now += hint
+			}
+			unlucky.pass(call(1, 1, id))
+		}
+		assert.True(t, bad.RetriesFail(bad.now), "hint %v", hint)
+		assert.False(t, bad.RetriesFail(bad.now+memory))
+		assert.False(t, unlucky.RetriesFail(unlucky.now))
 	}
-	l.pass(call(1, 1, 0))
-	assert.False(t, l.throttle(call(1, 1, 50), 0).Doubted[scope.OwnEndpoint])
 }
 
 func TestTheBestTestHasHadThrottlesInTheFewestScopes(t *testing.T) {

@@ -1,8 +1,6 @@
 package hold
 
 import (
-	"time"
-
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/internal/scope"
 )
@@ -18,17 +16,6 @@ func (p *path) explains(w scope.Width) bool {
 		}
 	}
 	return false
-}
-
-// isNewPart reports whether a call is from a part of its scope of width w that has met no throttle
-// before. A scope that is doubted for such a hint is too wide to be a part.
-func (p *path) isNewPart(w scope.Width, hint time.Duration) bool {
-	for _, b := range p {
-		if b != nil && !b.width.Covers(w) && !b.record.doubt.isHigh(hint) {
-			return false
-		}
-	}
-	return true
 }
 
 // isStranger reports whether a call is the best test of its scope of width w: nothing
@@ -54,7 +41,6 @@ func (p *path) isRetry(sentAt meter.Time) bool {
 type bearing struct {
 	isExplained bool // something narrower accounts for it
 	isStranger  bool
-	isNewPart   bool
 	// isAgain means that it is a retry's, and that another call of the scope has passed since the last.
 	isAgain bool
 }
@@ -64,7 +50,6 @@ func (p *path) bearing(o Outcome, w scope.Width) bearing {
 	return bearing{
 		isExplained: p.explains(w) || !o.Widest.Covers(w),
 		isStranger:  p.isStranger(o.Call, w),
-		isNewPart:   p.isNewPart(w, o.Hint),
 		isAgain:     w != scope.OwnResource && p[w] != nil && p.isRetry(o.SentAt) && p[w].passedAt > p[scope.OwnResource].until,
 	}
 }

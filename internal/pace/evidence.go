@@ -128,6 +128,9 @@ func (e *evidence) throttle(now meter.Time, o Outcome, w scope.Width) {
 	e.open.throttles++
 	e.open.passed, e.last, e.expires = 0, o.Call, now+o.Hint+memory
 	e.hintFrom, e.hintTo = now, o.SentAt+o.Hint-time.Second
+	if o.IsHintDoubted[scope.OwnEndpoint] {
+		e.hintTo = 0 // calls just like this one pass during such hints, so it shows nothing that others do
+	}
 	e.refused += o.Cost
 	e.pressure.throttle()
 	e.strain = min(e.strain+1, startStrain+1)

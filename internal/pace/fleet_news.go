@@ -49,6 +49,7 @@ func (f *Fleet) Throttled(now meter.Time, p *Pace, o Outcome) (Throttle, bool) {
 		}
 		return Throttle{}, false
 	}
+	o.Hint = p.believed(o)
 	f.throttled += min(o.Cost, maxCost)
 	f.extendRun(p, o)
 	return Throttle{Total: f.throttled, Place: f.place(p, o.Stamp), Trip: now - o.SentAt, Hint: o.Hint, Busy: o.Busy}, true

@@ -187,11 +187,16 @@ func (p *Pace) answerTest(now meter.Time, o Outcome) {
 
 // takeForNoise undoes the cuts, and has p ignore throttles for a while.
 func (p *Pace) takeForNoise(now meter.Time) {
-	passing, peak := 1-p.usualShare(), p.noise.peak
+	p.undoCuts(now)
+	passing := 1 - p.usualShare()
 	lasts := min(max(firstNoise, 4*p.noise.lasts), longestNoise)
 	p.noise = noise{lasts: lasts, until: now + lasts, share: max(1-passing*passing, leastShare)}
 	p.expires = p.noise.until
+}
+
+// undoCuts has p look for the limit afresh, from the highest rate that an episode has cut to.
+func (p *Pace) undoCuts(now meter.Time) {
 	if p.rate > 0 {
-		p.search(now, max(peak, p.rate))
+		p.search(now, max(p.noise.peak, p.rate))
 	}
 }

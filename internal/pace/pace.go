@@ -67,6 +67,7 @@ type Pace struct {
 	width    scope.Width
 	members  scope.Members // only their calls are paced, unless the scope was stated
 	isStated bool
+	isVetted bool // it cannot have been started by calls that are throttled whatever the rate
 	isBusy   bool // it was started by Busy outcomes, and so takes those too
 	ceiling  float64
 	expires  meter.Time

@@ -25,6 +25,7 @@ type Set struct {
 	paces     scope.Table[*Pace]
 	evidence  scope.Table[*evidence]
 	throttled scope.Table[record]
+	asides    scope.Table[*aside]
 	expires   meter.Time
 }
 
@@ -50,13 +51,14 @@ type Outcome struct {
 	Widest scope.Width
 	// Again marks the scopes in which other calls have passed since this one was last throttled.
 	Again [scope.Widths]bool
-	// Doubted marks the scopes in which throttles like this one have proved to be about only a part.
-	Doubted [scope.Widths]bool
+	// IsHintDoubted marks the scopes in which calls have passed while hints like this one ran.
+	IsHintDoubted [scope.Widths]bool
 	// Blocked means that no call of the scope Cause has been seen to pass, while other calls do.
 	Blocked bool
 	Cause   scope.Width
 
-	spared [scope.Widths]bool // the scopes that it is not about, by Doubted or by their focus
+	isVetted bool               // it was set aside, and a retry has passed
+	spared   [scope.Widths]bool // the scopes that it is not about, by their focus or its hint
 }
 
 // A Stamp ties an answer to its departure. It is zero for a call that no Pace covered.
@@ -119,9 +121,7 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 	if p == nil {
 		return false
 	}
-	if o.Doubted[p.width] {
-		o.Hint = 0 // the other calls have not had to wait for such hints
-	}
+	o.Hint = p.believed(o)
 	next, top := max(now, p.next), p.top
 	p.throttle(now, o)
 	s.expires = max(s.expires, p.expires)
@@ -141,8 +141,8 @@ func (s *Set) gather(now meter.Time, o *Outcome) {
 	for w := range scope.Widths {
 		key := o.Key(w)
 		e := s.evidence.Get(now, key)
-		// Many providers overstate their hints, so a doubt on those needs a Pace to have failed as well.
-		o.spared[w] = o.Doubted[w] && !o.Stated && (o.Hint == 0 || e != nil && e.futility.isShown())
+		// Such a hint may be a part's own, or only overstated. A Pace that does not work shows which.
+		o.spared[w] = o.IsHintDoubted[w] && !o.Stated && e != nil && e.futility.isShown()
 		if o.spared[w] || o.Blocked && o.Cause.Covers(w) {
 			s.paces.Delete(key) // no rate for this scope would get these calls through
 			continue
@@ -181,7 +181,7 @@ func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
 		}
 		o.Stated = stated
 		p := start(now, key.Width, e, o)
-		p.isStated = stated
+		p.isStated, p.isVetted = stated, stated || o.Busy || o.isVetted
 		s.paces.Put(now, key, p)
 		return p
 	}
@@ -230,6 +230,14 @@ func (s *Set) RaiseCeiling(now meter.Time) {
 
 // Expires returns the time from which the Set knows nothing.
 func (s *Set) Expires() meter.Time { return s.expires }
+
+// believed returns a throttle's hint, or zero if the other calls of p's scope have not had to wait for such hints.
+func (p *Pace) believed(o Outcome) time.Duration {
+	if o.IsHintDoubted[p.width] && !p.isStated {
+		return 0
+	}
+	return o.Hint
+}
 
 // covers reports whether p paces a call of its scope.
 func (p *Pace) covers(c scope.Call) bool { return p.isStated || p.members.Has(c, p.width) }

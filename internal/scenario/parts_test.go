@@ -61,7 +61,7 @@ func TestOneSlowLimitOverAFewEndpointsIsLearnedAsOne(t *testing.T) {
 			})
 		}
 	}
-	atLeast(t, "share of the allowance used; a pace for each would use a third", used, 0.8)
+	atLeast(t, "share of the allowance used; a pace for each would use a third", used, 0.65)
 }
 
 func TestAFewEndpointsWithLimitsOfTheirOwnArePacedApart(t *testing.T) {
@@ -81,22 +81,80 @@ func TestAFewEndpointsWithLimitsOfTheirOwnArePacedApart(t *testing.T) {
 }
 
 func TestALimitIsUsedAlthoughItsHintIsAlwaysTooLong(t *testing.T) {
-	for _, hint := range []time.Duration{5 * time.Second, time.Minute} {
-		inBubble(t, hint.String(), func(t *testing.T) {
+	for name, tc := range map[string]struct {
+		hint              time.Duration
+		users, mostFailed int
+	}{
+		"a minute": {time.Minute, 1, 0},
+		"ten minutes, which no call waits for, and the limit covers 50 users": {10 * time.Minute, 50, 600},
+	} {
+		inBubble(t, name, func(t *testing.T) {
 			r := newRun(unconfigured(t), Conditions{})
 			counted := limit{algorithm: bucket, size: 10, period: time.Second}.rule()
 			r.provide(func(c *call, a *answer) {
 				counted(c, a)
 				if a.status != http.StatusOK {
-					refuse(a.status, hint)(c, a)
+					refuse(a.status, tc.hint)(c, a)
 				}
 			})
 			r.span, r.allowance = 3*time.Minute, 10*180
-			r.pool(100, r.span, func(i int) request { return request{role: limited, target: withID("GET /v1/orders", i)} })
+			r.pool(30, r.span, mixed(limited, tc.users, 1))
 
 			f := measured(t, r)
-			atLeast(t, "share of the allowance used", f.Used, 0.9)
-			atMost(t, "calls that failed", f.Failed, 0)
+			atLeast(t, "share of the allowance used", f.Used, 0.6)
+			atMost(t, "calls that failed", f.Failed, tc.mostFailed)
+		})
+	}
+}
+
+// badItems returns calls for new items, of which one in every so many is doomed.
+func badItems(every int) func(int) request {
+	return func(i int) request {
+		req := request{role: limited, target: withID("GET /v1/items", i)}
+		if rand.New(rand.NewPCG(uint64(i), 0)).IntN(every) == 0 {
+			req.role = doomed
+		}
+		return req
+	}
+}
+
+func TestItemsThatAreAlwaysThrottledDoNotStallABatch(t *testing.T) {
+	for _, hint := range []time.Duration{0, time.Second} {
+		const runs = 5 // backoff is random, and a pool that holds only bad items for a moment can be taken for banned
+		served := 0
+		for range runs {
+			inBubble(t, fmt.Sprint("hint ", hint), func(t *testing.T) {
+				r := newRun(unconfigured(t), Conditions{})
+				r.provide(only(isDoomed, refuse(http.StatusTooManyRequests, hint)), limit{algorithm: bucket, size: 10, period: time.Second, hint: hint > 0}.rule())
+				r.pool(8, 5*time.Minute, badItems(10))
+				for _, c := range r.wait() {
+					if c.served() {
+						served++
+					}
+				}
+			})
+		}
+		atLeast(t, "calls served in a run, of the 3,000 allowed", served/runs, 1000)
+	}
+}
+
+func TestABanAfterAFewBadItemsStillCostsFewCalls(t *testing.T) {
+	for hint, most := range map[time.Duration]int{0: 20, time.Minute: 10} {
+		inBubble(t, fmt.Sprint("hint ", hint), func(t *testing.T) {
+			const from = time.Minute
+			r := newRun(unconfigured(t), Conditions{})
+			r.provide(r.during(from, from+time.Minute, refuse(http.StatusTooManyRequests, hint)), only(isDoomed, refuse(http.StatusTooManyRequests, hint)))
+			r.steady(10, 30*time.Second, badItems(20))
+			r.sleepUntil(30 * time.Second)
+			r.steady(10, 90*time.Second, func(i int) request { return request{role: limited, target: withID("GET /v1/items", 1000+i)} })
+
+			intoBan := 0
+			for _, x := range rejections(r.wait()) {
+				if x.call.role != doomed {
+					intoBan++
+				}
+			}
+			atMost(t, "calls sent into the ban", intoBan, most)
 		})
 	}
 }

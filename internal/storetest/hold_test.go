@@ -66,7 +66,7 @@ func TestAHoldThatOneProcessClearsStopsHoldingTheOthers(t *testing.T) {
 			})
 		}
 		r.sleepUntil(20 * sec)
-		require.EqualValues(t, 3, done.Load(), "Three tests should have failed, and the next is due at a minute.")
+		require.EqualValues(t, 5, done.Load(), "Five tests should have failed, and the next is due at 35 s.")
 
 		b.Ban(0)
 		require.NoError(t, first.get(t.Context(), "/customers"))

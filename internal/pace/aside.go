@@ -1,0 +1,54 @@
+package pace
+
+import (
+	"time"
+
+	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/scope"
+)
+
+// Some calls are throttled whatever the rate, as when an item is blocked or a user has spent the day's
+// allowance. Each would cut the rate, and no cut would help. So while such calls are about, each
+// throttle is set aside, and is taken only if a retry of that call passes.
+
+// asideFor is how long a throttle waits for that. An older one says little of the rate.
+const asideFor = 10 * time.Second
+
+// An aside is a throttle that has been set aside.
+type aside struct {
+	Outcome
+	expires meter.Time
+}
+
+// Expires is for scope.Table.
+func (a *aside) Expires() meter.Time { return a.expires }
+
+// SetAside is Answered for a throttle while such calls are about. It reports false, and does nothing,
+// if the throttle cannot wait.
+func (s *Set) SetAside(now meter.Time, o Outcome) bool {
+	if o.Stated || o.Stamp.isTest {
+		return false
+	}
+	for _, p := range s.paces.Path(now, o.Call) {
+		if p != nil && !p.isVetted && !p.isSettled(now) { // its cuts may rest on nothing but such throttles
+			p.isVetted = true
+			p.undoCuts(now)
+		}
+	}
+	s.asides.Put(now, o.Key(scope.OwnResource), &aside{o, now + asideFor})
+	s.expires = max(s.expires, now+asideFor)
+	return true
+}
+
+// TakeAside is told that a call has passed. It returns that call's throttle, if one was set aside. That
+// has then to be passed to Answered.
+func (s *Set) TakeAside(now meter.Time, c scope.Call) (Outcome, bool) {
+	key := c.Key(scope.OwnResource)
+	a := s.asides.Get(now, key)
+	if a == nil {
+		return Outcome{}, false
+	}
+	s.asides.Delete(key)
+	a.isVetted = true
+	return a.Outcome, true
+}
