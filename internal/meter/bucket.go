@@ -120,6 +120,9 @@ func (b *bucket) notePeak(now Time) {
 	for len(b.peaks) > 0 && b.peaks[len(b.peaks)-1].level <= level+sameLevel {
 		b.peaks = b.peaks[:len(b.peaks)-1]
 	}
+	if len(b.peaks) > 0 && b.peaks[len(b.peaks)-1].at == now {
+		return // a higher peak at the same time bounds the same refunds, and more tightly
+	}
 	if len(b.peaks) == maxPeaks {
 		b.peaks[1].level = max(b.peaks[0].level, b.peaks[1].level)
 		b.peaks = slices.Delete(b.peaks, 0, 1)

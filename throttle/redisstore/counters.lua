@@ -122,6 +122,7 @@ function token.used(_, r, c) return r.burst - c.level end
 local function notePeak(s, c)
   local peaks = c.peaks
   while #peaks > 0 and peaks[#peaks][2] <= c.level + SAME_LEVEL do peaks[#peaks] = nil end
+  if #peaks > 0 and peaks[#peaks][1] == s.clock then return end
   if #peaks == MAX_PEAKS then
     peaks[2][2] = max(peaks[1][2], peaks[2][2])
     table.remove(peaks, 1)
