@@ -44,7 +44,7 @@ func (c *Call) forgiveLostRace(now meter.Time, o *Outcome) {
 // If such calls were only unlucky, some would have passed in the end.
 func (c *Call) seemsBad(now meter.Time) bool {
 	t := c.queue.throttles
-	return t.holds.RetriesFail(now) && t.latePassAt < c.firstSent
+	return t.holds.RetriesFail(now, c.queue.scopes(c.attempt.id)) && t.latePassAt < c.firstSent
 }
 
 // mayHaveRaced reports whether o is a throttle from a downstream that serves calls. With a

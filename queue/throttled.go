@@ -172,7 +172,7 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 
 // paceOrSetAside is paceThrottled, unless some calls seem to be throttled whatever the rate.
 func (q *hostQueue) paceOrSetAside(now meter.Time, o pace.Outcome) (slower bool) {
-	if t := q.throttles; t.holds.RetriesFail(now) && t.paces.SetAside(now, o) {
+	if t := q.throttles; t.holds.RetriesFail(now, o.Call) && t.paces.SetAside(now, o) {
 		return false
 	}
 	return q.paceThrottled(now, o)
@@ -272,7 +272,7 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 		moveDoor := func(d *hold.Door) { q.guessGates[guessKey{door: d}].move(now) }
 		found := t.holds.Answered(now, hold.Outcome{Call: q.scopes(a.id), SentAt: a.sentAt}, moveDoor)
 		q.shareHolds(found.Changes)
-		if throttle, ok := t.paces.TakeAside(now, q.scopes(a.id)); ok {
+		if throttle, ok := t.paces.TakeAside(now, a.sentAt, q.scopes(a.id)); ok {
 			q.paceThrottled(now, throttle)
 		}
 		// A call that timed out later was not throttled either.

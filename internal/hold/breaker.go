@@ -102,9 +102,9 @@ func (b *breaker) Expires() meter.Time { return b.expires }
 
 // weighRetry takes a throttle, which adds to the doubt if it is a retry's and follows a success.
 // A success that ends a hold does not count, since a stranger is picked for that.
-func (b *breaker) weighRetry(now meter.Time, is bearing) {
+func (b *breaker) weighRetry(now meter.Time, c scope.Call, is bearing) {
 	if is.isAgain && b.hasJustPassed {
-		b.doubt.retryFailed(now)
+		b.doubt.retryFailed(now, c)
 	}
 	b.hasJustPassed = false
 }
@@ -206,7 +206,7 @@ func (b *breaker) cameByChance(now, sentAt meter.Time) bool {
 	case b.hint > 0 && b.until < sentAt && sentAt < b.surelyEnds:
 		return true
 	}
-	return !b.failedTest && b.doubt.retriesFail(now)
+	return !b.failedTest && now < b.doubt.failsUntil
 }
 
 // close ends the run. If the trouble was real, the calls that it held go by a ramp.

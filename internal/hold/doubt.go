@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/scope"
 )
 
 // Where many parts of a scope each have a limit of their own, their throttles can come in a run by
@@ -16,7 +17,8 @@ import (
 type doubt struct {
 	// retries rises for each retry that fails just after another call has passed, and falls for each that passes.
 	retries    fading
-	failsUntil meter.Time // a while after that was last high
+	failsUntil meter.Time    // a while after that was last high
+	failing    scope.Members // the kinds of path whose retries have failed
 	// runs has the longest run of throttles that was not about the whole scope. Hints of very
 	// different lengths come from different limits, and are kept apart.
 	runs [8]fading
@@ -32,7 +34,11 @@ const (
 )
 
 // retryFailed takes a retry that was throttled just after another call had passed.
-func (d *doubt) retryFailed(now meter.Time) {
+func (d *doubt) retryFailed(now meter.Time, c scope.Call) {
+	if now >= d.failsUntil && d.retries.at(now) < 1.0/2 {
+		d.failing = scope.Members{}
+	}
+	d.failing.Add(c, scope.OwnEverything)
 	d.retries = fading{min(d.retries.at(now)+1, mostRetries), now}
 	if d.retries.value >= likelyOwn {
 		d.failsUntil = now + memory
@@ -48,8 +54,10 @@ func (d *doubt) retryPassed(now meter.Time, throttles float64) {
 	}
 }
 
-// retriesFail reports whether throttled calls have of late tended to be throttled again while others pass.
-func (d *doubt) retriesFail(now meter.Time) bool { return now < d.failsUntil }
+// retriesFail reports whether throttled calls for paths like c's have of late tended to be throttled again while others pass.
+func (d *doubt) retriesFail(now meter.Time, c scope.Call) bool {
+	return now < d.failsUntil && d.failing.Has(c, scope.OwnEverything)
+}
 
 // run returns the entry of runs for a hint, which is zero if the throttles have none.
 func (d *doubt) run(hint time.Duration) *fading {

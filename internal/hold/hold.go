@@ -179,6 +179,7 @@ func (s *Set) Answered(now meter.Time, o Outcome, wake func(*Door)) Finding {
 		if throttles > 0 {
 			b.doubt.retryPassed(now, throttles)
 		}
+		b.members.Spare(o.Call, b.width)
 		sharedTo := b.sharedTo
 		if b.pass(now, o.SentAt) {
 			b.wakeAll(wake)
@@ -211,11 +212,11 @@ func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (f
 	for w := range scope.Widths {
 		b, is := p[w], bearings[w]
 		if b != nil {
-			b.weighRetry(now, is)
+			b.weighRetry(now, o.Call, is)
 		}
 		doubt := &s.doubts[w]
 		found.Again[w], found.IsHintDoubted[w] = is.isAgain, o.Hint > 0 && doubt.runNeeded(now, o.Hint) > 0
-		is.isExplained = is.isExplained || isRetry && doubt.retriesFail(now)
+		is.isExplained = is.isExplained || isRetry && doubt.retriesFail(now, o.Call)
 		if b == nil && is.isExplained {
 			continue
 		}
@@ -290,11 +291,11 @@ func (s *Set) Paused(now meter.Time) (left time.Duration, width scope.Width) {
 	return left, width
 }
 
-// RetriesFail reports whether some calls seem to be throttled whatever the rate: of late,
+// RetriesFail reports whether some calls for paths like c's seem to be throttled whatever the rate: of late,
 // throttled calls have tended to be throttled again while others pass.
-func (s *Set) RetriesFail(now meter.Time) bool {
+func (s *Set) RetriesFail(now meter.Time, c scope.Call) bool {
 	for w := range s.doubts {
-		if s.doubts[w].retriesFail(now) {
+		if s.doubts[w].retriesFail(now, c) {
 			return true
 		}
 	}

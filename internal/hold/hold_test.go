@@ -187,7 +187,7 @@ func TestRetriesThatFailWhileOthersPassAreRememberedForAWhile(t *testing.T) {
 	for _, hint := range []time.Duration{0, time.Second} {
 		var bad, unlucky timeline
 		for id := range uint64(4) {
-			assert.False(t, bad.RetriesFail(bad.now))
+			assert.False(t, bad.RetriesFail(bad.now, call(2, 1, 9)))
 			for _, l := range []*timeline{&bad, &unlucky} {
 				l.throttle(call(1, 1, id), hint)
 				l.now += hint
@@ -197,9 +197,10 @@ func TestRetriesThatFailWhileOthersPassAreRememberedForAWhile(t *testing.T) {
 			}
 			unlucky.pass(call(1, 1, id))
 		}
-		assert.True(t, bad.RetriesFail(bad.now), "hint %v", hint)
-		assert.False(t, bad.RetriesFail(bad.now+memory))
-		assert.False(t, unlucky.RetriesFail(unlucky.now))
+		assert.True(t, bad.RetriesFail(bad.now, call(2, 1, 9)), "hint %v", hint)
+		assert.False(t, bad.RetriesFail(bad.now+memory, call(2, 1, 9)))
+		assert.False(t, bad.RetriesFail(bad.now, scope.Call{Family: 2}), "another kind of path")
+		assert.False(t, unlucky.RetriesFail(unlucky.now, call(2, 1, 9)))
 	}
 }
 

@@ -11,13 +11,13 @@ import (
 // allowance. Each would cut the rate, and no cut would help. So while such calls are about, each
 // throttle is set aside, and is taken only if a retry of that call passes.
 
-// asideFor is how long a throttle waits for that. An older one says little of the rate.
+// asideFor is how long a throttle waits for that, besides its hint. An older one says little of the rate.
 const asideFor = 10 * time.Second
 
 // An aside is a throttle that has been set aside.
 type aside struct {
 	Outcome
-	expires meter.Time
+	heardAt, expires meter.Time
 }
 
 // Expires is for scope.Table.
@@ -35,20 +35,21 @@ func (s *Set) SetAside(now meter.Time, o Outcome) bool {
 			p.undoCuts(now)
 		}
 	}
-	s.asides.Put(now, o.Key(scope.OwnResource), &aside{o, now + asideFor})
-	s.expires = max(s.expires, now+asideFor)
+	a := &aside{o, now, now + o.Hint + asideFor}
+	s.asides.Put(now, o.Key(scope.OwnResource), a)
+	s.expires = max(s.expires, a.expires)
 	return true
 }
 
-// TakeAside is told that a call has passed. It returns that call's throttle, if one was set aside. That
-// has then to be passed to Answered.
-func (s *Set) TakeAside(now meter.Time, c scope.Call) (Outcome, bool) {
+// TakeAside is told that a call has passed, which left at sentAt. It returns the throttle of its credential
+// and resource, if one was set aside before then. That has then to be passed to Answered.
+func (s *Set) TakeAside(now, sentAt meter.Time, c scope.Call) (Outcome, bool) {
 	key := c.Key(scope.OwnResource)
 	a := s.asides.Get(now, key)
-	if a == nil {
+	if a == nil || sentAt < a.heardAt {
 		return Outcome{}, false
 	}
 	s.asides.Delete(key)
-	a.isVetted = true
+	a.isVetted, a.Hint = true, 0 // the hint is over
 	return a.Outcome, true
 }

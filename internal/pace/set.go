@@ -108,6 +108,10 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 			default:
 				e.pass(o)
 				e.weighFocus(w, is, false)
+				e.members.Spare(o.Call, w)
+				if p := s.paces.Get(now, o.Key(w)); p != nil {
+					p.members.Spare(o.Call, w)
+				}
 			}
 		}
 		if o.Stamp.pace != nil {
@@ -142,7 +146,9 @@ func (s *Set) gather(now meter.Time, o *Outcome) {
 		key := o.Key(w)
 		e := s.evidence.Get(now, key)
 		// Such a hint may be a part's own, or only overstated. A Pace that does not work shows which.
-		o.spared[w] = o.IsHintDoubted[w] && !o.Stated && e != nil && e.futility.isShown()
+		p := s.paces.Get(now, key)
+		isStated := o.Stated || p != nil && p.isStated
+		o.spared[w] = o.IsHintDoubted[w] && !isStated && e != nil && e.futility.isShown()
 		if o.spared[w] || o.Blocked && o.Cause.Covers(w) {
 			s.paces.Delete(key) // no rate for this scope would get these calls through
 			continue

@@ -158,3 +158,18 @@ func TestABanAfterAFewBadItemsStillCostsFewCalls(t *testing.T) {
 		})
 	}
 }
+
+func TestAUserWhoIsNeverThrottledStaysOutOfThePaceOfHundredsWhoAre(t *testing.T) {
+	inBubble(t, "each of 200 others gets two 429s", func(t *testing.T) {
+		r := newRun(unconfigured(t), Conditions{})
+		r.provide(only(func(c *call) bool { return isDoomed(c) && len(c.attempts) < 2 }, bare429))
+		r.stream(200, 300*time.Millisecond, func(i int) request {
+			return request{role: doomed, target: withID("GET /v1/orders", 90000+i), user: 1 + i}
+		})
+		r.steady(10, 100*time.Second, mixed(healthy, 1, 1))
+
+		f := measured(t, r)
+		atLeast(t, "share of its calls that succeeded", f.Succeeded, 1)
+		atLeast(t, "share that waited under 300 ms", f.Prompt, 0.8)
+	})
+}

@@ -4,8 +4,9 @@ import "slices"
 
 // Members is the credentials and the families of endpoints, within one scope, whose calls
 // have met some trouble. A guess about the scope has no evidence on the others. Once the
-// members are very many, the trouble must be everyone's. The zero Members has none.
-type Members struct{ who, what []uint64 }
+// members are very many, the trouble must be everyone's but for the credentials that have been
+// seen to be spared. The zero Members has none.
+type Members struct{ who, what, spared []uint64 }
 
 const maxMembers = 128
 
@@ -23,16 +24,26 @@ func (c Call) memberParts(w Width) (who, what uint64) {
 func (m *Members) Add(c Call, w Width) {
 	who, what := c.memberParts(w)
 	m.who, m.what = addParts(m.who, who), addParts(m.what, what)
+	m.spared = slices.DeleteFunc(m.spared, func(other uint64) bool { return other == who })
+}
+
+// Spare notes that a call in its scope of width w has passed.
+func (m *Members) Spare(c Call, w Width) {
+	if who, _ := c.memberParts(w); w.Anyone() && !hasPart(m.who, who) {
+		m.spared = addParts(m.spared, who)
+	}
 }
 
 // Has reports whether a call is a member of its scope of width w.
 func (m *Members) Has(c Call, w Width) bool {
 	who, what := c.memberParts(w)
-	return hasPart(m.who, who) && hasPart(m.what, what)
+	return hasPart(m.who, who) && hasPart(m.what, what) && !slices.Contains(m.spared, who)
 }
 
 // Clone returns a copy that shares nothing with m.
-func (m *Members) Clone() Members { return Members{slices.Clone(m.who), slices.Clone(m.what)} }
+func (m *Members) Clone() Members {
+	return Members{slices.Clone(m.who), slices.Clone(m.what), slices.Clone(m.spared)}
+}
 
 // Parts returns the members' credentials and families, which the caller must not change.
 func (m *Members) Parts() (who, what []uint64) { return m.who, m.what }
@@ -40,6 +51,7 @@ func (m *Members) Parts() (who, what []uint64) { return m.who, m.what }
 // AddParts adds what Parts returned, perhaps in another process.
 func (m *Members) AddParts(who, what []uint64) {
 	m.who, m.what = addParts(m.who, who...), addParts(m.what, what...)
+	m.spared = slices.DeleteFunc(m.spared, func(other uint64) bool { return slices.Contains(who, other) })
 }
 
 func addParts(parts []uint64, more ...uint64) []uint64 {
