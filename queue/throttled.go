@@ -269,14 +269,15 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 	case o.Result == ResultNotSent, o.Err != nil && o.Status == 0 && now-a.sentAt < 2*t.trip: // it was cut off before a throttle could come
 		t.holds.Unsent(now, a.sentAt, q.scopes(a.id), q.markDoor)
 	default:
+		call := q.scopes(a.id)
 		moveDoor := func(d *hold.Door) { q.guessGates[guessKey{door: d}].move(now) }
-		found := t.holds.Answered(now, hold.Outcome{Call: q.scopes(a.id), SentAt: a.sentAt}, moveDoor)
+		found := t.holds.Answered(now, hold.Outcome{Call: call, SentAt: a.sentAt}, moveDoor)
 		q.shareHolds(found.Changes)
-		if throttle, ok := t.paces.TakeAside(now, a.sentAt, q.scopes(a.id)); ok {
+		if throttle, ok := t.paces.TakeAside(now, a.sentAt, call); ok {
 			q.paceThrottled(now, throttle)
 		}
 		// A call that timed out later was not throttled either.
-		q.pacePassed(now, pace.Outcome{Call: q.scopes(a.id), Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, IsRetry: a.isRetry})
+		q.pacePassed(now, pace.Outcome{Call: call, Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, IsRetry: a.isRetry})
 		if o.Err == nil {
 			q.endSpreads(a)
 		}

@@ -27,6 +27,8 @@ type doubt struct {
 const (
 	// From likelyOwn on, a throttle is more likely a part's own than not.
 	likelyOwn, mostRetries = 3.5, 12
+	// Under forgotten, the retries that failed are too old to say which kinds of path are bad.
+	forgotten = 0.5
 
 	// A run confirms a breaker once it is outrun times as long as any that came by chance.
 	// With longestRun, that bounds what a real ban can cost.
@@ -35,7 +37,7 @@ const (
 
 // retryFailed takes a retry that was throttled just after another call had passed.
 func (d *doubt) retryFailed(now meter.Time, c scope.Call) {
-	if now >= d.failsUntil && d.retries.at(now) < 1.0/2 {
+	if now >= d.failsUntil && d.retries.at(now) < forgotten {
 		d.failing = scope.Members{}
 	}
 	d.failing.Add(c, scope.OwnEverything)

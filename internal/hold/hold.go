@@ -207,7 +207,7 @@ func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (f
 	isRetry := p.isRetry(o.SentAt)
 	var bearings [scope.Widths]bearing
 	for w := range scope.Widths {
-		bearings[w] = p.bearing(o, w)
+		bearings[w] = p.bearing(o, w, isRetry)
 	}
 	for w := range scope.Widths {
 		b, is := p[w], bearings[w]

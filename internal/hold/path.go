@@ -46,11 +46,11 @@ type bearing struct {
 }
 
 // bearing is for a throttle that the breakers have yet to count.
-func (p *path) bearing(o Outcome, w scope.Width) bearing {
+func (p *path) bearing(o Outcome, w scope.Width, isRetry bool) bearing {
 	return bearing{
 		isExplained: p.explains(w) || !o.Widest.Covers(w),
 		isStranger:  p.isStranger(o.Call, w),
-		isAgain:     w != scope.OwnResource && p[w] != nil && p.isRetry(o.SentAt) && p[w].passedAt > p[scope.OwnResource].until,
+		isAgain:     isRetry && w != scope.OwnResource && p[w] != nil && p[w].passedAt > p[scope.OwnResource].until,
 	}
 }
 

@@ -89,12 +89,6 @@ func (s *Set) focusOn(now meter.Time, e *evidence, c scope.Call) (score float64)
 
 // spares weighs a throttle in e's scope, of width w, and reports whether it is about only a part of that.
 func (s *Set) spares(now meter.Time, e *evidence, w scope.Width, o *Outcome) bool {
-	e.futility.throttle(now, o, w)
-	for i, f := range e.focus {
-		if f.strangers < fewStrangers && e.futility.spans(w) {
-			e.focus[i] = focus{} // with no strangers left, nothing else could show that it was wrong
-		}
-	}
 	before := s.focusOn(now, e, o.Call)
 	e.weighFocus(w, s.strangeness(now, o.Call), true)
 	if o.Stated || s.focusOn(now, e, o.Call) == 0 {

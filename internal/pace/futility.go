@@ -44,3 +44,26 @@ func (f *futility) spans(w scope.Width) bool {
 	const twoParts = 2
 	return f.isShown() && f.spread.Spans(w, twoParts)
 }
+
+// weighFutility takes a throttle in e's scope, of width w.
+func (e *evidence) weighFutility(now meter.Time, o *Outcome, w scope.Width) {
+	e.futility.throttle(now, o, w)
+	if !e.futility.spans(w) {
+		return
+	}
+	for i, f := range e.focus {
+		if f.strangers < fewStrangers {
+			e.focus[i] = focus{} // with no strangers left, nothing else could show that it was wrong
+		}
+	}
+}
+
+// isPartsHint reports whether a throttle's hint is about only a part of e's scope, of width w. e may be nil.
+// A hint that other calls did not have to wait for may also be overstated. A Pace that does not work shows which.
+func (s *Set) isPartsHint(now meter.Time, e *evidence, w scope.Width, o *Outcome) bool {
+	if !o.IsHintDoubted[w] || o.Stated || e == nil || !e.futility.isShown() {
+		return false
+	}
+	p := s.paces.Get(now, o.Key(w))
+	return p == nil || !p.isStated
+}

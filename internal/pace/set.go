@@ -108,10 +108,7 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 			default:
 				e.pass(o)
 				e.weighFocus(w, is, false)
-				e.members.Spare(o.Call, w)
-				if p := s.paces.Get(now, o.Key(w)); p != nil {
-					p.members.Spare(o.Call, w)
-				}
+				s.spareCredential(now, e, w, o.Call)
 			}
 		}
 		if o.Stamp.pace != nil {
@@ -132,6 +129,17 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 	return p.next > next || p.isSettled(now) && p.top < top
 }
 
+// spareCredential notes that a call has passed in e's scope, of width w.
+func (s *Set) spareCredential(now meter.Time, e *evidence, w scope.Width, c scope.Call) {
+	if !w.Anyone() {
+		return
+	}
+	e.members.Spare(c, w)
+	if p := s.paces.Get(now, c.Key(w)); p != nil {
+		p.members.Spare(c, w)
+	}
+}
+
 // concerns reports whether a throttle may be about the call's scope of width w.
 func (o *Outcome) concerns(w scope.Width) bool {
 	isExplained := o.Blocked && w.Covers(o.Cause)
@@ -145,10 +153,7 @@ func (s *Set) gather(now meter.Time, o *Outcome) {
 	for w := range scope.Widths {
 		key := o.Key(w)
 		e := s.evidence.Get(now, key)
-		// Such a hint may be a part's own, or only overstated. A Pace that does not work shows which.
-		p := s.paces.Get(now, key)
-		isStated := o.Stated || p != nil && p.isStated
-		o.spared[w] = o.IsHintDoubted[w] && !isStated && e != nil && e.futility.isShown()
+		o.spared[w] = s.isPartsHint(now, e, w, o)
 		if o.spared[w] || o.Blocked && o.Cause.Covers(w) {
 			s.paces.Delete(key) // no rate for this scope would get these calls through
 			continue
@@ -160,6 +165,7 @@ func (s *Set) gather(now meter.Time, o *Outcome) {
 			e = &evidence{isSudden: isSudden}
 			s.evidence.Put(now, key, e)
 		}
+		e.weighFutility(now, o, w)
 		o.spared[w] = s.spares(now, e, w, o)
 		if !o.spared[w] {
 			e.throttle(now, *o, w)

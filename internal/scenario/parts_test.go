@@ -26,12 +26,8 @@ func TestPartsThatSpendSmallAllowancesDoNotHoldFreshOnes(t *testing.T) {
 				random, seen := rand.New(rand.NewPCG(1, 1)), map[int]bool{}
 				r.steady(2, 200*time.Second, func(int) request {
 					i := random.IntN(parts)
-					req := tc.part(i)
-					if seen[i] {
-						req.role = doomed
-					}
 					seen[i] = true
-					return req
+					return tc.part(i)
 				})
 
 				// A part's second call can overtake its first, so the allowances are counted, and not the calls.

@@ -23,8 +23,7 @@ func (c Call) memberParts(w Width) (who, what uint64) {
 // Add makes a call a member of its scope of width w.
 func (m *Members) Add(c Call, w Width) {
 	who, what := c.memberParts(w)
-	m.who, m.what = addParts(m.who, who), addParts(m.what, what)
-	m.spared = slices.DeleteFunc(m.spared, func(other uint64) bool { return other == who })
+	m.AddParts([]uint64{who}, []uint64{what})
 }
 
 // Spare notes that a call in its scope of width w has passed.
