@@ -40,13 +40,12 @@ type failures struct {
 	since    meter.Time // see outage.Failure
 	tests    int        // the attempts that tested an outage, which MaxAttempts does not count
 	inOutage bool       // the latest failure was part of one
-	lastTry  meter.Time // when its last attempt is due, if that is later than backoff would have it
 }
 
 // learnHealth acts on an outcome, adds its events to a list, and reports whether an outage has begun.
 func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome, events *eventList) (wentDown bool) {
 	q, a := c.queue, &c.attempt
-	c.failures.inOutage, c.failures.lastTry = false, 0
+	c.failures.inOutage = false
 	if q.health != nil && now >= q.health.Expires() && q.gate.waits == nil {
 		q.health = nil
 	}
@@ -79,7 +78,7 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome, even
 		Particular: o.Status == statusInternalError, Repeats: o.Retry && c.maxAttempts(o) > 1,
 	}
 	if c.failsAlone(o) {
-		failure.Alone, f.lastTry = q.lone.judge(now, c.firstSent, q.passedAt, o)
+		failure.Alone, o.lastTry = q.lone.judge(now, c.firstSent, q.passedAt, o)
 	}
 	isBatch := q.engine.deadline(ctx) == meter.Never && q.policy.boundsStall(c.opts, c.patience(ctx))
 	if isBatch && failure.NewItem {
@@ -121,7 +120,6 @@ type loneCalls struct {
 // held. Nor is any other failure, once calls have passed while a held call still failed. Such a
 // call has its last attempt when a client that only retries would, so as to lose no more than that.
 func (l *loneCalls) judge(now, firstSent, passedAt meter.Time, o *Outcome) (hold bool, lastTry meter.Time) {
-	const plainTime = retry.PlainBackoff + time.Second // with time for its answers
 	hasMisled, followsFailure := l.heldAt > 0 && passedAt >= l.heldAt, l.since > passedAt
 	if !followsFailure {
 		l.since = firstSent
@@ -272,16 +270,6 @@ func (w *waiter) isLateTest(p *path) bool {
 		most = max(most, p[guessLevel].guesses.outage.LateTests())
 	}
 	return w.hasJoined() || p[guessLevel].waiting() < most
-}
-
-// putOffLastTry returns the wait before a lone call's retry, which backoff has set to the given
-// time. The call must leave by leaveBy. Settings for retries allow no more than they say.
-func (c *Call) putOffLastTry(now, leaveBy meter.Time, wait time.Duration, rules retry.Rules, patience patienceKind) time.Duration {
-	due := c.failures.lastTry
-	if rules.MaxAttempts != 0 || rules.Backoff != nil || patience == interactive || due > now+(leaveBy-now)/2 {
-		return wait
-	}
-	return max(wait, due-now)
 }
 
 // blameOutage completes the refusal of a waiter that has run out of time, if its downstream is down.

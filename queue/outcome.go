@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
+
+	"github.com/sluice/sluice/internal/meter"
 )
 
 // A Result is what an attempt came to, whatever its protocol.
@@ -50,6 +52,8 @@ type Outcome struct {
 
 	quotaWait time.Duration // until the reset, if a spent quota explains Slow
 	movesLine bool          // the throttle is a race lost to other clients, and so no sign of a stall
+	lastTry   meter.Time    // when the call's last attempt is due, if that is later than backoff would have it
+	spent     int           // see hold.Finding.Spent
 
 	coversResource bool // the throttle is about every call of the resource, whatever its fingerprint
 }

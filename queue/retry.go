@@ -20,6 +20,8 @@ const (
 	// slip is how far back in line a call goes each time that it is throttled again. At the
 	// front it would be the first to find each spent allowance, until it had no attempt left.
 	slip = 3 * time.Second
+	// plainTime is how long a client that only retries keeps at a call, with time for its answers.
+	plainTime = retry.PlainBackoff + time.Second
 )
 
 // planRetry returns how long the next attempt has to wait, and false if there is to be none.
@@ -45,7 +47,10 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 	gr, now := q.lock()
 	defer gr.unlock(now)
 	waitEnds := c.waitEnds(patience)
-	wait = c.putOffLastTry(now, min(waitEnds, deadline), wait, rules, patience)
+	// Settings for retries allow no more than they say.
+	if rules.MaxAttempts == 0 && rules.Backoff == nil && patience != interactive {
+		wait = max(wait, c.untilLastTry(now, min(waitEnds, deadline), o))
+	}
 	c.notBefore, c.spreadTo = meter.Add(now, wait), 0
 	if patience == interactive && c.hasRacedTooLong(now) {
 		return 0, false
@@ -62,6 +67,21 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 		c.arrival, c.seq = min(now, c.arrival+slip), q.engine.seq.Add(1)
 	}
 	return wait, !c.needsBudget(now, o) || q.budget.Take(now, q.gate.sent-q.counts.Retries)
+}
+
+// untilLastTry returns for how long to put off the call's last attempt, which must leave by leaveBy.
+//
+// If other calls of its scope are throttled too, and the rest pass, no breaker holds it: the scope may be
+// blocked for good. But it may have spent a window, so the call keeps at it for as long as a plain client would.
+func (c *Call) untilLastTry(now, leaveBy meter.Time, o *Outcome) time.Duration {
+	due := o.lastTry
+	if o.After == 0 && o.spent > c.attempts && c.attemptsUsed() == retry.DefaultAttempts-1 {
+		due = c.firstSent + plainTime
+	}
+	if due > now+(leaveBy-now)/2 {
+		return 0
+	}
+	return max(due-now, 0)
 }
 
 // spreadsAttempts reports whether the call has to make its few attempts outlast a spent window.

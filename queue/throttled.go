@@ -154,6 +154,7 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 		}, func(d *hold.Door) { q.failDoor(now, d) })
 		q.shareHolds(found.Changes)
 	}
+	o.spent = found.Spent
 	if found.Recurs {
 		o.movesLine = true
 		q.guessGates[q.limitsOn(now, meter.Never, a.id, a.route)].move(now)

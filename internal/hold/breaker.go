@@ -89,10 +89,10 @@ type run struct {
 
 	renews bool // see Outcome.Renews
 
-	testing    bool // a test has left, at testAt, and has not been answered
-	failedTest bool
-	lateTests  int // those that failed after the first minute
-	testAt     meter.Time
+	testing     bool // a test has left, at testAt, and has not been answered
+	failedTests int
+	lateTests   int // those that failed after the first minute
+	testAt      meter.Time
 	// nextTest is for strangers, and nextRetest for the rest.
 	nextTest, nextRetest meter.Time
 }
@@ -114,7 +114,8 @@ func (b *breaker) weighRetry(now meter.Time, c scope.Call, is bearing) {
 func (b *breaker) throttle(now meter.Time, o Outcome, is bearing) {
 	b.members.Add(o.Call, b.width)
 	if b.testing && o.SentAt >= b.testAt {
-		b.testing, b.failedTest = false, true
+		b.testing = false
+		b.failedTests++
 		if o.SentAt-b.since >= time.Minute {
 			b.lateTests++
 		}
@@ -206,12 +207,12 @@ func (b *breaker) cameByChance(now, sentAt meter.Time) bool {
 	case b.hint > 0 && b.until < sentAt && sentAt < b.surelyEnds:
 		return true
 	}
-	return !b.failedTest && now < b.doubt.failsUntil
+	return b.failedTests == 0 && now < b.doubt.failsUntil
 }
 
 // close ends the run. If the trouble was real, the calls that it held go by a ramp.
 func (b *breaker) close(now meter.Time) {
-	if b.state == confirmed && b.holds() && (b.failedTest || b.hintEnds > 0 && now >= b.hintEnds) {
+	if b.state == confirmed && b.holds() && (b.failedTests > 0 || b.hintEnds > 0 && now >= b.hintEnds) {
 		b.ramp, b.released = ramp.Begin(now, afterBan), 0
 	}
 	b.run = run{}
@@ -241,7 +242,7 @@ func (b *breaker) isFact(now meter.Time) bool {
 
 // isProven reports whether the breaker may cost a call, and not just delay it a moment.
 func (b *breaker) isProven(now meter.Time) bool {
-	return b.isFact(now) || b.state == confirmed && b.failedTest
+	return b.isFact(now) || b.state == confirmed && b.failedTests > 0
 }
 
 // holds reports whether a confirmed breaker holds calls. With no hint, a scope that has

@@ -75,6 +75,9 @@ type Finding struct {
 	// Blocked means that no call of the scope Cause has been seen to pass, while other calls do.
 	Blocked bool
 	Cause   scope.Width
+	// Spent is the most throttles in a row that a blocked scope of the call has had, if they began so lately
+	// that it may have only spent a window.
+	Spent int
 	// Recurs means that the calls that are held are in a slow line, and not in a stall.
 	Recurs bool
 	// Changes lists what other processes should know. An answer of any kind may have some.
@@ -241,12 +244,25 @@ func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (f
 		if b.holds() {
 			found.Held, found.Scope, found.Recurs = true, w, b.recurs(now)
 		}
-		if othersPass && b.lead >= outnumber-1 && !b.hasServed && !found.Blocked {
-			found.Blocked, found.Cause = true, w
+		if othersPass {
+			found.noteBlocked(now, b)
 		}
 	}
 	s.holdsTo = max(s.holdsTo, now+o.Hint)
 	return found
+}
+
+// noteBlocked takes a confirmed breaker, while calls outside its scope pass. Narrower ones come first.
+func (f *Finding) noteBlocked(now meter.Time, b *breaker) {
+	if b.hasServed || b.lead < outnumber-1 {
+		return
+	}
+	if !f.Blocked {
+		f.Blocked, f.Cause = true, b.width
+	}
+	if now-b.since <= time.Minute {
+		f.Spent = max(f.Spent, int(b.lead))
+	}
 }
 
 func (s *Set) add(now meter.Time, key scope.Key) *breaker {

@@ -65,6 +65,7 @@ const regularThrottles = 7
 // A gap is the successes between two throttles.
 type gap struct {
 	throttles int // in a row before it, if they were several and the same call then passed; otherwise 1
+	newcomers int // credentials and kinds of path that had their first throttle late in that row
 	passed    int
 	length    time.Duration
 }
@@ -103,6 +104,7 @@ func (e *evidence) pass(o Outcome) {
 }
 
 func (e *evidence) throttle(now meter.Time, o Outcome, w scope.Width) {
+	isNewcomer := !e.members.Has(o.Call, w)
 	e.members.Add(o.Call, w)
 	if o.Busy {
 		e.refuse(now, o, w)
@@ -125,6 +127,12 @@ func (e *evidence) throttle(now meter.Time, o Outcome, w scope.Width) {
 			}
 		}
 	}
+	if isNewcomer && o.SentAt-e.began >= leastWindow {
+		e.open.newcomers++
+	}
+	if e.isShutToAll() {
+		e.members.AddAll()
+	}
 	e.open.throttles++
 	e.open.passed, e.last, e.expires = 0, o.Call, now+o.Hint+memory
 	e.hintFrom, e.hintTo = now, o.SentAt+o.Hint-time.Second
@@ -138,6 +146,13 @@ func (e *evidence) throttle(now meter.Time, o Outcome, w scope.Width) {
 		e.surges, e.hasSurged = e.surges+1, true
 	}
 	e.spread.Add(o.Call, w)
+}
+
+// isShutToAll reports whether the scope has stayed shut, even to calls unlike any that it had throttled. All its
+// calls then have to be paced. A span would not count the others, and so measure a small part of the window.
+func (e *evidence) isShutToAll() bool {
+	const several = 3
+	return e.open.newcomers >= several
 }
 
 // refuse is throttle for a Busy outcome.

@@ -102,6 +102,10 @@ type Pace struct {
 	pressure pressure
 	noise    noise
 	uncut    uncut
+
+	sample     sample
+	split      split
+	apartUntil meter.Time // until then, no wider Pace has a say in its calls
 }
 
 // uncut is what the latest episode changed, and the call that began it.
@@ -268,6 +272,7 @@ func (p *Pace) pass(now meter.Time, o Outcome) {
 	p.pressure.pass()
 	p.noise.pass()
 	p.noise.latency = now - o.SentAt
+	p.split.pass(o, p.unit)
 	if e := &p.episode; o.Stamp.sent > e.cut && o.SentAt < e.endedAt-time.Second {
 		// The call passed while a hint ran, so that hint was not about the whole scope.
 		e.endedAt, p.window = o.SentAt, 0

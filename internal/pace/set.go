@@ -27,6 +27,8 @@ type Set struct {
 	throttled scope.Table[record]
 	asides    scope.Table[*aside]
 	expires   meter.Time
+
+	apartUntil meter.Time // the latest of the paces'
 }
 
 // An Outcome is the answer to a call.
@@ -72,6 +74,9 @@ type Stamp struct {
 // Find returns the Pace that spaces a call, or nil. That is the widest to cover it, unless the
 // call has a limit of its own. Such calls would otherwise drag the wider one down.
 func (s *Set) Find(now meter.Time, c scope.Call) *Pace {
+	if p := s.findApart(now, c); p != nil {
+		return p
+	}
 	for w := scope.Widths; w > 0; w-- {
 		key := c.Key(w - 1)
 		p := s.paces.Get(now, key)
@@ -117,6 +122,9 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 		return false
 	}
 
+	if p := s.findApart(now, o.Call); p != nil && !o.Stated && o.Widest.Covers(p.width) {
+		o.Widest = p.width
+	}
 	s.gather(now, &o)
 	p := s.paceFor(now, o)
 	if p == nil {
@@ -124,8 +132,13 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 	}
 	o.Hint = p.believed(o)
 	next, top := max(now, p.next), p.top
+	p.noteRetry(o)
+	isFresh := o.Stamp.pace == p && o.Stamp.sent > p.episode.cut
 	p.throttle(now, o)
 	s.expires = max(s.expires, p.expires)
+	if isFresh && !p.isStated && !o.Busy && s.weighParts(now, p, o.Call) {
+		return true
+	}
 	return p.next > next || p.isSettled(now) && p.top < top
 }
 
@@ -181,11 +194,14 @@ func (s *Set) gather(now meter.Time, o *Outcome) {
 func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
 	for w := scope.Widths; w > 0; w-- {
 		key := o.Key(w - 1)
+		e := s.evidence.Get(now, key)
 		if p := s.paces.Get(now, key); p != nil && o.concerns(key.Width) {
 			p.members.Add(o.Call, key.Width)
+			if e != nil && e.isShutToAll() {
+				p.members.AddAll()
+			}
 			return p
 		}
-		e := s.evidence.Get(now, key)
 		// Under a configured rate, a first throttle with a hint is more likely a ban than a limit.
 		stated := e != nil && o.Stated && key.Width == o.Widest && (o.Hint == 0 || o.Ceiling == 0 || e.gaps[0].passed > 0)
 		if e == nil || !o.concerns(key.Width) || !stated && !e.showsLimit(key.Width, o.Busy) {

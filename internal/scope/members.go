@@ -26,6 +26,12 @@ func (m *Members) Add(c Call, w Width) {
 	m.AddParts([]uint64{who}, []uint64{what})
 }
 
+// AddAll makes every call a member.
+func (m *Members) AddAll() {
+	all := make([]uint64, maxMembers)
+	*m = Members{who: all, what: all}
+}
+
 // Spare notes that a call in its scope of width w has passed.
 func (m *Members) Spare(c Call, w Width) {
 	if who, _ := c.memberParts(w); w.Anyone() && !hasPart(m.who, who) {
