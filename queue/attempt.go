@@ -42,6 +42,7 @@ type attempt struct {
 	heldWidth   width
 	identified  bool
 	isLateRetry bool // it is the call's third, or a later one
+	isSample    bool // see sampler
 	isTest      bool // it tests a pause or a hold
 	watched     bool // its answer is to be timed and searched for quotas
 	hasSlot     bool // it counts against a bound on calls in flight
@@ -84,11 +85,14 @@ func (q *hostQueue) charge(now, since meter.Time, p *path, isRetry bool, a *atte
 	}
 }
 
-// release charges w and lets it go. due is when the timer should have fired.
+// release charges w and lets it go, or a sample in its place. due is when the timer should have fired.
 func (q *hostQueue) release(now, due meter.Time, w *waiter, p *path, granted grants) {
 	e := endings.Get().(*ending)
 	e.policy = q.policy
 	a := &e.attempt
+	if sample := q.sampleFor(now, w, p); sample != nil {
+		w, p, a.isSample = sample, new(sample.path()), true
+	}
 	a.charge, a.heldBy, a.heldWidth, a.grants = w.Charge(), w.heldBy, w.heldWidth, granted
 	a.history = w.history
 	a.endpoint, a.mayHangUp = w.endpoint, w.mayHangUp

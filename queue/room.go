@@ -139,10 +139,10 @@ func (g *gate) isScarce(now meter.Time, w *waiter) bool {
 func (g *gate) bestTest(now meter.Time, w *waiter) *waiter {
 	limit := g.concurrencyLimit()
 	isTrial := limit != nil && (limit.IsDraining() || limit.IsOnTrial() && now >= w.roomEnds(now, new(w.path())))
-	wantsNewest := g.wantsNewest()
-	if g.downSince() == meter.Never && !isTrial && !wantsNewest {
+	if g.downSince() == meter.Never && !isTrial {
 		return w
 	}
+	wantsNewest := g.downSince() != meter.Never && g.guesses.outage.WantsNewest()
 	for _, other := range g.newest(w) {
 		if other == nil || !g.waits.InLine(&other.Entry) {
 			continue
@@ -156,20 +156,6 @@ func (g *gate) bestTest(now meter.Time, w *waiter) *waiter {
 		}
 	}
 	return w
-}
-
-// wantsNewest reports whether a guess holds g's calls, and wants the newest of them as its next test.
-func (g *gate) wantsNewest() bool {
-	k := g.guesses
-	switch {
-	case k == nil:
-		return false
-	case g.downSince() != meter.Never:
-		return k.outage.WantsNewest()
-	case k.door != nil:
-		return k.door.WantsNewest()
-	}
-	return k.pace != nil && k.pace.WantsNewest()
 }
 
 // newest returns g's newest waiter of w's priority, which may be nil, and that of w's flow.

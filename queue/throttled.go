@@ -19,6 +19,7 @@ type throttles struct {
 	holds   hold.Set
 	paces   pace.Set
 	parents parents
+	sampler sampler
 
 	share    float64        // of the last recentCalls or so, that were throttled
 	trip     time.Duration  // how long the latest throttle took to come back
@@ -92,6 +93,7 @@ func (t *throttles) isShut() bool {
 }
 
 func (t *throttles) notePass(a *attempt) {
+	t.sampler.pass(a.isSample)
 	t.weigh(a, 0)
 	if t.isShut() && t.throttledAt < a.sentAt {
 		t.mayReopen = a.isRetry
@@ -141,6 +143,7 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 	}
 
 	q.makeThrottles().noteThrottle(now, a)
+	q.compareEnds(now, a)
 	var found hold.Finding
 	// While one quota explains the throttles, a breaker would only keep calls past its reset, and
 	// other clients would take it all. Several that are spent together may be a ban.

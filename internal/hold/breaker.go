@@ -207,7 +207,7 @@ func (b *breaker) cameByChance(now, sentAt meter.Time) bool {
 	case b.hint > 0 && b.until < sentAt && sentAt < b.surelyEnds:
 		return true
 	}
-	return b.failedTests == 0 && now < b.doubt.failsUntil
+	return b.failedTests <= 1 && now < b.doubt.failsUntil
 }
 
 // close ends the run. If the trouble was real, the calls that it held go by a ramp.

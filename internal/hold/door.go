@@ -39,12 +39,6 @@ func (d *Door) Width() scope.Width { return d.breaker.width }
 // Its calls are then in a slow line, and not in a stall.
 func (d *Door) Recurs(now meter.Time) bool { return d.breaker.recurs(now) }
 
-// WantsNewest reports whether the next test should be the newest call at the door. Every second one
-// is, since the oldest came together and may all have the same trouble. Calls for one resource keep their order.
-func (d *Door) WantsNewest() bool {
-	return d.breaker.width != scope.OwnResource && d.breaker.failedTests%2 == 1
-}
-
 // ReadyAt returns when a call may pass the door. A forecast assumes that a test that is
 // under way passes at once.
 func (d *Door) ReadyAt(now meter.Time, forecast bool) meter.Time {
@@ -69,8 +63,11 @@ func (d *Door) ReadyAt(now meter.Time, forecast bool) meter.Time {
 	if !d.isStranger {
 		at = b.nextRetest
 	}
-	if b.hintEnds > 0 && (b.hintEnds <= at || b.width == scope.OwnResource) {
+	if b.hintEnds > 0 && b.width == scope.OwnResource {
 		return b.hintEnds
+	}
+	if b.hintEnds > 0 {
+		at = min(at, b.hintEnds)
 	}
 	// The best test that waits gets there first.
 	const headStart = 100 * time.Microsecond

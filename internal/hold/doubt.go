@@ -47,6 +47,15 @@ func (d *doubt) retryFailed(now meter.Time, c scope.Call) {
 	}
 }
 
+// FoundBadCalls takes proof that some calls for paths like c's are throttled whatever the rate.
+func (s *Set) FoundBadCalls(now meter.Time, c scope.Call) {
+	for w := scope.AnyResource; w < scope.Widths; w++ {
+		d := &s.doubts[w]
+		d.retries = fading{max(d.retries.at(now), likelyOwn), now}
+		d.retryFailed(now, c)
+	}
+}
+
 // retryPassed takes a call that has passed after so many throttles. It takes off more than those can have
 // added, so the sum stays low under a limit that all calls share.
 func (d *doubt) retryPassed(now meter.Time, throttles float64) {

@@ -30,15 +30,31 @@ func (s *Set) SetAside(now meter.Time, o Outcome) bool {
 		return false
 	}
 	for _, p := range s.paces.Path(now, o.Call) {
-		if p != nil && !p.isVetted && !p.isSettled(now) { // its cuts may rest on nothing but such throttles
-			p.isVetted = true
-			p.undoCuts(now)
+		if p != nil && !p.isVetted {
+			p.vet(now)
 		}
 	}
 	a := &aside{o, now, now + o.Hint + asideFor}
 	s.asides.Put(now, o.Key(scope.OwnResource), a)
 	s.expires = max(s.expires, a.expires)
 	return true
+}
+
+// UndoCuts is told that calls like c have proved to be throttled whatever the rate.
+func (s *Set) UndoCuts(now meter.Time, c scope.Call) {
+	for _, p := range s.paces.Path(now, c) {
+		if p != nil && !p.isStated && p.width != scope.OwnResource {
+			p.vet(now)
+		}
+	}
+}
+
+// vet undoes p's cuts, if they may rest on nothing but such throttles.
+func (p *Pace) vet(now meter.Time) {
+	if !p.isSettled(now) {
+		p.isVetted = true
+		p.undoCuts(now)
+	}
 }
 
 // TakeAside is told that a call has passed, which left at sentAt. It returns the throttle of its credential

@@ -54,7 +54,7 @@ const trialThrottles, trialPasses = 5, 2
 
 // weighParts takes a throttle of a call that left since p's last cut. It reports whether some calls now have another Pace.
 func (s *Set) weighParts(now meter.Time, p *Pace, c scope.Call) bool {
-	if t := p.split.trial; t != nil {
+	if t := p.split.trial; t != nil && now < t.began+memory {
 		t.throttles++
 		if t.throttles == trialThrottles {
 			s.rejoin(now, p)
@@ -64,6 +64,9 @@ func (s *Set) weighParts(now meter.Time, p *Pace, c scope.Call) bool {
 	part, isFound := p.blame(c)
 	// Under one limit, the rate stays the same whichever part is at the front.
 	if !isFound || p.rate == 0 || p.rate > p.noise.peak/2 {
+		return false
+	}
+	if own := s.paces.Get(now, c.Key(part)); own != nil && own.isStated {
 		return false
 	}
 	s.setApart(now, p, c, part)
@@ -85,14 +88,12 @@ func (p *Pace) blame(c scope.Call) (part scope.Width, isFound bool) {
 // setApart gives a call's scope of width w a copy of p, which no wider Pace overrides for a while.
 func (s *Set) setApart(now meter.Time, p *Pace, c scope.Call, w scope.Width) {
 	own := *p
-	own.width, own.members, own.split, own.apartUntil = w, scope.Members{}, split{}, now+memory
-	own.members.Add(c, w)
+	own.width, own.members, own.split, own.apartUntil = w, p.members.Within(w), split{}, now+memory
 	s.paces.Put(now, c.Key(w), &own)
 	s.apartUntil = own.apartUntil
 
 	p.split = split{failures: p.split.failures, trial: &trial{part: c.Key(w), began: now, climb: p.climb, window: p.window}}
 	p.undoCuts(now)
-	p.next = min(p.next, now+p.interval(p.unit))
 }
 
 // rejoin undoes setApart.
@@ -110,9 +111,8 @@ func (s *split) pass(o Outcome, unit float64) {
 	if t == nil || o.SentAt < t.began {
 		return
 	}
-	const margin = 1.0 // the rate was cut to below the limit
 	t.passed += float64(o.Cost)
-	if t.passed >= margin*t.climb.rate*(o.SentAt-t.began).Seconds()+trialPasses*unit {
+	if t.passed >= t.climb.rate*(o.SentAt-t.began).Seconds()+trialPasses*unit {
 		*s = split{}
 	}
 }
@@ -122,10 +122,15 @@ func (s *Set) findApart(now meter.Time, c scope.Call) *Pace {
 	if now >= s.apartUntil {
 		return nil
 	}
+	var narrowest *Pace
 	for _, p := range s.paces.Path(now, c) {
-		if p != nil && now < p.apartUntil && p.covers(c) {
-			return p
+		switch {
+		case p == nil:
+		case p.isStated:
+			return nil // that is no guess
+		case narrowest == nil && now < p.apartUntil && p.covers(c):
+			narrowest = p
 		}
 	}
-	return nil
+	return narrowest
 }

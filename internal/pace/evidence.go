@@ -43,6 +43,10 @@ type evidence struct {
 	// builds no pressure. Strain builds more slowly, while they are over a seventh.
 	strain float64
 
+	// wasShutToAll means that the scope has stayed shut even to calls unlike any that it had throttled. So calls
+	// that are no members spend the same window.
+	wasShutToAll bool
+
 	busy     busy
 	focus    [len(parts)]focus
 	futility futility
@@ -130,9 +134,8 @@ func (e *evidence) throttle(now meter.Time, o Outcome, w scope.Width) {
 	if isNewcomer && o.SentAt-e.began >= leastWindow {
 		e.open.newcomers++
 	}
-	if e.isShutToAll() {
-		e.members.AddAll()
-	}
+	const several = 3
+	e.wasShutToAll = e.wasShutToAll || e.open.newcomers >= several
 	e.open.throttles++
 	e.open.passed, e.last, e.expires = 0, o.Call, now+o.Hint+memory
 	e.hintFrom, e.hintTo = now, o.SentAt+o.Hint-time.Second
@@ -146,13 +149,6 @@ func (e *evidence) throttle(now meter.Time, o Outcome, w scope.Width) {
 		e.surges, e.hasSurged = e.surges+1, true
 	}
 	e.spread.Add(o.Call, w)
-}
-
-// isShutToAll reports whether the scope has stayed shut, even to calls unlike any that it had throttled. All its
-// calls then have to be paced. A span would not count the others, and so measure a small part of the window.
-func (e *evidence) isShutToAll() bool {
-	const several = 3
-	return e.open.newcomers >= several
 }
 
 // refuse is throttle for a Busy outcome.

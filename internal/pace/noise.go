@@ -198,5 +198,6 @@ func (p *Pace) takeForNoise(now meter.Time) {
 func (p *Pace) undoCuts(now meter.Time) {
 	if p.rate > 0 {
 		p.search(now, max(p.noise.peak, p.rate))
+		p.next = min(p.next, now+p.interval(p.unit))
 	}
 }

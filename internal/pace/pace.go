@@ -103,7 +103,6 @@ type Pace struct {
 	noise    noise
 	uncut    uncut
 
-	sample     sample
 	split      split
 	apartUntil meter.Time // until then, no wider Pace has a say in its calls
 }
@@ -144,7 +143,7 @@ type episode struct {
 // start returns a Pace that has yet to hear of the throttle o.
 func start(now meter.Time, w scope.Width, e *evidence, o Outcome) *Pace {
 	p := &Pace{width: w, isBusy: o.Busy, ceiling: o.Ceiling, unit: float64(max(o.Cost, 1)), leftAt: o.SentAt, trustedTo: meter.Never}
-	p.members = e.members.Clone()
+	p.members = e.members.Within(w)
 	p.episode = episode{began: o.SentAt, trip: min(now-o.SentAt, longestTrip)}
 	p.span.begin(o.SentAt)
 	p.solid, p.solidAt = mostSolid*p.unit, now

@@ -113,7 +113,7 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 			default:
 				e.pass(o)
 				e.weighFocus(w, is, false)
-				s.spareCredential(now, e, w, o.Call)
+				s.passedBeside(now, e, w, o)
 			}
 		}
 		if o.Stamp.pace != nil {
@@ -132,7 +132,6 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 	}
 	o.Hint = p.believed(o)
 	next, top := max(now, p.next), p.top
-	p.noteRetry(o)
 	isFresh := o.Stamp.pace == p && o.Stamp.sent > p.episode.cut
 	p.throttle(now, o)
 	s.expires = max(s.expires, p.expires)
@@ -142,14 +141,16 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 	return p.next > next || p.isSettled(now) && p.top < top
 }
 
-// spareCredential notes that a call has passed in e's scope, of width w.
-func (s *Set) spareCredential(now meter.Time, e *evidence, w scope.Width, c scope.Call) {
-	if !w.Anyone() {
+// passedBeside takes a call that has passed in e's scope, of width w, in case it is no member there.
+func (s *Set) passedBeside(now meter.Time, e *evidence, w scope.Width, o Outcome) {
+	e.members.Spare(o.Call, w)
+	p := s.paces.Get(now, o.Key(w))
+	if p == nil {
 		return
 	}
-	e.members.Spare(c, w)
-	if p := s.paces.Get(now, c.Key(w)); p != nil {
-		p.members.Spare(c, w)
+	p.members.Spare(o.Call, w)
+	if e.wasShutToAll && o.Stamp.pace != p {
+		p.span.unpaced += o.Cost
 	}
 }
 
@@ -194,14 +195,11 @@ func (s *Set) gather(now meter.Time, o *Outcome) {
 func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
 	for w := scope.Widths; w > 0; w-- {
 		key := o.Key(w - 1)
-		e := s.evidence.Get(now, key)
 		if p := s.paces.Get(now, key); p != nil && o.concerns(key.Width) {
 			p.members.Add(o.Call, key.Width)
-			if e != nil && e.isShutToAll() {
-				p.members.AddAll()
-			}
 			return p
 		}
+		e := s.evidence.Get(now, key)
 		// Under a configured rate, a first throttle with a hint is more likely a ban than a limit.
 		stated := e != nil && o.Stated && key.Width == o.Widest && (o.Hint == 0 || o.Ceiling == 0 || e.gaps[0].passed > 0)
 		if e == nil || !o.concerns(key.Width) || !stated && !e.showsLimit(key.Width, o.Busy) {

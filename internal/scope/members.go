@@ -26,12 +26,6 @@ func (m *Members) Add(c Call, w Width) {
 	m.AddParts([]uint64{who}, []uint64{what})
 }
 
-// AddAll makes every call a member.
-func (m *Members) AddAll() {
-	all := make([]uint64, maxMembers)
-	*m = Members{who: all, what: all}
-}
-
 // Spare notes that a call in its scope of width w has passed.
 func (m *Members) Spare(c Call, w Width) {
 	if who, _ := c.memberParts(w); w.Anyone() && !hasPart(m.who, who) {
@@ -45,9 +39,16 @@ func (m *Members) Has(c Call, w Width) bool {
 	return hasPart(m.who, who) && hasPart(m.what, what) && !slices.Contains(m.spared, who)
 }
 
-// Clone returns a copy that shares nothing with m.
-func (m *Members) Clone() Members {
-	return Members{slices.Clone(m.who), slices.Clone(m.what), slices.Clone(m.spared)}
+// Within returns the members as a scope of width w has them, which is m's own or lies inside it. It shares nothing with m.
+func (m *Members) Within(w Width) Members {
+	within := Members{who: []uint64{0}, what: []uint64{0}} // see memberParts
+	if w.Anyone() {
+		within.who, within.spared = slices.Clone(m.who), slices.Clone(m.spared)
+	}
+	if w >= OwnEverything {
+		within.what = slices.Clone(m.what)
+	}
+	return within
 }
 
 // Parts returns the members' credentials and families, which the caller must not change.
