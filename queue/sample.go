@@ -7,37 +7,41 @@ import (
 )
 
 // A row of items that are always throttled can fill the front of a guess's line. That looks like a ban, or like a
-// limit below any rate, and the calls that would pass never get a turn. So while throttles come in a
-// row, every second call is a sample: the newest that waits. A limit treats both ends of the line alike.
+// limit below any rate, and the calls that would pass never get a turn. So while throttles come in a row, the
+// two ends of the line take turns. A call from the back is a sample. A limit treats both ends alike.
 
 // A sampler compares the two ends. It starts afresh when any call but a sample passes.
 type sampler struct {
-	throttles int  // of calls that went in their turn
-	passes    int  // of samples, in a row
-	isDue     bool // the next call is to be a sample
+	throttles int // of calls from the front, since their turn began
+	due       int // the samples that are still to leave in this turn
+	passes    int // of samples, in a row
 }
 
-// Sampling starts at sampleAfter throttles. A throttle that follows surePasses shows a row of bad items.
-const sampleAfter, surePasses = 3, 3
+const (
+	// perTurn is more than one, since a rate that is twice too high passes every second call.
+	perTurn = 2
+	// A throttle that follows surePasses shows a row of bad items.
+	surePasses = 2 * perTurn
+)
 
-// pass takes a success. The first samples go in a pair, since a rate that is twice too high passes every second call.
 func (s *sampler) pass(isSample bool) {
-	if !isSample {
+	if isSample {
+		s.passes++
+	} else {
 		*s = sampler{}
-		return
 	}
-	s.passes++
-	s.isDue = s.isDue || s.passes == 1
 }
 
-// throttle takes a throttle, and reports whether the oldest calls have proved to have trouble of their own.
+// throttle reports whether the oldest calls have now proved to have trouble of their own.
 func (s *sampler) throttle(isSample bool) bool {
 	if isSample {
 		s.passes = 0
 		return false
 	}
 	s.throttles++
-	s.isDue = s.throttles >= sampleAfter
+	if s.throttles == perTurn {
+		s.throttles, s.due = 0, perTurn
+	}
 	return s.passes >= surePasses
 }
 
@@ -51,10 +55,10 @@ func (q *hostQueue) compareEnds(now meter.Time, a *attempt) {
 
 // sampleFor returns the call to send in place of w, which is about to leave by the path p. It returns nil unless a sample is due.
 func (q *hostQueue) sampleFor(now meter.Time, w *waiter, p *path) *waiter {
-	if q.throttles == nil || !q.throttles.sampler.isDue {
+	if q.throttles == nil || q.throttles.sampler.due == 0 {
 		return nil
 	}
-	q.throttles.sampler.isDue = false
+	q.throttles.sampler.due--
 	looks := 1024 // bounds the time spent on retries, and on calls of other scopes
 	for other := range q.gate.waits.NewerThan(&w.Entry) {
 		if other.canStandIn(now, w, p) {
