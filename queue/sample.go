@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/sluice/sluice/internal/meter"
+	"github.com/sluice/sluice/internal/scope"
 )
 
 // A row of items that are always throttled can fill the front of a guess's line. That looks like a ban, or like a
@@ -59,18 +60,27 @@ func (q *hostQueue) sampleFor(now meter.Time, w *waiter, p *path) *waiter {
 		return nil
 	}
 	q.throttles.sampler.due--
-	looks := 1024 // bounds the time spent on retries, and on calls of other scopes
+	var sample *waiter
+	looks := 1024 // bounds the time spent in a long line
 	for other := range q.gate.waits.NewerThan(&w.Entry) {
-		if other.canStandIn(now, w, p) {
-			return other
+		switch {
+		case sample == nil && other.canStandIn(now, w, p):
+			sample = other
+		case sample != nil && other.scopes() == sample.scopes(): // it may be an earlier write of the same thing
+			sample = other
 		}
 		looks--
 		if looks == 0 {
 			break
 		}
 	}
-	return nil
+	if sample == nil || !sample.canStandIn(now, w, p) {
+		return nil
+	}
+	return sample
 }
+
+func (w *waiter) scopes() scope.Call { return w.queue().scopes(w.identity(new(w.path()))) }
 
 // canStandIn reports whether w has waited for a throttle's sake, and can leave on what has been found, and granted, for first.
 func (w *waiter) canStandIn(now meter.Time, first *waiter, p *path) bool {
@@ -82,9 +92,8 @@ func (w *waiter) canStandIn(now meter.Time, first *waiter, p *path) bool {
 	if charge.Cost != spent.Cost || !slices.Equal(charge.Units, spent.Units) {
 		return false
 	}
-	// A call just like first would show nothing new, and may be a later write of the same thing.
-	id, firstID := w.identity(&own), first.identity(p)
-	if q.scopes(id) == q.scopes(firstID) || firstID.Safe && !id.Safe {
+	id := w.identity(&own)
+	if w.scopes() == first.scopes() || first.identity(p).Safe && !id.Safe {
 		return false
 	}
 	var open guessKey // first's guesses, which have room for it

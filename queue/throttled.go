@@ -275,7 +275,7 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 	default:
 		call := q.scopes(a.id)
 		moveDoor := func(d *hold.Door) { q.guessGates[guessKey{door: d}].move(now) }
-		found := t.holds.Answered(now, hold.Outcome{Call: call, SentAt: a.sentAt}, moveDoor)
+		found := t.holds.Answered(now, hold.Outcome{Call: call, SentAt: a.sentAt, IsSample: a.isSample}, moveDoor)
 		q.shareHolds(found.Changes)
 		if throttle, ok := t.paces.TakeAside(now, a.sentAt, call); ok {
 			q.paceThrottled(now, throttle)

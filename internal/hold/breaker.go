@@ -61,7 +61,7 @@ type breaker struct {
 	expires meter.Time
 
 	passedAt      meter.Time // when the latest call to pass left
-	hasJustPassed bool       // the latest answer was a success, and did not end a hold
+	hasJustPassed bool       // the latest answer was a success, and was not picked as a test or a sample
 	hasServed     bool       // a call of the scope has passed since the breaker was made
 	unproven      bool       // it is in Set.unproven
 	doubt         *doubt
@@ -89,10 +89,10 @@ type run struct {
 
 	renews bool // see Outcome.Renews
 
-	testing     bool // a test has left, at testAt, and has not been answered
-	failedTests int
-	lateTests   int // those that failed after the first minute
-	testAt      meter.Time
+	testing    bool // a test has left, at testAt, and has not been answered
+	failedTest bool
+	lateTests  int // those that failed after the first minute
+	testAt     meter.Time
 	// nextTest is for strangers, and nextRetest for the rest.
 	nextTest, nextRetest meter.Time
 }
@@ -101,7 +101,7 @@ type run struct {
 func (b *breaker) Expires() meter.Time { return b.expires }
 
 // weighRetry takes a throttle, which adds to the doubt if it is a retry's and follows a success.
-// A success that ends a hold does not count, since a stranger is picked for that.
+// A success that ends a hold does not count, nor does a sample, since a new call is picked for those.
 func (b *breaker) weighRetry(now meter.Time, c scope.Call, is bearing) {
 	if is.isAgain && b.hasJustPassed {
 		b.doubt.retryFailed(now, c)
@@ -114,8 +114,7 @@ func (b *breaker) weighRetry(now meter.Time, c scope.Call, is bearing) {
 func (b *breaker) throttle(now meter.Time, o Outcome, is bearing) {
 	b.members.Add(o.Call, b.width)
 	if b.testing && o.SentAt >= b.testAt {
-		b.testing = false
-		b.failedTests++
+		b.testing, b.failedTest = false, true
 		if o.SentAt-b.since >= time.Minute {
 			b.lateTests++
 		}
@@ -179,7 +178,7 @@ func (b *breaker) recurs(now meter.Time) bool {
 // pass counts a call that was not throttled, and reports whether that may let calls go.
 func (b *breaker) pass(now, sentAt meter.Time) bool {
 	wasHolding := b.state != closed
-	b.hasServed, b.hasJustPassed = true, b.state != confirmed
+	b.hasServed = true
 	b.passedAt = max(b.passedAt, sentAt)
 	if b.ramp.IsOn(now) && sentAt >= b.ramp.Began() {
 		b.released--
@@ -207,12 +206,12 @@ func (b *breaker) cameByChance(now, sentAt meter.Time) bool {
 	case b.hint > 0 && b.until < sentAt && sentAt < b.surelyEnds:
 		return true
 	}
-	return b.failedTests <= 1 && now < b.doubt.failsUntil
+	return !b.failedTest && now < b.doubt.failsUntil
 }
 
 // close ends the run. If the trouble was real, the calls that it held go by a ramp.
 func (b *breaker) close(now meter.Time) {
-	if b.state == confirmed && b.holds() && (b.failedTests > 0 || b.hintEnds > 0 && now >= b.hintEnds) {
+	if b.state == confirmed && b.holds() && (b.failedTest || b.hintEnds > 0 && now >= b.hintEnds) {
 		b.ramp, b.released = ramp.Begin(now, afterBan), 0
 	}
 	b.run = run{}
@@ -242,7 +241,7 @@ func (b *breaker) isFact(now meter.Time) bool {
 
 // isProven reports whether the breaker may cost a call, and not just delay it a moment.
 func (b *breaker) isProven(now meter.Time) bool {
-	return b.isFact(now) || b.state == confirmed && b.failedTests > 0
+	return b.isFact(now) || b.state == confirmed && b.failedTest
 }
 
 // holds reports whether a confirmed breaker holds calls. With no hint, a scope that has

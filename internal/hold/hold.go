@@ -59,6 +59,7 @@ type Outcome struct {
 	Hint      time.Duration // zero if it had none
 	Stated    time.Duration // the hint before any bound shortened it, if that is believable
 	Widest    scope.Width   // the throttle is known to be about no wider a scope
+	IsSample  bool          // it was picked to go out of turn
 	Renews    bool          // it comes from an allowance that is known to come back soon
 }
 
@@ -184,6 +185,7 @@ func (s *Set) Answered(now meter.Time, o Outcome, wake func(*Door)) Finding {
 		}
 		b.members.Spare(o.Call, b.width)
 		sharedTo := b.sharedTo
+		b.hasJustPassed = b.state != confirmed && !o.IsSample
 		if b.pass(now, o.SentAt) {
 			b.wakeAll(wake)
 		}

@@ -43,10 +43,6 @@ type evidence struct {
 	// builds no pressure. Strain builds more slowly, while they are over a seventh.
 	strain float64
 
-	// wasShutToAll means that the scope has stayed shut even to calls unlike any that it had throttled. So calls
-	// that are no members spend the same window.
-	wasShutToAll bool
-
 	busy     busy
 	focus    [len(parts)]focus
 	futility futility
@@ -69,7 +65,6 @@ const regularThrottles = 7
 // A gap is the successes between two throttles.
 type gap struct {
 	throttles int // in a row before it, if they were several and the same call then passed; otherwise 1
-	newcomers int // credentials and kinds of path that had their first throttle late in that row
 	passed    int
 	length    time.Duration
 }
@@ -108,7 +103,6 @@ func (e *evidence) pass(o Outcome) {
 }
 
 func (e *evidence) throttle(now meter.Time, o Outcome, w scope.Width) {
-	isNewcomer := !e.members.Has(o.Call, w)
 	e.members.Add(o.Call, w)
 	if o.Busy {
 		e.refuse(now, o, w)
@@ -131,11 +125,6 @@ func (e *evidence) throttle(now meter.Time, o Outcome, w scope.Width) {
 			}
 		}
 	}
-	if isNewcomer && o.SentAt-e.began >= leastWindow {
-		e.open.newcomers++
-	}
-	const several = 3
-	e.wasShutToAll = e.wasShutToAll || e.open.newcomers >= several
 	e.open.throttles++
 	e.open.passed, e.last, e.expires = 0, o.Call, now+o.Hint+memory
 	e.hintFrom, e.hintTo = now, o.SentAt+o.Hint-time.Second

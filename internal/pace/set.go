@@ -113,7 +113,7 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 			default:
 				e.pass(o)
 				e.weighFocus(w, is, false)
-				s.passedBeside(now, e, w, o)
+				s.spareCredential(now, e, w, o.Call)
 			}
 		}
 		if o.Stamp.pace != nil {
@@ -141,16 +141,14 @@ func (s *Set) Answered(now meter.Time, o Outcome) (slower bool) {
 	return p.next > next || p.isSettled(now) && p.top < top
 }
 
-// passedBeside takes a call that has passed in e's scope, of width w, in case it is no member there.
-func (s *Set) passedBeside(now meter.Time, e *evidence, w scope.Width, o Outcome) {
-	e.members.Spare(o.Call, w)
-	p := s.paces.Get(now, o.Key(w))
-	if p == nil {
+// spareCredential notes that a call has passed in e's scope, of width w.
+func (s *Set) spareCredential(now meter.Time, e *evidence, w scope.Width, c scope.Call) {
+	if !w.Anyone() {
 		return
 	}
-	p.members.Spare(o.Call, w)
-	if e.wasShutToAll && o.Stamp.pace != p {
-		p.span.unpaced += o.Cost
+	e.members.Spare(c, w)
+	if p := s.paces.Get(now, c.Key(w)); p != nil {
+		p.members.Spare(c, w)
 	}
 }
 

@@ -20,7 +20,6 @@ type span struct {
 
 	edge    int64         // the place of the latest refused call in Pace.sent
 	refused int64         // the cost of all refused calls
-	unpaced int64         // the cost of the calls that spent the same allowance without the Pace
 	idle    time.Duration // for how long a call could have left, and none came
 }
 
@@ -61,7 +60,7 @@ func (m *span) extend(o Outcome) {
 	// The provider's clock runs through the pause. But hints are rounded up to
 	// whole seconds, so one of a second says nothing of its length.
 	m.shut, m.isOpen = max(m.shut, o.SentAt-o.Stamp.idle), false
-	m.to = count{max(m.to.at, m.shut+max(0, o.Hint-time.Second)), m.edge - m.refused + m.unpaced}
+	m.to = count{max(m.to.at, m.shut+max(0, o.Hint-time.Second)), m.edge - m.refused}
 	m.reopens = m.to.at
 	if o.Hint > time.Second {
 		m.reopens = max(m.reopens, m.shut+o.Hint)
