@@ -97,7 +97,7 @@ func (q *hostQueue) release(now, due meter.Time, w *waiter, p *path, granted gra
 	a.history = w.history
 	a.endpoint, a.mayHangUp = w.endpoint, w.mayHangUp
 	if q.hasGuesses() {
-		a.id, a.identified = w.identity(p), true
+		a.id = w.identity(p)
 	}
 	q.charge(now, max(due, w.Arrival), p, w.Retry, a)
 	for _, g := range p {

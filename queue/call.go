@@ -116,7 +116,6 @@ func (c *Call) giveBack() {
 	c.attempts--
 	c.opts.receipt.cleared(false)
 	c.attempt.charge.Units = c.takeUnits()
-	c.identify()
 	gr, now := c.queue.lock()
 	c.attempt.undo(now, c.attempts > 0)
 	c.queue.flush(now)

@@ -282,7 +282,7 @@ func (q *hostQueue) markGuessGates(now meter.Time, a *attempt) {
 
 // tellGuesses records a departure with the guesses.
 func (q *hostQueue) tellGuesses(now, since meter.Time, a *attempt) {
-	a.watched = true
+	a.watched, a.identified = true, true
 	if q.quotas != nil {
 		q.tellQuotas(now, a)
 	}

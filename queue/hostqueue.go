@@ -24,7 +24,6 @@ type hostQueue struct {
 	store    *storeSide            // nil without a store
 	group    atomic.Pointer[group] // own, or the engine's shared one
 	learning atomic.Bool           // even a plain success has something to teach
-	presumes atomic.Bool           // the next call will likely need no identity; see mayPresume
 	evicted  atomic.Bool           // set under the group's lock
 
 	own group

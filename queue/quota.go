@@ -63,23 +63,11 @@ func quotaResult(o *Outcome) quota.Result {
 
 func (q *hostQueue) tellQuotas(now meter.Time, a *attempt) {
 	a.tracker = q.quotas
-	if a.identified {
-		a.mark = q.quotas.Sent(now, sourceOf(a.id), a.charge)
-	} else {
-		a.mark = q.quotas.SentAsUsual(now, a.charge)
-	}
+	a.mark = q.quotas.Sent(now, sourceOf(a.id), a.charge)
 	q.tracked++
 	if !q.countsSuffice() {
 		a.mark.Layout = 0
 	}
-	if presumes := a.mark.Layout != 0 && q.quotas.HasUsualSource(); q.presumes.Load() != presumes { // as for q.learning
-		q.presumes.Store(presumes)
-	}
-}
-
-// mayPresume reports whether no guess can hold a call, whatever its identity. It may then leave without one.
-func (q *hostQueue) mayPresume(c meter.Charge) bool {
-	return q.quotas != nil && q.countsSuffice() && q.quotas.MayPresume(c)
 }
 
 // countsSuffice reports whether a success means nothing to q but a count of its quotas.

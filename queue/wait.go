@@ -25,7 +25,7 @@ func (c *Call) tryAdmit(ctx context.Context, slotsWatched bool) error {
 		return err
 	}
 	q, isRetry := c.queue, c.attempts > 0
-	if q.learning.Load() && !q.presumes.Load() {
+	if q.learning.Load() {
 		c.identify() // so that other calls do not wait for the hashing
 	}
 	gr, now := q.lock()
@@ -121,9 +121,6 @@ func (c *Call) mayLeaveAtOnce(now meter.Time, p *path) bool {
 	}
 	if !q.hasGuesses() {
 		return !q.mayRamp(now, p)
-	}
-	if !a.identified && q.mayPresume(a.charge) {
-		return true
 	}
 	c.identify()
 	if q.quotas != nil && q.countsSuffice() {

@@ -15,7 +15,7 @@ import (
 // other lines. It does so for each place among the sixteen answers from one study to the next.
 func afterAmpleAnswers(t *testing.T, host transport.Host, news []string, check func(*testing.T, http.RoundTripper)) {
 	t.Helper()
-	for usual := 48; usual < 64; usual++ {
+	for usual := 32; usual < 48; usual++ {
 		synctest.Test(t, func(t *testing.T) {
 			calls := 0
 			rt := quotaTransport(t, quotaBase(func(*http.Request) (int, []string) {

@@ -1,8 +1,6 @@
 package quota
 
 import (
-	"cmp"
-
 	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/throttle"
 )
@@ -87,7 +85,7 @@ func (t *Tracker) count(now meter.Time, a *Answer, counts []int64) {
 		}
 		q.stock = min(q.stock, left)
 		q.window.current += amount
-		q.heard, q.lastSource, q.lastLeft = now, cmp.Or(a.Source, q.lastSource), left
+		q.heard, q.lastSource, q.lastLeft = now, a.Source, left
 	}
 	if !src.isDue() { // a call that left before a study fell due does not take its place
 		src.answers++

@@ -54,7 +54,6 @@ func (b *Binding) addSources(n int) {
 	}
 	b.sources += n
 	for _, q := range b.quotas {
-		q.tracker.inForce += min(q.sources+n, 1) - min(q.sources, 1)
 		q.sources += n
 		if b.sources == 0 {
 			q.bindings = slices.DeleteFunc(q.bindings, func(other *Binding) bool { return other == b })

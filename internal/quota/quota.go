@@ -108,10 +108,10 @@ func (q *quota) declared() float64 {
 	if q.undeclared() {
 		return q.inFlight() * q.price.each
 	}
-	return float64(q.flight.amounts[q.unit]) + q.tracker.unplaced()*q.typical
+	return float64(q.flight.amounts[q.unit]) + float64(q.tracker.unmarked)*q.typical
 }
 
-func (q *quota) inFlight() float64 { return float64(q.flight.calls) + q.tracker.unplaced() }
+func (q *quota) inFlight() float64 { return float64(q.flight.calls + int64(q.tracker.unmarked)) }
 
 // flying returns how far the quota is likely to fall before the calls in flight are answered.
 func (q *quota) flying() float64 { return max(q.declared(), q.inFlight()*q.price.each) }

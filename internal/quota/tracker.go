@@ -12,7 +12,7 @@
 //
 // When does a call fit? When the count covers it, or enough has surely come back since. When
 // nothing is sure, one call goes as a probe at the first moment that should work, and its answer
-// gives the new count (quota.go). While a quota is ample, most answers are only counted (ample.go, usual.go).
+// gives the new count (quota.go). While a quota is ample, most answers are only counted (ample.go).
 //
 // Who else spends it? A quota that runs out while other clients spend it is contested, and then
 // the count sets the gap between calls, so that all get an even share (rivals.go).
@@ -34,9 +34,7 @@ type Tracker struct {
 	timing   timing
 	accounts map[uint64]*account // by credential
 	sources  int                 // in all the accounts
-	inForce  int                 // the quotas that bind some source
-	usual    usual
-	recent   [2]*Binding // those of the latest answers that reported a quota, newest first
+	recent   [2]*Binding         // those of the latest answers that reported a quota, newest first
 
 	// countsApart means that counts have told some sources from others. Counts that agree
 	// may then do so by chance, and only a throttle shows that a source shares a quota.
@@ -50,7 +48,6 @@ type Tracker struct {
 
 	seq      uint64 // of the last departure
 	unmarked int    // calls in flight that left before the Tracker existed, and may spend any quota
-	presumed int    // calls in flight whose Source is not known, and which may do so too
 	calls    int    // all other calls in flight
 }
 
@@ -64,9 +61,8 @@ func (s Source) target() uint64 { return s.Endpoint + s.Parent }
 // A Mark ties an answer to its departure. The zero Mark stands for a call that
 // left before the Tracker existed.
 type Mark struct {
-	seq        uint64
-	source     *source
-	isPresumed bool // see SentAsUsual
+	seq    uint64
+	source *source
 	// Layout is set if the answer's counts may be enough. See [Tracker.Counted].
 	Layout uint64
 }
@@ -129,7 +125,6 @@ func (t *Tracker) lookUp(s Source) *Binding {
 // Sent records a departure. Answered must follow, once.
 func (t *Tracker) Sent(now meter.Time, s Source, c meter.Charge) Mark {
 	src := t.source(now, s)
-	t.usual.note(src)
 	b := src.binding.forResource(s.Resource)
 	for _, q := range b.list() {
 		q.send(now, q.amount(c), b.tests(q))
@@ -140,7 +135,7 @@ func (t *Tracker) Sent(now meter.Time, s Source, c meter.Charge) Mark {
 	if src.isDue() {
 		return Mark{seq: t.seq, source: src}
 	}
-	return Mark{seq: t.seq, source: src, Layout: src.layout}
+	return Mark{t.seq, src, src.layout}
 }
 
 // Answered records the end of an attempt, with what it said of quotas. It keeps
@@ -206,21 +201,15 @@ func (t *Tracker) study(now meter.Time, a *Answer, reports []throttle.Quota) (re
 
 // land takes a call out of flight.
 func (t *Tracker) land(a *Answer) {
-	switch {
-	case a.Mark.isPresumed:
-		t.presumed--
-	case a.Mark.source != nil:
-		a.Mark.source.land(a.Charge)
+	if src := a.Mark.source; src != nil {
+		src.land(a.Charge)
 		t.calls--
-	default:
+	} else {
 		t.unmarked--
 	}
 	// The caller's figure may include calls that are answered but not yet done.
 	t.unmarked = max(min(t.unmarked, a.Unmarked), 0)
 }
-
-// unplaced returns how many calls in flight may spend any quota.
-func (t *Tracker) unplaced() float64 { return float64(t.unmarked) + float64(t.presumed) }
 
 // Rate returns the tightest rate among the quotas in force, in calls a second,
 // or zero if none is known.
