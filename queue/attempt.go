@@ -40,9 +40,9 @@ type attempt struct {
 	testsOutage bool // and so it does not count against MaxAttempts
 
 	heldWidth   width
+	sampling    sampling
 	identified  bool
 	isLateRetry bool // it is the call's third, or a later one
-	isSample    bool // see sampler
 	isTest      bool // it tests a pause or a hold
 	watched     bool // its answer is to be timed and searched for quotas
 	hasSlot     bool // it counts against a bound on calls in flight
@@ -91,7 +91,8 @@ func (q *hostQueue) release(now, due meter.Time, w *waiter, p *path, granted gra
 	e.policy = q.policy
 	a := &e.attempt
 	if sample := q.sampleFor(now, w, p); sample != nil {
-		w, p, a.isSample = sample, new(sample.path()), true
+		a.sampling = sample.samplingFor(w)
+		w, p = sample, new(sample.path())
 	}
 	a.charge, a.heldBy, a.heldWidth, a.grants = w.Charge(), w.heldBy, w.heldWidth, granted
 	a.history = w.history

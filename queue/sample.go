@@ -15,7 +15,7 @@ import (
 type sampler struct {
 	throttles int // of calls from the front, since their turn began
 	due       int // the samples that are still to leave in this turn
-	passes    int // of samples, in a row
+	passes    int // of like samples, in a row
 }
 
 const (
@@ -25,17 +25,30 @@ const (
 	surePasses = 2 * perTurn
 )
 
-func (s *sampler) pass(isSample bool) {
-	if isSample {
-		s.passes++
-	} else {
+// A sampling says whether a call left as a sample.
+type sampling uint8
+
+const (
+	notSampled sampling = iota
+	// A sample of the same credential and endpoint as the call whose turn it took shows whether those are spent.
+	likeSample
+	// Any other may pass only because it has a limit of its own.
+	otherSample
+)
+
+func (s *sampler) pass(as sampling) {
+	switch as {
+	case notSampled:
 		*s = sampler{}
+	case likeSample:
+		s.passes++
+	case otherSample:
 	}
 }
 
 // throttle reports whether the oldest calls have now proved to have trouble of their own.
-func (s *sampler) throttle(isSample bool) bool {
-	if isSample {
+func (s *sampler) throttle(as sampling) bool {
+	if as != notSampled {
 		s.passes = 0
 		return false
 	}
@@ -48,7 +61,7 @@ func (s *sampler) throttle(isSample bool) bool {
 
 // compareEnds takes a throttle, before the guesses do.
 func (q *hostQueue) compareEnds(now meter.Time, a *attempt) {
-	if t := q.throttles; t.sampler.throttle(a.isSample) {
+	if t := q.throttles; t.sampler.throttle(a.sampling) {
 		t.holds.FoundBadCalls(now, q.scopes(a.id))
 		t.paces.UndoCuts(now, q.scopes(a.id))
 	}
@@ -78,6 +91,14 @@ func (q *hostQueue) sampleFor(now meter.Time, w *waiter, p *path) *waiter {
 		return nil
 	}
 	return sample
+}
+
+// samplingFor says what sort of sample w is, in place of first.
+func (w *waiter) samplingFor(first *waiter) sampling {
+	if w.scopes().Key(scope.OwnEndpoint) == first.scopes().Key(scope.OwnEndpoint) {
+		return likeSample
+	}
+	return otherSample
 }
 
 func (w *waiter) scopes() scope.Call { return w.queue().scopes(w.identity(new(w.path()))) }

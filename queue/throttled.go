@@ -93,7 +93,7 @@ func (t *throttles) isShut() bool {
 }
 
 func (t *throttles) notePass(a *attempt) {
-	t.sampler.pass(a.isSample)
+	t.sampler.pass(a.sampling)
 	t.weigh(a, 0)
 	if t.isShut() && t.throttledAt < a.sentAt {
 		t.mayReopen = a.isRetry
@@ -275,7 +275,7 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 	default:
 		call := q.scopes(a.id)
 		moveDoor := func(d *hold.Door) { q.guessGates[guessKey{door: d}].move(now) }
-		found := t.holds.Answered(now, hold.Outcome{Call: call, SentAt: a.sentAt, IsSample: a.isSample}, moveDoor)
+		found := t.holds.Answered(now, hold.Outcome{Call: call, SentAt: a.sentAt, IsSample: a.sampling != notSampled}, moveDoor)
 		q.shareHolds(found.Changes)
 		if throttle, ok := t.paces.TakeAside(now, a.sentAt, call); ok {
 			q.paceThrottled(now, throttle)
