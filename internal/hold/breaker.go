@@ -31,6 +31,9 @@ const (
 	recurringTest = 7300 * ms
 	recurringFor  = 3 * time.Minute
 
+	// shortWindow leaves room for the test that follows a window of 10 s.
+	shortWindow = 11 * time.Second
+
 	// afterBan is how many calls leave at once when a confirmed breaker closes.
 	afterBan = 2
 
@@ -211,7 +214,7 @@ func (b *breaker) cameByChance(now, sentAt meter.Time) bool {
 
 // close ends the run. If the trouble was real, the calls that it held go by a ramp.
 func (b *breaker) close(now meter.Time) {
-	if b.state == confirmed && b.holds() && (b.failedTest || b.hintEnds > 0 && now >= b.hintEnds) {
+	if b.state == confirmed && b.holds(now) && (b.failedTest || b.hintEnds > 0 && now >= b.hintEnds) {
 		b.ramp, b.released = ramp.Begin(now, afterBan), 0
 	}
 	b.run = run{}
@@ -244,6 +247,17 @@ func (b *breaker) isProven(now meter.Time) bool {
 	return b.isFact(now) || b.state == confirmed && b.failedTest
 }
 
-// holds reports whether a confirmed breaker holds calls. With no hint, a scope that has
-// never served a call while others pass is blocked for good, and waiting would not help.
-func (b *breaker) holds() bool { return b.hintEnds > 0 || b.hasServed || b.unproven }
+// holdsUntil returns until when a confirmed breaker may hold calls. With no hint, a scope that has not been seen
+// to serve a call while others pass may be blocked for good, and waiting would not help. But its successes may have
+// come before there was a breaker to note them, so one with many throttles is held for as long as a short window.
+func (b *breaker) holdsUntil() meter.Time {
+	switch {
+	case b.hintEnds > 0 || b.hasServed || b.unproven:
+		return meter.Never
+	case b.lead >= 2*outnumber:
+		return b.since + shortWindow
+	}
+	return 0
+}
+
+func (b *breaker) holds(now meter.Time) bool { return now < b.holdsUntil() }

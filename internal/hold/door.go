@@ -48,7 +48,7 @@ func (d *Door) ReadyAt(now meter.Time, forecast bool) meter.Time {
 		return b.hintEnds
 	case b.state == closed && !forecast:
 		return b.ramp.ReadyAt(now, b.released)
-	case b.state == closed || b.state == confirmed && !b.holds():
+	case b.state == closed || b.state == confirmed && !b.holds(now):
 		return now
 	case b.testing && forecast:
 		return now
@@ -75,7 +75,7 @@ func (d *Door) ReadyAt(now meter.Time, forecast bool) meter.Time {
 	if !d.isStranger {
 		rank += ranks
 	}
-	return at + time.Duration(rank)*headStart
+	return min(at+time.Duration(rank)*headStart, b.holdsUntil())
 }
 
 func (b *breaker) testTimeout() time.Duration {

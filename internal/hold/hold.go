@@ -243,7 +243,7 @@ func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (f
 			b.unproven = true
 			s.unproven = append(s.unproven, b)
 		}
-		if b.holds() {
+		if b.holds(now) {
 			found.Held, found.Scope, found.Recurs = true, w, b.recurs(now)
 		}
 		if othersPass {

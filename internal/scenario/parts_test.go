@@ -194,12 +194,37 @@ func TestUsersNearTheirOwnLimitsDoNotWaitBehindOneFarOverIts(t *testing.T) {
 }
 
 func TestAUserWhoseWindowIsSpentGetsAsLongAsWithAPlainClient(t *testing.T) {
+	const window, plainTime = 30 * time.Second, 15 * time.Second
 	for name, ids := range map[string]int{"one resource": 1, "many resources": 1000} {
 		inBubble(t, name, func(t *testing.T) {
 			r := newRun(unconfigured(t), Conditions{})
-			r.provide(only(usersBelow(1), r.during(0, 10*time.Second, bare429)))
-			r.steady(40, 20*time.Second, func(i int) request {
-				return request{role: limited, target: withID("GET /v1/orders", i%ids), user: i % 2 * i}
+			r.provide(only(usersBelow(1), r.during(0, window, bare429)))
+			r.steady(20, window, func(i int) request {
+				req := request{role: limited, target: withID("GET /v1/orders", i%ids), user: i % 2 * i}
+				if req.user == 0 && r.now() < window-plainTime {
+					req.role = doomed
+				}
+				return req
+			})
+
+			atMost(t, "calls that failed, though a plain client's last attempt would have passed", measured(t, r).Failed, 0)
+		})
+	}
+}
+
+// All of a user's successes are then answered before its first throttle, so it looks as if it had never been served.
+func TestABatchSortedByUserFinishesWhenThrottlesAreAsSlowAsSuccesses(t *testing.T) {
+	const calls, latency = 400, 50 * time.Millisecond
+	for _, users := range []int{2, 3} {
+		inBubble(t, fmt.Sprint(users, " users"), func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{})
+			count := limit{algorithm: fixedWindow, size: 5, period: 2 * time.Second, per: perUser}.rule()
+			r.provide(func(c *call, a *answer) {
+				count(c, a)
+				a.latency = latency
+			})
+			r.stream(calls, time.Millisecond, func(i int) request {
+				return request{role: limited, target: withID("GET /v1/orders", i), user: i * users / calls}
 			})
 
 			atMost(t, "calls that failed", measured(t, r).Failed, 0)
