@@ -21,8 +21,8 @@ type sampler struct {
 const (
 	// perTurn is more than one, since a rate that is twice too high passes every second call.
 	perTurn = 2
-	// A throttle that follows surePasses shows a row of bad items.
-	surePasses = 2 * perTurn
+	// A throttle that follows surePasses shows a row of bad items. A small bucket can favour the samples for a turn or two.
+	surePasses = 4 * perTurn
 )
 
 // A sampling says whether a call left as a sample.
