@@ -71,7 +71,7 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 
 // untilLastTry returns for how long to put off the call's last attempt, which must leave by leaveBy.
 //
-// If other calls of its scope are throttled too, and the rest pass, no breaker holds it: the scope may be
+// If other calls of its scope are throttled too, and the rest pass, no breaker holds it for long: the scope may be
 // blocked for good. But it may have spent a window, so the call keeps at it for as long as a plain client would.
 func (c *Call) untilLastTry(now, leaveBy meter.Time, o *Outcome) time.Duration {
 	due := o.lastTry

@@ -74,12 +74,13 @@ func (q *hostQueue) sampleFor(now meter.Time, w *waiter, p *path) *waiter {
 	}
 	q.throttles.sampler.due--
 	var sample *waiter
+	var sampled scope.Call
 	looks := 1024 // bounds the time spent in a long line
 	for other := range q.gate.waits.NewerThan(&w.Entry) {
 		switch {
 		case sample == nil && other.canStandIn(now, w, p):
-			sample = other
-		case sample != nil && other.scopes() == sample.scopes(): // it may be an earlier write of the same thing
+			sample, sampled = other, other.scopes()
+		case sample != nil && other.scopes() == sampled: // it may be an earlier write of the same thing
 			sample = other
 		}
 		looks--

@@ -56,10 +56,11 @@ const trialThrottles, trialPasses = 5, 2
 func (s *Set) weighParts(now meter.Time, p *Pace, c scope.Call) bool {
 	if t := p.split.trial; t != nil && now < t.began+memory {
 		t.throttles++
-		if t.throttles == trialThrottles {
-			s.rejoin(now, p)
+		if t.throttles < trialThrottles {
+			return false
 		}
-		return p.split.trial == nil
+		s.rejoin(now, p)
+		return true
 	}
 	part, isFound := p.blame(c)
 	// Under one limit, the rate stays the same whichever part is at the front.
