@@ -106,8 +106,10 @@ func (q *hostQueue) release(now, due meter.Time, w *waiter, p *path, granted gra
 			continue
 		}
 		g.waits.Serve(&w.Entry)
+		priority := w.opts.class().Priority
+		g.waits.leftAt[priority] = now
 		if !a.isTest {
-			g.waits.movedAt[w.opts.class().Priority] = now
+			g.waits.movedAt[priority] = now
 		}
 	}
 	q.group.Load().remove(w)

@@ -83,8 +83,8 @@ type waitSet struct {
 	marked    bool    // the gate is in group.marked
 	// borrowed holds the calls that came to a route's line as the candidates of a breaker or a ramp.
 	borrowed []*waiter
-	// movedAt is when a waiter of each priority last left. Tests do not count.
-	movedAt [fair.Priorities]meter.Time
+	// When a waiter of each priority last left. Tests do not count for movedAt.
+	leftAt, movedAt [fair.Priorities]meter.Time
 	// turnAt is when a store last told each priority that it could pass.
 	turnAt [fair.Priorities]meter.Time
 

@@ -170,6 +170,20 @@ func (q *hostQueue) guessReadyAt(now meter.Time, k *guessKey, ask *query) (meter
 	return at, by
 }
 
+// servedAt returns when a call last got through under one of the guesses.
+func (k *guessKey) servedAt() (at meter.Time) {
+	if k.door != nil {
+		at = k.door.MovedAt()
+	}
+	if k.pace != nil {
+		at = k.pace.PassedAt()
+	}
+	if k.quota != nil {
+		at = max(at, k.quota.LastSent())
+	}
+	return at
+}
+
 // weigh returns how much of what the guesses allow c takes, or 0 if they count only calls.
 func (k *guessKey) weigh(c meter.Charge) float64 {
 	if k.quota == nil {
@@ -255,9 +269,6 @@ func (q *hostQueue) currentPath(now meter.Time, w *waiter) path {
 	}
 	if g := p[guessLevel]; g != nil {
 		g.join(q.group.Load(), w, true)
-		if b := g.guesses.quota; b != nil {
-			w.movedAt = max(w.movedAt, b.LastSent()) // that line may have moved while w waited elsewhere
-		}
 	}
 	if p[guessLevel].downSince() != meter.Never {
 		q.group.Load().setExpiry(now, w, &p) // an outage can shorten a wait

@@ -28,6 +28,9 @@ func quotaReadyAt(now meter.Time, b *quota.Binding, ask *query) meter.Time {
 	if ask.testBy-ask.arrival < quota.LongestGap {
 		b.Hurry(now, ask.testBy, ask.ahead, ask.own)
 	}
+	if proven := b.ProvenAt(now, ask.ahead, ask.own); proven >= max(ask.testBy, now+1) {
+		return proven // a test of the others can wait until then
+	}
 	if b.Hold(now, ask.testBy, ask.ahead, ask.own) {
 		return b.ReadyAt(now, ask.ahead, ask.own)
 	}

@@ -67,17 +67,21 @@ func (w *waiter) lastMove() meter.Time {
 	if g == nil {
 		return w.movedAt
 	}
-	priority := w.opts.class().Priority
-	movedAt := max(w.movedAt, g.waits.movedAt[priority], g.scope.MovedAt(int(w.opts.priority)))
-	if g.guesses != nil && g.guesses.pace != nil {
-		// The calls under one pace wait at many gates if other guesses tell them apart.
-		movedAt = max(movedAt, g.queue.gate.waits.movedAt[priority])
+	return max(w.movedAt, g.lastMove(w.opts))
+}
+
+// lastMove returns when g last moved for calls with these options. A gate of guesses lasts only while
+// calls wait there, and those under one guess wait at many. So the guesses keep the time themselves.
+func (g *gate) lastMove(o *options) meter.Time {
+	priority := o.class().Priority
+	at := g.scope.MovedAt(int(o.priority))
+	if g.waits != nil {
+		at = max(at, g.waits.movedAt[priority])
 	}
-	if g.guesses != nil && g.guesses.quota != nil {
-		// So do those under one quota, if it is proved for only some of them.
-		movedAt = max(movedAt, min(g.guesses.quota.LastSent(), g.queue.gate.waits.movedAt[priority]))
+	if g.guesses != nil && g.queue.gate.waits != nil {
+		at = max(at, min(g.guesses.servedAt(), g.queue.gate.waits.leftAt[priority]))
 	}
-	return movedAt
+	return at
 }
 
 // bounds returns, for a store, how long w can wait, and how long its line may stand still.
@@ -134,11 +138,9 @@ func (g *gate) move(at meter.Time) {
 // It can leave at the given time at best, behind the backlog ahead.
 func (w *waiter) willStall(now, at meter.Time, p *path, g *gate, ahead meter.Charge) bool {
 	var above meter.Charge
-	from := max(w.movedAt, g.scope.MovedAt(int(w.opts.priority)))
+	from := max(w.movedAt, g.lastMove(w.opts))
 	if g.waits != nil {
-		class := w.opts.class()
-		g.waits.Above(class.Priority, &above)
-		from = max(from, g.waits.movedAt[class.Priority])
+		g.waits.Above(w.opts.class().Priority, &above)
 	}
 	if w.nextMove(now, p, g, above)-from >= defaultMaxWait {
 		return true

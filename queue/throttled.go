@@ -27,7 +27,9 @@ type throttles struct {
 	passedAt meter.Time     // when the latest call to pass left
 	// retriesPassTo is when the latest retry to pass stops counting.
 	retriesPassTo meter.Time
-	latePassAt    meter.Time // when the latest call left that passed at its third attempt or later
+	// heldPassTo is the same for a call that a pause or a quota had held. It may have taken what other holds wait for.
+	heldPassTo meter.Time
+	latePassAt meter.Time // when the latest call left that passed at its third attempt or later
 	// When the first call left that has been throttled since one passed, and the latest.
 	shutAt, throttledAt meter.Time
 	// mayReopen means that if the downstream is shut, that is likely to be a spent window and not one bad
@@ -102,6 +104,9 @@ func (t *throttles) notePass(a *attempt) {
 	if a.isRetry {
 		t.retriesPassTo = a.sentAt + raceLife
 	}
+	if a.heldBy == byPause || a.heldBy == byPace || a.heldBy == byQuota {
+		t.heldPassTo = a.sentAt + defaultMaxWait
+	}
 	if a.isLateRetry {
 		t.latePassAt = max(t.latePassAt, a.sentAt)
 	}
@@ -154,14 +159,11 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 		hint := cmp.Or(event.Wait, untilReset)
 		found = q.throttles.holds.Answered(now, hold.Outcome{
 			Call: q.scopes(a.id), SentAt: a.sentAt, Throttled: true, Hint: hint, Stated: believable(o.After), Widest: widest, Renews: q.renews(now, a, o),
-		}, func(d *hold.Door) { q.failDoor(now, d) })
+		}, q.markDoor)
 		q.shareHolds(found.Changes)
 	}
 	o.spent = found.Spent
-	if found.Recurs {
-		o.movesLine = true
-		q.guessGates[q.limitsOn(now, meter.Never, a.id, a.route)].move(now)
-	}
+	o.movesLine = found.Recurs
 	if found.Held {
 		event.Scope, slower = found.Scope.String(), true
 	}
@@ -184,19 +186,11 @@ func (q *hostQueue) paceOrSetAside(now meter.Time, o pace.Outcome) (slower bool)
 
 // renews reports whether a throttle comes from an allowance that is known to come back soon.
 func (q *hostQueue) renews(now meter.Time, a *attempt, o *Outcome) bool {
-	if max(o.After, o.quotaWait) >= defaultMaxWait {
+	if cmp.Or(o.After, o.quotaWait) >= defaultMaxWait {
 		return false
 	}
 	p := q.throttles.paces.Find(now, q.scopes(a.id))
-	return o.quotaWait > 0 || p != nil && p.IsMeasured() || q.store.isRacing(now)
-}
-
-// failDoor is told of a throttle in d's scope.
-func (q *hostQueue) failDoor(now meter.Time, d *hold.Door) {
-	if d.Recurs(now) {
-		q.guessGates[guessKey{door: d}].move(now)
-	}
-	q.markDoor(d)
+	return o.quotaWait > 0 || p != nil && p.IsMeasured() || now < q.throttles.heldPassTo || q.store.isRacing(now)
 }
 
 // wasBusy records a failure that may be a throttle. Only the pace weighs it, since the
@@ -274,8 +268,7 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 		t.holds.Unsent(now, a.sentAt, q.scopes(a.id), q.markDoor)
 	default:
 		call := q.scopes(a.id)
-		moveDoor := func(d *hold.Door) { q.guessGates[guessKey{door: d}].move(now) }
-		found := t.holds.Answered(now, hold.Outcome{Call: call, SentAt: a.sentAt, IsSample: a.sampling != notSampled}, moveDoor)
+		found := t.holds.Answered(now, hold.Outcome{Call: call, SentAt: a.sentAt, IsSample: a.sampling != notSampled}, q.markDoor)
 		q.shareHolds(found.Changes)
 		if throttle, ok := t.paces.TakeAside(now, a.sentAt, call); ok {
 			q.paceThrottled(now, throttle)
@@ -284,9 +277,6 @@ func (q *hostQueue) passed(now meter.Time, a *attempt, o *Outcome) {
 		q.pacePassed(now, pace.Outcome{Call: call, Stamp: a.paceStamp, SentAt: a.sentAt, Cost: a.charge.Cost, IsRetry: a.isRetry})
 		if o.Err == nil {
 			q.endSpreads(a)
-		}
-		if o.Err == nil && a.isTest {
-			q.guessGates[q.guessesOn(now, meter.Never, a.id, a.history, a.route)].move(now)
 		}
 	}
 }

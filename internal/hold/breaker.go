@@ -64,6 +64,7 @@ type breaker struct {
 	expires meter.Time
 
 	passedAt      meter.Time // when the latest call to pass left
+	recurredAt    meter.Time // when the latest call left that met trouble that recurs
 	hasJustPassed bool       // the latest answer was a success, and was not picked as a test or a sample
 	hasServed     bool       // a call of the scope has passed since the breaker was made
 	unproven      bool       // it is in Set.unproven

@@ -35,9 +35,9 @@ func (b *breaker) wakeAll(wake func(*Door)) {
 // Width returns how wide the hold is.
 func (d *Door) Width() scope.Width { return d.breaker.width }
 
-// Recurs reports whether the door has shut and opened before, and is likely to open again.
-// Its calls are then in a slow line, and not in a stall.
-func (d *Door) Recurs(now meter.Time) bool { return d.breaker.recurs(now) }
+// MovedAt returns when a call last passed the breaker, by any of its doors, or was throttled by trouble
+// that recurs. The breaker is then likely to open again, so its calls are in a slow line, and not in a stall.
+func (d *Door) MovedAt() meter.Time { return max(d.breaker.passedAt, d.breaker.recurredAt) }
 
 // ReadyAt returns when a call may pass the door. A forecast assumes that a test that is
 // under way passes at once.

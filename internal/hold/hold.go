@@ -243,6 +243,9 @@ func (s *Set) throttled(now meter.Time, p *path, o Outcome, wake func(*Door)) (f
 			b.unproven = true
 			s.unproven = append(s.unproven, b)
 		}
+		if b.recurs(now) {
+			b.recurredAt = max(b.recurredAt, o.SentAt)
+		}
 		if b.holds(now) {
 			found.Held, found.Scope, found.Recurs = true, w, b.recurs(now)
 		}

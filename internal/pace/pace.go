@@ -80,9 +80,10 @@ type Pace struct {
 	unheard int64   // the cost that other processes may send before this one hears of it
 	sent    int64   // the cost of every departure so far
 
-	next   meter.Time // no call leaves before it
-	leftAt meter.Time // the last departure
-	heldAt meter.Time // the last departure that had to wait for next
+	next     meter.Time // no call leaves before it
+	leftAt   meter.Time // the last departure
+	passedAt meter.Time // the last departure that passed
+	heldAt   meter.Time // the last departure that had to wait for next
 
 	guess      guess
 	span       span
@@ -180,6 +181,9 @@ func (p *Pace) Width() scope.Width { return p.width }
 // Rate returns the learned calls a second, or 0 if there is none.
 func (p *Pace) Rate() float64 { return p.capped(p.rate) }
 
+// PassedAt returns when the latest of its calls to pass left.
+func (p *Pace) PassedAt() meter.Time { return p.passedAt }
+
 // IsMeasured reports whether the allowance has been seen to run out and come back.
 func (p *Pace) IsMeasured() bool { return p.basis == measured }
 
@@ -268,6 +272,7 @@ func (p *Pace) pass(now meter.Time, o Outcome) {
 	if o.SentAt > p.ban.began {
 		p.ban.ended = min(p.ban.ended, o.SentAt)
 	}
+	p.passedAt = max(p.passedAt, o.SentAt)
 	p.pressure.pass()
 	p.noise.pass()
 	p.noise.latency = now - o.SentAt

@@ -22,6 +22,11 @@ func (s *reading) at(t meter.Time, rate float64) float64 {
 // mayHaveResetBy reports whether the reset that s gave can have come by t.
 func (s *reading) mayHaveResetBy(t meter.Time) bool { return s.due != meter.Never && t >= s.soonest }
 
+// isResetFar reports whether s gave a reset that is too far off to wait for on the headers' word alone.
+func (s *reading) isResetFar() bool {
+	return s.due != meter.Never && s.due-s.counted > longHold && !s.hinted
+}
+
 // add takes the reading s, which the call numbered seq brought.
 func (c *count) add(s *reading, seq uint64, rate float64) {
 	kept := c.readings[:0]

@@ -37,9 +37,9 @@ func (q *quota) forecast(now meter.Time, amount float64) meter.Time {
 	if short <= -1 || q.supply.steady && !q.slope.holds() {
 		return now
 	}
-	at := meter.Never
+	at := q.millisecondsAt()
 	if q.resets.grain > 0 && (q.slope.holds() || !q.slope.refuted) {
-		at = meter.Add(low.sent, meter.Seconds((amount-low.left-1)/q.slope.most))
+		at = min(at, meter.Add(low.sent, meter.Seconds((amount-low.left-1)/q.slope.most)))
 	}
 	if !q.slope.holds() {
 		// All of it may come back at the reset, and again after each period.
@@ -48,7 +48,7 @@ func (q *quota) forecast(now meter.Time, amount float64) meter.Time {
 			reset = min(reset, q.history.next(low.sent))
 		}
 		periods := math.Floor(max(short, 0) / q.size)
-		at = min(at, meter.Add(reset, meter.Seconds(periods*q.resets.shortest.Seconds())))
+		at = min(at, meter.Add(reset, meter.Seconds(periods*q.resets.leastPeriod().Seconds())))
 	}
 	if amount <= q.size {
 		at = min(at, q.overdueAt())

@@ -27,7 +27,11 @@ func (q *quota) land(now meter.Time, a *Answer, counted bool) (amount float64, p
 // miss notes an answer that did not report the quota. An answer that reported
 // other quotas did not spend this one.
 func (q *quota) miss(now meter.Time, a *Answer, others bool) {
+	least := min(q.stock, -q.rate*(now-q.stockAt).Seconds())
 	amount, _ := q.land(now, a, a.spent() && !others)
+	if q.unit == Calls {
+		q.stock = max(q.stock, least) // a call that found it empty took nothing
+	}
 	if a.spent() {
 		q.count.spend(amount)
 		q.missed++

@@ -118,12 +118,10 @@ func (q *quota) throttlesNeeded(now meter.Time, a *Answer, r *throttle.Quota) in
 	p, isNoisy := &q.proof, now < q.tracker.noisyUntil
 	// One call that passed and showed no room may simply have taken the last.
 	isStuck := !p.hasShownRoom && p.emptyPasses != 1
-	// The reset may be in milliseconds. Only a call that overlaps no other can show that.
-	isAtOdds := r != nil && q.count.n > 0 && q.read(now, a, r).due < q.count.lowest().soonest-clockMargin
 	switch {
 	case a.Hint > 0:
 		return 1
-	case q.isTest(a) && r != nil && (isNoisy || isStuck || isAtOdds):
+	case q.isTest(a) && r != nil && (isNoisy || isStuck):
 		return 2
 	case q.isTest(a) && r != nil:
 		return 1

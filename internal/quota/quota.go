@@ -213,7 +213,7 @@ func (q *quota) probeAt(need float64, p plan) meter.Time {
 	case at == meter.Never:
 		at = q.history.next(low.counted)
 	}
-	at = min(at, q.overdueAt(), q.refillAt(need))
+	at = min(at, q.overdueAt(), q.refillAt(need), q.millisecondsAt())
 	if q.probing || q.inFlight() > 0 && q.lastSent+timing.spread() >= low.soonest {
 		// A call in flight may take what the reset brings, and will bring news.
 		at = max(at, q.lastSent+timing.patience())
@@ -225,7 +225,7 @@ func (q *quota) probeAt(need float64, p plan) meter.Time {
 // it is full. That is worth a probe while no reading has ruled it out, and the reset is far off.
 func (q *quota) refillAt(need float64) meter.Time {
 	low := q.count.lowest()
-	if q.proof.verdict != enforced || q.slope.refuted || q.rate > 0 || q.slope.least <= 0 || low.due == meter.Never || low.due-low.counted <= longHold || low.hinted {
+	if q.proof.verdict != enforced || q.slope.refuted || q.rate > 0 || q.slope.least <= 0 || !low.isResetFar() {
 		return meter.Never
 	}
 	return meter.Add(low.counted, meter.Seconds((need-low.left)/q.slope.least))

@@ -12,13 +12,15 @@ import (
 
 // resets is what is known of how a quota's resets are written.
 type resets struct {
-	timed    bool          // it gives a reset or a period
-	blurred  bool          // the longest reset may be up to a second more than the period
-	grain    time.Duration // of the latest; zero if it had none
-	late     time.Duration // they are rounded down, and come up to this much later
-	longest  time.Duration // as written, in whole seconds
-	shortest time.Duration // the period is no shorter
-	ignored  bool          // they have proved not to mean what they seem to
+	timed     bool          // it gives a reset or a period
+	blurred   bool          // the longest reset may be up to a second more than the period
+	grain     time.Duration // of the latest; zero if it had none
+	late      time.Duration // they are rounded down, and come up to this much later
+	longest   time.Duration // as written, in whole seconds
+	shortest  time.Duration // the period is no shorter
+	ignored   bool          // they have proved not to mean what they seem to
+	isBare    bool          // they are delays with no unit, and come with no period
+	inSeconds bool          // one has been seen to count down in seconds
 }
 
 // correct returns r with its reset as it should be read.
@@ -61,7 +63,48 @@ func (q *quota) noteReset(now meter.Time, a *Answer, r *throttle.Quota) reading 
 		q.resets, q.history.period, q.slope, q.count.n = resets{ignored: true}, 0, slope{}, 0
 		s = q.read(now, a, r)
 	}
+	q.noteUnit(a, r, &s)
 	return s
+}
+
+// countdown is long enough for a reset in milliseconds to fall by more than clockMargin seems to be.
+const countdown = 5 * time.Millisecond
+
+// noteUnit looks for proof that resets are in seconds: a throttle shows one where it was a moment before.
+func (q *quota) noteUnit(a *Answer, r *throttle.Quota, s *reading) {
+	t, low := &q.resets, q.count.lowest()
+	isLater := q.count.n > 0 && low.seq < a.Mark.seq && s.counted >= low.counted+countdown
+	t.inSeconds = t.inSeconds || !s.spent && isLater && (s.due-low.due).Abs() <= clockMargin
+	t.isBare = r.Grain == time.Second && r.Clock == 0 && r.Period == 0
+}
+
+func (t *resets) mayBeMilliseconds() bool { return t.isBare && !t.inSeconds }
+
+// leastPeriod returns the period for a forecast, which must not refuse a call on a guess of the unit.
+func (t *resets) leastPeriod() time.Duration {
+	if t.mayBeMilliseconds() && t.shortest > longHold {
+		return t.shortest / 1000
+	}
+	return t.shortest
+}
+
+// doubtsUnit reports whether the reset is far off only if it is in seconds.
+func (q *quota) doubtsUnit() bool {
+	return q.resets.mayBeMilliseconds() && q.count.lowest().isResetFar()
+}
+
+// millisecondsAt returns when the reset comes if it is in milliseconds. That is worth one probe if it may
+// be, and is far off. A throttle proves the count, and not the unit of a time.
+func (q *quota) millisecondsAt() meter.Time {
+	low := q.count.lowest()
+	if q.proof.verdict != enforced || !q.doubtsUnit() {
+		return meter.Never
+	}
+	at := low.counted + (low.due-low.counted)/1000
+	if q.probedAt >= at && !q.probing {
+		return meter.Never
+	}
+	return at
 }
 
 // clockMargin allows for servers whose clocks differ.

@@ -277,3 +277,19 @@ func TestABucketThatHasBeenIdleHoldsNoMoreThanItsSize(t *testing.T) {
 	}
 	assert.Equal(t, 10, sent)
 }
+
+func TestCallsWithNoAnswerDoNotOverdrawAnEmptyBucket(t *testing.T) {
+	r := newRig()
+	for used := range int64(10) {
+		r.call(orders, Accepted, 0, throttle.Quota{Limit: 10, Remaining: 9 - used, Reset: time.Duration(used+1) * 6 * time.Second, Grain: time.Millisecond})
+	}
+	r.call(orders, Failed, 0)
+	r.call(orders, Failed, 0)
+	assert.InDelta(t, 6*time.Second, r.wait(orders), float64(time.Second))
+}
+
+func TestABacklogIsNotForecastByAPeriodThatMayBeInMilliseconds(t *testing.T) {
+	r := newRig()
+	r.call(orders, Throttled, time.Second, windowReading(1, 0, 900*time.Second))
+	assert.Less(t, r.Find(orders).ReadyAt(r.now, meter.Charge{Cost: 10}, oneCall)-r.now, 15*time.Second)
+}

@@ -88,9 +88,6 @@ func (b *Binding) Hold(now, by meter.Time, ahead, own meter.Charge) bool {
 		return false
 	}
 	isLate := func(at meter.Time) bool { return at >= max(by, now+1) }
-	if slices.ContainsFunc(b.quotas, func(q *quota) bool { return !b.doubts(q) && isLate(b.readyAt(q, now, ahead, own)) }) {
-		return false
-	}
 	onTrial := false
 	for _, q := range b.quotas {
 		at := b.readyAt(q, now, ahead, own)
@@ -99,6 +96,9 @@ func (b *Binding) Hold(now, by meter.Time, ahead, own meter.Charge) bool {
 			q.trial.isOn = q.trial.isOn || q.isDelayLong()
 		}
 		q.trial.isOn = q.trial.isOn || isLate(at)
+		if soon := q.count.lowest().counted + countdown; q.doubtsUnit() && q.trial.last == 0 && soon+time.Second < by {
+			q.trial.notBefore = max(q.trial.notBefore, soon) // so that one test settles the reset's unit too
+		}
 		onTrial = onTrial || b.tests(q)
 	}
 	return onTrial
