@@ -176,7 +176,7 @@ func (s *storeSide) setPaceLimit(p *path) {
 		return
 	}
 	g.scope.Limit = meter.Limit{}
-	if rate := g.guesses.pace.Rate(); rate > 0 {
+	if rate := g.guesses.pace.SendRate(); rate > 0 {
 		perHour := int64(min(math.Ceil(rate*time.Hour.Seconds()), float64(meter.MaxAmount)))
 		g.scope.Limit = meter.NewLimit(meter.Rule{Kind: meter.Leaky, N: perHour, Per: time.Hour})
 	}

@@ -50,6 +50,9 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 	e.throttles++
 	e.endedAt = max(e.endedAt, now+o.Hint)
 	p.span.extend(o)
+	if o.Hint > 0 {
+		p.strays.noteHint()
+	}
 	if o.Hint > time.Second {
 		p.window = max(p.window, min(o.Hint, time.Minute))
 	}
@@ -101,7 +104,7 @@ func (p *Pace) isNoise(now meter.Time, o Outcome, isNew bool) bool {
 	}
 	p.noise.throttle()
 	if !p.noise.explains(now) {
-		return false
+		return isNew && !p.noise.isOn(now) && p.mayBeStray(o)
 	}
 	p.expires = max(p.expires, p.noise.until+leastProbe)
 	return isNew
@@ -137,6 +140,9 @@ func (p *Pace) beginEpisode(now meter.Time, o Outcome) {
 		p.agreed = 0
 	}
 	p.basis, p.last, p.failed, p.unsure = measured, p.mean, p.capped(p.before(p.episode.trip)), p.spread()
+	if isFirst && p.strays.hasFailed {
+		p.last = 0 // it was a guess, so the first mean is no rise
+	}
 	// A part of a window says nothing of the whole, so it joins the span before.
 	if isFirst || !p.isWindowed() || p.span.since(o) > p.window/2 || p.span.seconds() > 3*p.window.Seconds() {
 		p.span.roll()
@@ -194,7 +200,10 @@ func (p *Pace) measure(brief bool) {
 	highest := max(rate, p.failed) // a fleet's calls can outrun one copy's rate
 	rate = min(rate, p.rate, p.failed*(1-trim))
 
-	doubt := max((1-rate/highest)/2, 3*p.unit/float64(p.sent)) // a young Pace has seen too few calls to be sure
+	doubt := (1 - rate/highest) / 2
+	if !p.strays.hasFailed { // a young Pace has seen too few calls to be sure
+		doubt = max(doubt, 3*p.unit/float64(p.sent))
+	}
 	if float64(p.sent) >= probeCalls*p.unit {
 		// An older one keeps the doubt that a span began with, until enough calls have dispelled it.
 		doubt = max(doubt, p.uncut.climb.doubt*(1-trim*accepted/p.unit))

@@ -38,7 +38,6 @@ type noise struct {
 // A test is a few calls that leave faster than the rate.
 type test struct {
 	began, lastSent    meter.Time
-	speed              float64 // times the rate; zero if its calls go at once
 	unsent, unanswered int
 	// The test passes once needed is zero. That grows by regains in each second, as a limit's allowance might.
 	needed, regains float64
@@ -56,9 +55,6 @@ const (
 	likelyLimit = 2
 	// mostCalls bounds what a test costs under a real limit.
 	mostCalls = 32
-	// A provider that allows no burst fails calls that go at once, at any rate. So under
-	// light noise, the tests that follow mostFailures only go testLead times as fast as a limit might regain.
-	testLead = 4
 	// Busy outcomes start a Pace only if they outnumber successes, so their noise is no less than this.
 	busyShare = 0.7
 
@@ -132,10 +128,6 @@ func (p *Pace) beginTest(now meter.Time, o Outcome) {
 	}
 	const margin = 0.7 // noise seldom lets so much less than its usual share through
 	passing := margin * (1 - p.usualShare())
-	if p.noise.failures == mostFailures && p.usualShare() <= leastShare {
-		t.speed = testLead * stage.outrun
-		passing -= 1.0 / testLead
-	}
 	t.needed = min(stage.passes+t.regains*p.episode.trip.Seconds(), mostCalls*passing)
 	t.unsent = int(math.Ceil(t.needed / passing))
 	t.unanswered = t.unsent
@@ -149,16 +141,13 @@ func (p *Pace) beginTest(now meter.Time, o Outcome) {
 func (p *Pace) space(now meter.Time, cost int64) (_ time.Duration, isTest bool) {
 	interval, t := p.interval(float64(cost)), &p.noise.test
 	if t.unsent == 0 {
-		return interval, false
+		return time.Duration(float64(interval) / p.strays.depart(p.heldAt == now)), false
 	}
 	t.unsent, t.lastSent = t.unsent-1, now
-	switch {
-	case t.unsent == 0:
+	if t.unsent == 0 {
 		return interval, true
-	case t.speed == 0:
-		return 0, true
 	}
-	return time.Duration(float64(interval) / t.speed), true
+	return 0, true
 }
 
 // answerTest takes the answer to a call that tested p's rate.
@@ -192,6 +181,7 @@ func (p *Pace) takeForNoise(now meter.Time) {
 	lasts := min(max(firstNoise, 4*p.noise.lasts), longestNoise)
 	p.noise = noise{lasts: lasts, until: now + lasts, share: max(1-passing*passing, leastShare)}
 	p.expires = p.noise.until
+	p.strays.expect()
 }
 
 // undoCuts has p look for the limit afresh, from the highest rate that an episode has cut to.

@@ -26,7 +26,7 @@ const (
 
 	// To find the limit again costs at least one throttle. One in probeCalls is cheap,
 	// yet a slow host must be probed too, and a fast one needs time to answer.
-	probeCalls = 300
+	probeCalls = 360
 	leastProbe = 6 * time.Second
 	mostProbe  = 30 * time.Second
 	slowProbe  = 50 * time.Second // at one call a second
@@ -61,8 +61,8 @@ const (
 // trim at least. The rate then climbs until the next: slowly while it is well known, and
 // fast while it is in doubt. A rate that holds no call back lapses.
 //
-// Throttles that belong to a part of the scope cut nothing, nor do those that a test has
-// shown to be noise.
+// Throttles that belong to a part of the scope cut nothing, nor do strays (stray.go), nor
+// those that a test has shown to be noise (noise.go).
 type Pace struct {
 	width    scope.Width
 	members  scope.Members // only their calls are paced, unless the scope was stated
@@ -96,12 +96,14 @@ type Pace struct {
 	solid              float64
 	solidAt, trustedTo meter.Time
 
-	ban     ban // the latest
-	episode episode
-	window  time.Duration // of recent episodes and hints: the provider's window is no shorter
+	hasReopened bool // after a spent window
+	ban         ban  // the latest
+	episode     episode
+	window      time.Duration // of recent episodes and hints: the provider's window is no shorter
 
 	pressure pressure
 	noise    noise
+	strays   strays
 	uncut    uncut
 
 	split      split
@@ -276,6 +278,7 @@ func (p *Pace) pass(now meter.Time, o Outcome) {
 	p.pressure.pass()
 	p.noise.pass()
 	p.noise.latency = now - o.SentAt
+	p.strays.pass(o)
 	p.split.pass(o, p.unit)
 	if e := &p.episode; o.Stamp.sent > e.cut && o.SentAt < e.endedAt-time.Second {
 		// The call passed while a hint ran, so that hint was not about the whole scope.
@@ -301,7 +304,15 @@ func (p *Pace) search(now meter.Time, rate float64) {
 // reopened is told when a call left that found a spent window open again.
 func (p *Pace) reopened(at meter.Time) {
 	p.episode.endedAt = max(p.episode.endedAt, at)
-	if p.failed > 0 && p.rate > 0 {
-		p.measure(false)
+	isFirst := !p.hasReopened
+	p.hasReopened = true
+	if p.failed == 0 || p.rate == 0 {
+		return
+	}
+	p.measure(false)
+	if isFirst && float64(p.span.to.cost) < 2*fewCalls*p.unit { // the Pace has seen only the end of a window, which others may have spent
+		window := p.window
+		p.search(at, p.rate)
+		p.window = window
 	}
 }
