@@ -27,9 +27,8 @@ type throttles struct {
 	passedAt meter.Time     // when the latest call to pass left
 	// retriesPassTo is when the latest retry to pass stops counting.
 	retriesPassTo meter.Time
-	// heldPassTo is the same for a call that a pause or a quota had held. It may have taken what other holds wait for.
-	heldPassTo meter.Time
-	latePassAt meter.Time // when the latest call left that passed at its third attempt or later
+	turns         turns
+	latePassAt    meter.Time // when the latest call left that passed at its third attempt or later
 	// When the first call left that has been throttled since one passed, and the latest.
 	shutAt, throttledAt meter.Time
 	// mayReopen means that if the downstream is shut, that is likely to be a spent window and not one bad
@@ -80,7 +79,8 @@ func (t *throttles) weigh(a *attempt, outcome float64) {
 	}
 }
 
-func (t *throttles) noteThrottle(now meter.Time, a *attempt) {
+func (t *throttles) noteThrottle(now meter.Time, a *attempt, hint time.Duration) {
+	t.turns.throttle(now, a, hint)
 	t.trip = min(now-a.sentAt, longestTrip)
 	t.weigh(a, 1)
 	if t.throttledAt <= t.passedAt {
@@ -104,9 +104,7 @@ func (t *throttles) notePass(a *attempt) {
 	if a.isRetry {
 		t.retriesPassTo = a.sentAt + raceLife
 	}
-	if a.heldBy == byPause || a.heldBy == byPace || a.heldBy == byQuota {
-		t.heldPassTo = a.sentAt + defaultMaxWait
-	}
+	t.turns.pass(a)
 	if a.isLateRetry {
 		t.latePassAt = max(t.latePassAt, a.sentAt)
 	}
@@ -147,7 +145,7 @@ func (q *hostQueue) slowDown(now meter.Time, a *attempt, o *Outcome) (event Even
 		return event, slower
 	}
 
-	q.makeThrottles().noteThrottle(now, a)
+	q.makeThrottles().noteThrottle(now, a, event.Wait)
 	q.compareEnds(now, a)
 	var found hold.Finding
 	// While one quota explains the throttles, a breaker would only keep calls past its reset, and
@@ -190,7 +188,7 @@ func (q *hostQueue) renews(now meter.Time, a *attempt, o *Outcome) bool {
 		return false
 	}
 	p := q.throttles.paces.Find(now, q.scopes(a.id))
-	return o.quotaWait > 0 || p != nil && p.IsMeasured() || now < q.throttles.heldPassTo || q.store.isRacing(now)
+	return o.quotaWait > 0 || p != nil && p.IsMeasured() || q.throttles.turns.areTaken(now) || q.store.isRacing(now)
 }
 
 // wasBusy records a failure that may be a throttle. Only the pace weighs it, since the

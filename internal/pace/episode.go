@@ -50,7 +50,7 @@ func (p *Pace) throttle(now meter.Time, o Outcome) {
 	e.throttles++
 	e.endedAt = max(e.endedAt, now+o.Hint)
 	p.span.extend(o)
-	if o.Hint > 0 {
+	if o.Hint > 0 && e.throttles == 1 {
 		p.strays.noteHint()
 	}
 	if o.Hint > time.Second {

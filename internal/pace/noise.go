@@ -38,6 +38,7 @@ type noise struct {
 // A test is a few calls that leave faster than the rate.
 type test struct {
 	began, lastSent    meter.Time
+	speed              float64 // times the rate; zero if its calls go at once
 	unsent, unanswered int
 	// The test passes once needed is zero. That grows by regains in each second, as a limit's allowance might.
 	needed, regains float64
@@ -55,6 +56,9 @@ const (
 	likelyLimit = 2
 	// mostCalls bounds what a test costs under a real limit.
 	mostCalls = 32
+	// A provider that allows no burst fails calls that go at once, at any rate. So under
+	// light noise, the tests that follow mostFailures only go testLead times as fast as a limit might regain.
+	testLead = 4
 	// Busy outcomes start a Pace only if they outnumber successes, so their noise is no less than this.
 	busyShare = 0.7
 
@@ -128,6 +132,10 @@ func (p *Pace) beginTest(now meter.Time, o Outcome) {
 	}
 	const margin = 0.7 // noise seldom lets so much less than its usual share through
 	passing := margin * (1 - p.usualShare())
+	if p.noise.failures == mostFailures && p.usualShare() <= leastShare {
+		t.speed = testLead * stage.outrun
+		passing -= 1.0 / testLead
+	}
 	t.needed = min(stage.passes+t.regains*p.episode.trip.Seconds(), mostCalls*passing)
 	t.unsent = int(math.Ceil(t.needed / passing))
 	t.unanswered = t.unsent
@@ -144,10 +152,13 @@ func (p *Pace) space(now meter.Time, cost int64) (_ time.Duration, isTest bool) 
 		return time.Duration(float64(interval) / p.strays.depart(p.heldAt == now)), false
 	}
 	t.unsent, t.lastSent = t.unsent-1, now
-	if t.unsent == 0 {
+	switch {
+	case t.unsent == 0:
 		return interval, true
+	case t.speed == 0:
+		return 0, true
 	}
-	return 0, true
+	return time.Duration(float64(interval) / t.speed), true
 }
 
 // answerTest takes the answer to a call that tested p's rate.

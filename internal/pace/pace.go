@@ -79,6 +79,7 @@ type Pace struct {
 	unit    float64 // the cost of a call, going by the last one that was throttled
 	unheard int64   // the cost that other processes may send before this one hears of it
 	sent    int64   // the cost of every departure so far
+	calls   uint32  // how many of those were this process's
 
 	next     meter.Time // no call leaves before it
 	leftAt   meter.Time // the last departure
@@ -215,6 +216,7 @@ func (p *Pace) isSettled(now meter.Time) bool {
 // depart spaces the next call, and climbs. It reports whether the call tests the rate.
 func (p *Pace) depart(now, since meter.Time, cost int64) (isTest bool) {
 	p.sent += cost
+	p.calls++
 	p.leftAt = now
 	if p.rate == 0 {
 		return false

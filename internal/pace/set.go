@@ -68,6 +68,7 @@ type Stamp struct {
 	pace   *Pace
 	sent   int64         // Pace.sent, this call included
 	idle   time.Duration // span.idle as the call left
+	number uint32        // Pace.calls, this call included; 0 for another process's
 	isTest bool          // it left early, to test the rate
 }
 
@@ -95,7 +96,7 @@ func (s *Set) Sent(now, since meter.Time, c scope.Call, cost int64) Stamp {
 	}
 	isTest := p.depart(now, since, min(cost, maxCost))
 	s.expires = max(s.expires, p.expires)
-	return Stamp{p, p.sent, p.span.idle, isTest}
+	return Stamp{p, p.sent, p.span.idle, p.calls, isTest}
 }
 
 // Answered records an outcome, and reports whether waiting calls may now leave later

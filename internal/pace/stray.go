@@ -10,10 +10,10 @@ package pace
 
 // A check is those calls. The zero check is over.
 type check struct {
-	places [checkThrottles - 1]int64 // in Pace.sent, of the latest throttles that have cut nothing; newest first
-	last   int64                     // the place of its last call, or 0 once that has passed
-	unsent int
-	speed  float64 // times the rate
+	numbers [checkThrottles - 1]uint32 // of the latest throttled calls that have cut nothing; newest first
+	last    uint32                     // the number of its last call, or 0 once that has passed
+	unsent  int
+	speed   float64 // times the rate
 	// isSlack means that too few calls came to go faster. The next throttle is then believed.
 	isSlack bool
 }
@@ -22,48 +22,54 @@ type check struct {
 type strays struct {
 	check
 	expected int // how many more checks may fail before strays are no longer expected
-	// limitHints means that the limit's own throttles have hints. One with none is then so likely
-	// to be a stray that its check need not hurry.
-	limitHints bool
-	hasFailed  bool // some check has, so the limit is real
+	// hinted counts the episodes that had a hint, less the checks that have failed since. While any are
+	// left, a throttle with no hint is so likely to be a stray that its check need not hurry.
+	hinted    int
+	hasFailed bool // some check has, so the limit is real
 }
 
 const (
-	// A check fails once checkThrottles of checkCalls + 1 calls in a row have been throttled.
+	// A check fails once checkThrottles have come within checkCalls + 1 calls of the first.
 	checkCalls, checkThrottles = 5, 3
 	// A search is speeding up by itself, so its check adds less.
 	checkSpeed, searchCheckSpeed = 1.8, 1.3
-	failedChecks                 = 8
+	failedChecks, mostHinted     = 8, 3
 )
 
 func (s *strays) expect() { s.expected = failedChecks }
 
-// noteHint is told of a throttle with a hint.
-func (s *strays) noteHint() {
-	s.limitHints = true
-	s.expect()
+// noteHint is told of an episode with a hint.
+func (s *strays) noteHint() { s.hinted = min(s.hinted+1, mostHinted) }
+
+// fail ends a check that has shown a limit.
+func (s *strays) fail() {
+	s.check, s.hasFailed, s.expected = check{}, true, max(s.expected-1, 0)
+	if s.hinted > 0 {
+		s.hinted--
+		s.expected = max(s.expected, 1) // the run may have been strays too, and a hurried check will tell
+	}
 }
 
 // mayBeStray takes a throttle that would begin an episode. It reports whether a check is to judge that first.
 func (p *Pace) mayBeStray(o Outcome) bool {
 	s := &p.strays
-	if oldest := s.places[len(s.places)-1]; oldest > 0 && float64(o.Stamp.sent-oldest) <= (checkCalls+1)*p.unit {
-		*s = strays{expected: max(s.expected-1, 0), limitHints: s.limitHints && s.expected > 1, hasFailed: true}
+	if oldest := s.numbers[len(s.numbers)-1]; oldest > 0 && o.Stamp.number <= oldest+checkCalls+1 {
+		s.fail()
 		return false
 	}
 	// A configured limit would keep the calls from going faster, and a fleet's are not all ours to hurry.
-	canCheck := p.rate > 0 && p.ceiling == 0 && p.unheard == 0 && !s.isSlack
-	isDue := p.failed == 0 || s.expected > 0 || s.last > 0
+	canCheck := p.rate > 0 && p.ceiling == 0 && p.unheard == 0 && o.Stamp.number > 0 && !s.isSlack
+	isDue := p.failed == 0 || s.expected > 0 || s.hinted > 0 || s.last > 0
 	if o.Hint > 0 || o.Busy || !canCheck || !isDue {
 		s.check = check{}
 		return false
 	}
-	copy(s.places[1:], s.places[:])
-	s.places[0] = o.Stamp.sent
-	if s.limitHints {
+	copy(s.numbers[1:], s.numbers[:])
+	s.numbers[0] = o.Stamp.number
+	if s.hinted > 0 {
 		return true
 	}
-	s.last, s.unsent, s.speed = p.sent+int64(checkCalls*p.unit), checkCalls, checkSpeed
+	s.last, s.unsent, s.speed = p.calls+checkCalls, checkCalls, checkSpeed
 	if p.spread() == 1 {
 		s.speed = searchCheckSpeed
 	}
@@ -89,7 +95,7 @@ func (c *check) depart(wasHeld bool) (speed float64) {
 }
 
 func (s *strays) pass(o Outcome) {
-	if s.last > 0 && o.Stamp.sent >= s.last && !s.isSlack {
+	if s.last > 0 && o.Stamp.number >= s.last && !s.isSlack {
 		s.last = 0
 		s.expect()
 	}

@@ -19,7 +19,7 @@ type resets struct {
 	longest   time.Duration // as written, in whole seconds
 	shortest  time.Duration // the period is no shorter
 	ignored   bool          // they have proved not to mean what they seem to
-	isBare    bool          // they are delays with no unit, and come with no period
+	isBare    bool          // they are delays with no unit or period, and would be a minute at most in milliseconds
 	inSeconds bool          // one has been seen to count down in seconds
 }
 
@@ -70,12 +70,14 @@ func (q *quota) noteReset(now meter.Time, a *Answer, r *throttle.Quota) reading 
 // countdown is long enough for a reset in milliseconds to fall by more than clockMargin seems to be.
 const countdown = 5 * time.Millisecond
 
-// noteUnit looks for proof that resets are in seconds: a throttle shows one where it was a moment before.
+// noteUnit looks for proof that resets are in seconds: a throttle shows one where it was a moment
+// before, or any answer where it was some seconds before.
 func (q *quota) noteUnit(a *Answer, r *throttle.Quota, s *reading) {
 	t, low := &q.resets, q.count.lowest()
 	isLater := q.count.n > 0 && low.seq < a.Mark.seq && s.counted >= low.counted+countdown
-	t.inSeconds = t.inSeconds || !s.spent && isLater && (s.due-low.due).Abs() <= clockMargin
-	t.isBare = r.Grain == time.Second && r.Clock == 0 && r.Period == 0
+	isLong := q.window.end > 0 && s.counted >= q.window.seenAt+2*clockMargin && (s.due-q.window.end).Abs() <= clockMargin
+	t.inSeconds = t.inSeconds || isLong || !s.spent && isLater && (s.due-low.due).Abs() <= clockMargin
+	t.isBare = r.Grain == time.Second && r.Clock == 0 && r.Period == 0 && r.Reset <= 1000*time.Minute
 }
 
 func (t *resets) mayBeMilliseconds() bool { return t.isBare && !t.inSeconds }
@@ -96,15 +98,18 @@ func (q *quota) doubtsUnit() bool {
 // millisecondsAt returns when the reset comes if it is in milliseconds. That is worth one probe if it may
 // be, and is far off. A throttle proves the count, and not the unit of a time.
 func (q *quota) millisecondsAt() meter.Time {
-	low := q.count.lowest()
 	if q.proof.verdict != enforced || !q.doubtsUnit() {
 		return meter.Never
 	}
-	at := low.counted + (low.due-low.counted)/1000
-	if q.probedAt >= at && !q.probing {
-		return meter.Never
-	}
-	return at
+	low := q.count.lowest()
+	return low.counted + (low.due-low.counted)/1000
+}
+
+// failUnitProbe takes any answer. It reports whether that was the probe, and was throttled.
+func (q *quota) failUnitProbe(a *Answer) bool {
+	hasFailed := a.Result == Throttled && a.SentAt >= q.millisecondsAt()
+	q.resets.inSeconds = q.resets.inSeconds || hasFailed
+	return hasFailed
 }
 
 // clockMargin allows for servers whose clocks differ.

@@ -177,6 +177,7 @@ func (t *Tracker) study(now meter.Time, a *Answer, reports []throttle.Quota) (re
 	spentFor := SpentFor(live)
 	for _, q := range src.binding.list() {
 		r := q.among(live)
+		review = q.failUnitProbe(a) || review
 		review = q.judge(now, src, a, live) || review
 		if r != nil {
 			q.see(now, a, r, hintFor(r, a.Hint, spentFor))

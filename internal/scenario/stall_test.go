@@ -8,6 +8,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
+	"github.com/sluice/sluice/internal/quotatest"
 	"github.com/sluice/sluice/queue"
 )
 
@@ -35,14 +36,16 @@ func TestAUserWhoIsNeverServedIsRefusedThoughAnothersLineMoves(t *testing.T) {
 		r := newRun(unconfigured(t), Conditions{})
 		r.provide(
 			only(isDoomed, refuse(http.StatusTooManyRequests, 30*time.Second)),
-			limit{algorithm: fixedWindow, size: 5, period: 10 * time.Second, hint: true}.rule(),
+			limit{algorithm: fixedWindow, size: 5, period: 10 * time.Second, hint: true, headers: gitHubHeaders}.rule(),
 		)
 		r.stream(140, 10*time.Millisecond, same(request{role: limited, target: "GET /v1/orders", user: 1}))
+		r.sleepUntil(30 * time.Second)
 		r.stream(20, 10*time.Millisecond, same(request{role: doomed, target: "GET /v1/files"}))
 		for _, c := range r.wait() {
 			assert.Equal(t, c.role == limited, c.served(), c)
 			if len(c.attempts) == 0 {
 				assert.ErrorIs(t, c.err, queue.ErrTooLate, c)
+				assert.LessOrEqual(t, c.end-c.start, defaultWait, c)
 			}
 		}
 	})
@@ -89,4 +92,20 @@ func TestOneThrottleProvesThatAResetIsInSeconds(t *testing.T) {
 			assert.Equal(t, 1, throttles)
 		})
 	}
+}
+
+func TestAResetThatNeverCountsDownIsProbedOnce(t *testing.T) {
+	inBubble(t, "", func(t *testing.T) {
+		r := newRun(unconfigured(t), Conditions{})
+		fixed := func(h http.Header, s quotatest.State) {
+			s.Reset = s.Period
+			resetIn(time.Second)(h, s)
+		}
+		r.provide(limit{algorithm: fixedWindow, size: 10, period: time.Hour, headers: fixed}.rule())
+		r.stream(100, 3*time.Second, same(request{role: limited, target: "GET /v1/orders"}))
+		for _, c := range r.wait() {
+			assert.Less(t, c.end-c.start, 5*time.Second, c)
+		}
+		atMost(t, "throttles", r.figures().Throttled, 2)
+	})
 }

@@ -3,6 +3,7 @@ package scenario
 import (
 	"fmt"
 	"math/rand/v2"
+	"net/http"
 	"slices"
 	"testing"
 	"testing/synctest"
@@ -60,4 +61,14 @@ func TestAJobThatStartsInASpentWindowSoonFindsItsRate(t *testing.T) {
 	}
 	slices.Sort(calls)
 	atLeast(t, "calls in the median run", calls[len(calls)/2], 3000)
+}
+
+func TestOneHintDoesNotHideALimitThatGivesNone(t *testing.T) {
+	inBubble(t, "", func(t *testing.T) {
+		r := newRun(unconfigured(t), Conditions{})
+		hint := r.during(20*time.Second, 20400*time.Millisecond, refuse(http.StatusTooManyRequests, time.Second))
+		r.provide(hint, limit{algorithm: bucket, size: 3, period: time.Second}.rule())
+		r.pool(16, 10*time.Minute, func(i int) request { return request{role: limited, target: withID("GET /v1/items", i)} })
+		atMost(t, "throttles", r.figures().Throttled, 80)
+	})
 }
