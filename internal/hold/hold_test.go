@@ -212,3 +212,18 @@ func TestTheBestTestHasHadThrottlesInTheFewestScopes(t *testing.T) {
 	l.now += l.wait(call(1, 1, 9)) / 2
 	assert.Less(t, l.wait(call(1, 1, 9)), l.wait(call(1, 1, 2)), "another user was throttled on that resource")
 }
+
+func TestAUserWhoseOwnHintStillRunsIsTheLastToTestAWiderHold(t *testing.T) {
+	var l timeline
+	const banned, other = 1, 2
+	for id := range uint64(3) {
+		l.throttle(call(other, 1, 2*id), time.Second)
+		l.throttle(call(banned, 1, 2*id+1), time.Hour)
+	}
+	for id := range uint64(2) {
+		fresh := call(banned, 1, 100+id)
+		l.now += l.wait(fresh)
+		l.throttle(fresh, time.Hour)
+	}
+	assert.Less(t, l.wait(call(other, 1, 0)), l.wait(call(banned, 1, 200)), "though the other user's call is a retry")
+}

@@ -54,13 +54,14 @@ func (p *path) bearing(o Outcome, w scope.Width, isRetry bool) bearing {
 	}
 }
 
-// ranks is one more than the highest rank.
+// ranks is one more than the highest rank of a stranger.
 const ranks = 4 * int(scope.Widths)
 
 // rank says how poor a test a call is of its scope of width w. The best is safe, and the narrower
 // scopes that it is in have had the least trouble. One whose own resource has had any counts as unsafe.
+// The worst is one that a narrower hint will still cover when the test is due, since it is bound to fail.
 func (p *path) rank(c Call, w scope.Width) (rank int) {
-	isTried := false
+	isTried, isBanned := false, false
 	for v, b := range p[:w] {
 		if b == nil || b.lead == 0 || !w.Covers(scope.Width(v)) {
 			continue
@@ -69,6 +70,7 @@ func (p *path) rank(c Call, w scope.Width) (rank int) {
 		if b.state == confirmed {
 			rank++
 		}
+		isBanned = isBanned || b.state == confirmed && b.hintEnds > p[w].nextRetest
 		isTried = isTried || b.width == scope.OwnResource
 	}
 	if c.HasThrottledParent {
@@ -76,6 +78,9 @@ func (p *path) rank(c Call, w scope.Width) (rank int) {
 	}
 	if !c.Safe || isTried {
 		rank += ranks / 2
+	}
+	if isBanned {
+		rank += ranks
 	}
 	return rank
 }
