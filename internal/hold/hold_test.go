@@ -220,10 +220,13 @@ func TestAUserWhoseOwnHintStillRunsIsTheLastToTestAWiderHold(t *testing.T) {
 		l.throttle(call(other, 1, 2*id), time.Second)
 		l.throttle(call(banned, 1, 2*id+1), time.Hour)
 	}
-	for id := range uint64(2) {
+	for id := range uint64(4) {
 		fresh := call(banned, 1, 100+id)
 		l.now += l.wait(fresh)
 		l.throttle(fresh, time.Hour)
 	}
-	assert.Less(t, l.wait(call(other, 1, 0)), l.wait(call(banned, 1, 200)), "though the other user's call is a retry")
+	p := l.pathOf(l.now, call(other, 1, 0))
+	retry := p.rank(Call{Call: call(other, 1, 0)}, scope.AnyEndpoint)
+	p = l.pathOf(l.now, call(banned, 1, 200))
+	assert.Less(t, retry, p.rank(Call{Call: call(banned, 1, 200), Safe: true}, scope.AnyEndpoint))
 }

@@ -59,7 +59,8 @@ func (p *Pace) mayBeStray(o Outcome) bool {
 	}
 	// A configured limit would keep the calls from going faster, and a fleet's are not all ours to hurry.
 	canCheck := p.rate > 0 && p.ceiling == 0 && p.unheard == 0 && o.Stamp.number > 0 && !s.isSlack
-	isDue := p.failed == 0 || s.expected > 0 || s.hinted > 0 || s.last > 0
+	endsSearch := p.failed == 0 && float64(p.episode.passed) >= checkCalls*p.unit // any sooner, it is not alone
+	isDue := endsSearch || s.expected > 0 || s.hinted > 0 || s.last > 0
 	if o.Hint > 0 || o.Busy || !canCheck || !isDue {
 		s.check = check{}
 		return false
