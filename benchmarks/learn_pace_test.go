@@ -3,6 +3,7 @@ package benchmarks
 import (
 	"context"
 	"fmt"
+	"math/rand/v2"
 	"net/http"
 	"slices"
 	"strings"
@@ -30,6 +31,10 @@ func init() {
 		paceSweep{rates: []int{40}, limits: paceShapes, per100: lowerIsBetter, used: higherIsBetter}.run)
 	register("learn-bare-hints", "Nothing configured; 429s with only Retry-After at 40 a second, from buckets and windows",
 		paceSweep{rates: []int{40}, limits: slices.Concat(paceBuckets, paceShapes), hints: true, per100: lowerIsBetter, used: higherIsBetter}.run)
+	register("learn-stray-bare", "Nothing configured; bare 429s from a bucket of 40 a second, and one more in 100 at random",
+		paceSweep{rates: []int{40}, limits: paceBuckets, strays: 0.01, per100: lowerIsBetter, used: higherIsBetter}.run)
+	register("learn-stray-hints", "The same, but the bucket's own 429s have Retry-After",
+		paceSweep{rates: []int{40}, limits: paceBuckets, strays: 0.01, hints: true, per100: lowerIsBetter, used: higherIsBetter}.run)
 	register("learn-bare-urls", "Nothing configured, and no limit; three calls a second go to URLs that always get a bare 429", badURLs)
 }
 
@@ -106,6 +111,7 @@ type paceSweep struct {
 	limits       []paceLimit
 	changes      []float64 // what the rate is multiplied by half way
 	hints        bool
+	strays       float64 // the share of attempts that get a bare 429 at random, which the rows of 429s leave out
 	per100, used goal
 }
 
@@ -153,8 +159,12 @@ func (s paceSweep) cell(t *testing.T, tab *table, c contender, limit paceLimit, 
 	}
 
 	var warned atomic.Bool
-	var informed atomic.Int64
+	var informed, attempts atomic.Int64
 	base := roundTripFunc(func(req *http.Request) (*http.Response, error) {
+		if s.strays > 0 && rand.New(rand.NewPCG(seed, uint64(attempts.Add(1)))).Float64() < s.strays {
+			time.Sleep(pool.latency)
+			return &http.Response{StatusCode: http.StatusTooManyRequests, Header: http.Header{}, Body: http.NoBody, Request: req}, nil
+		}
 		knew := warned.Load()
 		resp, err := provider.RoundTrip(req)
 		if err == nil && resp.StatusCode == http.StatusTooManyRequests {
