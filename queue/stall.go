@@ -134,31 +134,31 @@ func (g *gate) move(at meter.Time) {
 	g.mark()
 }
 
-// turns is the evidence that calls under different holds take turns at one allowance, and so are one line.
+// sharing is the evidence that calls under different holds spend one allowance, and so are one line.
 // Held calls then pass, but never while a hint says that nothing is to be had.
-type turns struct {
+type sharing struct {
 	hintedFrom, hintedTo meter.Time // the latest hint surely runs between these
 	// The latest held call to pass between hints counts until sharedTo, and the latest during one until apartTo.
 	sharedTo, apartTo meter.Time
 }
 
-func (t *turns) throttle(now meter.Time, a *attempt, hint time.Duration) {
-	if ends := a.sentAt + hint - time.Second; ends > max(t.hintedTo, now) { // a hint is rounded up
-		t.hintedFrom, t.hintedTo = now, ends
+func (s *sharing) throttle(now meter.Time, a *attempt, hint time.Duration) {
+	if ends := a.sentAt + hint - time.Second; ends > max(s.hintedTo, now) { // a hint is rounded up
+		s.hintedFrom, s.hintedTo = now, ends
 	}
 }
 
-func (t *turns) pass(a *attempt) {
+func (s *sharing) pass(a *attempt) {
 	switch {
 	case a.heldBy != byPause && a.heldBy != byPace && a.heldBy != byQuota:
-	case t.hintedFrom <= a.sentAt && a.sentAt < t.hintedTo:
-		t.apartTo = a.sentAt + defaultMaxWait
+	case s.hintedFrom <= a.sentAt && a.sentAt < s.hintedTo:
+		s.apartTo = a.sentAt + defaultMaxWait
 	default:
-		t.sharedTo = a.sentAt + defaultMaxWait
+		s.sharedTo = a.sentAt + defaultMaxWait
 	}
 }
 
-func (t *turns) areTaken(now meter.Time) bool { return t.apartTo <= now && now < t.sharedTo }
+func (s *sharing) isShown(now meter.Time) bool { return s.apartTo <= now && now < s.sharedTo }
 
 // willStall reports whether w, which has not joined g yet, is sure to meet a stall there.
 // It can leave at the given time at best, behind the backlog ahead.

@@ -27,7 +27,7 @@ type throttles struct {
 	passedAt meter.Time     // when the latest call to pass left
 	// retriesPassTo is when the latest retry to pass stops counting.
 	retriesPassTo meter.Time
-	turns         turns
+	sharing       sharing
 	latePassAt    meter.Time // when the latest call left that passed at its third attempt or later
 	// When the first call left that has been throttled since one passed, and the latest.
 	shutAt, throttledAt meter.Time
@@ -80,7 +80,7 @@ func (t *throttles) weigh(a *attempt, outcome float64) {
 }
 
 func (t *throttles) noteThrottle(now meter.Time, a *attempt, hint time.Duration) {
-	t.turns.throttle(now, a, hint)
+	t.sharing.throttle(now, a, hint)
 	t.trip = min(now-a.sentAt, longestTrip)
 	t.weigh(a, 1)
 	if t.throttledAt <= t.passedAt {
@@ -104,7 +104,7 @@ func (t *throttles) notePass(a *attempt) {
 	if a.isRetry {
 		t.retriesPassTo = a.sentAt + raceLife
 	}
-	t.turns.pass(a)
+	t.sharing.pass(a)
 	if a.isLateRetry {
 		t.latePassAt = max(t.latePassAt, a.sentAt)
 	}
@@ -188,7 +188,7 @@ func (q *hostQueue) renews(now meter.Time, a *attempt, o *Outcome) bool {
 		return false
 	}
 	p := q.throttles.paces.Find(now, q.scopes(a.id))
-	return o.quotaWait > 0 || p != nil && p.IsMeasured() || q.throttles.turns.areTaken(now) || q.store.isRacing(now)
+	return o.quotaWait > 0 || p != nil && p.IsMeasured() || q.throttles.sharing.isShown(now) || q.store.isRacing(now)
 }
 
 // wasBusy records a failure that may be a throttle. Only the pace weighs it, since the

@@ -20,7 +20,7 @@ type resets struct {
 	shortest  time.Duration // the period is no shorter
 	ignored   bool          // they have proved not to mean what they seem to
 	isBare    bool          // they are delays with no unit or period, and would be a minute at most in milliseconds
-	inSeconds bool          // one has been seen to count down in seconds
+	inSeconds bool          // one has been seen to count down in seconds, or a probe has ruled out milliseconds
 }
 
 // correct returns r with its reset as it should be read.
