@@ -13,8 +13,9 @@ import (
 	"github.com/sluice/sluice/throttle"
 )
 
-// compare sends the same random requests to a store and to a Ledger.
-func compare(t *testing.T, seed uint64, spend Spend) {
+// compare sends the same random requests to a store and to a Ledger. It stops early, and
+// returns true, if they round a grant to different ticks, since they then charge different times.
+func compare(t *testing.T, seed uint64, spend Spend) (parted bool) {
 	t.Helper()
 	tr := newTraffic(seed)
 	var ledger throttle.Ledger
@@ -23,12 +24,29 @@ func compare(t *testing.T, seed uint64, spend Spend) {
 		want := ledger.Apply(tr.now, req)
 		got, err := spend(tr.now, req)
 		require.NoError(t, err, "step %d", step)
+		if partsByATick(got.Decisions, want.Decisions) {
+			return true
+		}
 		require.Equal(t, want, forgive(got, want), "step %d: %v", step, req)
 		tr.note(req, want)
 		if step%5 == 0 {
 			compareUsage(t, tr.now, req, ledger, spend)
 		}
 	}
+	return false
+}
+
+// partsByATick reports whether the first grants that differ do so only by a tick of their wait.
+func partsByATick(got, want []throttle.Decision) bool {
+	for i := range min(len(got), len(want)) {
+		g, w := got[i], want[i]
+		if g != w && w.Granted {
+			apart := (g.Wait - w.Wait).Abs()
+			g.Wait = w.Wait
+			return g == w && apart == meter.Tick
+		}
+	}
+	return false
 }
 
 // compareUsage reads the scopes of a request that has just been applied. It reads a copy of

@@ -7,6 +7,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+
 	"github.com/sluice/sluice/throttle"
 )
 
@@ -20,9 +22,18 @@ func Conform(t *testing.T, seeds int, open func(*testing.T) Spend) {
 	for _, tl := range timelines() {
 		t.Run(tl.name, func(t *testing.T) { tl.play(t, open(t)) })
 	}
+	var parted []int
 	for seed := range seeds {
-		t.Run(fmt.Sprint("random traffic ", seed), func(t *testing.T) { compare(t, uint64(seed), open(t)) })
+		t.Run(fmt.Sprint("random traffic ", seed), func(t *testing.T) {
+			if compare(t, uint64(seed), open(t)) {
+				parted = append(parted, seed)
+			}
+		})
 	}
+	// A ledger counts whole nanoseconds and Redis counts in floats, so a time within a nanosecond
+	// of where it is rounded can go either way. A wrong rule for rounding would part them far more often.
+	const seedsPerParting = 500
+	assert.LessOrEqual(t, len(parted), seeds/seedsPerParting, "seeds at which a grant was a tick apart: %v", parted)
 }
 
 // Between counts the instants, which are in order, from one time up to another.
