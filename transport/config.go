@@ -47,8 +47,8 @@ type Total struct {
 
 // Host holds the settings for a host. Its funcs may be called from many
 // goroutines at once, and must leave the request as they found it. They can read its
-// body through GetBody, which Sluice supplies if the body's length is known and
-// 1 MiB at most, while a Transport keeps no more than 64 MiB of such bodies.
+// body through GetBody, and never through Body. Sluice supplies GetBody if the body's length
+// is known and 1 MiB at most, while a Transport keeps no more than 64 MiB of such bodies.
 type Host struct {
 	// Limit is the allowance. Zero means that only learned limits apply.
 	Limit throttle.Limit
@@ -93,7 +93,8 @@ type Host struct {
 	// acted on is never repeated, whatever its method or idempotency key.
 	Billed bool
 	// IdempotencyHeader names the header whose presence makes a call safe to
-	// repeat. Empty means Idempotency-Key or X-Idempotency-Key. Sluice never adds one.
+	// repeat. Empty means Idempotency-Key or X-Idempotency-Key, and "-" that the
+	// host reads no such header. Sluice never adds one.
 	IdempotencyHeader string
 	// Idempotent reports whether a request is safe to repeat although neither
 	// its method nor a header shows it, as when its key is in the body.

@@ -70,19 +70,11 @@ func classifyAdyen(a *transport.Answer, v transport.Verdict) transport.Verdict {
 // See https://developer.squareup.com/docs/working-with-apis/idempotency.
 func Square() transport.Host {
 	return transport.Host{
-		Key:        func(req *http.Request) string { return keyOf("token", token(req)) },
-		Idempotent: hasSquareKey,
-		Classify:   classifySquare,
+		Key:               func(req *http.Request) string { return keyOf("token", token(req)) },
+		Idempotent:        hasSquareKey,
+		IdempotencyHeader: "-", // Square reads none
+		Classify:          keepVerdict,
 	}
-}
-
-// classifySquare keeps an Idempotency-Key header, which Square does not read,
-// from making a write look safe.
-func classifySquare(a *transport.Answer, v transport.Verdict) transport.Verdict {
-	if v.Retry && !v.Rejected && a.Request.Method == http.MethodPost {
-		v.Retry = hasSquareKey(a.Request)
-	}
-	return v
 }
 
 func hasSquareKey(req *http.Request) bool {

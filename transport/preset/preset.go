@@ -5,7 +5,8 @@
 // A preset knows how its provider says "slow down", whose allowance a call
 // spends, and which calls are safe to repeat. It sets only the limits that the
 // provider publishes for every account, and leaves the rest to be learned. Each
-// call returns a fresh value, which is yours to amend.
+// call returns a fresh value, which is yours to amend. Each has a Classify, which one
+// of your own can call.
 //
 // Presets that split a host by credential must see the credential, so add it to
 // a request before Sluice, not in Config.Base. Their keys hold only a digest of
@@ -29,12 +30,15 @@ import (
 
 // A classifier that comes to look inside a success must be taken off this list.
 func init() {
-	for _, classify := range []any{classifyStripe, classifyPayPal, classifyAdyen, classifySquare, classifyOpenAI, classifyAnthropic, classifyNginx} {
+	for _, classify := range []any{classifyStripe, classifyPayPal, classifyAdyen, keepVerdict, classifyOpenAI, classifyAnthropic, classifyNginx} {
 		classifier.Declare(classify, classifier.Never)
 	}
 	classifier.Declare(classifyGitHub, isGitHubGraphQL)
 	classifier.Declare(classifyShopify, isShopifyGraphQL)
 }
+
+// keepVerdict is the classifier of a provider whose answers need no rules of their own.
+func keepVerdict(_ *transport.Answer, v transport.Verdict) transport.Verdict { return v }
 
 // status returns the answer's status, or 0 if the attempt got none.
 func status(a *transport.Answer) int {
