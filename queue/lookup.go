@@ -55,7 +55,7 @@ func (e *Engine) findQueue(ctx context.Context, c *Call) (err error) {
 		id.name, c.policy = s.Resolve(c.To)
 	}
 
-	id.key = c.describe()
+	c.host, id.key = id.name, c.describe()
 	if hit && id.key == known.id.key {
 		c.queue = known.queue
 		return nil
@@ -72,6 +72,17 @@ func (e *Engine) findQueue(ctx context.Context, c *Call) (err error) {
 		slot.Store(made)
 	}
 	return err
+}
+
+// isAstray reports whether an Update has split the call's host by port, and has left the
+// call's queue to another port. It needs that queue's lock.
+func (c *Call) isAstray() bool {
+	q := c.queue
+	if c.host == q.name || c.host == "" { // the calls of a Queue have no destination
+		return false
+	}
+	name, _ := q.engine.settings.Load().Resolve(c.To)
+	return name != q.name
 }
 
 // describe works out a call's route and units under its policy, and returns its key. It

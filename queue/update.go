@@ -65,6 +65,7 @@ func (e *Engine) apply(s *settings) (missed []*hostQueue) {
 	now := e.now()
 	shared.readmit(now, shared.detachAll(shared.root), totalLevel)
 	shared.unlock(now)
+	e.settings.Store(newSettings(s.EngineConfig)) // with no shortcut to a queue that has since been renamed
 	return missed
 }
 

@@ -29,7 +29,7 @@ func (c *Call) tryAdmit(ctx context.Context, slotsWatched bool) error {
 		c.identify() // so that other calls do not wait for the hashing
 	}
 	gr, now := q.lock()
-	if q.evicted.Load() {
+	if q.evicted.Load() || c.isAstray() {
 		gr.unlock(now)
 		return c.admitToSuccessor(ctx)
 	}
@@ -83,9 +83,9 @@ func (c *Call) admitAfterWatching(ctx context.Context) error {
 	return c.tryAdmit(ctx, true)
 }
 
-// admitToSuccessor is admit for a call whose queue has been evicted.
+// admitToSuccessor is admit for a call whose queue has been evicted, or is no longer its own.
 func (c *Call) admitToSuccessor(ctx context.Context) error {
-	q, err := c.queue.engine.openOrReport(ctx, c.queue.to, c.queue.key)
+	q, err := c.queue.engine.openOrReport(ctx, c.To, c.queue.key)
 	if err != nil {
 		return err
 	}
@@ -176,6 +176,9 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 	if err != nil {
 		return c.stayed(ctx, err, e.now()-now, w.heldBy)
 	}
+	if c.policy != w.ending.policy && c.returnIfAstray(w) {
+		return c.admitToSuccessor(ctx)
+	}
 	c.attempt = w.ending.attempt
 	if !c.attempt.testsOutage { // on its way out a test sees wider gates move, which is no help to it
 		c.movedAt = w.movedAt
@@ -185,6 +188,18 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 	endings.Put(w.ending)
 	c.left(ctx, c.attempt.sentAt-now)
 	return nil
+}
+
+// returnIfAstray gives back what w was charged, and reports true, if the queue that has released it is another port's.
+func (c *Call) returnIfAstray(w *waiter) bool {
+	gr, now := c.queue.lock()
+	defer gr.unlock(now)
+	if !c.isAstray() {
+		return false
+	}
+	w.ending.attempt.undo(now, w.Retry)
+	c.queue.flush(now)
+	return true
 }
 
 func (c *Call) newWaiter(ctx context.Context, now meter.Time) *waiter {

@@ -3,6 +3,9 @@ package transport_test
 import (
 	"context"
 	"fmt"
+	"net/http"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -124,6 +127,59 @@ func TestUpdateReachesCallsThatWait(t *testing.T) {
 		all := r.crowd(transport.WithKey(t.Context(), "gold"), 2, "GET /")
 		r.update(only(transport.Host{KeyLimit: func(string) throttle.Limit { return throttle.Leaky(1, sec) }}))
 		all()[1].answered(t, 200, sec)
+	})
+}
+
+func TestUpdateThatSplitsAHostByPortLeavesEachCallItsOwnSettings(t *testing.T) {
+	billed := transport.Host{Limit: throttle.Leaky(1, 10*sec), Billed: true}
+	split := transport.Config{Hosts: hosts{"api.test": billed, "api.test:8443": {}}}
+	opened := func(t *testing.T, h transport.Host) *rig {
+		t.Helper()
+		r := hostRig(t, h, ok200, status(503))
+		r.do(t.Context(), "GET "+api+":8443/").answered(t, 200, 0)
+		return r
+	}
+	bubble(t, "a call that waits", func(t *testing.T) {
+		r := opened(t, billed)
+		waiting := r.begin(t.Context(), "GET /")
+		r.until(sec)
+		r.update(split)
+		assert.Equal(t, 503, waiting().status)
+		assert.Len(t, r.attempts, 2)
+	})
+	t.Run("calls that come meanwhile", func(t *testing.T) {
+		for range 5 {
+			var sent, calls atomic.Int64
+			tr := mustNew(t, transport.Config{
+				Hosts: hosts{"api.test": {Billed: true, NoLearning: true}},
+				Base: reply(func(req *http.Request) (*http.Response, error) {
+					if req.URL.Host != "api.test" {
+						return ok200(req)
+					}
+					sent.Add(1)
+					return status(503)(req)
+				}),
+			})
+			get := func(url string) { collect(tr.RoundTrip(request(t.Context(), "GET "+url))) }
+			for i := range 2000 { // so that the Update takes a moment
+				get(fmt.Sprintf("https://%d.test/", i))
+			}
+			get(api + ":8443/")
+			var update sync.WaitGroup
+			var isDone atomic.Bool
+			update.Go(func() {
+				assert.NoError(t, tr.Update(transport.Config{Hosts: hosts{
+					"api.test": {Billed: true, NoLearning: true}, "api.test:8443": {Backoff: every(0)},
+				}}))
+				isDone.Store(true)
+			})
+			for wasDone := false; !wasDone; calls.Add(1) {
+				wasDone = isDone.Load()
+				get(api + "/")
+			}
+			update.Wait()
+			assert.Equal(t, calls.Load(), sent.Load())
+		}
 	})
 }
 
