@@ -23,13 +23,14 @@ func (q *quota) isAmple(left, amount float64) bool {
 }
 
 // isAmple reports whether counts, which are in the order of s's quotas, show each to be ample.
-func (s *source) isAmple(c meter.Charge, counts []int64) bool {
+// The first counts of a new window come with a new reset, which has to be read.
+func (s *source) isAmple(now meter.Time, c meter.Charge, counts []int64) bool {
 	quotas := s.binding.list()
 	if len(quotas) == 0 || len(quotas) != len(counts) {
 		return false
 	}
 	for i, q := range quotas {
-		if !q.isAmple(min(q.stock, float64(counts[i])), q.amount(c)) {
+		if !q.isAmple(min(q.stock, float64(counts[i])), q.amount(c)) || now >= q.count.lowest().due && q.isFixedWindow() {
 			return false
 		}
 	}
@@ -53,7 +54,7 @@ func (t *Tracker) skim(now meter.Time, a *Answer, reports []throttle.Quota) bool
 		}
 		counts = append(counts, reports[i].Remaining)
 	}
-	if !src.isAmple(a.Charge, counts) {
+	if !src.isAmple(now, a.Charge, counts) {
 		return false
 	}
 	t.count(now, a, counts)
@@ -65,7 +66,7 @@ func (t *Tracker) skim(now meter.Time, a *Answer, reports []throttle.Quota) bool
 // by the Layout of its Mark. It does nothing, and reports false, unless they show each quota to be ample.
 func (t *Tracker) Counted(now meter.Time, a *Answer, counts []int64) bool {
 	src := a.Mark.source
-	if a.Mark.Layout == 0 || a.Mark.Layout != src.layout || !src.isAmple(a.Charge, counts) {
+	if a.Mark.Layout == 0 || a.Mark.Layout != src.layout || !src.isAmple(now, a.Charge, counts) {
 		return false
 	}
 	t.land(a)
@@ -83,7 +84,7 @@ func (t *Tracker) count(now meter.Time, a *Answer, counts []int64) {
 		if left < low.left {
 			low.left, low.seq, low.counted = left, t.seq, max(now-t.timing.lead, a.SentAt)
 		}
-		q.stock = min(q.stock, left)
+		q.stock, q.stockAt = min(q.stock+q.rate*(now-q.stockAt).Seconds(), left), now
 		q.window.current += amount
 		q.heard, q.lastSource, q.lastLeft = now, a.Source, left
 	}
