@@ -138,11 +138,11 @@ func FuzzModelAgreesWithEncodingJSON(f *testing.F) {
 
 func TestTextIsCountedWhereverItsEscapesFall(t *testing.T) {
 	for before := range 20 {
-		for _, escape := range []string{`\"`, `\\`, `\n`, `\u00e9`} {
+		for escape, size := range map[string]int{`\"`: 1, `\\`: 1, `\n`: 1, `\u003c`: 1, `\u00e9`: 2, `\u4E2D`: 3, `\ud83d\ude00`: 4} {
 			text := strings.Repeat("\xa2", before) + escape + escape + "#]!\xdc and on" // near misses for a quote or a backslash
 			got := summarize(post("application/json", `{"":"`+text+`","":1}`), nil)
 			assert.True(t, got.complete, text)
-			assert.Equal(t, len(text)-2*len(escape)+2, got.text, text)
+			assert.Equal(t, len(text)-2*len(escape)+2*size, got.text, text)
 		}
 	}
 }

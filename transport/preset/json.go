@@ -7,7 +7,10 @@ import (
 	"errors"
 	"io"
 	"math/bits"
+	"strings"
 	"sync"
+	"unicode/utf16"
+	"unicode/utf8"
 )
 
 const (
@@ -33,6 +36,8 @@ type walk struct {
 
 	inString bool
 	escaped  bool // the last byte of the string was a backslash that starts an escape
+	digits   int  // of a \u escape, that have yet to come
+	code     rune // what its digits so far spell
 }
 
 // A container is an object or array that has yet to close. An object's members come
@@ -45,6 +50,7 @@ type container struct {
 	isImage  bool // its type is "image_generation_call"
 	cached   bool // it has a cache_control
 	tokenIDs bool // it is an array whose numbers are a prompt's tokens
+	isInput  bool // it is part of a tool's input, where names are the tool's own and all is text
 }
 
 // A keyword is what a member's name means to an estimate.
@@ -161,16 +167,20 @@ func (w *walk) Write(piece []byte) (int, error) {
 }
 
 // readString reads on in a string, and returns what follows its closing quote. It counts
-// each escape as one byte of text.
+// each escape as the bytes of text that it stands for.
 func (w *walk) readString(p []byte) (rest []byte) {
 	i, escapes, escaped := 0, 0, w.escaped
 	for i < len(p) {
 		if escaped {
 			escapes++
 			if p[i] == 'u' {
-				escapes += len("0000")
+				w.digits, w.code = len("0000"), 0
 			}
 			i, escaped = i+1, false
+		}
+		for ; w.digits > 0 && i < len(p); i++ {
+			escapes++
+			w.size += w.readDigit(p[i])
 		}
 		i = skipText(p, i)
 		if i == len(p) {
@@ -193,6 +203,20 @@ func (w *walk) readString(p []byte) (rest []byte) {
 	}
 	w.scalar = append(w.scalar, p[:min(i, most-len(w.scalar))]...)
 	return p[i:]
+}
+
+// readDigit takes a digit of a \u escape. After the last, it returns how many bytes more than one its character has.
+func (w *walk) readDigit(digit byte) int {
+	const lowerCase = 0x20
+	w.code = w.code<<4 | rune(max(strings.IndexByte("0123456789abcdef", digit|lowerCase), 0))
+	w.digits--
+	switch {
+	case w.digits > 0:
+		return 0
+	case utf16.IsSurrogate(w.code): // half of four bytes
+		return 1
+	}
+	return utf8.RuneLen(w.code) - 1
 }
 
 // skipText returns the index of the first quote or backslash from i on, or len(p). It looks
@@ -218,6 +242,9 @@ func skipText(p []byte, i int) int {
 // endKey notes that the string that has just been read names a member.
 func (w *walk) endKey() {
 	w.key, w.wanted = keywordOf(w.scalar), -1
+	if w.open[len(w.open)-1].isInput {
+		w.key = keyOther
+	}
 	if len(w.open) == 1 {
 		w.wanted = w.indexOf(decode(w.scalar))
 	}
@@ -232,6 +259,7 @@ func (w *walk) enter(array bool) {
 		outer := &w.open[depth-1]
 		outer.cached = outer.cached || w.key == keyCacheControl
 		inner.tokenIDs = array && outer.tokenIDs
+		inner.isInput = outer.isInput || depth > 1 && w.key == keyPrompt && !array
 		if depth == 1 {
 			w.set(w.wanted, "")
 			w.part = w.partNamed(w.key)

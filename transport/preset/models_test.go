@@ -98,6 +98,7 @@ func TestEstimates(t *testing.T) {
 		{"the same, with its type first", `{"model":"m","x":[{"type":"text","data":"` + text + `"}]}`, 1005, 1005},
 		{"a PDF beside text", `{"model":"m","x":[{"type":"text","y":{"data":"` + image + `","type":"base64"}}]}`, 8, 8},
 		{"a generated image", `{"model":"m","x":[{"result":"` + image + `","type":"image_generation_call"}]}`, 10, 10},
+		{"a tool's input", `{"model":"m","x":[{"input":{"rows":[{"data":"` + text + `"}]}}]}`, 1005, 1005},
 		{"another result", `{"model":"m","x":[{"result":"` + text + `"}]}`, 1004, 1004},
 		{"token ids", `{"model":"m","input":[` + ids + `]}`, 8000, 8000},
 		{"lists of token ids", `{"prompt":[[` + ids + `],[` + ids + `]],"model":"m"}`, 16000, 16000},
