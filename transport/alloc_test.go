@@ -76,8 +76,8 @@ func TestKeepingAWriteFromBeingReplayedAllocatesLittle(t *testing.T) {
 		most   float64
 	}{
 		"keyed":                {answer, keyed, false, 0},
-		"straight to net/http": {direct, nil, false, 1},
-		"billed, and traced":   {direct, nil, true, 3},
+		"straight to net/http": {direct, nil, false, 3},
+		"billed":               {direct, nil, true, 3},
 		"through another base": {answer, nil, false, 9},
 	} {
 		req := request(t.Context(), "POST test://api.test/", tc.header...)

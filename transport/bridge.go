@@ -31,7 +31,8 @@ func isInRPCHandler(request any) bool {
 
 // judgeRPC is call.judge for a gRPC call.
 func judgeRPC(rpc bridge.Request, policy *queue.Policy, route *queue.Route, a *bridge.Answer) queue.Outcome {
-	s := subject{req: rpc.HTTP(), host: policy.Protocol.(*Host), route: route, idempotent: a.Safe || rpc.IsIdempotent()}
+	s := subject{req: rpc.HTTP(), idempotent: a.Safe || rpc.IsIdempotent()}
+	s.setHost(policy, route)
 	v := Verdict{Retry: a.Transient, Rejected: a.Rejected, After: a.After}
 	if a.Throttled {
 		v.Slow = s.throttledScope()

@@ -19,11 +19,11 @@ func newPolicy(h Host, hasStore bool) (*queue.Policy, error) {
 	case strings.ContainsFunc(h.IdempotencyHeader, func(r rune) bool { return r <= ' ' || r > '~' || r == ':' }):
 		return nil, fmt.Errorf(`IdempotencyHeader %q is not a header name; write it like "Idempotency-Key"`, h.IdempotencyHeader)
 	}
-	h.mayObject = classifier.MayObject(h.Classify)
+	h.mayObject, h.Idempotent = classifier.MayObject(h.Classify), sparingBody(h.Idempotent)
 	p := &queue.Policy{
 		Limit: h.Limit, Overall: h.Overall, Capacity: h.Capacity, MaxInFlight: h.MaxInFlight, MaxWait: h.MaxWait, MaxPause: h.MaxPause,
 		NoLearning: h.NoLearning, MaxAttempts: h.MaxAttempts, Backoff: h.Backoff, KeyLimit: h.KeyLimit,
-		Key: forEngine(h.Key), Estimate: forEngine(h.Estimate), Protocol: &h,
+		Key: forEngine(sparingBody(h.Key)), Estimate: forEngine(sparingBody(h.Estimate)), Protocol: &h,
 	}
 	if h.Key != nil && h.Estimate != nil {
 		p.Share = withMemo

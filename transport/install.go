@@ -9,6 +9,7 @@ import (
 	"math"
 	"net/http"
 	"net/url"
+	"os"
 	"reflect"
 	"sync/atomic"
 	"time"
@@ -25,7 +26,8 @@ import (
 // never widen it: a POST with no idempotency key stops being repeated after a
 // failure. With no ErrorHandler, the last response is returned, unless CheckRetry
 // gives an error for it. The client's log hooks see each call once; use Config.OnEvent to see attempts.
-// A body of any length is repeated from the client's own copy.
+// A body of any length is repeated from the client's own copy. The Timeout of its HTTPClient
+// comes to bound the whole call, with its waits; Host.AttemptTimeout bounds each attempt.
 //
 // Install moves these settings into Sluice, and sets RetryMax to 0. Do not change
 // them afterwards.
@@ -76,7 +78,8 @@ func newInstalled(s *sender, r *retrier) *installed { return &installed{s, r, r.
 
 func (i *installed) RoundTrip(req *http.Request) (*http.Response, error) {
 	c := call{sender: i.sender, original: req, hook: i.hook}
-	if hasBody(req) && req.GetBody == nil {
+	// The client's GetBody for a file shares its offset with the body that the base may still be reading.
+	if _, isFile := unwrapped(req.Body).(*os.File); hasBody(req) && req.GetBody == nil || isFile && isNopCloser(req.Body) {
 		c.original = req.WithContext(req.Context())
 		c.original.GetBody = ownCopy(req.Body)
 	}
@@ -133,7 +136,7 @@ func ownCopy(body io.ReadCloser) func() (io.ReadCloser, error) {
 	if !isNopCloser(body) {
 		return nil
 	}
-	switch inner := reflect.ValueOf(body).Field(0).Interface().(type) {
+	switch inner := unwrapped(body).(type) {
 	case *bytes.Reader:
 		start := *inner
 		return func() (io.ReadCloser, error) {

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -218,6 +220,37 @@ func TestInstalledClientReplaysItsOwnKindsOfBody(t *testing.T) {
 			require.Len(t, r.attempts, 2)
 			assert.Equal(t, "payload", r.attempts[1].body)
 		})
+	}
+}
+
+func TestHostsFuncsMayReadABodyThatSharesItsOffset(t *testing.T) {
+	read := func(req *http.Request) {
+		body, err := req.GetBody()
+		require.NoError(t, err)
+		data, _ := io.ReadAll(body)
+		assert.Equal(t, "payload", string(data))
+	}
+	path := filepath.Join(t.TempDir(), "body")
+	require.NoError(t, os.WriteFile(path, []byte("payload"), 0o600))
+	file, err := os.Open(path)
+	require.NoError(t, err)
+	defer file.Close()
+	for name, host := range map[string]transport.Host{
+		"Key":        {Key: func(req *http.Request) string { read(req); return "" }},
+		"Estimate":   {Estimate: func(req *http.Request) map[string]int { read(req); return nil }},
+		"Idempotent": {Idempotent: func(req *http.Request) bool { read(req); return true }},
+	} {
+		for kind, body := range map[string]any{"file": file, "seeker": struct{ io.ReadSeeker }{strings.NewReader("payload")}} {
+			bubble(t, name+" of a "+kind, func(t *testing.T) {
+				var client *retryablehttp.Client
+				r, _ := installed(t, host, func(c *retryablehttp.Client) { client = c }, retryAfter("1"), ok200)
+				assert.Equal(t, 200, collect(client.Post(api, "text/plain", body)).status)
+				require.Len(t, r.attempts, 2)
+				for _, a := range r.attempts {
+					assert.Equal(t, "payload", a.body)
+				}
+			})
+		}
 	}
 }
 

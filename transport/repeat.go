@@ -20,6 +20,18 @@ type subject struct {
 	route *queue.Route
 	// idempotent is set if the request's protocol marks it as safe to repeat.
 	idempotent bool
+	// vouched is set if the host's Idempotent says so.
+	vouched bool
+}
+
+// setHost gives the subject its settings. Idempotent may read the body, so it is asked
+// here, before the base has that.
+func (c *subject) setHost(p *queue.Policy, route *queue.Route) {
+	h := p.Protocol.(*Host)
+	if h != c.host {
+		c.vouched = h.Idempotent != nil && !isRead(c.req.Method) && h.Idempotent(c.req)
+	}
+	c.host, c.route = h, route
 }
 
 // mayRepeat applies the rules that no verdict can overrule.
@@ -48,7 +60,7 @@ func (c *subject) safe() bool {
 }
 
 func (c *subject) keyed() bool {
-	if c.host.Idempotent != nil && c.host.Idempotent(c.req) {
+	if c.vouched {
 		return true
 	}
 	if name := c.host.IdempotencyHeader; name != "" {

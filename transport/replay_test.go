@@ -21,6 +21,7 @@ import (
 	"github.com/sluice/sluice/throttle"
 	"github.com/sluice/sluice/throttle/memstore"
 	"github.com/sluice/sluice/transport"
+	"github.com/sluice/sluice/transport/preset"
 )
 
 // These tests are about net/http's own, silent repeats, so they use real connections.
@@ -41,6 +42,7 @@ var unsafeCalls = []unsafeCall{
 	{name: "key with no value", method: "POST", header: http.Header{"Idempotency-Key": nil}},
 	{name: "key with no value and no body", method: "POST", header: http.Header{"Idempotency-Key": nil}, bodiless: true},
 	{name: "another host's key", method: "POST", host: transport.Host{IdempotencyHeader: "Request-Id"}, header: headers(keyed...)},
+	{name: "a key that the preset's provider does not read", method: "POST", host: preset.Square(), header: headers(keyed...)},
 	{name: "conditional PUT", method: "PUT", header: headers("If-None-Match", "*")},
 	{name: "conditional keyed DELETE", method: "DELETE", header: headers("If-Match", "v1", "Idempotency-Key", "k")},
 	{name: "Billed GET", method: "GET", host: transport.Host{Billed: true}},
@@ -285,6 +287,19 @@ func TestCallThatNeverHadAConnectionWasNotSent(t *testing.T) {
 			})
 		})
 	}
+	t.Run("a handshake that is cut off", func(t *testing.T) {
+		overWires(t, []string{http1TLS, http2TLS}, transport.Host{}, func(*wire, int, http.ResponseWriter, *http.Request) {}, func(t *testing.T, w *wire) {
+			var handshakes atomic.Int32
+			w.base.TLSClientConfig.VerifyConnection = func(tls.ConnectionState) error {
+				if handshakes.Add(1) == 1 {
+					return io.EOF
+				}
+				return nil
+			}
+			assert.Equal(t, 200, fetch(w.client, w.request(t.Context(), "POST")).status)
+			assert.EqualValues(t, 1, w.calls.Load())
+		})
+	})
 	t.Run("an untrusted certificate", func(t *testing.T) {
 		overWires(t, []string{http1TLS, http2TLS}, transport.Host{}, hangUp, func(t *testing.T, w *wire) {
 			w.base.TLSClientConfig.ServerName = "other.test"
@@ -294,6 +309,24 @@ func TestCallThatNeverHadAConnectionWasNotSent(t *testing.T) {
 			assert.EqualValues(t, 1, w.dials.Load(), "trying again cannot help")
 		})
 	})
+}
+
+func TestRequestThatCannotBeWrittenIsNoStaleConnection(t *testing.T) {
+	for name, spoil := range map[string]func(*http.Request){
+		"a wrong length":      func(req *http.Request) { req.ContentLength++ },
+		"a control character": func(req *http.Request) { req.URL.RawQuery = "a=\n" },
+	} {
+		t.Run(name, func(t *testing.T) {
+			overWires(t, []string{http1}, transport.Host{}, hangUp, func(t *testing.T, w *wire) {
+				ctx, receipt := queue.Track(t.Context())
+				req := w.request(ctx, "POST")
+				spoil(req)
+				assert.Error(t, fetch(w.client, req).err)
+				assert.False(t, receipt.MaybeSent())
+				assert.EqualValues(t, 1, w.dials.Load())
+			})
+		})
+	}
 }
 
 type tokenSource func() (*oauth2.Token, error)

@@ -43,6 +43,33 @@ func isNopCloser(body io.ReadCloser) bool {
 	return t == writerToNopCloser || t == plainNopCloser
 }
 
+// unwrapped returns the reader inside an io.NopCloser, or else the body itself.
+func unwrapped(body io.ReadCloser) any {
+	if isNopCloser(body) {
+		return reflect.ValueOf(body).Field(0).Interface()
+	}
+	return body
+}
+
+// sparingBody has f, which may be nil, leave a request's Body at the offset where it was. Many a
+// GetBody rewinds and returns the very reader that is the Body, which would then be sent empty.
+// The result must not be called while the base may be reading the body.
+func sparingBody[T any](f func(*http.Request) T) func(*http.Request) T {
+	if f == nil {
+		return nil
+	}
+	return func(req *http.Request) T {
+		body, canSeek := unwrapped(req.Body).(io.Seeker)
+		if !canSeek || req.GetBody == nil {
+			return f(req)
+		}
+		if offset, err := body.Seek(0, io.SeekCurrent); err == nil {
+			defer body.Seek(offset, io.SeekStart) //nolint:errcheck // the body has just shown that it can seek
+		}
+		return f(req)
+	}
+}
+
 // needsCopy reports whether a request's body can be read twice only from a copy, and is small enough for one.
 func needsCopy(req *http.Request) bool {
 	return hasBody(req) && req.GetBody == nil && req.ContentLength > 0 && req.ContentLength <= maxBodyCopy

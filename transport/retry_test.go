@@ -336,3 +336,16 @@ func TestRetryBudget(t *testing.T) {
 		assert.Len(t, r.sent(), 250)
 	})
 }
+
+func TestACancelledCallGivesItsCause(t *testing.T) {
+	errShutdown := errors.New("the job is shutting down")
+	for name, script := range map[string]reply{"while it waits": retryAfter("30"), "in flight": ok200.after(time.Minute)} {
+		bubble(t, name, func(t *testing.T) {
+			ctx, cancel := context.WithCancelCause(t.Context())
+			time.AfterFunc(sec, func() { cancel(errShutdown) })
+			err := newRig(t, transport.Config{}, script).do(ctx, "GET /").err
+			assert.ErrorIs(t, err, context.Canceled)
+			assert.ErrorIs(t, err, errShutdown)
+		})
+	}
+}

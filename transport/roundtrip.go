@@ -3,6 +3,7 @@ package transport
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net/http"
 
@@ -87,7 +88,7 @@ func (c *call) roundTrip() (*http.Response, error) {
 	if err == nil {
 		resp, err = c.deliver(ctx)
 	} else {
-		resp, err = c.giveUp(err)
+		resp, err = c.giveUp(withCause(ctx, err))
 	}
 	if resp != nil && isRedirect(resp) {
 		resp.Request = c.handOn(resp)
@@ -98,7 +99,7 @@ func (c *call) roundTrip() (*http.Response, error) {
 // try makes the attempt that the engine has admitted, and reports its outcome.
 func (c *call) try(ctx context.Context) error {
 	c.admitted = c.Attempt()
-	c.host, c.route = c.admitted.Policy.Protocol.(*Host), c.admitted.Route
+	c.setHost(c.admitted.Policy, c.admitted.Route)
 	req, err := c.nextRequest()
 	if err != nil {
 		return err
@@ -143,9 +144,9 @@ func (c *call) giveUp(err error) (*http.Response, error) {
 	case c.kept.acted || c.kept.resp != nil:
 		return c.kept.resp, c.kept.err
 	case refused && refusal.Cause == nil && c.kept.err != nil:
-		withCause := *refusal // the event hook may still have the original
-		withCause.Cause = c.kept.err
-		err = &withCause
+		explained := *refusal // the event hook may still have the original
+		explained.Cause = c.kept.err
+		err = &explained
 	}
 	if refused {
 		err = afterEarlierHops(c.req, err)
@@ -173,7 +174,15 @@ func cancelled(ctx context.Context, err error) error {
 	if errors.Is(err, context.Canceled) {
 		return err
 	}
-	return ctx.Err()
+	return withCause(ctx, ctx.Err())
+}
+
+// withCause adds to ctx's own error the cause that it was ended with, which is what net/http returns.
+func withCause(ctx context.Context, err error) error {
+	if cause := context.Cause(ctx); err == ctx.Err() && cause != err { //nolint:errorlint // only a bare error lacks it
+		return fmt.Errorf("%w: %w", err, cause)
+	}
+	return err
 }
 
 // outranks reports whether r tells a caller at least as much as an earlier result.

@@ -45,7 +45,7 @@ type attempt struct {
 	direct  bool          // base is net/http's Transport, with nothing in between
 	once    bool          // net/http must not replay the request
 	guarded bool          // withholding GetBody is not enough for that
-	traced  bool          // the attempt needs a tracedRequest
+	traced  bool          // it matters whether the request ever had a connection
 	timeout time.Duration // until the response headers; 0 means none
 }
 
@@ -56,15 +56,14 @@ func (c *call) send(ctx context.Context, req *http.Request, r *result) {
 		r.err, c.body = err, nil
 		return
 	}
-	capped := c.admitted.Capped
 	a := attempt{base: base, timeout: c.host.AttemptTimeout}
 	// A cap must count each arrival, so under one even a safe call is repeated only through the queue.
-	a.once = capped || !c.safe()
+	a.once = c.admitted.Capped || !c.safe()
 	_, a.direct = a.base.(*http.Transport)
 	// The commonest write, a body in memory that goes straight to net/http, is spared the guard's cost.
 	a.guarded = a.once && (!a.direct || !isNopCloser(req.Body))
-	a.traced = a.guarded || capped || c.billed() || c.admitted.Tracked
-	if a.once || a.traced || a.timeout > 0 {
+	a.traced = a.once || c.admitted.Tracked
+	if a.traced || a.timeout > 0 {
 		a.run(ctx, req, r)
 	} else { // the commonest read needs no copy, trace or timer
 		r.send(a.base, req)
@@ -138,7 +137,7 @@ func (a *attempt) roundTrip(ctx context.Context, deadline time.Time, req *http.R
 	case a.traced:
 		trace = newTracedRequest(ctx, guard, req, a)
 		sent = &trace.req
-	case a.once || a.timeout > 0:
+	case a.timeout > 0:
 		sent = req.WithContext(ctx)
 	}
 	if a.once {
@@ -186,9 +185,9 @@ func (a *attempt) judgeFailure(req *http.Request, seen progress, r *result) miss
 		r.acted = false
 		return m
 	case seen.got:
-		// net/http dials again for such a request only if the last connection took none of it.
-		redialled := a.once && a.direct && retry.IsDialError(r.err)
-		r.acted = !redialled
+		// net/http dials again for such a request, or finds it invalid, only if no connection took any of it.
+		untaken := a.once && a.direct && (retry.IsDialError(r.err) || isInvalid(r.err))
+		r.acted = !untaken
 	case seen.sought, isInvalid(r.err), isRefusal(r.err) && !followsWork(r.err):
 		r.acted = false
 	case retry.IsDialError(r.err):

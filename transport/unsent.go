@@ -41,7 +41,7 @@ func missOf(err error) miss {
 			return refusedStream
 		case text == "http: server closed idle connection",
 			strings.HasPrefix(text, "readLoopPeekFailLocked: "),
-			reflect.TypeOf(err).String() == "http.nothingWrittenError":
+			isNothingWritten(err) && !startsWithAny(text, unwritableRequests):
 			return staleConn
 		case text == "http2: client conn could not be established",
 			strings.HasPrefix(text, "http2: Transport received GOAWAY from server ErrCode:"):
@@ -49,6 +49,14 @@ func missOf(err error) miss {
 		}
 	}
 	return noMiss
+}
+
+func isNothingWritten(err error) bool {
+	return reflect.TypeOf(err).String() == "http.nothingWrittenError"
+}
+
+func startsWithAny(text string, starts []string) bool {
+	return slices.ContainsFunc(starts, func(start string) bool { return strings.HasPrefix(text, start) })
 }
 
 // replayReason returns why HTTP/2 wanted to replay a request, or "" for any other error.
@@ -92,6 +100,12 @@ var invalidRequests = []string{
 	"unsupported protocol scheme ", "http: no Host in request URL", "http: nil Request.Header",
 }
 
+// unwritableRequests begin the errors for faults that net/http finds only as it writes a request.
+var unwritableRequests = []string{
+	"http: ContentLength=", "http: Request.ContentLength=", "http: invalid Host header", "invalid Trailer key",
+	"net/http: can't write control character",
+}
+
 // isInvalid reports whether net/http turned the request down unsent.
 func isInvalid(err error) bool {
 	if _, ok := errors.AsType[*url.Error](err); ok {
@@ -99,7 +113,7 @@ func isInvalid(err error) bool {
 	}
 	for ; err != nil; err = errors.Unwrap(err) {
 		text := err.Error()
-		if slices.ContainsFunc(invalidRequests, func(start string) bool { return strings.HasPrefix(text, start) }) {
+		if startsWithAny(text, invalidRequests) || isNothingWritten(err) && startsWithAny(text, unwritableRequests) {
 			return true
 		}
 	}

@@ -152,7 +152,7 @@ func (c *call) defaultVerdict(ctx context.Context, r *result, hasHint bool) Verd
 	if r.err != nil {
 		// The policy spots permanent errors only inside a *url.Error.
 		transient, _ := retryablehttp.DefaultRetryPolicy(ctx, nil, &url.Error{Err: r.err})
-		return Verdict{Retry: transient && !isRefusal(r.err), Rejected: !r.acted}
+		return Verdict{Retry: transient && !isRefusal(r.err) && !isInvalid(r.err), Rejected: !r.acted}
 	}
 	status := r.resp.StatusCode
 	if status < http.StatusBadRequest {
