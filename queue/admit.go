@@ -48,7 +48,7 @@ func (gr *group) admit(now meter.Time, w *waiter, p *path, top level, isNew bool
 	p.queue().addGuessGate(now, w, p)
 	f := gr.forecast(now, w, p, top)
 	if why := w.check(now, &f, p, top, isNew); why != nil {
-		p[guessLevel].blamePace()
+		p[guessLevel].blameGuesses()
 		p.queue().dropGuessGate(p[guessLevel])
 		return why
 	}

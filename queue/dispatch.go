@@ -245,7 +245,7 @@ func (gr *group) park(now meter.Time, w *waiter, g *gate) {
 func (gr *group) refuse(w *waiter, why *Error) {
 	q := w.queue()
 	p := gr.remove(w)
-	p[guessLevel].blamePace()
+	p[guessLevel].blameGuesses()
 	q.turnDown(w, why)
 }
 

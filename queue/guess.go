@@ -226,7 +226,7 @@ func (q *hostQueue) addGuessGate(now meter.Time, w *waiter, p *path) {
 	p[guessLevel] = nil
 	var key guessKey
 	if q.hasGuesses() {
-		key = q.guessesOn(now, w.aimsFor(now, p), w.identity(p), w.historyAt(now), p[routeLevel])
+		key = q.guessesOn(now, w.aimsFor(now, p), w.identity(p), w.historyAt(now, q), p[routeLevel])
 	}
 	key.ramp = key == guessKey{} && q.takesRamp(now, w, p)
 	if key == (guessKey{}) {
@@ -274,6 +274,17 @@ func (q *hostQueue) currentPath(now meter.Time, w *waiter) path {
 		q.group.Load().setExpiry(now, w, &p) // an outage can shorten a wait
 	}
 	return p
+}
+
+// blameGuesses tells the guesses of g, which may be nil, that a call there was refused.
+func (g *gate) blameGuesses() {
+	if g == nil {
+		return
+	}
+	g.guesses.outage.Refused(g.queue.markOutageDoor)
+	if g.guesses.pace != nil {
+		g.guesses.pace.Refused()
+	}
 }
 
 func (q *hostQueue) markDoor(d *hold.Door) { q.guessGates[guessKey{door: d}].mark() }

@@ -110,7 +110,7 @@ func (c *Call) maxAttempts(o *Outcome) int {
 
 // loneCalls is what a queue remembers of the calls that have failed alone.
 type loneCalls struct {
-	heldAt meter.Time // when the latest was held, or 0 if an outage has ended since
+	heldAt meter.Time // when the latest was held, or 0 if a retry has ended an outage since
 	since  meter.Time // when the first was sent, of those that have failed since a call passed
 }
 
@@ -145,7 +145,9 @@ func (q *hostQueue) passedHealth(now meter.Time, a *attempt, events *eventList) 
 	if !closed.Happened {
 		return
 	}
-	q.lone.heldAt = 0
+	if a.isRetry { // a new call that passes may only have followed a bad item of the same resource
+		q.lone.heldAt = 0
+	}
 	if q.throttles != nil && closed.Age >= outage.MaxInterval {
 		q.throttles.paces.ForgetBusy(now, q.scopes(a.id)) // or one more 503 would start a pace at the rate of the tests
 	}
@@ -188,7 +190,7 @@ func (q *hostQueue) wasCutShort(ctx context.Context, now meter.Time, a *attempt,
 
 // tellHealth records a departure with the breakers.
 func (q *hostQueue) tellHealth(now meter.Time, a *attempt) {
-	age, isTest := q.health.Sent(now, a.id.whole(), a.history, &a.outageStamp, q.markOutageDoor)
+	age, isTest := q.health.Sent(now, outage.Call{Call: a.id.whole(), Safe: a.id.Safe, History: a.history}, &a.outageStamp, q.markOutageDoor)
 	a.isTest = a.isTest || isTest
 	// The tests of an old outage use attempts like any others, or one could be repeated for ever.
 	a.testsOutage = isTest && age < q.policy.maxPause()
@@ -226,11 +228,21 @@ func (g *gate) downSince() meter.Time {
 }
 
 // historyAt returns what w has been through, its wait included.
-func (w *waiter) historyAt(now meter.Time) outage.History {
+func (w *waiter) historyAt(now meter.Time, q *hostQueue) outage.History {
+	h := w.history | q.policy.briefFlag(w.opts, w.patience, w.deadline-w.Arrival)
 	if w.deadline != meter.Never && now-w.Arrival > (w.deadline-w.Arrival)/4 {
-		return w.history | outage.Hurried
+		h |= outage.Hurried
 	}
-	return w.history
+	return h
+}
+
+// briefFlag returns outage.Brief for a call that can wait only briefly for an outage to end, and otherwise zero.
+func (p *Policy) briefFlag(o *options, patience patienceKind, untilDeadline time.Duration) outage.History {
+	wait := min(p.maxWait(o), untilDeadline)
+	if wait < outage.BriefWait || patience == interactive && p.boundsStall(o, patient) {
+		return outage.Brief
+	}
+	return 0
 }
 
 // outageWaitEnds returns when w stops waiting for the outage that holds it, whatever

@@ -147,7 +147,7 @@ func (g *gate) bestTest(now meter.Time, w *waiter) *waiter {
 		if other == nil || !g.waits.InLine(&other.Entry) {
 			continue
 		}
-		if other.deadline <= w.deadline && (!wantsNewest || !other.isOfABatch(g.queue)) {
+		if other.deadline <= w.deadline && !wantsNewest {
 			continue
 		}
 		// With a store, g may be open for one call and not for another. Dispatch would send that one back for ever.

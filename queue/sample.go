@@ -122,5 +122,5 @@ func (w *waiter) canStandIn(now meter.Time, first *waiter, p *path) bool {
 	if g := p[guessLevel]; g != nil {
 		open = *g.guesses
 	}
-	return q.guessesOn(now, w.aimsFor(now, &own), id, w.historyAt(now), own[routeLevel]) == open
+	return q.guessesOn(now, w.aimsFor(now, &own), id, w.historyAt(now, q), own[routeLevel]) == open
 }

@@ -202,13 +202,6 @@ func (q *hostQueue) wasBusy(now meter.Time, a *attempt, o *Outcome) {
 	q.paceThrottled(now, outcome)
 }
 
-// blamePace tells the pace of g, which may be nil or have none, that a call there was refused.
-func (g *gate) blamePace() {
-	if g != nil && g.guesses.pace != nil {
-		g.guesses.pace.Refused()
-	}
-}
-
 // pacesBusy reports whether a's failure is being treated as a throttle, or soon may be.
 func (q *hostQueue) pacesBusy(now meter.Time, a *attempt, o *Outcome) bool {
 	t, call := q.throttles, q.scopes(a.id)

@@ -42,6 +42,9 @@ func (c *Call) tryAdmit(ctx context.Context, slotsWatched bool) error {
 		// If it is retried, it is older than any waiter that came at this instant.
 		c.arrival, c.movedAt, c.seq = now, now, math.MinInt64+q.gate.sent
 	}
+	if q.health != nil {
+		c.attempt.history |= q.policy.briefFlag(c.opts, c.patience(ctx), q.engine.deadline(ctx)-c.arrival)
+	}
 	if !gr.waiters.Empty() {
 		gr.dispatch(now) // what is due goes first
 	}

@@ -2,10 +2,13 @@ package transport_test
 
 import (
 	"context"
+	"fmt"
 	"net/http"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/hashicorp/go-retryablehttp"
@@ -164,5 +167,62 @@ func TestWhatIsNoOutage(t *testing.T) {
 			r.do(cancelledAfter(t, 2*sec), "GET /")
 		}
 		assert.True(t, held(t, r))
+	})
+}
+
+func TestOneCallersBadItemsDoNotKeepAnothersCallsOut(t *testing.T) {
+	const patient = 24 * time.Hour
+	for _, c := range []struct {
+		bad, good        time.Duration // the callers' timeouts
+		status, mostLost int
+	}{{patient, sec, 500, 0}, {patient, 10 * sec, 500, 0}, {30 * sec, 3 * sec, 500, 0}, {3 * sec, patient, 500, 0}, {patient, sec, 504, 1}, {3 * sec, patient, 504, 0}} {
+		bubble(t, fmt.Sprintf("%+v", c), func(t *testing.T) {
+			r := newRig(t, transport.Config{}, reply(func(req *http.Request) (*http.Response, error) {
+				if req.URL.RawQuery == "report" {
+					return status(c.status)(req)
+				}
+				return ok200(req)
+			}).after(50*ms))
+			post := func(operation string, timeout time.Duration) result {
+				if timeout == patient {
+					return r.do(t.Context(), "POST /graphql?"+operation)
+				}
+				return r.do(within(t, timeout), "POST /graphql?"+operation)
+			}
+			post("user", c.good)
+			var job sync.WaitGroup
+			defer job.Wait()
+			for range 8 {
+				job.Go(func() {
+					for range 100 {
+						post("report", c.bad)
+					}
+				})
+			}
+			lost := 0
+			for range 20 {
+				time.Sleep(2 * sec)
+				if post("user", c.good).status != 200 {
+					lost++
+				}
+			}
+			assert.LessOrEqual(t, lost, c.mostLost)
+		})
+	}
+}
+
+func TestALoneWorkerWaitsForOnlyOneOfItsBadQueries(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, transport.Config{}, reply(func(req *http.Request) (*http.Response, error) {
+			if req.URL.RawQuery == "bad" {
+				return status(502)(req)
+			}
+			return ok200(req)
+		}).after(50*ms))
+		for range 5 {
+			assert.Equal(t, 200, r.do(t.Context(), "GET /geocode?good").status)
+			assert.Equal(t, 502, r.do(t.Context(), "GET /geocode?bad").status)
+		}
+		assert.Less(t, r.now(), 140*sec, "90 s for one, and ordinary backoff for four")
 	})
 }

@@ -23,6 +23,11 @@ const (
 	// testsPerAge is how many tests would fit in the outage's age, within those bounds.
 	testsPerAge = 5
 
+	// testsPerSort is how many tests in a row calls of one sort take, before the other sort is owed one.
+	testsPerSort = 4
+	// A call that can wait for less than BriefWait may be gone before tests come round to it.
+	BriefWait = testsPerSort * MaxInterval
+
 	// afterOutage is how many calls leave at once when a breaker closes.
 	afterOutage = 2
 	// memory is how long a breaker is kept after its last failure or test.
@@ -35,11 +40,12 @@ type breaker struct {
 	expires meter.Time
 	pool    *Pool // its Set's
 
-	sent       uint32     // counts the calls that have left, and may wrap
-	passedAt   meter.Time // when the latest call to pass left
-	lastPassed bool       // no call that left after that one has failed
-	noisy      bool       // it has seen a run that was no outage
-	announced  bool       // a Change has said that it is open, and none that it is closed
+	sent         uint32     // counts the calls that have left, and may wrap
+	passedAt     meter.Time // when the latest call to pass left
+	lastPassed   bool       // no call that left after that one has failed
+	noisy        bool       // it has seen a run that was no outage
+	hasCostBrief bool       // a brief call has been refused
+	announced    bool       // a Change has said that it is open, and none that it is closed
 
 	ramp     ramp.Ramp // after the last outage
 	released int64     // the calls that have left since the ramp began, less those that have passed
@@ -66,8 +72,10 @@ type run struct {
 	failedTest bool
 	tests      int
 	testedAt   meter.Time // when the last test left
+	tested     sort       // of the last test
 	nextTest   meter.Time
-	turn       History // the group of failed calls that the next test should come from
+	otherTest  meter.Time // when brief calls are owed a test if the last was not brief, and the reverse
+	turn       History    // the group of failed calls that the next test should come from
 }
 
 // Expires is for scope.Table.
@@ -105,7 +113,8 @@ func (b *breaker) fail(now meter.Time, f Failure, explained bool) {
 		b.noisy = true
 		return
 	}
-	b.open, b.openedAt, b.nextTest = true, now, now+MinInterval
+	b.open, b.openedAt = true, now
+	b.nextTest, b.otherTest = now+MinInterval, now+MinInterval
 }
 
 // addFamily records that a call of c's family has failed. Only a breaker for everything
@@ -123,7 +132,7 @@ func (b *breaker) hasRun(length int) bool {
 }
 
 // test records that a call leaves while the breaker is open.
-func (b *breaker) test(now meter.Time, h History) {
+func (b *breaker) test(now meter.Time, c Call) {
 	if !b.checked && now >= b.openedAt+outlasted*b.latency {
 		b.checked = true
 		if b.isFalseAlarm() {
@@ -131,9 +140,13 @@ func (b *breaker) test(now meter.Time, h History) {
 			return
 		}
 	}
-	b.tests, b.testedAt = b.tests+1, now
-	b.nextTest = now + min(max((now-b.since)/testsPerAge, MinInterval), MaxInterval)
-	if h != 0 {
+	interval := min(max((now-b.since)/testsPerAge, MinInterval), MaxInterval)
+	if c.sort().brief != b.tested.brief {
+		b.otherTest = now + testsPerSort*interval
+	}
+	b.tests, b.testedAt, b.tested = b.tests+1, now, c.sort()
+	b.nextTest = now + interval
+	if h := c.History &^ flags; h != 0 {
 		b.turn = h
 	}
 }
@@ -184,86 +197,4 @@ func (b *breaker) mayHold(now meter.Time, timeLeft time.Duration) bool {
 	// A guess has to be tested before it costs a call. A test that hangs has not passed.
 	const testTime = 2 * MinInterval
 	return timeLeft > testTime || b.failedTest || b.tests > 0 && now >= b.openedAt+testTime
-}
-
-// wakeAll calls wake for every Door that the breaker can have.
-func (b *breaker) wakeAll(wake func(Door)) {
-	const flags = 4
-	for h := range histories {
-		for set := range 1 << flags {
-			wake(Door{breaker: b, history: h, isNew: set&1 != 0, safe: set&2 != 0, hurried: set&4 != 0, unlike: set&8 != 0})
-		}
-	}
-}
-
-// A Door is the way through a breaker for one sort of call. Calls that wait at the same
-// Door may go at the same time. The zero Door stands for none.
-type Door struct {
-	breaker *breaker
-	history History
-	isNew   bool // its calls have not failed, though others like them may have
-	safe    bool
-	hurried bool // or a poor test for another reason
-	unlike  bool // its calls carry something other than the latest failures did
-}
-
-// IsSet reports whether d is not the zero Door.
-func (d Door) IsSet() bool { return d.breaker != nil }
-
-// Width returns how wide the breaker's scope is.
-func (d Door) Width() scope.Width { return d.breaker.width }
-
-// DownSince returns when the outage began, or meter.Never if it is over or d is not set.
-func (d Door) DownSince() meter.Time {
-	if !d.IsSet() || !d.breaker.open {
-		return meter.Never
-	}
-	return d.breaker.since
-}
-
-// ReadyAt returns when a call may pass the door, unless another call does first.
-func (d Door) ReadyAt(now meter.Time) meter.Time {
-	b := d.breaker
-	if !b.open {
-		return b.ramp.ReadyAt(now, b.released)
-	}
-	const headStart = 2 * time.Millisecond // so that the best test that waits gets there first
-	places := 2 * d.rank()
-	if d.hurried {
-		places++
-	}
-	at := b.nextTest
-	if d.IsPaced() {
-		at = min(at, max(b.testedAt, b.openedAt)+b.row.spacing)
-	}
-	at += time.Duration(places) * headStart
-	if d.unlike {
-		at -= 3 * headStart / 2 // ahead of its rank, even if it is hurried
-	}
-	return at
-}
-
-// rank orders the doors by how good a test their calls make, the best first. A safe call
-// costs nothing if it fails, and one unlike those that have failed is the likeliest to pass.
-func (d Door) rank() int {
-	const (
-		groups = int(histories)
-		// Safe calls that can never pass must not keep all other calls out.
-		unsafeEvery = 8
-	)
-	var rank int
-	switch d.history {
-	case 0:
-		if d.breaker.tests%unsafeEvery == unsafeEvery-1 {
-			return 0
-		}
-	case d.breaker.turn:
-		rank = 1
-	default:
-		rank = 2
-	}
-	if !d.safe {
-		rank += groups
-	}
-	return rank
 }

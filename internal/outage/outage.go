@@ -18,6 +18,8 @@
 //     family of endpoints that has had no failure.
 //   - Among equal tests, the first to go is one from outside any part that has an outage of its
 //     own, and one whose fingerprint is unlike those of the latest failures.
+//   - Calls that can wait only briefly come from other callers than the rest, and those of one caller
+//     may all be bad. So if the failures look like bad items, or have cost a brief call, neither sort takes all the tests.
 //   - Failures often come back sooner than successes, and so look like a run. A breaker
 //     closes again if most calls that left beside them have outlasted them.
 //   - A pool whose workers all have items that always fail looks like an outage. Only new
@@ -51,6 +53,8 @@ type Call struct {
 	TimeLeft time.Duration
 }
 
+func (c Call) sort() sort { return sort{safe: c.Safe, brief: c.History&Brief != 0} }
+
 // A History is what a call has been through. The zero History is that of a new call.
 type History uint8
 
@@ -64,6 +68,10 @@ const (
 	// Hurried is a flag for Find, on a call that has used up much of the time until its
 	// deadline. As a test it might time out, though the downstream is back.
 	Hurried History = 1 << 7
+	// Brief is a flag for Find and Sent, on a call that can wait for less than BriefWait in all.
+	Brief History = 1 << 6
+
+	flags = Hurried | Brief
 )
 
 // Failed returns the call's History after a failure.
@@ -154,7 +162,7 @@ func (s *Set) Find(now meter.Time, c Call) (longest Door) {
 		if b == nil || !b.mayHold(now, c.TimeLeft) || p.exempts(w, c.Call) {
 			continue
 		}
-		door := Door{breaker: b, history: c.History &^ Hurried, safe: c.Safe, hurried: c.History&Hurried != 0}
+		door := Door{breaker: b, history: c.History &^ flags, sort: c.sort(), hurried: c.History&Hurried != 0}
 		door.isNew = door.history == 0
 		// A part with an outage of its own makes a poor test of the whole. Its calls may never
 		// answer in time, as with long polls.
@@ -183,8 +191,8 @@ func (s *Set) IsTest(now meter.Time, c Call) bool {
 
 // Sent records that a call leaves, and sets its stamp. If it tests a breaker, Sent returns
 // true and the outage's age. It calls wake for each door that may now open sooner.
-func (s *Set) Sent(now meter.Time, c scope.Call, h History, stamp *Stamp, wake func(Door)) (age time.Duration, isTest bool) {
-	p := s.pathOf(now, c)
+func (s *Set) Sent(now meter.Time, c Call, stamp *Stamp, wake func(Door)) (age time.Duration, isTest bool) {
+	p := s.pathOf(now, c.Call)
 	for w := range scope.Widths {
 		b := p[w]
 		if b == nil {
@@ -193,10 +201,10 @@ func (s *Set) Sent(now meter.Time, c scope.Call, h History, stamp *Stamp, wake f
 		b.released++
 		stamp[w] = b.sent
 		b.sent++
-		if !b.open || p.exempts(w, c) {
+		if !b.open || p.exempts(w, c.Call) {
 			continue
 		}
-		b.test(now, h)
+		b.test(now, c)
 		b.wakeAll(wake)
 		if b.open {
 			age, isTest = max(age, now-b.since), true

@@ -28,7 +28,7 @@ func ignore(Door) {}
 
 func (l *timeline) send(c scope.Call) (sentAt time.Duration) {
 	l.now += ms
-	l.Sent(l.now, c, 0, &l.stamp, ignore)
+	l.Sent(l.now, Call{Call: c}, &l.stamp, ignore)
 	return l.now
 }
 
@@ -125,7 +125,7 @@ func TestTestsComeEveryFifthOfTheOutagesAge(t *testing.T) {
 		due := l.door(Call{Call: to(1, 99), Safe: true}).ReadyAt(l.now)
 		gaps = append(gaps, due-l.now)
 		l.now = due
-		_, isTest := l.Sent(l.now, to(1, 99), 0, &l.stamp, ignore) // and it hangs
+		_, isTest := l.Sent(l.now, Call{Call: to(1, 99)}, &l.stamp, ignore) // and it hangs
 		require.True(t, isTest)
 	}
 	assert.Equal(t, 100*ms, gaps[0])
@@ -148,7 +148,7 @@ func TestOnlyASuccessThatLeftInTheOutageEndsIt(t *testing.T) {
 
 	var released int
 	for ; !l.holds(to(1, 99)); released++ {
-		l.Sent(l.now, to(1, 99), 0, &l.stamp, ignore)
+		l.Sent(l.now, Call{Call: to(1, 99)}, &l.stamp, ignore)
 	}
 	assert.Equal(t, 2, released, "by a ramp")
 }
@@ -169,7 +169,7 @@ func TestABurstOfThemIsAFalseAlarmOnce(t *testing.T) {
 		var stamps [60]Stamp
 		sentAt := l.now
 		for id := range stamps {
-			l.Sent(sentAt, to(1, id), 0, &stamps[id], ignore)
+			l.Sent(sentAt, Call{Call: to(1, id)}, &stamps[id], ignore)
 		}
 		l.now += 10 * ms
 		for id := range 12 {
@@ -200,7 +200,7 @@ func TestTheBestTestGoesFirst(t *testing.T) {
 	var l timeline
 	l.failMany(1, 12)
 	failed := History(0).Failed(false)
-	l.Sent(l.now, to(1, 0), failed, &l.stamp, ignore)
+	l.Sent(l.now, Call{Call: to(1, 0), History: failed}, &l.stamp, ignore)
 	var times []time.Duration
 	for _, c := range []Call{
 		{Safe: true}, {Safe: true, History: Hurried},
