@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
 	"math/bits"
 	"net/http"
@@ -13,6 +14,7 @@ import (
 	"strings"
 	"sync/atomic"
 
+	"github.com/sluice/sluice/internal/pattern"
 	"github.com/sluice/sluice/queue"
 )
 
@@ -23,10 +25,11 @@ import (
 // that appear in no pattern count as the same. So /v1/charges/1 and /v1/charges/2 have
 // one shape. Requests with the same shape always match the same route.
 type router struct {
-	mux    *http.ServeMux
-	routes []*queue.Route // nil for no match, then in order of pattern
-	words  vocabulary     // the methods and literal segments
-	cache  [1 << cacheBits]atomic.Uint64
+	mux     *http.ServeMux
+	routes  []*queue.Route // the first is nil, for no match
+	indexes map[string]int // into routes, by the mux's pattern
+	words   vocabulary     // the methods and literal segments
+	cache   [1 << cacheBits]atomic.Uint64
 }
 
 const (
@@ -41,30 +44,41 @@ const (
 )
 
 func newRouter(routes map[string]Route) (*router, error) {
-	rt := &router{mux: http.NewServeMux(), routes: []*queue.Route{nil}}
+	rt := &router{mux: http.NewServeMux(), routes: []*queue.Route{nil}, indexes: map[string]int{}}
 	rt.words.add("", http.MethodHead) // a trailing slash counts, and GET matches HEAD too
-	for _, pattern := range slices.Sorted(maps.Keys(routes)) {
-		err := cmp.Or(checkPattern(pattern), rt.add(pattern))
-		if err != nil {
-			return nil, fmt.Errorf("Routes[%q]: %w", pattern, err)
+	var respelt []string
+	for _, written := range slices.Sorted(maps.Keys(routes)) {
+		err := checkPattern(written)
+		if err == nil && pattern.ForMux(written) != written {
+			respelt = append(respelt, written)
+			err = register(http.NewServeMux(), pattern.ForMux(written))
+		} else if err == nil {
+			err = rt.add(written, routes[written])
 		}
-		r := routes[pattern]
-		rt.routes = append(rt.routes, &queue.Route{Pattern: pattern, Limit: r.Limit, Cost: cmp.Or(r.Cost, 1), Billed: r.Billed})
+		if err != nil {
+			return nil, fmt.Errorf("Routes[%q]: %w", written, err)
+		}
+	}
+	// Taken literally these conflict with nothing, and a file that has loaded must always load.
+	for _, written := range respelt {
+		if err := rt.add(written, routes[written]); err != nil {
+			slog.Warn("sluice: a route is ignored", "route", written, "error", err)
+		}
 	}
 	return rt, nil
 }
 
 // checkPattern catches the patterns that ServeMux accepts, but that would not match what was meant.
-func checkPattern(pattern string) error {
-	method, _, _ := strings.Cut(pattern, "/")
+func checkPattern(written string) error {
+	method, _, _ := strings.Cut(written, "/")
 	switch {
 	case method != "" && strings.TrimRight(method, " \t") == method || len(strings.Fields(method)) > 1:
 		return errors.New(`the path must start with a slash, with no host before it, as in "POST /v1/charges"`)
 	case method != strings.ToUpper(method):
 		return errors.New(`the method would never match; write it in capitals, as in "POST /v1/charges"`)
-	case strings.Contains(pattern, "?"):
+	case strings.Contains(written, "?"):
 		return errors.New("a pattern cannot match a query; leave it out")
-	case strings.TrimSpace(pattern) != pattern:
+	case strings.TrimSpace(written) != written:
 		return errors.New("the pattern starts or ends with a space; remove it")
 	}
 	return nil
@@ -74,18 +88,28 @@ func checkPattern(pattern string) error {
 // file, so they would not help the user.
 var registeredAt = regexp.MustCompile(` \(registered at .*?\)`)
 
-func (rt *router) add(pattern string) (err error) {
+func register(mux *http.ServeMux, spelling string) (err error) {
 	defer func() {
 		if p := recover(); p != nil { // the mux has no other way to report a bad pattern
 			err = fmt.Errorf("%s; write a net/http ServeMux pattern that conflicts with no other",
 				registeredAt.ReplaceAllString(fmt.Sprint(p), ""))
 		}
 	}()
-	rt.mux.Handle(pattern, http.NotFoundHandler())
-	for word := range strings.SplitSeq(pattern, "/") {
+	mux.Handle(spelling, http.NotFoundHandler())
+	return nil
+}
+
+func (rt *router) add(written string, r Route) error {
+	spelling := pattern.ForMux(written)
+	if err := register(rt.mux, spelling); err != nil {
+		return err
+	}
+	for word := range strings.SplitSeq(spelling, "/") {
 		unescaped, _ := url.PathUnescape(word)
 		rt.words.add(word, unescaped, strings.TrimSpace(word))
 	}
+	rt.indexes[spelling] = len(rt.routes)
+	rt.routes = append(rt.routes, &queue.Route{Pattern: written, Limit: r.Limit, Cost: cmp.Or(r.Cost, 1), Billed: r.Billed})
 	return nil
 }
 
@@ -148,14 +172,8 @@ func (rt *router) ask(req *http.Request) int {
 	if req.Method == "" {
 		req = &http.Request{Method: http.MethodGet, URL: req.URL}
 	}
-	_, pattern := rt.mux.Handler(req)
-	i, found := slices.BinarySearchFunc(rt.routes[1:], pattern, func(r *queue.Route, pattern string) int {
-		return strings.Compare(r.Pattern, pattern)
-	})
-	if found {
-		return i + 1
-	}
-	return 0
+	_, spelling := rt.mux.Handler(req)
+	return rt.indexes[spelling]
 }
 
 // shapeOf returns a request's shape. It returns 0 if the match cannot be cached, because

@@ -3,6 +3,7 @@ package transport
 import (
 	"math/rand/v2"
 	"net/http"
+	"net/http/httptest"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -40,4 +41,16 @@ func TestRememberedRoutesAgreeWithServeMux(t *testing.T) {
 		}
 	}
 	require.Len(t, matched, len(routes)+1)
+}
+
+func TestRoutesMaySpellWildcardsAsProvidersDo(t *testing.T) {
+	router, err := newRouter(map[string]Route{"GET /v1/lookup/:id": {}, "/v2/*": {}, "/v3/:id": {}, "/v3/{id}": {}})
+	require.NoError(t, err)
+	for path, want := range map[string]string{"/v1/lookup/7": "GET /v1/lookup/:id", "/v2/a/b": "/v2/*", "/v3/7": "/v3/{id}"} {
+		route := router.match(httptest.NewRequestWithContext(t.Context(), http.MethodGet, path, nil))
+		require.NotNil(t, route, path)
+		require.Equal(t, want, route.Pattern)
+	}
+	_, err = newRouter(map[string]Route{"/:id/{": {}})
+	require.ErrorContains(t, err, "bad wildcard")
 }

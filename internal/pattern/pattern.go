@@ -1,15 +1,39 @@
-// Package pattern tells when two route patterns cover the same calls.
+// Package pattern tells which calls a route pattern covers, however it is spelt.
 package pattern
 
 import (
+	"fmt"
 	"net/url"
+	"regexp"
 	"strings"
 )
 
-// Canonical returns one spelling for all ServeMux patterns that match the same
+// otherWildcard matches a segment that is a wildcard in providers' docs or in other routers.
+var otherWildcard = regexp.MustCompile(`^(\*\*?|:[A-Za-z_][\w-]*|<[A-Za-z_][\w:-]*>)$`)
+
+// ForMux returns a pattern with ":id", "<id>" and "*" spelt as ServeMux's wildcards. ServeMux would
+// take them literally, and the route's limits would apply to nothing. A last "*" is the rest of the path.
+func ForMux(pattern string) string {
+	if !strings.ContainsAny(pattern, ":<*") {
+		return pattern
+	}
+	segments := strings.Split(pattern, "/")
+	for i := 1; i < len(segments); i++ {
+		switch {
+		case !otherWildcard.MatchString(segments[i]):
+		case segments[i][0] == '*' && i == len(segments)-1:
+			segments[i] = ""
+		default:
+			segments[i] = fmt.Sprintf("{_%d}", i)
+		}
+	}
+	return strings.Join(segments, "/")
+}
+
+// Canonical returns one spelling for all patterns that match the same
 // requests. Wildcards lose their names, and spaces and escapes are made uniform.
 func Canonical(pattern string) string {
-	method, path, found := strings.Cut(pattern, "/")
+	method, path, found := strings.Cut(ForMux(pattern), "/")
 	if !found {
 		return pattern
 	}

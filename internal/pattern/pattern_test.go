@@ -33,3 +33,15 @@ func sameToMux(a, b string) (same bool) {
 	mux.Handle(b, http.NotFoundHandler())
 	return false
 }
+
+func TestOtherRoutersWildcardsAreWildcards(t *testing.T) {
+	for written, meant := range map[string]string{
+		"GET /x/:id": "GET /x/{id}", "/x/<int:id>/y": "/x/{id}/y", "/*/:item-id": "/{a}/{b}", "/x/*": "/x/", "/x/**": "/x/",
+	} {
+		assert.True(t, sameToMux(pattern.ForMux(written), meant), written)
+		assert.Equal(t, pattern.Canonical(meant), pattern.Canonical(written))
+	}
+	for _, literal := range []string{"/x/y:batchGet", "/x/*.json", "/x/%2A", "/x/%3Aid", "/x/:"} {
+		assert.Equal(t, literal, pattern.ForMux(literal))
+	}
+}
