@@ -109,9 +109,9 @@ func (s *shop) checkOut(order int) {
 	// A customer is waiting: go first, and wait a second at most, even for an outage to end.
 	ctx := queue.WithMaxWait(queue.WithPriority(context.Background(), queue.High), time.Second)
 	receipt, err := s.post(ctx, primary, "charges", order)
-	// ErrDown means that nothing can have been charged. After a 503 or a timeout the
+	// The receipt knows if nothing can have been charged. After a 503 or a timeout the
 	// customer may have been, so that is no reason to fail over.
-	failOver := errors.Is(err, queue.ErrDown)
+	failOver := err != nil && !receipt.MaybeSent()
 	if failOver {
 		receipt, err = s.post(ctx, backup, "charges", order)
 	}
@@ -127,7 +127,7 @@ func (s *shop) checkOut(order int) {
 	case failOver:
 		s.checkouts++
 		s.failedOver++
-		fmt.Fprintf(s.out, "checkout went to %s, since %s is down\n", backup, primary)
+		fmt.Fprintf(s.out, "checkout went to %s, since %s could not take it\n", backup, primary)
 	default:
 		s.checkouts++
 		s.longestCheckoutWait = max(s.longestCheckoutWait, receipt.Wait())

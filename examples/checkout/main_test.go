@@ -15,6 +15,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/sluice/sluice/transport/transporttest"
 )
 
 // acted counts how often each path was acted on, at either provider.
@@ -68,6 +70,17 @@ func TestChargesFailOverAndRefundsWait(t *testing.T) {
 		assert.GreaterOrEqual(t, got.failedOver, 55, "those of 18 s")
 		assert.Len(t, n[backup].Arrivals(), got.failedOver)
 		assert.NotContains(t, out.String(), "not charged")
+	})
+}
+
+func TestChargesFailOverFromAProviderThatHasNeverAnswered(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := newNetwork()
+		n[primary].Outage(time.Minute, transporttest.Unreachable)
+		got, err := run(t.Context(), io.Discard, n)
+		require.NoError(t, err)
+		assert.Positive(t, got.checkouts)
+		assert.Equal(t, got.checkouts, got.failedOver)
 	})
 }
 
