@@ -17,9 +17,6 @@ import (
 const (
 	// longestRetryWait keeps even a caller with no bound on its wait from hanging on an absurd hint.
 	longestRetryWait = 24 * time.Hour
-	// slip is how far back in line a call goes each time that it is throttled again. At the
-	// front it would be the first to find each spent allowance, until it had no attempt left.
-	slip = 3 * time.Second
 	// plainTime is how long a client that only retries keeps at a call, with time for its answers.
 	plainTime = retry.PlainBackoff + time.Second
 )
@@ -62,9 +59,6 @@ func (c *Call) planRetry(ctx context.Context, o *Outcome) (time.Duration, bool) 
 	}
 	if patience != interactive && rules.Backoff == nil && c.spreadsAttempts(now, o) {
 		c.spreadTo = c.firstSent + rules.SpreadAge(c.attemptsUsed(), min(waitEnds, deadline)-c.firstSent)
-	}
-	if c.attempts > 1 && (o.Slow || o.Busy) && q.policy.boundsStall(c.opts, patience) && deadline == meter.Never {
-		c.arrival, c.seq = min(now, c.arrival+slip), q.engine.seq.Add(1)
 	}
 	return wait, !c.needsBudget(now, o) || q.budget.Take(now, q.gate.sent-q.counts.Retries)
 }
