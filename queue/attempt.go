@@ -126,16 +126,11 @@ func (a *departure) settle(now meter.Time, delta meter.Charge) {
 	if a.total == q.group.Load().root {
 		a.total.meter.Settle(now, a.sentAt, delta)
 	}
-	if q.store != nil {
-		q.store.client.Settle(now, q.store.routeScope(a.route), a.grants.own, delta)
-	}
 	if o := q.overallQueue(a.overall); o != nil {
 		o.gate.meter.Settle(now, a.sentAt, delta)
-		if o.store != nil {
-			o.store.client.Settle(now, nil, a.grants.overall, delta)
-		}
 	}
 	if q.store != nil {
+		q.store.settle(now, a, delta)
 		q.markAll() // the store's forecast for any route may have changed
 		return
 	}

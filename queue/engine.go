@@ -186,7 +186,12 @@ func (e *Engine) Shutdown(ctx context.Context) error {
 	e.closed.Store(true)
 	e.endCapWatch()
 	// A call that has not seen closed holds its queue's lock until it counts as busy.
-	e.eachQueue(func(*hostQueue, *group, meter.Time) {})
+	e.eachQueue(func(q *hostQueue, _ *group, _ meter.Time) {
+		if q.store != nil {
+			q.store.lastFlush()
+			q.store.overall().lastFlush()
+		}
+	})
 	for e.busy.Load() > 0 && ctx.Err() == nil {
 		select {
 		case <-e.drained:

@@ -114,6 +114,9 @@ func (g *gate) configure(now meter.Time, limit meter.Limit, p *Policy) {
 		g.capacity = cmp.Or(p.Capacity, math.MaxInt) // each queue has its own bound
 	}
 	if g.scope != nil {
+		if g.sent > 0 && limit.HasCapBeyond(g.scope.Limit) {
+			g.scope.CapAddedAt = now
+		}
 		g.scope.Route, g.scope.Limit = g.routeName(), limit
 		if limit.Slots() > 0 {
 			g.scope.InFlight = g.inFlight

@@ -230,14 +230,6 @@ func (s *storeSide) followUp(now, grantAt meter.Time) {
 	}
 }
 
-// unbill takes an attempt that was not acted on off its caps.
-func (s *storeSide) unbill(a *departure) {
-	s.client.Unbill(s.routeScope(a.route), a.grants.own, a.charge.Cost)
-	if o := s.queue.overallQueue(a.overall); o != nil {
-		o.store.client.Unbill(nil, a.grants.overall, a.charge.Cost)
-	}
-}
-
 // takesAdvance reports whether nothing in this process is likely to keep calls from using grants given in advance.
 func (s *storeSide) takesAdvance() bool {
 	q := s.queue

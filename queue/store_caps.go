@@ -185,7 +185,7 @@ func (s *storeSide) checkCaps() (lost bool, err error) {
 	gr, now = q.lock()
 	var delivered deliveries
 	lost = s.client.ReceiveCheck(check, reply)
-	if lost {
+	if s.client.HasReports() { // a loss, or what an outage has held back for too long to be sent unprompted
 		delivered = q.flush(now)
 	}
 	gr.unlock(now)

@@ -63,6 +63,13 @@ func (s *storeSide) flush(now meter.Time) delivery {
 	return s.delivered
 }
 
+// lastFlush is flush for a process that is shutting down. It tries even a store that has just failed.
+func (s *storeSide) lastFlush() {
+	if s != nil && s.trip == nil && s.client.HasReports() {
+		s.start(&roundTrip{})
+	}
+}
+
 // resendLater delivers the reports even if no call comes to take them along. Until
 // then other processes would spend what this one owes.
 func (s *storeSide) resendLater(now meter.Time) {

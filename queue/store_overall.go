@@ -191,7 +191,6 @@ func (s *storeSide) pickOverall(now meter.Time, leader *waiter, most int) []*wai
 		picked = append(picked, calls[min(asking, len(calls)):]...)
 	}
 	if leader != nil && leader.ending == nil && leader.queue().overall == s.queue {
-		covered = 0 // the spare grants are for other charges, or the leader would have had one
 		add(leader.queue().store, leader)
 	}
 	for w := range s.queue.gate.waits.Standing(4 * (covered + most)) {
@@ -208,5 +207,21 @@ func (s *storeSide) pickOverall(now meter.Time, leader *waiter, most int) []*wai
 		}
 	}
 	slices.SortStableFunc(picked, func(a, b *waiter) int { return cmp.Compare(b.opts.priority, a.opts.priority) })
-	return slices.DeleteFunc(picked[min(covered, len(picked)):], func(w *waiter) bool { return w != leader && s.isHeld(now, w) })
+	picked = slices.DeleteFunc(s.uncovered(picked, leader), func(w *waiter) bool { return w != leader && s.isHeld(now, w) })
+	return picked[:min(most, len(picked))]
+}
+
+// uncovered returns the leader, and the waiters for whose charges an Overall limit has no spare grant. To ask
+// for the others again would count them twice for a moment, and a cap could refuse a call that fits.
+func (s *storeSide) uncovered(waiters []*waiter, leader *waiter) []*waiter {
+	spare, unused := s.spareGrants(), slices.Collect(s.client.Granted(meter.Never))
+	return slices.DeleteFunc(waiters, func(w *waiter) bool {
+		i := slices.IndexFunc(unused, s.overallCharge(w.Charge()).Equal)
+		if w == leader || spare <= 0 || i < 0 {
+			return false
+		}
+		spare--
+		unused = slices.Delete(unused, i, i+1)
+		return true
+	})
 }

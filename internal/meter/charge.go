@@ -97,3 +97,8 @@ func (c *Charge) addUnit(name string, n int64) {
 	}
 	c.Units = append(c.Units, Unit{name, n})
 }
+
+// Debts returns c without its negative amounts.
+func (c Charge) Debts() Charge {
+	return Charge{Cost: max(c.Cost, 0), Units: slices.DeleteFunc(slices.Clone(c.Units), func(u Unit) bool { return u.N < 0 })}
+}

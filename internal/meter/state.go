@@ -42,6 +42,13 @@ func (l Limit) IDs() []string {
 	return ids
 }
 
+// HasCapBeyond reports whether l has a cap that a store would count apart from those of other.
+func (l Limit) HasCapBeyond(other Limit) bool {
+	return slices.ContainsFunc(l.rules, func(r Rule) bool {
+		return r.IsCap() && !slices.ContainsFunc(other.rules, func(o Rule) bool { return o.Kind == r.Kind && o.Unit == r.Unit })
+	})
+}
+
 var kindIDs = [...]string{Leaky: "leaky", Token: "token", Window: "window", Daily: "daily", Monthly: "monthly", InFlight: "inflight"}
 
 // LostRecord begins the name under which a cap's record holds the count of a record

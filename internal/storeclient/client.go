@@ -39,7 +39,8 @@ func OverallKey(name string) string { return name + "#overall" }
 type Scope struct {
 	Route      string
 	Limit      meter.Limit
-	Counted    bool // the store is to count what the whole fleet sends
+	Counted    bool       // the store is to count what the whole fleet sends
+	CapAddedAt meter.Time // when Limit last gained a cap, which has not counted the calls before
 	HasWaiters bool
 	InFlight   func() int64 // needed only if Limit has slots
 

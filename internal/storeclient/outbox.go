@@ -126,6 +126,7 @@ func (c *Client) ResendAt(now meter.Time) meter.Time {
 // takeReports moves the next reports from the outbox into req, and numbers it.
 func (c *Client) takeReports(now meter.Time, req *Request) {
 	o := &c.outbox
+	mayBeForgotten := c.Resending() && c.ResendAt(now) == meter.Never
 	if c.Resending() {
 		req.reports, req.body.Seq = o.unconfirmed, o.unconfirmedSeq
 		o.unconfirmed = nil
@@ -134,7 +135,7 @@ func (c *Client) takeReports(now meter.Time, req *Request) {
 		o.reports = nil
 	}
 	for s, r := range req.reports {
-		if c.ResendAt(now) == meter.Never {
+		if mayBeForgotten {
 			// The store may have forgotten the request's number. To count a debt twice is
 			// safe, but to count a refund twice is not.
 			r.settlements = slices.DeleteFunc(slices.Clone(r.settlements), func(s throttle.Settlement) bool { return s.Delta < 0 })
