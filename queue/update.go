@@ -2,6 +2,7 @@ package queue
 
 import (
 	"cmp"
+	"errors"
 
 	"github.com/sluice/sluice/internal/meter"
 )
@@ -69,10 +70,14 @@ func (e *Engine) apply(s *settings) (missed []*hostQueue) {
 	return missed
 }
 
+// errRenamed has a waiter ask for admission afresh, since its queue may now be another port's.
+var errRenamed = errors.New("the queue has been renamed")
+
 // reconfigure needs e.mu, and the locks of both the shared group and q's own.
 func (e *Engine) reconfigure(now meter.Time, q *hostQueue, limit meter.Limit) {
 	name, p := e.settings.Load().Resolve(q.to)
-	if name != q.name && e.find(queueID{name, q.key}) == nil { // the host's port has started or stopped mattering
+	isRenamed := name != q.name && e.find(queueID{name, q.key}) == nil
+	if isRenamed { // the host's port has started or stopped mattering
 		e.queues.Delete(queueID{q.name, q.key}.mapKey())
 		q.name = name
 		e.queues.Store(queueID{name, q.key}.mapKey(), q)
@@ -88,6 +93,13 @@ func (e *Engine) reconfigure(now meter.Time, q *hostQueue, limit meter.Limit) {
 	e.setOverall(now, q, p)
 	q.joinGroup()
 	q.setPolicy(now, p, limit)
+	if isRenamed {
+		for _, d := range waiters {
+			q.forgetSpread(d.waiter)
+			d.wake(&ending{err: errRenamed})
+		}
+		return
+	}
 	for i, d := range waiters {
 		waiters[i].route = p.match(d.protocolRequest())
 		d.setCost(waiters[i].route)

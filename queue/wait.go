@@ -173,14 +173,14 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 	if w.ending.attempt.grants.own != 0 {
 		q.store.callerAwake()
 	}
+	if errors.Is(err, errRenamed) {
+		return c.admit(ctx)
+	}
 	if err != nil && w.heldBy == byManualPause && q.store != nil {
 		q.store.awaitHandBack(ctx)
 	}
 	if err != nil {
 		return c.stayed(ctx, err, e.now()-now, w.heldBy)
-	}
-	if c.policy != w.ending.policy && c.returnIfAstray(w) {
-		return c.admitToSuccessor(ctx)
 	}
 	c.attempt = w.ending.attempt
 	if !c.attempt.testsOutage { // on its way out a test sees wider gates move, which is no help to it
@@ -191,18 +191,6 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 	endings.Put(w.ending)
 	c.left(ctx, c.attempt.sentAt-now)
 	return nil
-}
-
-// returnIfAstray gives back what w was charged, and reports true, if the queue that has released it is another port's.
-func (c *Call) returnIfAstray(w *waiter) bool {
-	gr, now := c.queue.lock()
-	defer gr.unlock(now)
-	if !c.isAstray() {
-		return false
-	}
-	w.ending.attempt.undo(now, w.Retry)
-	c.queue.flush(now)
-	return true
 }
 
 func (c *Call) newWaiter(ctx context.Context, now meter.Time) *waiter {
@@ -258,7 +246,7 @@ func (c *Call) await(ctx context.Context, w *waiter) error {
 		w.ending.attempt.undo(now, w.Retry)
 		q.flush(now)
 		q.counts.Abandoned++
-	case timedOut:
+	case timedOut && !errors.Is(w.ending.err, errRenamed):
 		return w.ending.err
 	}
 	return err

@@ -132,7 +132,7 @@ func TestUpdateReachesCallsThatWait(t *testing.T) {
 
 func TestUpdateThatSplitsAHostByPortLeavesEachCallItsOwnSettings(t *testing.T) {
 	billed := transport.Host{Limit: throttle.Leaky(1, 10*sec), Billed: true}
-	split := transport.Config{Hosts: hosts{"api.test": billed, "api.test:8443": {}}}
+	split := transport.Config{Hosts: hosts{"api.test": billed, "api.test:8443": {Limit: throttle.Leaky(1, time.Hour)}}}
 	opened := func(t *testing.T, h transport.Host) *rig {
 		t.Helper()
 		r := hostRig(t, h, ok200, status(503))
