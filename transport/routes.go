@@ -48,6 +48,9 @@ func newRouter(routes map[string]Route) (*router, error) {
 	rt.words.add("", http.MethodHead) // a trailing slash counts, and GET matches HEAD too
 	var respelt []string
 	for _, written := range slices.Sorted(maps.Keys(routes)) {
+		if pattern.HasPartialWildcard(written) {
+			slog.Warn("sluice: a route is taken literally, since a wildcard must be a whole segment, as in /orders/{id}", "route", written)
+		}
 		err := checkPattern(written)
 		if err == nil && pattern.ForMux(written) != written {
 			respelt = append(respelt, written)

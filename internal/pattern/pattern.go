@@ -9,7 +9,7 @@ import (
 )
 
 // otherWildcard matches a segment that is a wildcard in providers' docs or in other routers.
-var otherWildcard = regexp.MustCompile(`^(\*\*?|:[A-Za-z_][\w-]*|<[A-Za-z_][\w:-]*>)$`)
+var otherWildcard = regexp.MustCompile(`^(\*\*|\*\w*|:[A-Za-z_][\w-]*|<[A-Za-z_][\w:-]*>)$`)
 
 // ForMux returns a pattern with ":id", "<id>" and "*" spelt as ServeMux's wildcards. ServeMux would
 // take them literally, and the route's limits would apply to nothing. A last "*" is the rest of the path.
@@ -22,12 +22,20 @@ func ForMux(pattern string) string {
 		switch {
 		case !otherWildcard.MatchString(segments[i]):
 		case segments[i][0] == '*' && i == len(segments)-1:
-			segments[i] = ""
+			// ServeMux gives "/a/" the path "/a" too. So this is one segment or more, where a bare slash would be none or more.
+			segments[i] = fmt.Sprintf("{_%d}/", i)
 		default:
 			segments[i] = fmt.Sprintf("{_%d}", i)
 		}
 	}
 	return strings.Join(segments, "/")
+}
+
+// HasPartialWildcard reports whether a pattern seems to want a wildcard for part of a segment, as in
+// "/orders/:id.json". ServeMux has none, and takes that literally.
+func HasPartialWildcard(pattern string) bool {
+	spelling := ForMux(pattern)
+	return strings.Contains(spelling, "*") || strings.Contains(spelling, "/:") || strings.Contains(spelling, "/<")
 }
 
 // Canonical returns one spelling for all patterns that match the same

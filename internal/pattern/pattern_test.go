@@ -36,12 +36,13 @@ func sameToMux(a, b string) (same bool) {
 
 func TestOtherRoutersWildcardsAreWildcards(t *testing.T) {
 	for written, meant := range map[string]string{
-		"GET /x/:id": "GET /x/{id}", "/x/<int:id>/y": "/x/{id}/y", "/*/:item-id": "/{a}/{b}", "/x/*": "/x/", "/x/**": "/x/",
+		"GET /x/:id": "GET /x/{id}", "/x/<int:id>/y": "/x/{id}/y", "/*/:item-id": "/{a}/{b}", "/x/*": "/x/{a}/", "/x/**": "/x/{a}/", "/x/*path": "/x/{a}/",
 	} {
 		assert.True(t, sameToMux(pattern.ForMux(written), meant), written)
 		assert.Equal(t, pattern.Canonical(meant), pattern.Canonical(written))
 	}
-	for _, literal := range []string{"/x/y:batchGet", "/x/*.json", "/x/%2A", "/x/%3Aid", "/x/:"} {
+	for literal, isPartial := range map[string]bool{"/x/y:batchGet": false, "/x/%2A": false, "/x/%3Aid": false, "/x/*.json": true, "/x/:id.json": true} {
 		assert.Equal(t, literal, pattern.ForMux(literal))
+		assert.Equal(t, isPartial, pattern.HasPartialWildcard(literal), literal)
 	}
 }
