@@ -3,6 +3,7 @@ package transport_test
 import (
 	"context"
 	"crypto/tls"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -406,4 +407,30 @@ func TestBaseMayMakeCallsOfItsOwn(t *testing.T) {
 		res, _ := w.track("POST", keyed...)
 		assert.Equal(t, result{status: 200}, res)
 	})
+}
+
+func TestAnotherCallsErrorAsACauseIsNoProofThatACallWasNotSent(t *testing.T) {
+	for name, cause := range map[string]error{
+		"a failed dial":      &net.OpError{Op: "dial", Err: errDial},
+		"a refusal":          &queue.Error{Reason: queue.ErrTooLate},
+		"an invalid request": errors.New("net/http: invalid method \"\""),
+		"a stale connection": errors.New("http: server closed idle connection"),
+	} {
+		t.Run(name, func(t *testing.T) {
+			var cancel atomic.Value
+			overWires(t, allProtocols, transport.Host{}, func(_ *wire, _ int, _ http.ResponseWriter, req *http.Request) {
+				_, _ = io.Copy(io.Discard, req.Body)
+				cancel.Load().(context.CancelCauseFunc)(cause)
+				<-req.Context().Done()
+			}, func(t *testing.T, w *wire) {
+				ctx, stop := context.WithCancelCause(t.Context())
+				cancel.Store(stop)
+				ctx, receipt := queue.Track(ctx)
+				err := fetch(w.client, w.request(ctx, "POST")).err
+				assert.ErrorIs(t, err, context.Canceled)
+				assert.NotErrorIs(t, err, queue.ErrTooLate)
+				assert.True(t, receipt.MaybeSent())
+			})
+		})
+	}
 }

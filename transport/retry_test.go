@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"os"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -348,4 +349,11 @@ func TestACancelledCallGivesItsCause(t *testing.T) {
 			assert.ErrorIs(t, err, errShutdown)
 		})
 	}
+}
+
+func TestADeadlineWithACauseIsATimeout(t *testing.T) {
+	ctx, cancel := context.WithTimeoutCause(t.Context(), 0, errors.New("the job took too long"))
+	defer cancel()
+	client := &http.Client{Transport: mustNew(t, transport.Config{Base: ok200})}
+	assert.True(t, os.IsTimeout(fetch(client, request(ctx, "GET /")).err))
 }

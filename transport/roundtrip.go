@@ -3,7 +3,6 @@ package transport
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net/http"
 
@@ -88,7 +87,7 @@ func (c *call) roundTrip() (*http.Response, error) {
 	if err == nil {
 		resp, err = c.deliver(ctx)
 	} else {
-		resp, err = c.giveUp(withCause(ctx, err))
+		resp, err = c.giveUp(ctx, err)
 	}
 	if resp != nil && isRedirect(resp) {
 		resp.Request = c.handOn(resp)
@@ -137,7 +136,7 @@ func (c *call) deliver(ctx context.Context) (*http.Response, error) {
 }
 
 // giveUp returns what there is when no further attempt can leave, because of err.
-func (c *call) giveUp(err error) (*http.Response, error) {
+func (c *call) giveUp(ctx context.Context, err error) (*http.Response, error) {
 	refusal, refused := errors.AsType[*queue.Error](err)
 	switch {
 	case !refused && errors.Is(err, context.Canceled):
@@ -149,9 +148,9 @@ func (c *call) giveUp(err error) (*http.Response, error) {
 		err = &explained
 	}
 	if refused {
-		err = afterEarlierHops(c.req, err)
+		return nil, afterEarlierHops(c.req, err)
 	}
-	return nil, err
+	return nil, sealCause(ctx, err)
 }
 
 // cleanUp covers every way out of roundTrip, a panic in users' code too.
@@ -167,22 +166,6 @@ func (c *call) cleanUp() {
 	if c.copy != nil {
 		c.copy.release()
 	}
-}
-
-// cancelled returns err if it shows that ctx was cancelled, and else ctx's error.
-func cancelled(ctx context.Context, err error) error {
-	if errors.Is(err, context.Canceled) {
-		return err
-	}
-	return withCause(ctx, ctx.Err())
-}
-
-// withCause adds to ctx's own error the cause that it was ended with, which is what net/http returns.
-func withCause(ctx context.Context, err error) error {
-	if cause := context.Cause(ctx); err == ctx.Err() && cause != err { //nolint:errorlint // only a bare error lacks it
-		return fmt.Errorf("%w: %w", err, cause)
-	}
-	return err
 }
 
 // outranks reports whether r tells a caller at least as much as an earlier result.

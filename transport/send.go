@@ -66,7 +66,7 @@ func (c *call) send(ctx context.Context, req *http.Request, r *result) {
 	if a.traced || a.timeout > 0 {
 		a.run(ctx, req, r)
 	} else { // the commonest read needs no copy, trace or timer
-		r.send(a.base, req)
+		r.send(ctx, a.base, req)
 		r.acted = true
 		if r.err != nil {
 			a.judgeFailure(req, progress{}, r)
@@ -124,6 +124,7 @@ func sleep(ctx context.Context, d time.Duration, cancel <-chan struct{}) error {
 // roundTrip calls the base once, and works out whether the request may have been acted on.
 func (a *attempt) roundTrip(ctx context.Context, deadline time.Time, req *http.Request, body io.ReadCloser, r *result) miss {
 	var guard context.CancelCauseFunc
+	callers := ctx
 	if a.guarded || a.timeout > 0 {
 		own, stop := context.WithCancelCause(ctx)
 		ctx, r.end = own, func() { stop(nil) }
@@ -148,7 +149,7 @@ func (a *attempt) roundTrip(ctx context.Context, deadline time.Time, req *http.R
 		timer = time.AfterFunc(time.Until(deadline), r.end)
 	}
 
-	r.send(a.base, sent)
+	r.send(callers, a.base, sent)
 
 	// Even if the timer has just fired, a status is news that the caller needs.
 	late := timer != nil && !timer.Stop()
@@ -201,13 +202,14 @@ func (a *attempt) judgeFailure(req *http.Request, seen progress, r *result) miss
 	return noMiss
 }
 
-// send calls base, and holds its results to the RoundTripper contract.
-func (r *result) send(base http.RoundTripper, req *http.Request) {
+// send calls base, and holds its results to the RoundTripper contract. ctx is the caller's.
+func (r *result) send(ctx context.Context, base http.RoundTripper, req *http.Request) {
 	r.resp, r.err = base.RoundTrip(req) //nolint:bodyclose // it is delivered or discarded
 	switch {
 	case r.resp == nil && r.err == nil:
 		r.err = fmt.Errorf("sluice: the base transport (%T) returned neither response nor error", base)
-	case r.resp == nil:
+	case r.err != nil:
+		r.err = sealCause(ctx, r.err)
 	case r.resp.Body == nil:
 		r.resp.Body = http.NoBody
 	}
