@@ -42,6 +42,9 @@ func identify(request any, route string, keyed bool) (id queue.Identity) {
 		id.Endpoint, id.Family = id.Resource, id.Resource
 	default:
 		id.Endpoint, id.Family, id.Parent = endpoint.Hash(methodSum, path)
+		if !isRead(method) { // providers limit and suspend writes apart from reads
+			id.Family = ^id.Family
+		}
 	}
 	return id
 }
