@@ -181,6 +181,12 @@ func (c *Controller) ExpectsTimeout(now, sentAt meter.Time, call scope.Call) boo
 	return e != nil && e.tail.expects(sentAt) || !e.isKnown() && c.host.tail.expects(sentAt)
 }
 
+// IsEmptyPoll reports whether a call that has failed after so long is likely to be a long poll that had nothing to tell.
+func (c *Controller) IsEmptyPoll(now meter.Time, took time.Duration, call scope.Call) bool {
+	e := c.endpoints.Get(now, call.Key(scope.AnyEndpoint))
+	return e != nil && took >= shortestPoll && e.tail.isPolling()
+}
+
 // Sent records that a call leaves, and returns the limit in which it takes a slot, or nil.
 func (c *Controller) Sent(now meter.Time, call scope.Call) *Limit {
 	l := c.Find(now, call)
@@ -224,7 +230,8 @@ func (c *Controller) Answered(now meter.Time, o Outcome, b *Baseline) (changed b
 	if !c.covers(e) {
 		return false
 	}
-	if (own == quickSuccess || host == quickSuccess && !e.isKnown()) && c.limit.hadNoBacklog(&o) {
+	isDisproved := (own == quickSuccess || host == quickSuccess && !e.isKnown()) && c.limit.hadNoBacklog(&o)
+	if isDisproved || c.limit.isForTimeouts && e.tail.isPolling() {
 		c.lift(now)
 		return true
 	}
@@ -279,11 +286,11 @@ const (
 // hear gives an outcome to the tail. A quick success clears the timeouts that came before it.
 func (e *evidence) hear(now meter.Time, o *Outcome, b *Baseline) news {
 	// A failure that took long is a timeout too, such as a gateway's.
-	isLate := o.Result == TimedOut || o.Result == Failed && b.samples > 0 && now-o.SentAt > slowFactor*b.base
+	isLate := o.Result == TimedOut || o.Result == Failed && b.samples > 0 && now-o.SentAt > min(slowFactor*b.base, shortestPoll)
 	if isLate && e.tail.timedOut(now, o.SentAt) {
 		return usualTimeout
 	}
-	if o.Result != Succeeded || !e.tail.passed(now, o.SentAt) {
+	if o.Result != Succeeded || !e.tail.passed(now, o) {
 		return nothingNew
 	}
 	if e.round.isMostlyLate(b.base) {

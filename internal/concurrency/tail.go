@@ -15,6 +15,10 @@ const (
 	// usualRun is how many gaps long a run of timeouts may be. Chance exceeds it once in 20,000 runs.
 	usualRun  = 10
 	hardlyAny = 0.01 // losses for each call
+
+	// Timeouts of shortestPoll or more are taken for long polls at pollTurns, which three turns reach despite their fading.
+	shortestPoll          = 10 * time.Second
+	pollTurns, turnMemory = 2.5, 64
 )
 
 // A tail tells the timeouts that a healthy downstream has, as with long polls or a latency near
@@ -26,14 +30,19 @@ type tail struct {
 	run      int           // the timeouts since a quick success
 	gap      float64       // the mean length of such a run
 	gaps     int
+	turns    float64 // counts the successes that ended a run midway through a timeout, and fades with every quick one
 	// countsSlow means that a cut has failed to make answers quicker, so any success counts as quick.
 	countsSlow bool
 }
 
 // expects reports whether the timeout of a call that left at the given time would be a usual one.
 func (t *tail) expects(sentAt meter.Time) bool {
-	return t.gaps > 0 && sentAt <= t.passLeft || float64(t.run+1) <= usualRun*t.gap
+	return t.isPolling() || t.gaps > 0 && sentAt <= t.passLeft || float64(t.run+1) <= usualRun*t.gap
 }
+
+// isPolling reports whether long timeouts have taken turns with successes that came at any moment before them. A backlog
+// has none of those, and a cache only very quick ones. Any run of timeouts may then be long polls in a quiet spell.
+func (t *tail) isPolling() bool { return t.timeout >= shortestPoll && t.turns >= pollTurns }
 
 // timedOut records a timeout, and reports whether it is a usual one.
 func (t *tail) timedOut(now, sentAt meter.Time) (isUsual bool) {
@@ -44,15 +53,27 @@ func (t *tail) timedOut(now, sentAt meter.Time) (isUsual bool) {
 }
 
 // passed records a success, and reports whether it was quick.
-func (t *tail) passed(now, sentAt meter.Time) (isQuick bool) {
-	if !t.countsSlow && ratio(now-sentAt, t.timeout) >= quickShare || t.timeout == 0 {
+func (t *tail) passed(now meter.Time, o *Outcome) (isQuick bool) {
+	if !t.countsSlow && ratio(now-o.SentAt, t.timeout) >= quickShare || t.timeout == 0 {
 		return false
 	}
 	t.gaps = min(t.gaps+1, tailMemory)
 	t.gap += (float64(min(t.run, longestGap)) - t.gap) / float64(t.gaps)
-	t.passLeft, t.run = max(t.passLeft, sentAt), 0
+	t.countTurn(now, o)
+	t.passLeft, t.run = max(t.passLeft, o.SentAt), 0
 	t.countsSlow = t.countsSlow && t.gap > hardlyAny
 	return true
+}
+
+// countTurn takes a quick success, before that ends the run.
+func (t *tail) countTurn(now meter.Time, o *Outcome) {
+	share := ratio(now-o.SentAt, t.timeout)
+	isMidway := share >= shortcutShare && share < alikeShare
+	wasHeld := o.Slot != nil && o.Slot.IsOnTrial() // a poll may then find its event waiting
+	t.turns -= t.turns / turnMemory
+	if t.run > 0 && (isMidway || wasHeld) {
+		t.turns++
+	}
 }
 
 // accept records that a cut has not ended the timeouts, so that they start no other soon.

@@ -5,6 +5,7 @@ import (
 	"flag"
 	"fmt"
 	"net/http"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -43,6 +44,16 @@ func TestOverloadedProviderIsKeptBusyWithCallsThatItCanAnswerInTime(t *testing.T
 
 func TestOverloadOfAnyShapeIsRiddenOut(t *testing.T) {
 	overload(t, OverloadedAnyhow, func(t *testing.T, f Figures) { atLeast(t, "capacity used", f.Used, 0.8) })
+}
+
+func TestOverloadWithLongDeadlinesIsNotTakenForLongPolls(t *testing.T) {
+	for _, s := range OverloadedAnyhow.Scenarios {
+		if strings.Contains(s.Name, " work,") { // its calls take varied times
+			inBubble(t, s.Name, func(t *testing.T) {
+				atLeast(t, "capacity used", s.Run(unconfigured(t), Conditions{Latency: 2 * time.Second}).Used, 0.8)
+			})
+		}
+	}
 }
 
 func TestLimitFollowsAChangingOverload(t *testing.T) {
