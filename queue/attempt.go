@@ -95,7 +95,7 @@ func (q *hostQueue) release(now, due meter.Time, w *waiter, p *path, granted gra
 		w, p = sample, new(sample.path())
 	}
 	a.charge, a.heldBy, a.heldWidth, a.grants = w.Charge(), w.heldBy, w.heldWidth, granted
-	a.history = w.historyAt(now, q)
+	a.history = w.history
 	a.endpoint, a.mayHangUp = w.endpoint, w.mayHangUp
 	if q.hasGuesses() {
 		a.id = w.identity(p)

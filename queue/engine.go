@@ -109,11 +109,12 @@ type Destination struct{ Scheme, Host string }
 type Identity struct {
 	Credential uint64 // who calls
 	Endpoint   uint64 // the kind of call
-	Family     uint64 // the same for endpoints that may be one kind, such as those that differ in a name
+	Family     uint64 // the same for endpoints that may be one kind, such as reads that differ in a name
 	Parent     uint64 // what the resource belongs to, such as an account; zero if nothing shows that
 	Resource   uint64 // exactly what is called
 	Safe       bool   // it seems safe to repeat, and so makes the better test of a pause
 
+	isBrief       bool // as for scope.Call
 	fingerprinted bool
 	fingerprint   uint64
 }

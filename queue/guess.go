@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"context"
 	"time"
 
 	"github.com/sluice/sluice/internal/concurrency"
@@ -55,6 +56,14 @@ func (c *Call) identify() {
 	}
 }
 
+// identifyInFull is identify with what matters only once a downstream has objected. It needs no lock.
+func (c *Call) identifyInFull(ctx context.Context) {
+	c.identify()
+	id := &c.attempt.id
+	c.queue.addFingerprint(id, c.Request)
+	id.isBrief = c.policy.isBrief(c.opts, c.patience(ctx), c.queue.engine.deadline(ctx)-c.arrival)
+}
+
 // hasObjections reports whether q remembers any throttle or failure.
 func (q *hostQueue) hasObjections() bool { return q.throttles != nil || q.health != nil }
 
@@ -83,6 +92,7 @@ func (w *waiter) identity(p *path) Identity {
 	}
 	if q := p.queue(); q.hasObjections() {
 		q.addFingerprint(&known.id, known.request)
+		known.id.isBrief = w.isBrief(q)
 	}
 	return known.id
 }
@@ -98,7 +108,7 @@ func (w *waiter) protocolRequest() any {
 // whole returns a call's scopes, whatever its fingerprint or parent. Outages and overload go by it: an item that
 // always fails, among others that pass, is no outage, and to hold its calls would only block their workers.
 func (id Identity) whole() scope.Call {
-	return scope.Call{Credential: id.Credential, Endpoint: id.Endpoint, Resource: id.Resource, Family: id.Family}
+	return scope.Call{Credential: id.Credential, Endpoint: id.Endpoint, Resource: id.Resource, Family: id.Family, Brief: id.isBrief}
 }
 
 // hasGuesses reports whether q has learned anything that could hold a call.
@@ -226,7 +236,7 @@ func (q *hostQueue) addGuessGate(now meter.Time, w *waiter, p *path) {
 	p[guessLevel] = nil
 	var key guessKey
 	if q.hasGuesses() {
-		key = q.guessesOn(now, w.aimsFor(now, p), w.identity(p), w.historyAt(now, q), p[routeLevel])
+		key = q.guessesOn(now, w.aimsFor(now, p), w.identity(p), w.historyAt(now), p[routeLevel])
 	}
 	key.ramp = key == guessKey{} && q.takesRamp(now, w, p)
 	if key == (guessKey{}) {

@@ -61,7 +61,7 @@ func (c *Call) learnHealth(ctx context.Context, now meter.Time, o *Outcome, even
 	if q.policy.NoLearning {
 		return false
 	}
-	if q.callerGaveUp(ctx, now, o) && q.expectsTimeout(now, a) {
+	if q.callerGaveUp(ctx, now, o) && q.expectsTimeout(now, a) || q.overload != nil && q.overload.IsEmptyPoll(now, now-a.sentAt, a.id.whole()) {
 		return false
 	}
 
@@ -228,21 +228,11 @@ func (g *gate) downSince() meter.Time {
 }
 
 // historyAt returns what w has been through, its wait included.
-func (w *waiter) historyAt(now meter.Time, q *hostQueue) outage.History {
-	h := w.history | q.policy.briefFlag(w.opts, w.patience, w.deadline-w.Arrival)
+func (w *waiter) historyAt(now meter.Time) outage.History {
 	if w.deadline != meter.Never && now-w.Arrival > (w.deadline-w.Arrival)/4 {
-		h |= outage.Hurried
+		return w.history | outage.Hurried
 	}
-	return h
-}
-
-// briefFlag returns outage.Brief for a call that can wait only briefly for an outage to end, and otherwise zero.
-func (p *Policy) briefFlag(o *options, patience patienceKind, untilDeadline time.Duration) outage.History {
-	wait := min(p.maxWait(o), untilDeadline)
-	if wait < outage.BriefWait || patience == interactive && p.boundsStall(o, patient) {
-		return outage.Brief
-	}
-	return 0
+	return w.history
 }
 
 // outageWaitEnds returns when w stops waiting for the outage that holds it, whatever

@@ -68,7 +68,7 @@ func TestRefusalNamesTheLearnedConcurrency(t *testing.T) {
 	play(t, queue.Config{MaxAttempts: 5}, func(t *testing.T, l *timeline) {
 		l.calls.Go(func() { l.pressPool() })
 		l.at(10 * sec)
-		why := l.refusal(queue.WithMaxWait(l.ctx, 50*ms), t)
+		why := l.refusal(queue.WithMaxWait(queue.WithPriority(l.ctx, queue.Low), 50*ms), t)
 		assert.Equal(t, "learned concurrency", why.HeldBy)
 		assert.Less(t, why.RetryAfter, sec)
 		l.at(time.Minute)

@@ -39,7 +39,7 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 	}
 	c.identify()
 	if o.Slow || o.Result != ResultDone {
-		q.addFingerprint(&a.id, c.Request)
+		c.identifyInFull(ctx)
 	}
 	var ended error
 	if o.Err != nil {
@@ -48,7 +48,7 @@ func (c *Call) Report(ctx context.Context, outcome Outcome, quotas []throttle.Qu
 
 	gr, now := q.lock()
 	if q.hasObjections() {
-		q.addFingerprint(&a.id, c.Request) // it may have left before the first
+		c.identifyInFull(ctx) // it may have left before the first
 	}
 	a.endProbe(true)
 	if len(refund.Units) > 0 {

@@ -74,13 +74,13 @@ func (q *hostQueue) sampleFor(now meter.Time, w *waiter, p *path) *waiter {
 	}
 	q.throttles.sampler.due--
 	var sample *waiter
-	var sampled scope.Call
+	var sampled scope.Key
 	looks := 1024 // bounds the time spent in a long line
 	for other := range q.gate.waits.NewerThan(&w.Entry) {
 		switch {
 		case sample == nil && other.canStandIn(now, w, p):
-			sample, sampled = other, other.scopes()
-		case sample != nil && other.scopes() == sampled: // it may be an earlier write of the same thing
+			sample, sampled = other, other.resource()
+		case sample != nil && other.resource() == sampled: // it may be an earlier write of the same thing
 			sample = other
 		}
 		looks--
@@ -104,6 +104,8 @@ func (w *waiter) samplingFor(first *waiter) sampling {
 
 func (w *waiter) scopes() scope.Call { return w.queue().scopes(w.identity(new(w.path()))) }
 
+func (w *waiter) resource() scope.Key { return w.scopes().Key(scope.OwnResource) }
+
 // canStandIn reports whether w has waited for a throttle's sake, and can leave on what has been found, and granted, for first.
 func (w *waiter) canStandIn(now meter.Time, first *waiter, p *path) bool {
 	q, own := p.queue(), w.path()
@@ -115,12 +117,12 @@ func (w *waiter) canStandIn(now meter.Time, first *waiter, p *path) bool {
 		return false
 	}
 	id := w.identity(&own)
-	if w.scopes() == first.scopes() || first.identity(p).Safe && !id.Safe {
+	if w.resource() == first.resource() || first.identity(p).Safe && !id.Safe {
 		return false
 	}
 	var open guessKey // first's guesses, which have room for it
 	if g := p[guessLevel]; g != nil {
 		open = *g.guesses
 	}
-	return q.guessesOn(now, w.aimsFor(now, &own), id, w.historyAt(now, q), own[routeLevel]) == open
+	return q.guessesOn(now, w.aimsFor(now, &own), id, w.historyAt(now), own[routeLevel]) == open
 }

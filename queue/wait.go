@@ -42,8 +42,8 @@ func (c *Call) tryAdmit(ctx context.Context, slotsWatched bool) error {
 		// If it is retried, it is older than any waiter that came at this instant.
 		c.arrival, c.movedAt, c.seq = now, now, math.MinInt64+q.gate.sent
 	}
-	if q.health != nil {
-		c.attempt.history |= q.policy.briefFlag(c.opts, c.patience(ctx), q.engine.deadline(ctx)-c.arrival)
+	if q.hasObjections() {
+		c.identifyInFull(ctx)
 	}
 	if !gr.waiters.Empty() {
 		gr.dispatch(now) // what is due goes first
@@ -131,9 +131,6 @@ func (c *Call) mayLeaveAtOnce(now meter.Time, p *path) bool {
 			return b.ReadyAt(now, meter.Charge{}, a.charge) <= now // nothing else can hold the call
 		}
 	}
-	if q.hasObjections() {
-		q.addFingerprint(&a.id, c.Request)
-	}
 	key := q.guessesOn(now, meter.Never, a.id, a.history, p[routeLevel])
 	if key == (guessKey{}) {
 		return !q.mayRamp(now, p)
@@ -153,6 +150,7 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 		c.seq = e.seq.Add(1)
 	}
 	w := c.newWaiter(ctx, now)
+	w.setApartIfBrief(now, p)
 	q.findEndpoint(now, w, p)
 
 	why := p.barred(w.Charge())

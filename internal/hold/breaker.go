@@ -70,6 +70,7 @@ type breaker struct {
 	unproven      bool       // it is in Set.unproven
 	doubt         *doubt
 	members       scope.Members // those that have been throttled
+	sorts         scope.Sorts   // likewise
 
 	ramp     ramp.Ramp // after it was last confirmed
 	released int64     // the calls that have left since the ramp began, less those that have passed
@@ -117,6 +118,7 @@ func (b *breaker) weighRetry(now meter.Time, c scope.Call, is bearing) {
 // only one of a stranger's puts off the next test.
 func (b *breaker) throttle(now meter.Time, o Outcome, is bearing) {
 	b.members.Add(o.Call, b.width)
+	b.sorts.Add(o.Call)
 	if b.testing && o.SentAt >= b.testAt {
 		b.testing, b.failedTest = false, true
 		if o.SentAt-b.since >= time.Minute {
@@ -233,6 +235,7 @@ func (b *breaker) adopt(now, until meter.Time) {
 	if b.state != confirmed {
 		b.run = run{state: confirmed, lead: outnumber, since: now, until: now}
 	}
+	b.sorts = scope.BothSorts
 	b.hintEnds, b.sharedTo, b.expires = until, until, until+memory
 	b.nextTest = max(b.nextTest, b.testAfter(now))
 	b.nextRetest = max(b.nextRetest, b.nextTest)

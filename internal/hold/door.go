@@ -12,11 +12,12 @@ import (
 type Door struct {
 	breaker    *breaker
 	isStranger bool
-	rank       int // how poor a test its calls are
+	isNewSort  bool // no call of its sort has been throttled in the scope
+	rank       int  // how poor a test its calls are
 }
 
-func (b *breaker) door(isStranger bool, rank int) *Door {
-	want := Door{b, isStranger, rank}
+func (b *breaker) door(want Door) *Door {
+	want.breaker = b
 	for _, d := range b.doors {
 		if *d == want {
 			return d
@@ -55,7 +56,7 @@ func (d *Door) ReadyAt(now meter.Time, forecast bool) meter.Time {
 	case b.testing:
 		// A throttle would have come back by then, so a slower test has been accepted.
 		return b.testAt + b.testTimeout()
-	case b.state == suspect:
+	case b.state == suspect || d.isNewSort && b.width != scope.OwnResource:
 		return now
 	}
 

@@ -17,7 +17,8 @@
 //
 // A throttle that a confirmed breaker explains counts against no wider one. The best test
 // of a wide breaker is a stranger: a call unlike any that has been throttled. Strangers have
-// a schedule of their own, which the failures of others do not delay.
+// a schedule of their own, which the failures of others do not delay. A brief call
+// tests at once if none has been throttled, and so does any other if only brief calls have.
 //
 // The more throttles have proved to be about a part of a scope, the more it takes to confirm the whole (doubt.go).
 package hold
@@ -103,7 +104,7 @@ func (s *Set) Find(now meter.Time, c Call) *Door {
 		if b == nil || !b.mayHold(now, c.TimeLeft) {
 			continue
 		}
-		door := b.door(p.isStranger(c.Call, scope.Width(w)), p.rank(c, scope.Width(w)))
+		door := b.door(Door{isStranger: p.isStranger(c.Call, scope.Width(w)), isNewSort: !b.sorts.Has(c.Call), rank: p.rank(c, scope.Width(w))})
 		if at := door.ReadyAt(now, false); at > until {
 			longest, until = door, at
 		}
@@ -117,7 +118,7 @@ func (s *Set) FindFact(now meter.Time, c scope.Call) *Door {
 	if b == nil || !b.isFact(now) {
 		return nil
 	}
-	return b.door(false, 0)
+	return b.door(Door{})
 }
 
 // Doors calls visit for each door of the breakers that a call has to pass.

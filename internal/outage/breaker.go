@@ -25,8 +25,6 @@ const (
 
 	// testsPerSort is how many tests in a row calls of one sort take, before the other sort is owed one.
 	testsPerSort = 4
-	// A call that can wait for less than BriefWait may be gone before tests come round to it.
-	BriefWait = testsPerSort * MaxInterval
 
 	// afterOutage is how many calls leave at once when a breaker closes.
 	afterOutage = 2
@@ -146,8 +144,8 @@ func (b *breaker) test(now meter.Time, c Call) {
 	}
 	b.tests, b.testedAt, b.tested = b.tests+1, now, c.sort()
 	b.nextTest = now + interval
-	if h := c.History &^ flags; h != 0 {
-		b.turn = h
+	if c.History != 0 {
+		b.turn = c.History
 	}
 }
 

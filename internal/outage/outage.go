@@ -18,7 +18,7 @@
 //     family of endpoints that has had no failure.
 //   - Among equal tests, the first to go is one from outside any part that has an outage of its
 //     own, and one whose fingerprint is unlike those of the latest failures.
-//   - Calls that can wait only briefly come from other callers than the rest, and those of one caller
+//   - Brief calls come from other callers than the rest, and those of one caller
 //     may all be bad. So if the failures look like bad items, or have cost a brief call, neither sort takes all the tests.
 //   - Failures often come back sooner than successes, and so look like a run. A breaker
 //     closes again if most calls that left beside them have outlasted them.
@@ -53,7 +53,7 @@ type Call struct {
 	TimeLeft time.Duration
 }
 
-func (c Call) sort() sort { return sort{safe: c.Safe, brief: c.History&Brief != 0} }
+func (c Call) sort() sort { return sort{safe: c.Safe, brief: c.Brief} }
 
 // A History is what a call has been through. The zero History is that of a new call.
 type History uint8
@@ -68,10 +68,6 @@ const (
 	// Hurried is a flag for Find, on a call that has used up much of the time until its
 	// deadline. As a test it might time out, though the downstream is back.
 	Hurried History = 1 << 7
-	// Brief is a flag for Find and Sent, on a call that can wait for less than BriefWait in all.
-	Brief History = 1 << 6
-
-	flags = Hurried | Brief
 )
 
 // Failed returns the call's History after a failure.
@@ -162,7 +158,7 @@ func (s *Set) Find(now meter.Time, c Call) (longest Door) {
 		if b == nil || !b.mayHold(now, c.TimeLeft) || p.exempts(w, c.Call) {
 			continue
 		}
-		door := Door{breaker: b, history: c.History &^ flags, sort: c.sort(), hurried: c.History&Hurried != 0}
+		door := Door{breaker: b, history: c.History &^ Hurried, sort: c.sort(), hurried: c.History&Hurried != 0}
 		door.isNew = door.history == 0
 		// A part with an outage of its own makes a poor test of the whole. Its calls may never
 		// answer in time, as with long polls.

@@ -23,6 +23,7 @@ func sharedByTwo(peak float64) (*Set, *Pace) {
 	p.noise.peak = peak
 	p.members.Add(busyUser, p.width)
 	p.members.Add(quietUser, p.width)
+	p.sorts.Add(busyUser)
 	s.paces.Put(0, busyUser.Key(p.width), p)
 	return s, p
 }

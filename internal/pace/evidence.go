@@ -30,6 +30,7 @@ type evidence struct {
 	pressure pressure
 	spread   scope.Spread
 	members  scope.Members
+	sorts    scope.Sorts
 	refused  int64   // the cost of the throttles since the pressure was last zero
 	before   Traffic // as it was then
 
@@ -104,6 +105,7 @@ func (e *evidence) pass(o Outcome) {
 
 func (e *evidence) throttle(now meter.Time, o Outcome, w scope.Width) {
 	e.members.Add(o.Call, w)
+	e.sorts.Add(o.Call)
 	if o.Busy {
 		e.refuse(now, o, w)
 		return

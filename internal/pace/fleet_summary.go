@@ -117,6 +117,7 @@ func (s *Set) Adopt(now meter.Time, key scope.Key, sum Summary, age time.Duratio
 	p.sent = max(p.sent, 1) // so that it ignores the throttles of calls that it did not pace
 	p.expires = max(p.expires, now+aloneAfter)
 	p.members.AddParts(sum.Who, sum.What)
+	p.sorts = scope.BothSorts
 	p.isVetted = true // it is for the process that found it to undo
 	p.isStated, p.isBusy = p.isStated || sum.Everyone, p.isBusy || sum.Busy
 	s.expires = max(s.expires, p.expires)

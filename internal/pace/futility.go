@@ -29,6 +29,13 @@ func (f *futility) throttle(now meter.Time, o *Outcome, w scope.Width) {
 	f.spread.Add(o.Call, w)
 }
 
+// again takes a call that has waited out a hint while others passed, and is throttled again. Under a Pace that works, few are.
+func (f *futility) again(o *Outcome) {
+	if o.Stamp.pace != nil || f.isShown() {
+		f.episodes = min(f.episodes+1, 2*futileEpisodes)
+	}
+}
+
 func (f *futility) pass() {
 	f.episodes -= 1.0 / calmCalls
 	if f.episodes <= 0 {

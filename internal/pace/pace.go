@@ -66,6 +66,7 @@ const (
 type Pace struct {
 	width    scope.Width
 	members  scope.Members // only their calls are paced, unless the scope was stated
+	sorts    scope.Sorts   // likewise
 	isStated bool
 	isVetted bool // it cannot have been started by calls that are throttled whatever the rate
 	isBusy   bool // it was started by Busy outcomes, and so takes those too
@@ -147,7 +148,7 @@ type episode struct {
 // start returns a Pace that has yet to hear of the throttle o.
 func start(now meter.Time, w scope.Width, e *evidence, o Outcome) *Pace {
 	p := &Pace{width: w, isBusy: o.Busy, ceiling: o.Ceiling, unit: float64(max(o.Cost, 1)), leftAt: o.SentAt, trustedTo: meter.Never}
-	p.members = e.members.Within(w)
+	p.members, p.sorts = e.members.Within(w), e.sorts
 	p.episode = episode{began: o.SentAt, trip: min(now-o.SentAt, longestTrip)}
 	p.span.begin(o.SentAt)
 	p.solid, p.solidAt = mostSolid*p.unit, now

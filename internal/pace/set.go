@@ -166,6 +166,9 @@ func (s *Set) gather(now meter.Time, o *Outcome) {
 	for w := range scope.Widths {
 		key := o.Key(w)
 		e := s.evidence.Get(now, key)
+		if e != nil && o.Again[w] && o.IsHintDoubted[w] {
+			e.futility.again(o)
+		}
 		o.spared[w] = s.isPartsHint(now, e, w, o)
 		if o.spared[w] || o.Blocked && o.Cause.Covers(w) {
 			s.paces.Delete(key) // no rate for this scope would get these calls through
@@ -196,6 +199,7 @@ func (s *Set) paceFor(now meter.Time, o Outcome) *Pace {
 		key := o.Key(w - 1)
 		if p := s.paces.Get(now, key); p != nil && o.concerns(key.Width) {
 			p.members.Add(o.Call, key.Width)
+			p.sorts.Add(o.Call)
 			return p
 		}
 		e := s.evidence.Get(now, key)
@@ -265,7 +269,9 @@ func (p *Pace) believed(o Outcome) time.Duration {
 }
 
 // covers reports whether p paces a call of its scope.
-func (p *Pace) covers(c scope.Call) bool { return p.isStated || p.members.Has(c, p.width) }
+func (p *Pace) covers(c scope.Call) bool {
+	return p.isStated || p.members.Has(c, p.width) && p.sorts.Has(c)
+}
 
 // Refused records that p has cost a call.
 func (p *Pace) Refused() { p.episode.isCostly = true }

@@ -5,11 +5,34 @@
 // hashes, and no URL or secret is kept.
 package scope
 
-import "slices"
+import (
+	"slices"
+	"time"
+)
 
 // A Call identifies a call, by hashes. Its Family is the same for endpoints that may be
 // one, as when their paths differ in what could be a name.
-type Call struct{ Credential, Endpoint, Resource, Family uint64 }
+type Call struct {
+	Credential, Endpoint, Resource, Family uint64
+	// Brief is set if the call can wait for less than BriefWait, as when a user is waiting for it. Brief calls are
+	// likely to come from other callers than the rest. So a guess has no evidence on one sort from the other's trouble.
+	Brief bool
+}
+
+// BriefWait is long enough for a few tests of any guess.
+const BriefWait = 16 * time.Second
+
+// Sorts is the sorts of call, brief or not, that have met some trouble. The zero Sorts has neither.
+type Sorts struct{ brief, patient bool }
+
+// BothSorts stands for trouble whose calls are not known.
+var BothSorts = Sorts{true, true}
+
+// Add takes a call that has met the trouble.
+func (s *Sorts) Add(c Call) { s.brief, s.patient = s.brief || c.Brief, s.patient || !c.Brief }
+
+// Has reports whether a call of c's sort has.
+func (s Sorts) Has(c Call) bool { return c.Brief && s.brief || !c.Brief && s.patient }
 
 // A Width is one of the six kinds of scope. A Width never covers a greater one.
 type Width uint8
