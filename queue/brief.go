@@ -25,14 +25,17 @@ func (w *waiter) isBrief(q *hostQueue) bool {
 // client it would take its chance among the job's calls. Behind the job's line it would always be too late.
 func (w *waiter) setApartIfBrief(now meter.Time, p *path) {
 	q := p.queue()
-	isLimited := q.throttles != nil || q.quotas != nil || q.learnedConcurrency(now) > 0
-	if w.opts.tenant != "" || !isLimited || !w.isBrief(q) {
+	if w.opts.tenant != "" || !q.hasGuesses() || !w.isBrief(q) {
 		return
 	}
 	for _, g := range p[routeLevel:] {
 		if g != nil && (!g.meter.Limit().IsZero() || g.maxInFlight.Load() > 0) {
 			return
 		}
+	}
+	// An outage has no allowance to share, and picks its own tests.
+	if key := q.guessesOn(now, meter.Never, w.identity(p), w.history, p[routeLevel]); key == (guessKey{}) || key.outage.IsSet() {
+		return
 	}
 	opts := *w.opts
 	opts.tenant = briefTenant
