@@ -370,6 +370,9 @@ func (c *Controller) watch(now meter.Time, o *Outcome, e *endpoint, b *Baseline,
 		c.scattered = r.share()
 		return false
 	}
+	if r.successes.n == 0 && b.rulesOutBacklog(now, r.slowest(), o.InFlight) {
+		return false // This is an outage, and a limit would only hold up the calls that wait for its end.
+	}
 	l := &Limit{base: b.base, untilProbe: 2}
 	switch {
 	case v == rejecting:

@@ -23,10 +23,11 @@ type rig struct {
 	Controller
 	baseline Baseline
 	now      time.Duration
+	inFlight int // as the slow losses that it hears of left
 }
 
 func newRig() *rig {
-	r := &rig{now: time.Minute}
+	r := &rig{now: time.Minute, inFlight: 500}
 	for range 200 {
 		r.now += base / 20
 		r.baseline.Add(r.now, base)
@@ -38,7 +39,11 @@ func newRig() *rig {
 func (r *rig) hear(n int, call scope.Call, took time.Duration, results ...Result) {
 	for i := range n {
 		r.now += 5 * ms
-		r.Answered(r.now, Outcome{Call: call, SentAt: r.now - took, Result: results[i%len(results)]}, &r.baseline)
+		o := Outcome{Call: call, SentAt: r.now - took, Result: results[i%len(results)]}
+		if o.Result.IsLoss() && took > base {
+			o.InFlight = r.inFlight
+		}
+		r.Answered(r.now, o, &r.baseline)
 	}
 }
 
@@ -238,6 +243,13 @@ func TestTimeoutsAmongQuickSuccessesSetNoLimitUntilThoseStop(t *testing.T) {
 	r.hear(usualRun*20+roundSize, busy, time.Second, TimedOut)
 	assert.NotNil(t, r.Limit(r.now))
 	assert.False(t, r.ExpectsTimeout(r.now, r.now, busy))
+}
+
+func TestSuddenTimeoutsUnderTheUsualLoadSetNoLimit(t *testing.T) {
+	r := newRig()
+	r.inFlight = 200 // a second's worth of what has been served
+	r.hear(10*roundSize, busy, time.Second, TimedOut)
+	assert.Nil(t, r.Limit(r.now))
 }
 
 func TestLongPollsDoNotHideTheOverloadOfAnotherEndpoint(t *testing.T) {

@@ -19,6 +19,8 @@ const (
 	// Timeouts of shortestPoll or more are taken for long polls at pollTurns, which three turns reach despite their fading.
 	shortestPoll          = 10 * time.Second
 	pollTurns, turnMemory = 2.5, 64
+	// leastTurnShare is the least share of turns among the midway successes of polls. A slow endpoint on which some calls get stuck has fewer.
+	leastTurnShare = 0.25
 )
 
 // A tail tells the timeouts that a healthy downstream has, as with long polls or a latency near
@@ -30,7 +32,8 @@ type tail struct {
 	run      int           // the timeouts since a quick success
 	gap      float64       // the mean length of such a run
 	gaps     int
-	turns    float64 // counts the successes that ended a run midway through a timeout, and fades with every quick one
+	// midway counts the successes that came midway through a timeout, and turns those of them that ended a run. Both fade with every quick one.
+	midway, turns float64
 	// countsSlow means that a cut has failed to make answers quicker, so any success counts as quick.
 	countsSlow bool
 }
@@ -42,7 +45,9 @@ func (t *tail) expects(sentAt meter.Time) bool {
 
 // isPolling reports whether long timeouts have taken turns with successes that came at any moment before them. A backlog
 // has none of those, and a cache only very quick ones. Any run of timeouts may then be long polls in a quiet spell.
-func (t *tail) isPolling() bool { return t.timeout >= shortestPoll && t.turns >= pollTurns }
+func (t *tail) isPolling() bool {
+	return t.timeout >= shortestPoll && t.turns >= max(pollTurns, leastTurnShare*t.midway)
+}
 
 // timedOut records a timeout, and reports whether it is a usual one.
 func (t *tail) timedOut(now, sentAt meter.Time) (isUsual bool) {
@@ -70,9 +75,11 @@ func (t *tail) countTurn(now meter.Time, o *Outcome) {
 	share := ratio(now-o.SentAt, t.timeout)
 	isMidway := share >= shortcutShare && share < alikeShare
 	wasHeld := o.Slot != nil && o.Slot.IsOnTrial() // a poll may then find its event waiting
+	t.midway -= t.midway / turnMemory
 	t.turns -= t.turns / turnMemory
-	if t.run > 0 && (isMidway || wasHeld) {
-		t.turns++
+	if isMidway || wasHeld {
+		t.midway++
+		t.turns += float64(min(t.run, 1))
 	}
 }
 

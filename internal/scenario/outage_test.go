@@ -47,6 +47,7 @@ func TestChargesInAnOutageAreRefusedUnsent(t *testing.T) {
 	}{
 		{Outage{Unavailable, time.Minute}, 0},
 		{Outage{FailsFast, 2 * time.Minute}, 0},
+		{Outage{Hangs, 20 * time.Second}, 3 * perSecond},
 		{Outage{Hangs, 2 * time.Minute}, 3 * perSecond},
 	} {
 		inBubble(t, c.Name, func(t *testing.T) {

@@ -154,3 +154,38 @@ func TestRejectionsWithFewCallsInFlightStartNoConcurrencyLimit(t *testing.T) {
 	atMost(t, "calls that failed", len(f.failed), 0)
 	metTheLimit(t, f)
 }
+
+func TestASlowEndpointOnWhichSomeCallsStickIsNotTakenForLongPolls(t *testing.T) {
+	const troubleFrom = 10 * time.Minute
+	chat := same(request{role: limited, target: "POST /v1/chat"})
+	begin := func(t *testing.T, trouble func(*run) rule) *run {
+		t.Helper()
+		r := newRun(unconfigured(t), Conditions{Latency: 10 * time.Second})
+		sticks := func(c *call) bool { return r.unlucky(c, len(c.attempts), 0.08) }
+		r.provide(trouble(r), only(sticks, func(_ *call, a *answer) { a.latency = time.Hour }))
+		r.timeOut(anyCall, 30*time.Second)
+		r.poisson(1, troubleFrom, chat)
+		r.sleepUntil(troubleFrom)
+		return r
+	}
+	count := func(r *run, match func(*call) bool) (n int) {
+		for _, c := range r.wait() {
+			if c.start > troubleFrom && match(c) {
+				n++
+			}
+		}
+		return n
+	}
+	inBubble(t, "overload", func(t *testing.T) {
+		r := begin(t, func(r *run) rule { return r.serve(server{workers: 20}, 30*time.Second) })
+		r.poisson(4, 30*time.Minute, chat)
+		atLeast(t, "calls served, of the 3,600 that fit", count(r, (*call).served), 2800)
+	})
+	inBubble(t, "outage", func(t *testing.T) {
+		r := begin(t, func(r *run) rule {
+			return r.during(troubleFrom, time.Hour, func(_ *call, a *answer) { a.status, a.latency = http.StatusGatewayTimeout, 25*time.Second })
+		})
+		r.steady(5, 4*time.Minute, chat)
+		atMost(t, "calls sent, of 1,200", count(r, func(c *call) bool { return len(c.attempts) > 0 }), 300)
+	})
+}
