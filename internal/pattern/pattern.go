@@ -12,7 +12,7 @@ import (
 var otherWildcard = regexp.MustCompile(`^(\*\*|\*\w*|:[A-Za-z_][\w-]*|<[A-Za-z_][\w:-]*>)$`)
 
 // ForMux returns a pattern with ":id", "<id>" and "*" spelt as ServeMux's wildcards. ServeMux would
-// take them literally, and the route's limits would apply to nothing. A last "*" is the rest of the path.
+// take them literally, and the route's limits would apply to nothing. A last "*" is the rest of the path, like a trailing slash.
 func ForMux(pattern string) string {
 	if !strings.ContainsAny(pattern, ":<*") {
 		return pattern
@@ -22,8 +22,7 @@ func ForMux(pattern string) string {
 		switch {
 		case !otherWildcard.MatchString(segments[i]):
 		case segments[i][0] == '*' && i == len(segments)-1:
-			// ServeMux gives "/a/" the path "/a" too. So this is one segment or more, where a bare slash would be none or more.
-			segments[i] = fmt.Sprintf("{_%d}/", i)
+			segments[i] = ""
 		default:
 			segments[i] = fmt.Sprintf("{_%d}", i)
 		}

@@ -36,7 +36,7 @@ func sameToMux(a, b string) (same bool) {
 
 func TestOtherRoutersWildcardsAreWildcards(t *testing.T) {
 	for written, meant := range map[string]string{
-		"GET /x/:id": "GET /x/{id}", "/x/<int:id>/y": "/x/{id}/y", "/*/:item-id": "/{a}/{b}", "/x/*": "/x/{a}/", "/x/**": "/x/{a}/", "/x/*path": "/x/{a}/",
+		"GET /x/:id": "GET /x/{id}", "/x/<int:id>/y": "/x/{id}/y", "/*/:item-id": "/{a}/{b}", "/x/*": "/x/", "/x/**": "/x/", "/x/*path": "/x/",
 	} {
 		assert.True(t, sameToMux(pattern.ForMux(written), meant), written)
 		assert.Equal(t, pattern.Canonical(meant), pattern.Canonical(written))
