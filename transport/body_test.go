@@ -302,6 +302,10 @@ func TestBaseThatBreaksItsContract(t *testing.T) {
 		bare := status(503).with(func(resp *http.Response) { *resp = http.Response{StatusCode: http.StatusServiceUnavailable} })
 		assert.Equal(t, 503, hostRig(t, host, bare).get().status)
 	})
+	bubble(t, "an error, and a response with no body", func(t *testing.T) {
+		both := func(*http.Request) (*http.Response, error) { return &http.Response{}, errReset }
+		assert.ErrorIs(t, hostRig(t, host, both).get().err, errReset)
+	})
 	bubble(t, "both response and error", func(t *testing.T) {
 		both := func(*http.Request) (*http.Response, error) {
 			return &http.Response{Body: io.NopCloser(strings.NewReader(""))}, errReset

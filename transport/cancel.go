@@ -3,6 +3,7 @@ package transport
 import (
 	"context"
 	"errors"
+	"reflect"
 )
 
 // net/http ends a cancelled call with its context's cause. That is often another call's error, as under
@@ -25,7 +26,11 @@ func (e *endedError) Timeout() bool { return errors.Is(e.err, context.DeadlineEx
 //nolint:errorlint // a wrapped context error says more than ctx does
 func sealCause(ctx context.Context, err error) error {
 	cause, ended := context.Cause(ctx), ctx.Err()
-	if cause != nil && cause != ended && (err == ended || errors.Is(err, cause)) {
+	if cause == nil || cause == ended {
+		return err
+	}
+	// errors.Is cannot find a cause that is not comparable, such as a list of errors.
+	if err == ended || errors.Is(err, cause) || !reflect.ValueOf(cause).Comparable() {
 		return &endedError{ended, cause}
 	}
 	return err

@@ -208,12 +208,14 @@ func (r *result) send(ctx context.Context, base http.RoundTripper, req *http.Req
 	switch {
 	case r.resp == nil && r.err == nil:
 		r.err = fmt.Errorf("sluice: the base transport (%T) returned neither response nor error", base)
-	case r.err != nil:
-		r.err = sealCause(ctx, r.err)
-	case r.resp.Body == nil:
+	case r.resp != nil && r.resp.Body == nil:
 		r.resp.Body = http.NoBody
 	}
-	if r.err != nil && r.resp != nil {
+	if r.err == nil {
+		return
+	}
+	r.err = sealCause(ctx, r.err)
+	if r.resp != nil {
 		_ = r.resp.Body.Close()
 		r.resp = nil
 	}
