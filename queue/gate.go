@@ -115,7 +115,7 @@ func (g *gate) configure(now meter.Time, limit meter.Limit, p *Policy) {
 	}
 	if g.scope != nil {
 		if g.sent > 0 && limit.HasCapBeyond(g.scope.Limit) {
-			g.scope.CapAddedAt = now
+			g.queue.store.client.AddCap(now, g.scope)
 		}
 		g.scope.Route, g.scope.Limit = g.routeName(), limit
 		if limit.Slots() > 0 {

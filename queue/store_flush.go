@@ -63,9 +63,14 @@ func (s *storeSide) flush(now meter.Time) delivery {
 	return s.delivered
 }
 
-// lastFlush is flush for a process that is shutting down. It tries even a store that has just failed.
+// lastFlush is flush for a process that is shutting down. It tries even a store that has just failed,
+// or that fails the round trip that is under way.
 func (s *storeSide) lastFlush() {
-	if s != nil && s.trip == nil && s.client.HasReports() {
+	switch {
+	case s == nil:
+	case s.trip != nil:
+		s.trip.precedesLastFlush = true
+	case s.client.HasReports():
 		s.start(&roundTrip{})
 	}
 }

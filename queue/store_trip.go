@@ -23,6 +23,8 @@ type roundTrip struct {
 	forCalls bool    // otherwise it only takes the reports, or tests the store
 	leader   *waiter // the call to ask for first; may be nil
 
+	precedesLastFlush bool
+
 	claim     claim // of the leader and then, once the request is made, of all its calls
 	startedAt meter.Time
 	request   *storeclient.Request
@@ -234,6 +236,9 @@ func (s *storeSide) finish(trip *roundTrip, reply throttle.Reply, err error) {
 	gr.dispatch(now) // waiters take their grants before tidy gives any back
 	s.tidy(now)
 	s.refuseNoWait(now)
+	if trip.precedesLastFlush && err != nil && s.trip == nil {
+		s.lastFlush()
+	}
 }
 
 func (s *storeSide) announceIf(happened bool, kind string, err error) {

@@ -40,7 +40,7 @@ type Scope struct {
 	Route      string
 	Limit      meter.Limit
 	Counted    bool       // the store is to count what the whole fleet sends
-	CapAddedAt meter.Time // when Limit last gained a cap, which has not counted the calls before
+	CapAddedAt meter.Time // calls that left before then were not charged to all of Limit's caps
 	HasWaiters bool
 	InFlight   func() int64 // needed only if Limit has slots
 
@@ -76,6 +76,7 @@ type grant struct {
 	call  Call
 	at    meter.Time // when it may be used
 	stamp Stamp
+	caps  int // Client.capsAdded as it was asked for
 }
 
 // A Client is what one queue knows of its allowance in a store.
@@ -97,6 +98,7 @@ type Client struct {
 	joinedKey   string // the first release's, while the Client uses it
 	joinedUntil meter.Time
 
+	capsAdded    int // how often a scope has gained a cap
 	used         usage
 	notesVersion int64 // of the last reply
 }
@@ -116,6 +118,12 @@ func (c *Client) Member() string { return c.member }
 func (c *Client) SetKeys(keys Keys) {
 	c.given = keys
 	c.chooseKeys()
+}
+
+// AddCap notes that the limit of s has gained a cap.
+func (c *Client) AddCap(now meter.Time, s *Scope) {
+	c.capsAdded++
+	s.CapAddedAt = now
 }
 
 // Keys returns what SetKeys was last given.
@@ -190,6 +198,9 @@ func (c *Client) Spend(now, since meter.Time, call Call) Stamp {
 		if s != nil && i < 0 {
 			c.noteDeparture(now, s, call.Charge)
 		}
+		if s != nil && i >= 0 && c.grants[i].caps != c.capsAdded {
+			s.CapAddedAt = now + 1
+		}
 	}
 	if i < 0 {
 		return 0
@@ -218,18 +229,20 @@ func (c *Client) GiveBack(now meter.Time, claimed int) meter.Time {
 			return false
 		}
 		spare--
-		c.handBack(g.call, g.stamp)
+		c.handBack(g)
 		return true
 	})
 	c.leaveTurns(now)
 	return next
 }
 
-// handBack returns all of a grant that no call has used.
-func (c *Client) handBack(call Call, stamp Stamp) {
-	c.settleGrant(call.Route, stamp, call.Charge.Negated())
-	c.settleScope(call.Learned, stamp, "", -call.Charge.Cost, false)
-	c.Free(call.Route)
+// handBack returns a grant that no call has used. Its charge stands if a cap has been added that it did not pay.
+func (c *Client) handBack(g grant) {
+	if g.caps == c.capsAdded {
+		c.settleGrant(g.call.Route, g.stamp, g.call.Charge.Negated())
+	}
+	c.settleScope(g.call.Learned, g.stamp, "", -g.call.Charge.Cost, false)
+	c.Free(g.call.Route)
 }
 
 // Forecast returns the earliest that a call can pass a scope once ahead has, by what

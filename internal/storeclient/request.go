@@ -21,13 +21,14 @@ type Request struct {
 	notes    map[string]note
 	reads    []formerRead
 	released string // as in Keys
+	caps     int    // Client.capsAdded
 }
 
 // NewRequest empties the outbox into a request for grants for the calls. It keeps calls
 // until the reply has been received. There must be none while c is Resending.
 func (c *Client) NewRequest(now meter.Time, calls []Call) *Request {
 	c.leaveRelease(now)
-	req := &Request{link: c.link, sentAt: now, calls: calls, released: c.keys.Released}
+	req := &Request{link: c.link, sentAt: now, calls: calls, released: c.keys.Released, caps: c.capsAdded}
 	req.body = throttle.Request{Key: c.keys.Own, Member: c.member, RoundTrip: c.link.RoundTrip(), Calls: make([]throttle.Call, len(calls))}
 	req.scopeIndex(&c.Queue)
 	c.takeReports(now, req)
@@ -153,7 +154,7 @@ func (c *Client) Receive(now meter.Time, req *Request, reply throttle.Reply, err
 	unused := len(c.grants)
 	for i, d := range reply.Decisions {
 		if d.Granted {
-			c.grants = append(c.grants, grant{req.calls[i], now + d.Wait, stampOf(reply, d)})
+			c.grants = append(c.grants, grant{req.calls[i], now + d.Wait, stampOf(reply, d), req.caps})
 		}
 		if d.Granted && len(c.turns) > 0 {
 			delete(c.turns, &c.Queue)
@@ -189,7 +190,7 @@ func (c *Client) Receive(now meter.Time, req *Request, reply throttle.Reply, err
 func (c *Client) ReceiveLate(req *Request, reply throttle.Reply) {
 	for i, d := range reply.Decisions {
 		if d.Granted {
-			c.handBack(req.calls[i], stampOf(reply, d))
+			c.handBack(grant{call: req.calls[i], stamp: stampOf(reply, d), caps: req.caps})
 		}
 	}
 }

@@ -55,6 +55,39 @@ func TestADebtThatTheStoreMissedIsDelivered(t *testing.T) {
 	}
 }
 
+func TestShutdownDeliversADebtThoughTheRoundTripUnderWayFails(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		capped := onShop(transport.Host{Limit: budget(100)})
+		p := r.open(new(shop), capped)
+		receipt := p.buy(10)
+		fail(errSilent, p.line)
+		go receipt.Settle("tokens", 90)
+		time.Sleep(time.Millisecond)
+		fail(nil, p.line)
+		require.NoError(t, p.Shutdown(context.Background()))
+		assert.Equal(t, 10, r.open(new(shop), capped).spendAll())
+	})
+}
+
+func TestACapThatIsAddedDuringARoundTripGetsNoRefundFromItsCall(t *testing.T) {
+	inBubble(t, func(t *testing.T, r *rig) {
+		s := new(shop)
+		p := r.open(s, onShop(transport.Host{Limit: budget(10_000)}))
+		p.buy(1)
+		time.Sleep(sec)
+		r.setRTT(20 * time.Millisecond)
+		bought := make(chan *queue.Receipt)
+		go func() { bought <- p.buy(50) }()
+		time.Sleep(time.Millisecond)
+		daily := transport.Host{Limit: throttle.All(budget(10_000), throttle.Daily(100, time.UTC).Of("tokens"))}
+		require.NoError(t, p.Update(transport.Config{Base: s, Store: p.line, Hosts: onShop(daily)}))
+		early := <-bought
+		p.buy(70).Settle("tokens", 60)
+		early.Settle("tokens", 5)
+		assert.Equal(t, 40, p.spendAll())
+	})
+}
+
 func TestARefundLongAfterOneFailedRequestIsMade(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
 		p := r.open(new(shop), onShop(transport.Host{Limit: budget(100)}))
