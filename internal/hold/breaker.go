@@ -118,6 +118,9 @@ func (b *breaker) weighRetry(now meter.Time, c scope.Call, is bearing) {
 // only one of a stranger's puts off the next test.
 func (b *breaker) throttle(now meter.Time, o Outcome, is bearing) {
 	b.members.Add(o.Call, b.width)
+	if b.state == confirmed && b.hintEnds > 0 && !b.sorts.Has(o.Call) { // its test came early, in place of the next
+		b.nextTest, b.nextRetest = b.testAfter(b.nextTest), b.testAfter(b.nextRetest)
+	}
 	b.sorts.Add(o.Call)
 	if b.testing && o.SentAt >= b.testAt {
 		b.testing, b.failedTest = false, true

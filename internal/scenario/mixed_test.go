@@ -90,3 +90,20 @@ func TestLongPollsGoOnThroughAQuietSpell(t *testing.T) {
 		})
 	}
 }
+
+func TestABanMeetsFewCallsThoughBriefOnesJoinLate(t *testing.T) {
+	methods := []string{"GET", "POST", "PUT", "DELETE"}
+	for _, perSecond := range []int{1, 2, 3, 5} {
+		for seed := range uint64(6) {
+			inBubble(t, fmt.Sprintf("%d a second, seed %d", perSecond, seed), func(t *testing.T) {
+				r := newRun(unconfigured(t), Conditions{Seed: seed})
+				r.provide(r.ban(3*time.Second, 63*time.Second))
+				r.timeOut(func(c *call) bool { return c.id%7 == 0 && c.start > 20*time.Second }, 2*time.Second)
+				r.steady(perSecond, 65*time.Second, func(i int) request {
+					return request{role: limited, target: withID(methods[i%4]+" /v1/"+collections[i/4%len(collections)], i)}
+				})
+				atMost(t, "calls into the ban", r.figures().IntoBan, 10)
+			})
+		}
+	}
+}
