@@ -3,7 +3,6 @@ package queue
 import (
 	"time"
 
-	"github.com/sluice/sluice/internal/meter"
 	"github.com/sluice/sluice/internal/scope"
 )
 
@@ -23,19 +22,14 @@ func (w *waiter) isBrief(q *hostQueue) bool {
 
 // setApartIfBrief gives a new waiter a fair share beside a job, if it is brief and only guesses can hold it. With a plain
 // client it would take its chance among the job's calls. Behind the job's line it would always be too late.
-func (w *waiter) setApartIfBrief(now meter.Time, p *path) {
-	q := p.queue()
-	if w.opts.tenant != "" || !q.hasGuesses() || !w.isBrief(q) {
+func (w *waiter) setApartIfBrief(p *path) {
+	if w.opts.tenant != "" || !w.isBrief(p.queue()) {
 		return
 	}
 	for _, g := range p[routeLevel:] {
 		if g != nil && (!g.meter.Limit().IsZero() || g.maxInFlight.Load() > 0) {
 			return
 		}
-	}
-	// An outage has no allowance to share, and picks its own tests.
-	if key := q.guessesOn(now, meter.Never, w.identity(p), w.history, p[routeLevel]); key == (guessKey{}) || key.outage.IsSet() {
-		return
 	}
 	opts := *w.opts
 	opts.tenant = briefTenant

@@ -47,6 +47,7 @@ type Call struct {
 	outcome    Outcome // its outcome, once that is reported
 	bill       *bill   // its bill, if the call is tracked
 	acted      bool    // some attempt may have been acted on
+	hasWaited  bool    // in a queue that an Update has since left to another port
 	unreported bool
 	inFlight   bool
 }

@@ -79,6 +79,7 @@ type options struct {
 	charge       meter.Charge
 	maxWait      time.Duration
 	receipt      *Receipt
+	to           *Destination // in a waiter's copy, where it goes if its queue was opened for another port or spelling
 }
 
 type optionsKey struct{}

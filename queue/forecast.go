@@ -80,7 +80,7 @@ func (c *Call) imagine(ctx context.Context, now meter.Time) (*waiter, path) {
 	c.arrival, c.movedAt, c.seq = now, now, q.engine.seq.Load()+1
 	c.attempt.charge.Cost = c.opts.costOn(c.route)
 	w, p := c.newWaiter(ctx, now), q.path(now, c.route)
-	w.setApartIfBrief(now, &p)
+	w.setApartIfBrief(&p)
 
 	// This is addGuessGate, but it keeps no gate, and does not begin the ramp.
 	var key guessKey

@@ -137,12 +137,13 @@ func TestHandlerWaitsTwoSecondsForAnOutageThatComesBack(t *testing.T) {
 	playEngine(t, &queue.Policy{}, func(t *testing.T, l *timeline, start func(context.Context, request)) {
 		var passes atomic.Int32
 		batch := request{latency: 10 * ms, fails: func() bool { return passes.Add(-1) < 0 }}
+		ctx := queue.WithTenant(l.ctx, "all") // or the handler would go before the batch, while the outage seems over
 		for range 20 {
-			start(l.ctx, batch)
+			start(ctx, batch)
 		}
 		l.at(sec)
 		for range 300 {
-			start(l.ctx, batch)
+			start(ctx, batch)
 		}
 		l.at(2 * sec)
 		passes.Store(1)
@@ -151,7 +152,7 @@ func TestHandlerWaitsTwoSecondsForAnOutageThatComesBack(t *testing.T) {
 		}
 		synctest.Wait()
 		came := time.Since(l.start)
-		start(l.ctx, request{name: "handler", isAwaited: true})
+		start(ctx, request{name: "handler", isAwaited: true})
 		assert.Equal(t, []string{"handler cannot leave in time"}, names(l.at(came+2*sec)))
 	})
 }

@@ -78,11 +78,13 @@ func (e *Engine) findQueue(ctx context.Context, c *Call) (err error) {
 // call's queue to another port. It needs that queue's lock.
 func (c *Call) isAstray() bool {
 	q := c.queue
-	if c.host == q.name || c.host == "" { // the calls of a Queue have no destination
-		return false
-	}
-	name, _ := q.engine.settings.Load().Resolve(c.To)
-	return name != q.name
+	return (c.policy != q.policy || c.host != q.name) && !q.serves(c.To)
+}
+
+// serves reports whether q is the queue of a destination, under the latest settings.
+func (q *hostQueue) serves(to Destination) bool {
+	name, _ := q.engine.settings.Load().Resolve(to)
+	return name == q.name
 }
 
 // describe works out a call's route and units under its policy, and returns its key. It

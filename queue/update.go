@@ -70,14 +70,13 @@ func (e *Engine) apply(s *settings) (missed []*hostQueue) {
 	return missed
 }
 
-// errRenamed has a waiter ask for admission afresh, since its queue may now be another port's.
-var errRenamed = errors.New("the queue has been renamed")
+// errAstray has a waiter ask for admission afresh, since its queue is now another port's.
+var errAstray = errors.New("the call belongs to another queue")
 
 // reconfigure needs e.mu, and the locks of both the shared group and q's own.
 func (e *Engine) reconfigure(now meter.Time, q *hostQueue, limit meter.Limit) {
 	name, p := e.settings.Load().Resolve(q.to)
-	isRenamed := name != q.name && e.find(queueID{name, q.key}) == nil
-	if isRenamed { // the host's port has started or stopped mattering
+	if name != q.name && e.find(queueID{name, q.key}) == nil { // the host's port has started or stopped mattering
 		e.queues.Delete(queueID{q.name, q.key}.mapKey())
 		q.name = name
 		e.queues.Store(queueID{name, q.key}.mapKey(), q)
@@ -93,18 +92,18 @@ func (e *Engine) reconfigure(now meter.Time, q *hostQueue, limit meter.Limit) {
 	e.setOverall(now, q, p)
 	q.joinGroup()
 	q.setPolicy(now, p, limit)
-	if isRenamed {
-		for _, d := range waiters {
+	staying := waiters[:0]
+	for _, d := range waiters {
+		if !q.serves(*cmp.Or(d.opts.to, &q.to)) {
 			q.forgetSpread(d.waiter)
-			d.wake(&ending{err: errRenamed})
+			d.wake(&ending{err: errAstray})
+			continue
 		}
-		return
+		d.route = p.match(d.protocolRequest())
+		d.setCost(d.route)
+		staying = append(staying, d)
 	}
-	for i, d := range waiters {
-		waiters[i].route = p.match(d.protocolRequest())
-		d.setCost(waiters[i].route)
-	}
-	q.group.Load().readmit(now, waiters, queueLevel)
+	q.group.Load().readmit(now, staying, queueLevel)
 }
 
 // joinGroup puts q, in which nobody waits, under the shared group if there is a

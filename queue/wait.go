@@ -38,7 +38,7 @@ func (c *Call) tryAdmit(ctx context.Context, slotsWatched bool) error {
 	if isRetry {
 		c.attempt = attempt{id: c.attempt.id, identified: c.attempt.identified}
 		c.attempt.history = c.failures.history
-	} else {
+	} else if !c.hasWaited {
 		// If it is retried, it is older than any waiter that came at this instant.
 		c.arrival, c.movedAt, c.seq = now, now, math.MinInt64+q.gate.sent
 	}
@@ -146,11 +146,11 @@ func (c *Call) mayLeaveAtOnce(now meter.Time, p *path) bool {
 func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) error {
 	q, e := c.queue, c.queue.engine
 	defer e.done()
-	if c.attempts == 0 {
+	if c.attempts == 0 && !c.hasWaited {
 		c.seq = e.seq.Add(1)
 	}
 	w := c.newWaiter(ctx, now)
-	w.setApartIfBrief(now, p)
+	w.setApartIfBrief(p)
 	q.findEndpoint(now, w, p)
 
 	why := p.barred(w.Charge())
@@ -171,7 +171,9 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 	if w.ending.attempt.grants.own != 0 {
 		q.store.callerAwake()
 	}
-	if errors.Is(err, errRenamed) {
+	if errors.Is(err, errAstray) {
+		c.opts.receipt.waited(e.now()-now, w.heldBy)
+		c.hasWaited = true
 		return c.admit(ctx)
 	}
 	if err != nil && w.heldBy == byManualPause && q.store != nil {
@@ -199,6 +201,11 @@ func (c *Call) newWaiter(ctx context.Context, now meter.Time) *waiter {
 	}
 	if a := &c.attempt; a.identified && a.id.fingerprinted {
 		w.request = &identifiedRequest{c.Request, c.route, a.id} // a fingerprint may be random, and a retry is the same call
+	}
+	if c.To != c.queue.to {
+		opts := *w.opts
+		opts.to = new(c.To)
+		w.opts = &opts
 	}
 	w.setCost(c.route)
 	w.Call, w.Arrival, w.Seq, w.Retry = w, c.arrival, c.seq, c.attempts > 0
@@ -244,7 +251,7 @@ func (c *Call) await(ctx context.Context, w *waiter) error {
 		w.ending.attempt.undo(now, w.Retry)
 		q.flush(now)
 		q.counts.Abandoned++
-	case timedOut && !errors.Is(w.ending.err, errRenamed):
+	case timedOut && !errors.Is(w.ending.err, errAstray):
 		return w.ending.err
 	}
 	return err

@@ -147,6 +147,35 @@ func TestUpdateThatSplitsAHostByPortLeavesEachCallItsOwnSettings(t *testing.T) {
 		assert.Equal(t, 503, waiting().status)
 		assert.Len(t, r.attempts, 2)
 	})
+	bubble(t, "a call that waits in a queue that keeps its name", func(t *testing.T) {
+		h := transport.Host{Limit: throttle.Leaky(1, 10*sec)}
+		r := hostRig(t, h, ok200, status(503))
+		r.do(t.Context(), "GET /").answered(t, 200, 0)
+		waiting := r.begin(t.Context(), "GET "+api+":8443/")
+		r.until(sec)
+		r.update(transport.Config{Hosts: hosts{"api.test": h, "api.test:8443": {Billed: true}}})
+		assert.Equal(t, 503, waiting().status)
+		assert.Len(t, r.attempts, 2)
+	})
+	for _, opener := range []string{api, api + ":8443"} {
+		bubble(t, "a wait runs on, in a queue opened for "+opener, func(t *testing.T) {
+			h := transport.Host{MaxInFlight: 1, MaxWait: 10 * sec}
+			r := hostRig(t, h, ok200.after(18*sec))
+			first := r.begin(t.Context(), "GET "+opener+"/")
+			ctx, receipt := queue.Track(t.Context())
+			second := r.begin(ctx, "GET "+api+":8443/")
+			r.until(9 * sec)
+			r.update(transport.Config{Hosts: hosts{"api.test": h, "api.test:8443": h}})
+			if opener == api { // the call moves to a queue whose slot is free
+				require.NoError(t, second().err)
+				assert.Equal(t, 9*sec, receipt.Wait())
+			} else {
+				require.ErrorIs(t, second().err, queue.ErrTooLate)
+				assert.Equal(t, 10*sec, receipt.Wait())
+			}
+			first()
+		})
+	}
 	t.Run("calls that come meanwhile", func(t *testing.T) {
 		for range 5 {
 			var sent, calls atomic.Int64

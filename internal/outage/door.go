@@ -54,6 +54,9 @@ func (d Door) ReadyAt(now meter.Time) meter.Time {
 		at = min(at, max(b.testedAt, b.openedAt)+b.row.spacing)
 	}
 	at += time.Duration(places) * headStart
+	if d.brief && !d.safe {
+		at += headStart / 4 // it has a line of its own, which must not make a user's write the test in place of a job's
+	}
 	if d.unlike {
 		at -= 3 * headStart / 2 // ahead of its rank, even if it is hurried
 	}
