@@ -234,7 +234,7 @@ func TestHostsFuncsMayReadABodyThatSharesItsOffset(t *testing.T) {
 	require.NoError(t, os.WriteFile(path, []byte("payload"), 0o600))
 	file, err := os.Open(path)
 	require.NoError(t, err)
-	defer file.Close()
+	defer func() { _ = file.Close() }()
 	for name, host := range map[string]transport.Host{
 		"Key":        {Key: func(req *http.Request) string { read(req); return "" }},
 		"Estimate":   {Estimate: func(req *http.Request) map[string]int { read(req); return nil }},

@@ -409,16 +409,16 @@ func TestBaseMayMakeCallsOfItsOwn(t *testing.T) {
 	})
 }
 
-// An errorList is an error that is not comparable.
-type errorList []error
+// A listError is an error that is not comparable.
+type listError []error
 
-func (e errorList) Error() string   { return errors.Join(e...).Error() }
-func (e errorList) Unwrap() []error { return e }
+func (e listError) Error() string   { return errors.Join(e...).Error() }
+func (e listError) Unwrap() []error { return e }
 
 func TestAnotherCallsErrorAsACauseIsNoProofThatACallWasNotSent(t *testing.T) {
 	for name, cause := range map[string]error{
 		"a failed dial":      &net.OpError{Op: "dial", Err: errDial},
-		"a list of errors":   errorList{&net.OpError{Op: "dial", Err: errDial}},
+		"a list of errors":   listError{&net.OpError{Op: "dial", Err: errDial}},
 		"a refusal":          &queue.Error{Reason: queue.ErrTooLate},
 		"an invalid request": errors.New("net/http: invalid method \"\""),
 		"a stale connection": errors.New("http: server closed idle connection"),
