@@ -158,7 +158,7 @@ func (q *quota) refused(now meter.Time, a *Answer, r *throttle.Quota, probe bool
 	case q.window.state == slideAssumed && a.SentAt >= q.window.assumedAt:
 		q.window.state = slideDoubted // other clients may have taken what the reset brought back
 		return
-	case probe && (q.blind() || a.SentAt >= q.overdueAt()):
+	case probe && (q.blind() || q.search.out || a.SentAt >= q.overdueAt()):
 		return // nothing had promised that it would fit
 	}
 	q.surprise(now)

@@ -63,16 +63,18 @@ const (
 // calls that wait should be looked at again.
 func (q *quota) judge(now meter.Time, src *source, a *Answer, reports []throttle.Quota) (review bool) {
 	p, r := &q.proof, q.among(reports)
-	switch t := q.tracker; {
+	switch alike := &q.tracker.lookalikes; {
 	case r == nil:
 	case float64(r.Remaining) >= q.amount(a.Charge):
 		p.hasShownRoom, p.emptyPasses = true, 0
-	case p.verdict == unproven && q.quotaID == t.dropped && now < t.droppedUntil:
+		alike.acquit(q)
+	case p.verdict == unproven && alike.wasDropped(now, q):
 		// Counts that stand at zero cannot show whether this is the same quota, or only as untrue.
 		p.verdict, p.emptyPasses = unenforced, mostEmptyPasses+1
 		return true
 	case a.Result == Accepted:
 		p.emptyPasses++
+		review = alike.noteEmptyPass(q)
 	}
 	switch {
 	case a.Result == Throttled && q.mayHaveThrottled(now, src, a, reports):
@@ -81,9 +83,15 @@ func (q *quota) judge(now meter.Time, src *source, a *Answer, reports []throttle
 		q.failTest(now)
 		return p.throttles >= q.throttlesNeeded(now, a, r) && q.enforce(src, a)
 	case a.Result == Accepted && r != nil:
-		return q.judgePass(now, a, r)
+		return q.judgePass(now, a, r) || review
 	}
 	return false
+}
+
+// mayBeStuck reports whether q's count may say "spent" whatever happens. A quota of
+// one call never shows room either, but its reset still says when to go.
+func (q *quota) mayBeStuck() bool {
+	return !q.proof.hasShownRoom && (q.limit != 1 || !q.resets.timed)
 }
 
 // mayHaveThrottled reports whether q is the likeliest cause of a throttle.
@@ -134,8 +142,8 @@ func (q *quota) throttlesNeeded(now meter.Time, a *Answer, r *throttle.Quota) in
 // enforce takes a throttle that q caused, and reports whether that is news.
 func (q *quota) enforce(src *source, a *Answer) (review bool) {
 	p := &q.proof
-	if p.verdict == unenforced && q.quotaID == q.tracker.dropped {
-		q.tracker.droppedUntil = 0
+	if p.verdict == unenforced {
+		q.tracker.lookalikes.restore(q)
 	}
 	if p.verdict != enforced && a.Hint == 0 && !q.isTest(a) {
 		// Calls that left together say nothing of how long the quota stays spent.
@@ -146,6 +154,7 @@ func (q *quota) enforce(src *source, a *Answer) (review bool) {
 	}
 	review = p.reach.noteThrottle(a.Source.Resource) || p.verdict != enforced || q.trial.isOn
 	p.verdict = enforced
+	q.tracker.lookalikes.acquit(q)
 	p.holdsNewcomers = p.holdsNewcomers || q.isTest(a) && src.answers == 0 && q.isWide()
 	q.trial.end()
 	src.throttledBy = q
@@ -161,8 +170,7 @@ func (q *quota) judgePass(now meter.Time, a *Answer, r *throttle.Quota) (review 
 	if q.isTest(a) {
 		q.passTest(now, a, r)
 	}
-	// A quota of one call never shows room either, but its reset still says when to go.
-	isStuck := !p.hasShownRoom && (q.limit != 1 || !q.resets.timed) && (p.emptyPasses > 1 || p.verdict == enforced)
+	isStuck := q.mayBeStuck() && (p.emptyPasses > 1 || p.verdict == enforced)
 	isOverdrawn := q.overdrawn(now, a, r) || q.trial.empty >= emptyRounds || isStuck && p.emptyPasses > mostEmptyPasses
 	switch {
 	case p.verdict == unenforced && p.mayBeFree && float64(r.Remaining) < q.lastLeft:
@@ -173,7 +181,7 @@ func (q *quota) judgePass(now meter.Time, a *Answer, r *throttle.Quota) (review 
 	case isOverdrawn:
 		p.verdict, p.mayBeFree = unenforced, p.emptyPasses == 0
 		if p.emptyPasses > 0 {
-			q.tracker.dropped, q.tracker.droppedUntil = q.quotaID, now+q.tracker.maxPause
+			q.tracker.lookalikes.drop(q, now+q.tracker.maxPause)
 		}
 	case isStuck: // each call that passes with a count that never moves casts doubt on it
 		p.verdict, q.trial.isOn = unproven, true

@@ -200,6 +200,8 @@ func (q *quota) probeAt(need float64, p plan) meter.Time {
 		at = meter.Never // the history lacks the calls that sources made before they joined
 	}
 	switch {
+	case p.reserved == 0 && p.trial > 0:
+		at = p.at
 	case low.due != meter.Never && q.window.slides() && !q.slope.holds():
 		// After the reset, this window's calls begin to return.
 		each := q.history.period.Seconds() / max(q.window.current, q.size/4)

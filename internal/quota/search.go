@@ -1,6 +1,7 @@
 package quota
 
 import (
+	"slices"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -88,9 +89,11 @@ func (q *quota) plan() plan {
 		return plan{}
 	case q.blind():
 		return q.planBlind()
-	case !q.probed || q.size < 2 || q.unit != Calls:
+	case !q.probed || q.unit != Calls:
 		// There is a safe way on, so no call is held until some have had to wait.
 		return plan{}
+	case q.size < 2:
+		return q.planProbe()
 	}
 	s, t, period := &q.search, &q.resets, q.history.period
 	p, gap := q.planTrial(), meter.Seconds(1.5*period.Seconds()/q.size)
@@ -120,6 +123,16 @@ func (q *quota) planTrial() plan {
 		return plan{}
 	}
 	return plan{1, at, trial}
+}
+
+// planProbe is planTrial for a quota of one call, which has none to reserve. Its trial
+// risks a 429, and so is made only for a period that is likely.
+func (q *quota) planProbe() plan {
+	p := q.planTrial()
+	if !slices.Contains(roundPeriods[:], p.trial) {
+		return plan{}
+	}
+	return plan{at: p.at, trial: p.trial}
 }
 
 // early reports whether a gain came sooner than any window could have given it.

@@ -42,9 +42,7 @@ type Tracker struct {
 	// apart is, for some endpoints, the evidence that their resources are counted apart. See compareResources.
 	apart      map[uint64]int
 	noisyUntil meter.Time // a while after the last throttle that no quota explained
-	// dropped is the last quota that let calls pass with nothing left. For a while, that goes for any that looks the same.
-	dropped      quotaID
-	droppedUntil meter.Time
+	lookalikes lookalikes
 
 	seq      uint64 // of the last departure
 	unmarked int    // calls in flight that left before the Tracker existed, and may spend any quota

@@ -93,7 +93,7 @@ func (b *Binding) Hold(now, by meter.Time, ahead, own meter.Charge) bool {
 		at := b.readyAt(q, now, ahead, own)
 		if at > now && ahead.Cost == 0 && b.isUnproven(q) {
 			q.trial.delay.note(now, at, q.memory())
-			q.trial.isOn = q.trial.isOn || q.isDelayLong()
+			q.trial.isOn = q.trial.isOn || q.isDelayLong() || q.tracker.lookalikes.suspects(now, q)
 		}
 		q.trial.isOn = q.trial.isOn || isLate(at)
 		if soon := q.count.lowest().counted + countdown; q.doubtsUnit() && q.trial.last == 0 && soon+time.Second < by {

@@ -2,6 +2,7 @@ package scenario
 
 import (
 	"context"
+	"fmt"
 	"net/http"
 	"slices"
 	"testing"
@@ -236,4 +237,51 @@ func TestACallBehindAnotherEndpointsBacklogOnTheSameQuotaIsNoStall(t *testing.T)
 		atMost(t, "calls that failed", f.Failed, 0)
 		atMost(t, "429s, one for each endpoint", f.Throttled, 2)
 	})
+}
+
+func TestCountsThatAreSpentForEverySourceAreTestedAtOnce(t *testing.T) {
+	for name, load := range map[string]func(int) request{
+		"20 users":     mixed(healthy, 20, 1),
+		"12 endpoints": mixed(healthy, 1, 12),
+	} {
+		inBubble(t, name, func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{})
+			r.provide(limit{algorithm: fixedWindow, size: 100, period: time.Minute, headers: alwaysSpent(gitHubHeaders), unenforced: true}.rule())
+			r.steady(20, 30*time.Second, load)
+
+			atLeast(t, "share that left promptly", measured(t, r).Prompt, 0.99)
+		})
+	}
+	inBubble(t, "and cost few 429s if they are true", func(t *testing.T) {
+		const users = 20
+		r := newRun(unconfigured(t), Conditions{})
+		r.provide(limit{algorithm: fixedWindow, size: 100, period: time.Minute, spent: 99, per: perUser, hint: true, headers: gitHubHeaders}.rule())
+		r.steady(20, 30*time.Second, mixed(limited, users, 1))
+
+		f := measured(t, r)
+		atMost(t, "calls that failed", f.Failed, 0)
+		atMost(t, "429s", f.Throttled, users)
+	})
+}
+
+func TestAQuotaOfOneCallIsUsedInFullThoughItsResetIsRoundedUp(t *testing.T) {
+	for name, counted := range map[string]algorithm{"fixed": fixedWindow, "sliding": slidingWindow, "bucket": bucket} {
+		for _, period := range []time.Duration{time.Second, 2 * time.Second, 5 * time.Second, 10 * time.Second} {
+			inBubble(t, fmt.Sprint(name, " ", period), func(t *testing.T) {
+				r := newRun(unconfigured(t), Conditions{})
+				r.provide(limit{algorithm: counted, size: 1, period: period, headers: gitHubHeaders}.rule())
+				r.sleepUntil(300 * time.Millisecond)
+				r.pool(1, 80*time.Second, same(request{role: limited, target: "GET /v1/items"}))
+
+				f, allowed := measured(t, r), float64(80*time.Second/period)
+				atLeast(t, "share of the allowance", float64(f.Calls)/allowed, 0.9)
+				isLikeASlidingSecond := name == "fixed" && period == 2*time.Second
+				if isLikeASlidingSecond {
+					atMost(t, "429s", f.Throttled, 1)
+				} else {
+					atMost(t, "429s", f.Throttled, 0)
+				}
+			})
+		}
+	}
 }
