@@ -189,3 +189,22 @@ func TestASlowEndpointOnWhichSomeCallsStickIsNotTakenForLongPolls(t *testing.T) 
 		atMost(t, "calls sent, of 1,200", count(r, func(c *call) bool { return len(c.attempts) > 0 }), 300)
 	})
 }
+
+func TestASuddenLossOfWorkersUnderTheUsualLoadGetsALimit(t *testing.T) {
+	const lostAt, span, timeout = 50 * time.Second, 200 * time.Second, 5 * time.Second
+	for seed := range uint64(6) {
+		inBubble(t, fmt.Sprint("seed ", seed), func(t *testing.T) {
+			r := newRun(unconfigured(t), Conditions{Latency: time.Second, Seed: seed})
+			r.provide(r.during(lostAt, forever, r.serve(server{workers: 2}, timeout)))
+			r.timeOut(anyCall, timeout)
+			r.poisson(20, lostAt+span, same(request{role: limited, target: "POST /v1/items"}))
+			served := 0
+			for _, c := range r.wait() {
+				if c.start > lostAt && c.served() {
+					served++
+				}
+			}
+			atLeast(t, "calls served, of the 400 that fit", served, 100)
+		})
+	}
+}
