@@ -118,7 +118,8 @@ func (b *breaker) weighRetry(now meter.Time, c scope.Call, is bearing) {
 // only one of a stranger's puts off the next test.
 func (b *breaker) throttle(now meter.Time, o Outcome, is bearing) {
 	b.members.Add(o.Call, b.width)
-	if b.state == confirmed && b.hintEnds > 0 && !b.sorts.Has(o.Call) { // its test came early, in place of the next
+	// A new sort's test comes early, in place of the next. After the first minute, tests are too far apart to skip one.
+	if b.state == confirmed && b.hintEnds > 0 && !b.sorts.Has(o.Call) && b.nextTest < b.since+time.Minute {
 		b.nextTest, b.nextRetest = b.testAfter(b.nextTest), b.testAfter(b.nextRetest)
 	}
 	b.sorts.Add(o.Call)

@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"testing"
+	"testing/synctest"
 	"time"
 )
 
@@ -106,4 +107,16 @@ func TestABanMeetsFewCallsThoughBriefOnesJoinLate(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestALateBriefCallDoesNotPutOffTheTestOfALongBan(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRun(unconfigured(t), Conditions{})
+		r.provide(r.during(3*time.Second, 53*time.Second, refuse(http.StatusTooManyRequests, 5*time.Minute)))
+		r.timeOut(isDoomed, 2*time.Second)
+		r.steady(5, 150*time.Second, func(i int) request { return request{role: limited, target: withID(nthEndpoint(i, 12), i)} })
+		r.sleepUntil(43 * time.Second)
+		r.start(request{role: doomed, target: "GET /v1/orders/7"})
+		atMost(t, "calls that failed: those that were told to wait", r.figures().Failed, 10)
+	})
 }
