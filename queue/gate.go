@@ -114,7 +114,7 @@ func (g *gate) configure(now meter.Time, limit meter.Limit, p *Policy) {
 		g.capacity = cmp.Or(p.Capacity, math.MaxInt) // each queue has its own bound
 	}
 	if g.scope != nil {
-		if g.sent > 0 && limit.HasCapBeyond(g.scope.Limit) {
+		if (g.sent > 0 || g.queue.store.trip != nil) && limit.HasCapBeyond(g.scope.Limit) {
 			g.queue.store.client.AddCap(now, g.scope)
 		}
 		g.scope.Route, g.scope.Limit = g.routeName(), limit

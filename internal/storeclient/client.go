@@ -44,6 +44,7 @@ type Scope struct {
 	HasWaiters bool
 	InFlight   func() int64 // needed only if Limit has slots
 
+	capsAdded int // Client.capsAdded when Limit last gained a cap
 	isLearned bool
 	moves     map[int]meter.Time // see MovedAt
 	windows   windows
@@ -123,7 +124,7 @@ func (c *Client) SetKeys(keys Keys) {
 // AddCap notes that the limit of s has gained a cap.
 func (c *Client) AddCap(now meter.Time, s *Scope) {
 	c.capsAdded++
-	s.CapAddedAt = now
+	s.CapAddedAt, s.capsAdded = now, c.capsAdded
 }
 
 // Keys returns what SetKeys was last given.
@@ -198,7 +199,7 @@ func (c *Client) Spend(now, since meter.Time, call Call) Stamp {
 		if s != nil && i < 0 {
 			c.noteDeparture(now, s, call.Charge)
 		}
-		if s != nil && i >= 0 && c.grants[i].caps != c.capsAdded {
+		if s != nil && i >= 0 && c.grants[i].caps < s.capsAdded {
 			s.CapAddedAt = now + 1
 		}
 	}
@@ -238,7 +239,7 @@ func (c *Client) GiveBack(now meter.Time, claimed int) meter.Time {
 
 // handBack returns a grant that no call has used. Its charge stands if a cap has been added that it did not pay.
 func (c *Client) handBack(g grant) {
-	if g.caps == c.capsAdded {
+	if g.caps >= c.Queue.capsAdded && (g.call.Route == nil || g.caps >= g.call.Route.capsAdded) {
 		c.settleGrant(g.call.Route, g.stamp, g.call.Charge.Negated())
 	}
 	c.settleScope(g.call.Learned, g.stamp, "", -g.call.Charge.Cost, false)

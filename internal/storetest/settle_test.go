@@ -70,21 +70,46 @@ func TestShutdownDeliversADebtThoughTheRoundTripUnderWayFails(t *testing.T) {
 }
 
 func TestACapThatIsAddedDuringARoundTripGetsNoRefundFromItsCall(t *testing.T) {
+	for _, earlierCalls := range []int{0, 1} {
+		inBubble(t, func(t *testing.T, r *rig) {
+			s := new(shop)
+			p := r.open(s, onShop(transport.Host{Limit: budget(10_000)}))
+			for range earlierCalls {
+				p.buy(1)
+			}
+			time.Sleep(sec)
+			r.setRTT(20 * time.Millisecond)
+			bought := make(chan *queue.Receipt)
+			go func() { bought <- p.buy(50) }()
+			time.Sleep(time.Millisecond)
+			daily := transport.Host{Limit: throttle.All(budget(10_000), throttle.Daily(100, time.UTC).Of("tokens"))}
+			require.NoError(t, p.Update(transport.Config{Base: s, Store: p.line, Hosts: onShop(daily)}))
+			early := <-bought
+			p.buy(70).Settle("tokens", 60)
+			early.Settle("tokens", 5)
+			assert.Equal(t, 40, p.spendAll(), "after %d calls", earlierCalls)
+		})
+	}
+}
+
+func TestACapThatIsAddedToOneRouteCostsOtherCallsNoRefund(t *testing.T) {
 	inBubble(t, func(t *testing.T, r *rig) {
-		s := new(shop)
-		p := r.open(s, onShop(transport.Host{Limit: budget(10_000)}))
-		p.buy(1)
-		time.Sleep(sec)
+		withRoute := func(limit throttle.Limit) hosts {
+			return onShop(transport.Host{Limit: budget(100), Routes: map[string]transport.Route{"/other": {Limit: limit}}})
+		}
+		s, rate := new(shop), throttle.Leaky(100, sec)
+		p := r.open(s, withRoute(rate))
+		p.post(t.Context(), 1, "https://api.example.com/other")
+		first := p.buy(40)
 		r.setRTT(20 * time.Millisecond)
 		bought := make(chan *queue.Receipt)
-		go func() { bought <- p.buy(50) }()
+		go func() { bought <- p.buy(10) }()
 		time.Sleep(time.Millisecond)
-		daily := transport.Host{Limit: throttle.All(budget(10_000), throttle.Daily(100, time.UTC).Of("tokens"))}
-		require.NoError(t, p.Update(transport.Config{Base: s, Store: p.line, Hosts: onShop(daily)}))
-		early := <-bought
-		p.buy(70).Settle("tokens", 60)
-		early.Settle("tokens", 5)
-		assert.Equal(t, 40, p.spendAll())
+		require.NoError(t, p.Update(transport.Config{Base: s, Store: p.line, Hosts: withRoute(throttle.All(rate, monthly(5)))}))
+		second := <-bought
+		first.Settle("tokens", 1)
+		second.Settle("tokens", 1)
+		assert.Equal(t, 98, p.spendAll())
 	})
 }
 
