@@ -173,7 +173,7 @@ func (c *Call) wait(ctx context.Context, gr *group, now meter.Time, p *path) err
 	}
 	if errors.Is(err, errAstray) {
 		c.opts.receipt.waited(e.now()-now, w.heldBy)
-		c.hasWaited = true
+		c.hasWaited, c.movedAt = true, e.now()
 		return c.admit(ctx)
 	}
 	if err != nil && w.heldBy == byManualPause && q.store != nil {

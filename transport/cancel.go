@@ -29,8 +29,8 @@ func sealCause(ctx context.Context, err error) error {
 	if cause == nil || cause == ended {
 		return err
 	}
-	// errors.Is cannot find a cause that is not comparable, such as a list of errors.
-	if err == ended || errors.Is(err, cause) || !reflect.ValueOf(cause).Comparable() {
+	// errors.Is misses a cause that is not comparable, such as a list of errors, or panics on it.
+	if err == ended || !reflect.ValueOf(cause).Comparable() || errors.Is(err, cause) {
 		return &endedError{ended, cause}
 	}
 	return err

@@ -415,10 +415,14 @@ type listError []error
 func (e listError) Error() string   { return errors.Join(e...).Error() }
 func (e listError) Unwrap() []error { return e }
 
+// A stepError has a comparable type, and may hold a value that is not.
+type stepError struct{ error }
+
 func TestAnotherCallsErrorAsACauseIsNoProofThatACallWasNotSent(t *testing.T) {
 	for name, cause := range map[string]error{
 		"a failed dial":      &net.OpError{Op: "dial", Err: errDial},
 		"a list of errors":   listError{&net.OpError{Op: "dial", Err: errDial}},
+		"a wrapped list":     stepError{listError{&net.OpError{Op: "dial", Err: errDial}}},
 		"a refusal":          &queue.Error{Reason: queue.ErrTooLate},
 		"an invalid request": errors.New("net/http: invalid method \"\""),
 		"a stale connection": errors.New("http: server closed idle connection"),

@@ -47,7 +47,7 @@ func TestRoutesMaySpellWildcardsAsProvidersDo(t *testing.T) {
 	router, err := newRouter(map[string]Route{"GET /v1/lookup/:id": {}, "/*": {}, "/v2/*": {}, "PUT /v2/": {}, "/v3/:id": {}, "/v3/{id}": {}})
 	require.NoError(t, err)
 	for path, want := range map[string]string{
-		"/v1/lookup/7": "GET /v1/lookup/:id", "/v2/a/b": "/v2/*", "/v2/a": "/v2/*", "/v2/": "/v2/*", "/": "/*", "/v3/7": "/v3/{id}",
+		"/v1/lookup/7": "GET /v1/lookup/:id", "/v2/a/b": "/v2/*", "/v2/a": "/v2/*", "/v2/": "/v2/*", "/v2": "/v2/*", "/": "/*", "/v3/7": "/v3/{id}",
 	} {
 		route := router.match(httptest.NewRequestWithContext(t.Context(), http.MethodGet, path, nil))
 		require.NotNil(t, route, path)

@@ -285,3 +285,20 @@ func TestShutdown(t *testing.T) {
 		r.do(queue.WithCost(t.Context(), -1), "GET /").refused(t, queue.ErrClosed, sec)
 	})
 }
+
+func TestABacklogThatAnUpdateMovesToAnotherPortsQueueHasNotStalled(t *testing.T) {
+	h := transport.Host{Limit: throttle.Leaky(1, sec)}
+	together, apart := only(h), transport.Config{Hosts: hosts{"api.test": h, "api.test:8443": h}}
+	for name, configs := range map[string][2]transport.Config{"split": {together, apart}, "merged": {apart, together}} {
+		bubble(t, name, func(t *testing.T) {
+			r := newRig(t, configs[0], ok200)
+			r.get()
+			backlog := r.crowd(t.Context(), 200, "GET "+api+":8443/")
+			r.until(120*sec + sec/2)
+			r.update(configs[1])
+			for _, result := range backlog() {
+				require.NoError(t, result.err)
+			}
+		})
+	}
+}
