@@ -26,6 +26,7 @@ var hints = [...]struct {
 	{"X-Ms-Retry-After-Ms", time.Millisecond},
 	{"X-Amz-Retry-After", time.Millisecond},
 	{"Retry-After", time.Second},
+	{"X-Rate-Limit-Retry-After-Seconds", time.Second}, // as Bucket4j's guides have it
 }
 
 // RetryAfter returns how long an answer asks its client to wait: at least zero,

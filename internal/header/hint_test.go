@@ -79,6 +79,7 @@ func TestFinestReadableHintWins(t *testing.T) {
 	for want, h := range map[time.Duration]http.Header{
 		1500 * ms:               headers("Retry-After: 2", "retry-after-ms: 1500"),
 		1250 * time.Microsecond: headers("Retry-After: 2", "x-ms-retry-after-ms: 1.25"),
+		7 * time.Second:         headers("X-Rate-Limit-Retry-After-Seconds: 7"),
 		300 * ms:                headers("X-Amz-Retry-After: 300"),
 		2 * sec:                 headers("Retry-After: 2", "retry-after-ms: soon"),
 		9 * sec:                 headers("Retry-After: 9", "Retry-After: 3"),

@@ -10,6 +10,8 @@ import (
 type count struct {
 	readings [4]reading // in order of arrival, and so of what is left
 	n        int
+	// ceiling is the most that the count and all our answered calls have added up to.
+	ceiling float64
 }
 
 func (c *count) lowest() *reading { return &c.readings[0] }
@@ -48,6 +50,27 @@ func (c *count) spend(amount float64) {
 	for i := range c.n {
 		c.readings[i].left -= amount
 	}
+}
+
+// Some servers read the count as they answer, and not as the call comes. It then includes
+// calls that are still in flight, and those show the same count.
+
+// repeats reports whether an answer shows a count that has come before, and that had this call in it already.
+// A test went when there seemed to be no room, so it is not excused.
+func (q *quota) repeats(a *Answer, left float64) bool {
+	low := q.count.lowest()
+	isSame := q.count.n > 0 && left == low.left && a.Mark.seq <= low.seq
+	return isSame && a.spent() && !q.isTest(a) && left+q.supply.spent+q.taken(a) <= q.count.ceiling
+}
+
+// raiseCeiling takes the count of an answer that has landed, and what its call took.
+func (q *quota) raiseCeiling(a *Answer, left, taken float64) {
+	low := q.count.lowest()
+	hasRisen := q.count.n == 0 || left > low.left && a.Mark.seq > low.seq
+	if hasRisen && q.size <= left+taken+q.declared() {
+		left = max(left, q.size-taken) // this flight may have found it whole
+	}
+	q.count.ceiling = max(q.count.ceiling, left+q.supply.spent)
 }
 
 // A price is how much a quota falls for each call of ours. It is above what the

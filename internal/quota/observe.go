@@ -60,6 +60,7 @@ func (q *quota) see(now meter.Time, a *Answer, r *throttle.Quota, hint time.Dura
 	*r = q.resets.correct(r)
 	q.notePeriod(r, &s)
 	amount, probe := q.land(now, a, a.spent())
+	q.raiseCeiling(a, s.left, amount)
 	if !a.spent() && s.left < q.amount(a.Charge) {
 		q.refused(now, a, r, probe)
 	}
@@ -125,6 +126,9 @@ func (q *quota) noteRefill(now meter.Time, a *Answer, r *throttle.Quota, s *read
 	gained := q.supply.note(s, q.count.lowest(), q.declared(), q.size, q.tracker.timing.mean)
 	q.noteWindow(now, r, s, amount, gained)
 	q.history.check(s, q.size, q.declared(), r.Period > 0)
+	if gained && !q.resets.timed && q.size <= s.left+amount {
+		q.search.since = a.SentAt // this call began a window
+	}
 	isLook := q.search.out && q.search.trial == 0
 	q.search.note(a.SentAt, gained && (!isLook || q.early(s)), gained)
 

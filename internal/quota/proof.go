@@ -72,7 +72,7 @@ func (q *quota) judge(now meter.Time, src *source, a *Answer, reports []throttle
 		// Counts that stand at zero cannot show whether this is the same quota, or only as untrue.
 		p.verdict, p.emptyPasses = unenforced, mostEmptyPasses+1
 		return true
-	case a.Result == Accepted:
+	case a.Result == Accepted && !q.repeats(a, float64(r.Remaining)):
 		p.emptyPasses++
 		review = alike.noteEmptyPass(q)
 	}
@@ -125,7 +125,7 @@ func (q *quota) mayHaveThrottled(now meter.Time, src *source, a *Answer, reports
 func (q *quota) throttlesNeeded(now meter.Time, a *Answer, r *throttle.Quota) int {
 	p, isNoisy := &q.proof, now < q.tracker.noisyUntil
 	// One call that passed and showed no room may simply have taken the last.
-	isStuck := !p.hasShownRoom && p.emptyPasses != 1
+	isStuck := q.mayBeStuck() && p.emptyPasses != 1
 	switch {
 	case a.Hint > 0:
 		return 1
@@ -201,6 +201,9 @@ func (q *quota) overdrawn(now meter.Time, a *Answer, r *throttle.Quota) bool {
 	wasFilled := len(q.proof.reach.throttled) > 0 && !q.history.whole
 	if !run.begun || left != run.left || timed || wasFilled {
 		*run = standstill{left: left, since: a.SentAt, begun: true}
+		return false
+	}
+	if q.repeats(a, left) {
 		return false
 	}
 	run.since = min(run.since, a.SentAt)

@@ -73,6 +73,9 @@ func (q *quota) noteReach(now meter.Time, a *Answer, report *throttle.Quota) {
 	for i, t := range r.throttled {
 		r.throttled[i].isStale = t.isStale || t.id != a.Source.Resource && s.left >= q.amount(a.Charge)
 	}
+	if q.repeats(a, s.left) {
+		return
+	}
 	if q.isCrowded(now, a, &s) {
 		r.crowdedUntil = now + q.memory()
 	}

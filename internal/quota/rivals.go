@@ -22,10 +22,11 @@ import (
 // rivals is what is known of the other clients of a quota.
 type rivals struct {
 	// supplied is the most that the count and all our calls have added up to. Only rivals lower that sum.
-	supplied  float64
-	taken     float64       // by them, between our last two readings
-	seenUntil meter.Time    // they count as present until then, since the count has shown them
-	hint      time.Duration // the longest so far; for so long we may be away, and see no sign of them
+	supplied    float64
+	suppliedSeq uint64        // a call with a greater seq was counted after that
+	taken       float64       // by them, between our last two readings
+	seenUntil   meter.Time    // they count as present until then, since the count has shown them
+	hint        time.Duration // the longest so far; for so long we may be away, and see no sign of them
 	// A surprise is a throttle for a call that should have fitted. A few of those show rivals too.
 	surprises      int
 	surprisesUntil meter.Time
@@ -105,10 +106,12 @@ func (q *quota) contest(now meter.Time) {
 func (q *quota) noteRivals(now meter.Time, a *Answer, s *reading) {
 	r, amount := &q.rivals, q.amount(a.Charge)
 	r.hint = max(r.hint, min(a.Hint, longHold))
-	r.supplied = max(r.supplied, q.count.lowest().left+q.supply.spent)
+	if low := q.count.lowest(); low.left+q.supply.spent > r.supplied {
+		r.supplied, r.suppliedSeq = low.left+q.supply.spent, low.seq
+	}
 	supplied := s.left + q.supply.spent + q.taken(a) + q.declared()
-	isSeen := supplied < r.supplied   // or our tokens were underestimated, which takes the same care
-	r.taken = math.Floor(r.taken) / 2 // so that one quiet gap is not taken for their absence
+	isSeen := supplied < r.supplied && a.Mark.seq > r.suppliedSeq // or our tokens were underestimated, which takes the same care
+	r.taken = math.Floor(r.taken) / 2                             // so that one quiet gap is not taken for their absence
 	if isSeen {
 		r.taken, r.supplied, r.seenUntil = r.supplied-supplied, 0, now+q.rivalsLast()
 	}

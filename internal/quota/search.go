@@ -125,11 +125,12 @@ func (q *quota) planTrial() plan {
 	return plan{1, at, trial}
 }
 
-// planProbe is planTrial for a quota of one call, which has none to reserve. Its trial
-// risks a 429, and so is made only for a period that is likely.
+// planProbe is planTrial for a quota of one call, which has none to reserve. Its trial risks a 429, so it is
+// made only for a round period. Resets that also fit a longer window on the clock put it off until the quota has throttled.
 func (q *quota) planProbe() plan {
 	p := q.planTrial()
-	if !slices.Contains(roundPeriods[:], p.trial) {
+	mayBeOnTheClock := q.window.end%(p.trial+time.Second) == 0
+	if !slices.Contains(roundPeriods[:], p.trial) || mayBeOnTheClock && q.proof.verdict != enforced {
 		return plan{}
 	}
 	return plan{at: p.at, trial: p.trial}
@@ -159,8 +160,8 @@ func (q *quota) planBlind() plan {
 	}
 	if s.lost && s.sentAt > s.since && q.count.n == 1 {
 		for _, p.trial = range roundPeriods {
-			if p.trial > s.missed && p.trial >= s.passed && s.since+p.trial > q.lastSent {
-				p.at = s.since + p.trial + q.tracker.timing.spread()
+			p.at = s.since + p.trial + q.tracker.timing.spread()
+			if p.trial > s.missed && p.trial >= s.passed && p.at > q.lastSent {
 				return p
 			}
 		}

@@ -61,8 +61,8 @@ func (t *Tracker) assign(now meter.Time, src *source, a *Answer, r *throttle.Quo
 	src.replace(own, best)
 }
 
-// regroup returns the quota that src should join, or else own, which may be nil. It looks at
-// the quotas that were reported last, and at those of src's credential.
+// regroup returns the quota that src should join, or else own, which may be nil. It looks at the quotas
+// of src's credential, and only then at those that were reported last: the counts of users who are equally busy agree by chance.
 func (t *Tracker) regroup(now meter.Time, src *source, a *Answer, r *throttle.Quota, own *quota) *quota {
 	var best *quota
 	excluded, current := false, src.binding.find(r)
@@ -76,13 +76,13 @@ func (t *Tracker) regroup(now meter.Time, src *source, a *Answer, r *throttle.Qu
 			best = q
 		}
 	}
-	for _, b := range t.recent {
-		for _, q := range b.list() {
-			consider(q)
-		}
-	}
 	for q := range src.account.quotas() {
 		consider(q)
+	}
+	if best == nil {
+		for _, q := range slices.Concat(t.recent[0].list(), t.recent[1].list()) {
+			consider(q)
+		}
 	}
 	switch {
 	case own != nil && own.sources > 1:
@@ -236,11 +236,14 @@ func (q *quota) excludes(a *Answer, s *reading) bool {
 	if low.mayHaveResetBy(s.counted) {
 		return false // all of q may have come back
 	}
+	if q.repeats(a, s.left) {
+		return false
+	}
 	most := low.left + s.slack + q.mayReturn(min(low.sent, s.sent), s.counted)
 	if q.rate > 0 || !q.isFixedWindow() {
 		most = math.Ceil(most) // the count hides a fraction that had come back already
 	}
-	// Calls that overlapped may be counted in either order, but never to the same figure.
+	// Calls that overlapped may be counted in either order, but otherwise never to the same figure.
 	if low.seq >= a.Mark.seq && s.left != low.left || q.unit != Calls {
 		return s.left > most+q.overlap(a)
 	}

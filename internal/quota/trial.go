@@ -171,7 +171,7 @@ func (q *quota) passTest(now meter.Time, a *Answer, r *throttle.Quota) {
 // limit explains that as well. So the next test waits until a limit on each second has passed.
 func (q *quota) failTest(now meter.Time) {
 	q.trial.empty = 0
-	if !q.proof.hasShownRoom {
+	if q.mayBeStuck() {
 		q.trial.notBefore = now + time.Second
 	}
 }

@@ -133,6 +133,9 @@ func (q *quota) carriesOver(s *reading) bool {
 	if w.period <= shortPeriod {
 		return q.resets.late > 0
 	}
+	if !h.whole && w.last >= q.size/2 {
+		return true // even traffic fits a log to within a call, so any use that the history lacks has to do
+	}
 	most := h.since(s.sent-w.period) + q.declared()
 	least := h.since(s.counted+2*q.tracker.timing.mean-max(w.period-2*time.Second, shortestWindow)) - q.declared()
 	return used > most+1 || used < least-1
