@@ -107,11 +107,11 @@ func TestUsersWhoAreEquallyBusyKeepTheirOwnQuotas(t *testing.T) {
 	var took time.Duration
 	for seed := range uint64(seeds) {
 		bubble(t, fmt.Sprint("seed ", seed), func(t *testing.T) {
-			s := &windowServer{size: 10, period: sec, latency: 50 * time.Millisecond}
-			took += runJob(t, s.open(t, seed), 2*windows*s.size, 10, 2, "/items/", "/orders/")
+			s := &windowServer{size: 10, period: time.Minute, latency: 100 * time.Millisecond}
+			took += runJob(t, s.open(t, seed), 4*windows*s.size, 10, 4, "/items/", "/orders/", "/users/")
 		})
 	}
-	assert.Less(t, took/seeds, windows*sec*5/4)
+	assert.Less(t, took/seeds, windows*time.Minute*13/10)
 }
 
 func TestALateAnswerFromTheLastWindowIsNoSignOfOtherClients(t *testing.T) {

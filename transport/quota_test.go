@@ -229,7 +229,11 @@ func (c *quotaCounter) RoundTrip(req *http.Request) (*http.Response, error) {
 // slidingCounter counts this window's calls and a fading share of the last window's, as httprate does.
 // Its windows begin a third of a second after the clock's, and its resets are rounded down.
 func slidingCounter(size int, period time.Duration) *quotaCounter {
-	const offset = time.Second / 3
+	return slidingCounterFrom(time.Second/3, size, period)
+}
+
+// slidingCounterFrom is a slidingCounter whose windows start so long after those of the clock.
+func slidingCounterFrom(offset time.Duration, size int, period time.Duration) *quotaCounter {
 	counts := map[time.Time]float64{}
 	return &quotaCounter{rule: func(now time.Time) (bool, []string) {
 		start := now.Add(-offset).Truncate(period).Add(offset)
@@ -272,6 +276,21 @@ func TestSmallSlidingWindowCounterLosesNoCallToRounding(t *testing.T) {
 		assert.LessOrEqual(t, server.throttled, 3)
 		assert.Less(t, took, 83*time.Second, "At nine calls in a window it takes 89 s.")
 	})
+}
+
+func TestSlidingWindowCounterIsFoundUnderEvenTraffic(t *testing.T) {
+	var held time.Duration
+	for offset := range 6 {
+		synctest.Test(t, func(t *testing.T) {
+			time.Sleep(time.Duration(offset) * 9 * time.Second)
+			tr := quotaTransport(t, slidingCounterFrom(0, 10, time.Minute), transport.Host{})
+			for range 200 {
+				held += quotaWait(t, tr, "/")
+				time.Sleep(6770 * time.Millisecond)
+			}
+		})
+	}
+	assert.Less(t, held/6, 5*time.Minute, "in a job of 22 minutes")
 }
 
 func TestWindowWhoseEndIsRoundedDownIsNotWaitedOutTwice(t *testing.T) {

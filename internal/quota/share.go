@@ -83,6 +83,9 @@ func (t *Tracker) regroup(now meter.Time, src *source, a *Answer, r *throttle.Qu
 		for _, q := range slices.Concat(t.recent[0].list(), t.recent[1].list()) {
 			consider(q)
 		}
+		if best != nil && !best.manyCredentials && t.mayBeOwnUse(src.account, a, r) {
+			best = nil
+		}
 	}
 	switch {
 	case own != nil && own.sources > 1:
@@ -96,6 +99,24 @@ func (t *Tracker) regroup(now meter.Time, src *source, a *Answer, r *throttle.Qu
 		return own
 	}
 	return best
+}
+
+// mayBeOwnUse reports whether the calls of one credential may be all the use that r shows.
+// The count is then no sign that credentials share a quota.
+func (t *Tracker) mayBeOwnUse(of *account, a *Answer, r *throttle.Quota) bool {
+	if r.Limit == 0 || unitNamed(r.Unit) != Calls {
+		return false
+	}
+	itsUnmarked := float64(t.unmarked) / float64(len(t.accounts))
+	calls := float64(a.Charge.Cost) + float64(of.calls) + itsUnmarked
+	var counted []*quota
+	for q := range of.quotas() {
+		if q.reportedBy(r) && !q.manyCredentials && !slices.Contains(counted, q) {
+			calls += q.history.out(a.SentAt)
+			counted = append(counted, q)
+		}
+	}
+	return float64(r.Limit-r.Remaining) <= calls
 }
 
 func (t *Tracker) addScore(s *source, n int) {

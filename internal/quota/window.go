@@ -1,6 +1,7 @@
 package quota
 
 import (
+	"math"
 	"time"
 
 	"github.com/sluice/sluice/internal/meter"
@@ -122,8 +123,8 @@ func (q *quota) nextWindow(end, blur time.Duration, s *reading) {
 	}
 }
 
-// carriesOver reports whether a reading shows too much use for a fixed window, and
-// either too much or too little for a sliding log of our calls.
+// carriesOver reports whether a reading shows too much use for a fixed window, and either
+// just what a counter would, or too much or too little for a sliding log of our calls.
 func (q *quota) carriesOver(s *reading) bool {
 	used, w, h := q.size-s.left, &q.window, &q.history
 	if used <= w.current+q.declared()+q.size/4 {
@@ -133,8 +134,10 @@ func (q *quota) carriesOver(s *reading) bool {
 	if w.period <= shortPeriod {
 		return q.resets.late > 0
 	}
-	if !h.whole && w.last >= q.size/2 {
-		return true // even traffic fits a log to within a call, so any use that the history lacks has to do
+	// Well into a window, a log fits the counter's sum only if traffic is even. Its calls then return evenly too.
+	toGo := (s.due - s.counted).Seconds() / w.period.Seconds()
+	if toGo < 0.75 && math.Abs(used-w.current-w.last*toGo) <= 1 {
+		return true
 	}
 	most := h.since(s.sent-w.period) + q.declared()
 	least := h.since(s.counted+2*q.tracker.timing.mean-max(w.period-2*time.Second, shortestWindow)) - q.declared()
