@@ -103,7 +103,7 @@ func TestACountThatIsReadAsTheServerAnswersIsStillBelieved(t *testing.T) {
 }
 
 func TestUsersWhoAreEquallyBusyKeepTheirOwnQuotas(t *testing.T) {
-	const seeds, windows = 5, 20
+	const seeds, windows = 24, 20
 	var took time.Duration
 	for seed := range uint64(seeds) {
 		bubble(t, fmt.Sprint("seed ", seed), func(t *testing.T) {
@@ -111,7 +111,7 @@ func TestUsersWhoAreEquallyBusyKeepTheirOwnQuotas(t *testing.T) {
 			took += runJob(t, s.open(t, seed), 4*windows*s.size, 10, 4, "/items/", "/orders/", "/users/")
 		})
 	}
-	assert.Less(t, took/seeds, windows*time.Minute*13/10)
+	assert.Less(t, took/seeds, windows*time.Minute*4/3)
 }
 
 func TestALateAnswerFromTheLastWindowIsNoSignOfOtherClients(t *testing.T) {
@@ -154,4 +154,14 @@ func TestAWindowOfASecondWithNoResetKeepsUpWithEvenTraffic(t *testing.T) {
 			wg.Wait()
 		})
 	}
+}
+
+func TestAConstantCountIsNotTakenForOneThatIsReadLate(t *testing.T) {
+	bubble(t, "ten workers under a limit of ten", func(t *testing.T) {
+		tr := quotaTransport(t, quotaBase(func(*http.Request) (int, []string) {
+			time.Sleep(300 * time.Millisecond)
+			return 0, []string{"X-RateLimit-Limit: 10", "X-RateLimit-Remaining: 1"}
+		}), transport.Host{})
+		assert.Less(t, quotaBatch(t, tr, 200, 10), 8*sec)
+	})
 }

@@ -203,11 +203,11 @@ func (q *quota) overdrawn(now meter.Time, a *Answer, r *throttle.Quota) bool {
 		*run = standstill{left: left, since: a.SentAt, begun: true}
 		return false
 	}
-	if q.repeats(a, left) {
-		return false
-	}
 	run.since = min(run.since, a.SentAt)
 	run.spent += amount
+	if q.repeats(a, left) {
+		return false // it counts only if a later call shows the same
+	}
 
 	// A bucket's count hides the part of a call that has come back. A window's hides nothing.
 	hidden := amount + float64(r.Slack)

@@ -110,8 +110,9 @@ func (q *quota) noteRivals(now meter.Time, a *Answer, s *reading) {
 		r.supplied, r.suppliedSeq = low.left+q.supply.spent, low.seq
 	}
 	supplied := s.left + q.supply.spent + q.taken(a) + q.declared()
-	isSeen := supplied < r.supplied && a.Mark.seq > r.suppliedSeq // or our tokens were underestimated, which takes the same care
-	r.taken = math.Floor(r.taken) / 2                             // so that one quiet gap is not taken for their absence
+	mayBeLate := q.unit == Calls && a.Mark.seq <= r.suppliedSeq
+	isSeen := supplied < r.supplied && !mayBeLate // or our tokens were underestimated, which takes the same care
+	r.taken = math.Floor(r.taken) / 2             // so that one quiet gap is not taken for their absence
 	if isSeen {
 		r.taken, r.supplied, r.seenUntil = r.supplied-supplied, 0, now+q.rivalsLast()
 	}

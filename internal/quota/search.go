@@ -125,12 +125,11 @@ func (q *quota) planTrial() plan {
 	return plan{1, at, trial}
 }
 
-// planProbe is planTrial for a quota of one call, which has none to reserve. Its trial risks a 429, so it is
-// made only for a round period. Resets that also fit a longer window on the clock put it off until the quota has throttled.
+// planProbe is planTrial for a quota of one call, which has none to reserve. Its trial
+// risks a 429, and so is made only for a round period.
 func (q *quota) planProbe() plan {
 	p := q.planTrial()
-	mayBeOnTheClock := q.window.end%(p.trial+time.Second) == 0
-	if !slices.Contains(roundPeriods[:], p.trial) || mayBeOnTheClock && q.proof.verdict != enforced {
+	if !slices.Contains(roundPeriods[:], p.trial) {
 		return plan{}
 	}
 	return plan{at: p.at, trial: p.trial}

@@ -83,7 +83,7 @@ func (t *Tracker) regroup(now meter.Time, src *source, a *Answer, r *throttle.Qu
 		for _, q := range slices.Concat(t.recent[0].list(), t.recent[1].list()) {
 			consider(q)
 		}
-		if best != nil && !best.manyCredentials && t.mayBeOwnUse(src.account, a, r) {
+		if best != nil && t.countsApart && !best.manyCredentials && t.mayBeOwnUse(src.account, a, r) {
 			best = nil
 		}
 	}
@@ -102,7 +102,7 @@ func (t *Tracker) regroup(now meter.Time, src *source, a *Answer, r *throttle.Qu
 }
 
 // mayBeOwnUse reports whether the calls of one credential may be all the use that r shows.
-// The count is then no sign that credentials share a quota.
+// The count is then no sign that credentials share a quota, if some sources are counted apart.
 func (t *Tracker) mayBeOwnUse(of *account, a *Answer, r *throttle.Quota) bool {
 	if r.Limit == 0 || unitNamed(r.Unit) != Calls {
 		return false
