@@ -433,6 +433,7 @@ func TestAnotherCallsErrorAsACauseIsNoProofThatACallWasNotSent(t *testing.T) {
 				_, _ = io.Copy(io.Discard, req.Body)
 				cancel.Load().(context.CancelCauseFunc)(cause)
 				<-req.Context().Done()
+				panic(http.ErrAbortHandler) // a 200 could still reach a client that is closing its connection
 			}, func(t *testing.T, w *wire) {
 				ctx, stop := context.WithCancelCause(t.Context())
 				cancel.Store(stop)
