@@ -322,8 +322,10 @@ func TestRequestThatCannotBeWrittenIsNoStaleConnection(t *testing.T) {
 				ctx, receipt := queue.Track(t.Context())
 				req := w.request(ctx, "POST")
 				spoil(req)
-				assert.Error(t, fetch(w.client, req).err)
-				assert.False(t, receipt.MaybeSent())
+				err := fetch(w.client, req).err
+				assert.Error(t, err)
+				// Now and then net/http tells only that it has closed the connection, which is no proof.
+				assert.True(t, !receipt.MaybeSent() || errors.Is(err, net.ErrClosed), err)
 				assert.EqualValues(t, 1, w.dials.Load())
 			})
 		})
