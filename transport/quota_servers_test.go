@@ -6,7 +6,6 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -76,19 +75,10 @@ func (s *windowServer) serve(req *http.Request) (int, []string) {
 // runJob shares n calls among workers. Users take turns, and each call is for a new id under one of the endpoints.
 func runJob(t *testing.T, rt http.RoundTripper, n, workers, users int, endpoints ...string) time.Duration {
 	t.Helper()
-	start := time.Now()
-	var taken atomic.Int64
-	var wg sync.WaitGroup
-	for range workers {
-		wg.Go(func() {
-			for i := int(taken.Add(1)); i <= n; i = int(taken.Add(1)) {
-				endpoint := endpoints[rand.New(rand.NewPCG(uint64(i), 0)).IntN(len(endpoints))]
-				quotaWait(t, rt, fmt.Sprint(endpoint, 1000+i), func(req *http.Request) { req.Header.Set("Authorization", fmt.Sprint("Bearer ", i%users)) })
-			}
-		})
-	}
-	wg.Wait()
-	return time.Since(start)
+	return shareOut(n, workers, func(i int) {
+		endpoint := endpoints[rand.New(rand.NewPCG(uint64(i), 0)).IntN(len(endpoints))]
+		quotaWait(t, rt, fmt.Sprint(endpoint, 1000+i), func(req *http.Request) { req.Header.Set("Authorization", fmt.Sprint("Bearer ", i%users)) })
+	})
 }
 
 func TestACountThatIsReadAsTheServerAnswersIsStillBelieved(t *testing.T) {

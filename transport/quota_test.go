@@ -76,13 +76,18 @@ func quotaWait(t *testing.T, rt http.RoundTripper, path string, edits ...func(*h
 // quotaBatch shares n calls among workers, and returns how long they took.
 func quotaBatch(t *testing.T, rt http.RoundTripper, n, workers int, edits ...func(*http.Request)) time.Duration {
 	t.Helper()
+	return shareOut(n, workers, func(int) { quotaWait(t, rt, "/", edits...) })
+}
+
+// shareOut has workers do the tasks numbered 1 to n, and returns how long they took.
+func shareOut(n, workers int, do func(i int)) time.Duration {
 	start := time.Now()
 	var taken atomic.Int64
 	var wg sync.WaitGroup
 	for range workers {
 		wg.Go(func() {
-			for taken.Add(1) <= int64(n) {
-				quotaWait(t, rt, "/", edits...)
+			for i := int(taken.Add(1)); i <= n; i = int(taken.Add(1)) {
+				do(i)
 			}
 		})
 	}

@@ -60,7 +60,6 @@ func (b *Baseline) concurrency(now meter.Time) float64 {
 // rulesOutBacklog reports whether so many calls in flight, which all take as long as timeout, cannot have
 // been slowed by each other. They came no faster than calls have been served, and latency did not climb first.
 func (b *Baseline) rulesOutBacklog(now meter.Time, timeout time.Duration, inFlight int) bool {
-	isRecent := now-b.climb.last < climbLasts*timeout
-	hasClimbed := isRecent && b.climb.top > slowFactor*b.base || b.climb.hasReached(now, timeout)
+	hasClimbed := b.climb.isRecent(now, timeout) && b.climb.top > slowFactor*b.base || b.climb.hasReached(now, timeout)
 	return float64(inFlight) <= headroom*b.peak*timeout.Seconds() && !hasClimbed
 }

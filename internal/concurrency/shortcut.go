@@ -41,7 +41,11 @@ func (c *climb) add(now meter.Time, took time.Duration) {
 
 // hasReached reports whether latency has lately climbed to about the given timeout.
 func (c *climb) hasReached(now meter.Time, timeout time.Duration) bool {
-	return c.length >= leastClimb && ratio(c.top, timeout) >= alikeShare && now-c.last < climbLasts*timeout
+	return c.length >= leastClimb && ratio(c.top, timeout) >= alikeShare && c.isRecent(now, timeout)
+}
+
+func (c *climb) isRecent(now meter.Time, timeout time.Duration) bool {
+	return now-c.last < climbLasts*timeout
 }
 
 // shortcuts counts the outcomes of an endpoint's calls that no limit has held, since a climb ended in its timeouts.

@@ -80,8 +80,10 @@ func (t *Tracker) regroup(now meter.Time, src *source, a *Answer, r *throttle.Qu
 		consider(q)
 	}
 	if best == nil {
-		for _, q := range slices.Concat(t.recent[0].list(), t.recent[1].list()) {
-			consider(q)
+		for _, b := range t.recent {
+			for _, q := range b.list() {
+				consider(q)
+			}
 		}
 		if best != nil && t.countsApart && !best.manyCredentials && t.mayBeOwnUse(src.account, a, r) {
 			best = nil

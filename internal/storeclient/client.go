@@ -80,6 +80,9 @@ type grant struct {
 	caps  int // Client.capsAdded as it was asked for
 }
 
+// missedCapOf reports whether s, which may be nil, has gained a cap since g was asked for.
+func (g *grant) missedCapOf(s *Scope) bool { return s != nil && g.caps < s.capsAdded }
+
 // A Client is what one queue knows of its allowance in a store.
 type Client struct {
 	// KeepsTurns is set while the waiters have been taken out, and are about to be put back.
@@ -199,7 +202,7 @@ func (c *Client) Spend(now, since meter.Time, call Call) Stamp {
 		if s != nil && i < 0 {
 			c.noteDeparture(now, s, call.Charge)
 		}
-		if s != nil && i >= 0 && c.grants[i].caps < s.capsAdded {
+		if i >= 0 && c.grants[i].missedCapOf(s) {
 			s.CapAddedAt = now + 1
 		}
 	}
@@ -239,7 +242,7 @@ func (c *Client) GiveBack(now meter.Time, claimed int) meter.Time {
 
 // handBack returns a grant that no call has used. Its charge stands if a cap has been added that it did not pay.
 func (c *Client) handBack(g grant) {
-	if g.caps >= c.Queue.capsAdded && (g.call.Route == nil || g.caps >= g.call.Route.capsAdded) {
+	if !g.missedCapOf(&c.Queue) && !g.missedCapOf(g.call.Route) {
 		c.settleGrant(g.call.Route, g.stamp, g.call.Charge.Negated())
 	}
 	c.settleScope(g.call.Learned, g.stamp, "", -g.call.Charge.Cost, false)
